@@ -1,0 +1,121 @@
+"""What a benchmark is: a workload, and the speed that it has to reach."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass
+from enum import Enum
+from typing import Any
+
+import torch
+from torch import Tensor
+
+Outputs = tuple[Tensor, ...]
+Call = Callable[[Any], Outputs]
+
+
+class UnavailableError(Exception):
+    """The workload needs something that this machine lacks, so its case is skipped."""
+
+
+class Layout(str, Enum):
+    CONTIGUOUS = "contiguous"
+    CHANNELS_LAST = "channels-last"
+
+    def empty(self, shape: tuple[int, ...]) -> Tensor:
+        """A tensor [N, C, *spatial] of any rank, stored in this layout."""
+        if self is Layout.CONTIGUOUS:
+            return torch.empty(shape)
+        return torch.empty_permuted(shape, (0, *range(2, len(shape)), 1))
+
+
+@dataclass(frozen=True)
+class Work:
+    """What any implementation has to do: arithmetic, and bytes read plus bytes written."""
+
+    flops: int = 0
+    traffic: int = 0
+
+    def __add__(self, other: Work) -> Work:
+        return Work(self.flops + other.flops, self.traffic + other.traffic)
+
+
+@dataclass(frozen=True)
+class Trial:
+    """A workload's calls on operands of one layout. Each takes what `Workload.draw` returned."""
+
+    ours: Call
+    peer: Call
+    # What `ours` has to return next, where that is not the peer's result: a dense peer is timed
+    # without the masking that makes the two comparable.
+    expected: Call | None = None
+    writes_in_place: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class Workload(ABC):
+    """A description without tensors: cheap to list, and to send to another process."""
+
+    layouts: tuple[Layout, ...] = tuple(Layout)
+
+    @abstractmethod
+    def prepare(self, layout: Layout) -> Trial:
+        """Allocate the operands."""
+
+    def draw(self, seed: int) -> Any:
+        """The operand that changes from call to call, if any. Drawing it is not timed."""
+        return None
+
+    @abstractmethod
+    def work(self, drawn: Any) -> Work:
+        """The work that one call needs."""
+
+    @property
+    @abstractmethod
+    def memory_allowance(self) -> int:
+        """The bytes that a call may use beyond its inputs and outputs."""
+
+    @property
+    def layer_count(self) -> int:
+        """The layers in one call: first-call limits apply to each."""
+        return 1
+
+
+@dataclass(frozen=True)
+class Target:
+    """A least ratio (the peer's time over ours), a least share of the limit, or both."""
+
+    ratio: float | None = None
+    share: float | None = None
+
+    def is_met(self, ratio: float, share: float) -> bool:
+        return ratio >= (self.ratio or 0) and share >= (self.share or 0)
+
+    def __str__(self) -> str:
+        ratio = [] if self.ratio is None else [f"{self.ratio:g}"]
+        share = [] if self.share is None else [f"{self.share:.0%} of limit"]
+        return ", ".join(ratio + share)
+
+
+@dataclass(frozen=True)
+class Point:
+    """A case's place in a sweep, whose times are plotted against `axis`."""
+
+    axis: str
+    curve: str
+    value: float
+
+
+@dataclass(frozen=True)
+class Case:
+    row: str
+    label: str
+    workload: Workload
+    must: Target
+    goal: Target | None = None
+    point: Point | None = None
+
+    @property
+    def name(self) -> str:
+        return f"{self.row} {self.label}"

@@ -1,0 +1,46 @@
+"""Refuse to time a wrong result."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from benchmarks.case import Trial
+
+# Of a typical element. Float32 sums of a million terms in different orders stay inside it; one
+# term missing from ten thousand, or bfloat16 arithmetic, does not.
+TOLERANCE = 2e-4
+
+
+class WrongResultError(Exception):
+    """Our result is not the peer's."""
+
+
+def check_trial(trial: Trial, drawn: Any) -> None:
+    """Run both sides once and compare every element of every output."""
+    expected = (trial.expected or trial.peer)(drawn)
+    actual = trial.ours(drawn)
+    if len(actual) != len(expected):
+        raise WrongResultError(f"got {len(actual)} outputs, expected {len(expected)}")
+    for number, (ours, theirs) in enumerate(zip(actual, expected, strict=True)):
+        _check_output(f"output {number}", ours.detach(), theirs.detach())
+
+
+def _check_output(name: str, actual: Tensor, expected: Tensor) -> None:
+    if (actual.shape, actual.dtype) != (expected.shape, expected.dtype):
+        raise WrongResultError(
+            f"{name} is {actual.dtype} {list(actual.shape)}, "
+            f"expected {expected.dtype} {list(expected.shape)}"
+        )
+    non_zeros = max(int(expected.count_nonzero()), 1)
+    typical = float(torch.linalg.vector_norm(expected)) / math.sqrt(non_zeros)
+    close = (actual - expected).abs_() <= TOLERANCE * typical  # False at a NaN
+    if not close.all():
+        first = tuple(map(int, torch.unravel_index(close.byte().argmin(), close.shape)))
+        raise WrongResultError(
+            f"{name} differs in {int((~close).sum())} of {close.numel()} elements; "
+            f"at {list(first)} it is {actual[first]:.6g}, expected {expected[first]:.6g}"
+        )

@@ -1,0 +1,5 @@
+"""Every case, as data: one module per family of rows."""
+
+from benchmarks.rows import masked
+
+CASES = (*masked.CASES,)

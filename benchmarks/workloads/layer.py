@@ -1,0 +1,75 @@
+"""The shapes of one convolution layer, its random operands and the work it needs."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from benchmarks.case import Layout
+
+FLOAT_BYTES = 4
+
+
+class Operands(NamedTuple):
+    x: Tensor
+    weight: Tensor
+    bias: Tensor | None
+
+
+@dataclass(frozen=True)
+class Layer:
+    """A convolution with an odd, cubic kernel, padded by half of it."""
+
+    in_channels: int
+    out_channels: int
+    size: tuple[int, ...]
+    kernel: int = 3
+    stride: int = 1
+    groups: int = 1
+    batch: int = 1
+    bias: bool = True
+
+    @property
+    def padding(self) -> int:
+        return self.kernel // 2
+
+    @property
+    def input_shape(self) -> tuple[int, ...]:
+        return (self.batch, self.in_channels, *self.size)
+
+    @property
+    def weight_shape(self) -> tuple[int, ...]:
+        taps = (self.kernel,) * len(self.size)
+        return (self.out_channels, self.in_channels // self.groups, *taps)
+
+    @property
+    def output_shape(self) -> tuple[int, ...]:
+        size = (math.ceil(length / self.stride) for length in self.size)
+        return (self.batch, self.out_channels, *size)
+
+    @property
+    def flops_per_pair(self) -> int:
+        """The arithmetic between one input position and one output position."""
+        return 2 * self.out_channels * self.in_channels // self.groups
+
+    @property
+    def memory_allowance(self) -> int:
+        """One padded copy of the input and of the weights."""
+        padded = math.prod(length + 2 * self.padding for length in self.size)
+        return FLOAT_BYTES * (self.batch * self.in_channels * padded + math.prod(self.weight_shape))
+
+    def operands(self, layout: Layout) -> Operands:
+        """Scaled so that outputs are of order 1. The weight is in `layout` too, as in a model."""
+        weight = random(self.weight_shape, layout, seed=1)
+        weight /= math.sqrt(weight[0].numel())
+        bias = random((self.out_channels,), Layout.CONTIGUOUS, seed=2) if self.bias else None
+        return Operands(random(self.input_shape, layout, seed=0), weight, bias)
+
+
+def random(shape: tuple[int, ...], layout: Layout, seed: int) -> Tensor:
+    """Uniform in (-1, 1)."""
+    return layout.empty(shape).uniform_(-1, 1, generator=torch.Generator().manual_seed(seed))
