@@ -1,5 +1,5 @@
 """Every case, as data: one module per family of rows."""
 
-from benchmarks.rows import masked
+from benchmarks.rows import any_rank, masked
 
-CASES = (*masked.CASES,)
+CASES = (*masked.CASES, *any_rank.CASES)

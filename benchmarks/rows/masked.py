@@ -2,7 +2,7 @@
 
 from benchmarks.case import Case, Layout, Point, Target
 from benchmarks.workloads.layer import Layer
-from benchmarks.workloads.masked import MaskedForward
+from benchmarks.workloads.masked import MaskedForward, MaskedTraining
 from benchmarks.workloads.masks import BirdsEye, Blocks
 
 LAST = (Layout.CHANNELS_LAST,)
@@ -76,4 +76,14 @@ M4 = Case(
     goal=Target(20),
 )
 
-CASES = (*M1, *M2, *M3_DENSITIES, *M3_CHANNELS, M4)
+M5 = [
+    Case(
+        "M5",
+        f"10% {kind}, forward and backward",
+        MaskedTraining(HD_LAYER, Blocks(0.1, side), layouts=LAST),
+        must=Target(4),
+    )
+    for kind, side in SIDES.items()
+]
+
+CASES = (*M1, *M2, *M3_DENSITIES, *M3_CHANNELS, M4, *M5)

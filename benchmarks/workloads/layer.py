@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from benchmarks.case import Layout
+from benchmarks.case import Layout, Work
 
 FLOAT_BYTES = 4
 
@@ -62,12 +62,29 @@ class Layer:
         padded = math.prod(length + 2 * self.padding for length in self.size)
         return FLOAT_BYTES * (self.batch * self.in_channels * padded + math.prod(self.weight_shape))
 
-    def operands(self, layout: Layout) -> Operands:
+    def work(self, *, backward: bool) -> Work:
+        """A dense pass, without products that fall in the padding, and both its gradients."""
+        pairs = self.batch * math.prod(map(self._pairs_along, self.size))
+        flops = pairs * self.flops_per_pair
+        x, y, weight = map(math.prod, (self.input_shape, self.output_shape, self.weight_shape))
+        forward = Work(flops, FLOAT_BYTES * (x + y + weight))
+        # One read of the input, the weight and the upstream gradient serves both gradients.
+        gradients = Work(2 * flops, FLOAT_BYTES * (2 * x + y + 2 * weight))
+        return forward + gradients if backward else forward
+
+    def _pairs_along(self, length: int) -> int:
+        centres = range(0, length, self.stride)
+        return sum(min(at + self.padding + 1, length) - max(at - self.padding, 0) for at in centres)
+
+    def operands(self, layout: Layout, *, requires_grad: bool = False) -> Operands:
         """Scaled so that outputs are of order 1. The weight is in `layout` too, as in a model."""
         weight = random(self.weight_shape, layout, seed=1)
         weight /= math.sqrt(weight[0].numel())
         bias = random((self.out_channels,), Layout.CONTIGUOUS, seed=2) if self.bias else None
-        return Operands(random(self.input_shape, layout, seed=0), weight, bias)
+        x = random(self.input_shape, layout, seed=0)
+        for operand in (x, weight) if bias is None else (x, weight, bias):
+            operand.requires_grad_(requires_grad)
+        return Operands(x, weight, bias)
 
 
 def random(shape: tuple[int, ...], layout: Layout, seed: int) -> Tensor:

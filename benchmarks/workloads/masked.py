@@ -13,6 +13,7 @@ import skimconv as sc
 from benchmarks.case import Layout, Outputs, Trial, Work, Workload
 from benchmarks.workloads.layer import FLOAT_BYTES, Layer, random
 from benchmarks.workloads.masks import Masks
+from benchmarks.workloads.training import with_gradients
 
 
 @dataclass(frozen=True)
@@ -63,3 +64,27 @@ class MaskedForward(_Masked):
             return (torch.where(mask, peer(mask)[0], 0.0 if out is None else out),)
 
         return Trial(ours, peer, expected, writes_in_place=self.into_out)
+
+
+@dataclass(frozen=True)
+class MaskedTraining(_Masked):
+    """Forward and all gradients. The peer is the dense step, and spends no time on masking."""
+
+    def prepare(self, layout: Layout) -> Trial:
+        operands = self.layer.operands(layout, requires_grad=True)
+        padding = self.layer.padding
+        upstream = random(self.layer.output_shape, layout, seed=3)
+
+        def step(y: Tensor) -> Outputs:
+            return with_gradients(y, operands, upstream)
+
+        return Trial(
+            ours=lambda mask: step(sc.conv(*operands, padding=padding, mask=mask)),
+            peer=lambda _: step(F.conv2d(*operands, padding=padding)),
+            expected=lambda mask: step(F.conv2d(*operands, padding=padding) * mask),
+        )
+
+    def work(self, drawn: Tensor) -> Work:
+        """Two more passes of arithmetic, which can share one more pass over the data."""
+        forward = super().work(drawn)
+        return Work(3 * forward.flops, 2 * forward.traffic)
