@@ -1,0 +1,17 @@
+"""CPU kernels, written in Python and compiled with LLVM."""
+
+from skimconv.backends.llvm.jit import cache, threads
+from skimconv.backends.llvm.jit.target import current_target
+
+
+def describe() -> dict[str, str]:
+    """What the kernels run on, for people."""
+    target, pool, folder = current_target(), threads.pool(), cache.folder()
+    sizes = [status.st_size for status in cache.files().values()]
+    held = f"{len(sizes)} kernels, {sum(sizes) / 2**20:.1f} of {cache.MAX_BYTES >> 20} MiB"
+    return {
+        "CPU": f"{target.machine.cpu} ({target.machine.triple})",
+        "Vectors": f"{target.name}, {8 * target.vector_bytes} bits",
+        "Thread pool": pool.name if pool else "none found: kernels run on one thread",
+        "Cache": f"{folder} ({held})" if folder else "off",
+    }

@@ -1,0 +1,162 @@
+"""The kernel builder: arguments, loops and branches.
+
+A kernel is a Python function of a `Builder` and capitalised compile-time parameters. `with` emits
+a run-time loop or branch; an ordinary `for` or `if` runs while building, so it unrolls.
+
+    @kernel
+    def scale(b: Builder, DTYPE: Type) -> None:
+        x, width = b.pointer("x", DTYPE), b.integer("width")
+        with b.tasks() as row, b.loop(width) as column:
+            x[row * width + column] *= 2.0
+
+    scale(F32).launch(tasks=len(x), x=x, width=x.shape[1])
+"""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from enum import Enum, IntEnum, auto
+from typing import NamedTuple
+
+from skimconv.backends.llvm.jit.code import Code
+from skimconv.backends.llvm.jit.memory import Pointer
+from skimconv.backends.llvm.jit.target import Target
+from skimconv.backends.llvm.jit.types import I8, I64, Type
+from skimconv.backends.llvm.jit.values import Operand, Value, Variable, coerce, constant, minimum
+
+
+class Header(IntEnum):
+    """The 64-bit words that stand before a launch's arguments."""
+
+    NEXT_TASK = 0
+    NEXT_THREAD = 1
+    TASKS = 2
+    SCRATCH = 3
+    SCRATCH_BYTES_PER_THREAD = 4
+
+
+class Kind(Enum):
+    INTEGER = auto()
+    POINTER = auto()
+    SCRATCH = auto()
+
+
+class Parameter(NamedTuple):
+    name: str
+    kind: Kind
+    element: Type
+
+
+class Builder:
+    """Writes the function that every thread of a launch runs once."""
+
+    def __init__(self, target: Target) -> None:
+        self.target = target
+        self.code = Code(target)
+        self.parameters: list[Parameter] = []
+        self._words = Pointer(self.code, I64, "%arguments")
+        thread = self._take(Header.NEXT_THREAD)
+        self._scratch = Pointer.at(self._words[Header.SCRATCH.value], I8) + (
+            thread * self._words[Header.SCRATCH_BYTES_PER_THREAD.value]
+        )
+
+    def _take(self, counter: Header) -> Value:
+        word = self._words + counter.value
+        name = self.code.define(f"atomicrmw add ptr {word.name}, i64 1 monotonic")
+        return Value(self.code, I64, name)
+
+    def _argument(self, name: str, kind: Kind, element: Type) -> Value:
+        self.parameters.append(Parameter(name, kind, element))
+        return self._words[len(Header) + len(self.parameters) - 1]
+
+    def integer(self, name: str) -> Value:
+        """An argument: a 64-bit integer."""
+        return self._argument(name, Kind.INTEGER, I64)
+
+    def integers(self, names: str) -> list[Value]:
+        return [self.integer(name) for name in names.split()]
+
+    def pointer(self, name: str, element: Type) -> Pointer:
+        """An argument: a tensor's first element, a table of integers, or None."""
+        return Pointer.at(self._argument(name, Kind.POINTER, element), element)
+
+    def scratch(self, name: str, element: Type) -> Pointer:
+        """Uninitialised memory of this thread, aligned to a cache line; pass its element count."""
+        return (self._scratch + self._argument(name, Kind.SCRATCH, element)).view(element)
+
+    def stack(self, element: Type, count: int) -> Pointer:
+        """A small array of this thread whose size is known while building."""
+        name = self.code.allocate(f"[{count * element.size} x i8], align 64")
+        return Pointer(self.code, element, name)
+
+    def lanes(self, type: Type) -> int:
+        return self.target.lanes(type)
+
+    def constant(self, type: Type, number: int | float | Sequence[int | float]) -> Value:
+        return constant(self.code, type, number)
+
+    def variable(self, initial: Operand, type: Type = I64) -> Variable:
+        """`type` is for an initial Python number."""
+        return Variable(initial if isinstance(initial, Value) else self.constant(type, initial))
+
+    def _jump(self, label: str, then: str) -> None:
+        self.code.do(f"br label %{label}\n{then}:")
+
+    def _branch(self, condition: Value, yes: str, no: str) -> None:
+        self.code.do(f"br {condition.typed}, label %{yes}, label %{no}\n{yes}:")
+
+    @contextmanager
+    def when(self, condition: Value) -> Iterator[None]:
+        """`if condition`. For `else`, follow it with `when(~condition)`: LLVM joins the two."""
+        body, after = self.code.name("then"), self.code.name("endif")
+        self._branch(condition, body, after)
+        yield
+        self._jump(after, then=after)
+
+    @contextmanager
+    def repeat(self) -> Iterator["Repeat"]:
+        """A loop that runs until one of its `only_while` conditions fails."""
+        head, after = self.code.name("loop"), self.code.name("done")
+        self._jump(head, then=head)
+        yield Repeat(self, after)
+        self._jump(head, then=after)
+
+    @contextmanager
+    def span(self, start: Operand, stop: Operand, step: Operand = 1) -> Iterator[Value]:
+        """`for index in range(start, stop, step)`, with a positive step."""
+        index, end = self.variable(start), self.variable(stop)
+        with self.repeat() as loop:
+            loop.only_while(index < end)
+            yield index.get()
+            stride = coerce(self.code, I64, step)
+            index.set(index.emit(I64, f"add nsw {index.typed}, {stride.name}"))
+
+    @contextmanager
+    def loop(self, count: Operand) -> Iterator[Value]:
+        """`for index in range(count)`."""
+        with self.span(0, count) as index:
+            yield index
+
+    @contextmanager
+    def blocks(self, start: Operand, stop: Value, size: Operand) -> Iterator[tuple[Value, Value]]:
+        """The first index and the length of each block of `size`; the last may be shorter."""
+        with self.span(start, stop, size) as first:
+            yield first, minimum(stop - first, size)
+
+    @contextmanager
+    def tasks(self) -> Iterator[Value]:
+        """Take task numbers, in ascending order, until the launch has none left.
+
+        Which thread gets a task differs from run to run, so no result may depend on it.
+        """
+        with self.repeat() as loop:
+            task = self._take(Header.NEXT_TASK)
+            loop.only_while(task < self._words[Header.TASKS.value])
+            yield task
+
+
+class Repeat(NamedTuple):
+    builder: Builder
+    after: str
+
+    def only_while(self, condition: Value) -> None:
+        self.builder._branch(condition, self.builder.code.name("body"), self.after)

@@ -1,0 +1,82 @@
+"""Typed pointers. Offsets count elements, and no access assumes more than element alignment."""
+
+from __future__ import annotations
+
+from skimconv.backends.llvm.jit import halves
+from skimconv.backends.llvm.jit.code import Code
+from skimconv.backends.llvm.jit.types import I16, I64, Type
+from skimconv.backends.llvm.jit.values import Operand, Value, coerce
+
+
+class Pointer:
+    """Points at elements of one scalar type. 16-bit floats load as float32 and store from it."""
+
+    __slots__ = ("_held", "code", "element", "name")
+
+    def __init__(self, code: Code, element: Type, name: str) -> None:
+        self.code = code
+        self.element = element
+        self.name = name
+        self._held = element if element.widened == element else I16
+
+    @staticmethod
+    def at(address: Value, element: Type) -> Pointer:
+        name = address.code.define(f"inttoptr {address.typed} to ptr")
+        return Pointer(address.code, element, name)
+
+    @property
+    def address(self) -> Value:
+        return Value(self.code, I64, self.code.define(f"ptrtoint ptr {self.name} to i64"))
+
+    @property
+    def is_given(self) -> Value:
+        """False for an argument that was passed as None."""
+        return self.address != 0
+
+    def view(self, element: Type) -> Pointer:
+        return Pointer(self.code, element, self.name)
+
+    def __add__(self, offset: Value | int) -> Pointer:
+        if isinstance(offset, int) and offset == 0:
+            return self
+        index = coerce(self.code, I64, offset).typed
+        name = self.code.define(f"getelementptr {self._held}, ptr {self.name}, {index}")
+        return Pointer(self.code, self.element, name)
+
+    def load(self, offset: Value | int, lanes: int, *, broadcast: int = 0) -> Value:
+        """`lanes` consecutive elements, or one element in `broadcast` lanes."""
+        type, source = self._held * lanes, (self + offset).name
+        value = Value(
+            self.code, type, self.code.define(f"load {type}, ptr {source}, align {type.size}")
+        )
+        if broadcast:
+            value = value.broadcast(broadcast)
+        return value if self._held == self.element else halves.widen(value, self.element)
+
+    def store(self, offset: Value | int, value: Value) -> None:
+        assert value.type * 1 == self.element.widened, f"{value.type} into {self.element}"
+        if self._held != self.element:
+            value = halves.narrow(value, self.element)
+        self.code.do(f"store {value.typed}, ptr {(self + offset).name}, align {self.element.size}")
+
+    def add(self, offset: Value | int, value: Value) -> None:
+        """Add `value` to what is stored."""
+        place = self + offset
+        place.store(0, place.load(0, value.type.lanes) + value)
+
+    def copy_from(self, source: Pointer, lanes: int = 1) -> None:
+        """Copy elements bit for bit."""
+        assert source.element == self.element
+        self.view(self._held).store(0, source.view(self._held).load(0, lanes))
+
+    def __getitem__(self, offset: Value | int) -> Value:
+        return self.load(offset, 1)
+
+    def __setitem__(self, offset: Value | int, value: Operand) -> None:
+        self.store(offset, coerce(self.code, self.element.widened, value))
+
+    def prefetch(self, offset: Value | int = 0, *, write: bool = False) -> None:
+        """Ask for a cache line early. Any address is harmless."""
+        self.code.declare("void @llvm.prefetch.p0(ptr, i32, i32, i32)")
+        place = (self + offset).name
+        self.code.do(f"call void @llvm.prefetch.p0(ptr {place}, i32 {int(write)}, i32 3, i32 1)")

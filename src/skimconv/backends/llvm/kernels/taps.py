@@ -1,0 +1,189 @@
+"""Tap tables: for a tile of rows, the input address of each row at each tap.
+
+This is all that the convolution kernels know of rank, stride, dilation, padding and masks. An
+entry is one tap: a line of addresses, one for each row, and the tap's number. A row whose tap
+falls on zero padding gets the address `nowhere`, and a tap that does so for the whole tile gets
+no entry, so in high ranks, where most of a window is border, that work is never done.
+
+Coordinates and byte offsets are float64 vectors, a row in each lane. That is exact below 2^50,
+makes division and multiplication single instructions on every target, and lets NaN stand for
+"on padding" through all the sums that follow.
+"""
+
+import math
+from array import array
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from skimconv.backends.llvm.jit.builder import Builder
+from skimconv.backends.llvm.jit.memory import Pointer
+from skimconv.backends.llvm.jit.types import F64, I64
+from skimconv.backends.llvm.jit.values import Value, fma, maximum, minimum, vector_of, where
+from skimconv.geometry import Walk
+
+LINE = 8  # addresses in an entry, which fills a cache line; no tile has more rows
+
+# Adding this rounds a float64 to an integer, which then stands in the low bits of the sum.
+_ROUNDER = 1.5 * 2**52
+_ROUNDER_BITS = 0x4338 << 48
+
+
+class _Leg(NamedTuple):
+    """One axis as the kernel reads it; see `geometry.Leg`."""
+
+    rows: Value
+    per_row: Value  # 1 / rows
+    output_bytes: Value
+    size: Value
+    input_bytes: Value
+    origin: Value
+    step: Value
+    reach: Value
+    taps: Value
+
+
+def describe_walk(
+    walk: Walk, batch: int, input_bytes: Sequence[int], output_bytes: Sequence[int]
+) -> "array[float]":
+    """The `legs` argument, innermost axis first, from the byte strides of [N, C, *spatial]."""
+    numbers: list[float] = []
+    for leg, into, out in zip(
+        walk.legs[::-1], input_bytes[:1:-1], output_bytes[:1:-1], strict=True
+    ):
+        rows = len(leg.rows)
+        numbers += [rows, 1 / rows, out * leg.rows.step, leg.size, into]
+        numbers += [leg.origin, leg.step, leg.reach, len(leg.taps) if walk.taps else 0]
+    return array("d", [*numbers, batch, 1 / batch, output_bytes[0], batch, input_bytes[0]])
+
+
+def _integers(whole_numbers: Value) -> Value:
+    return (whole_numbers + _ROUNDER).view(I64) - _ROUNDER_BITS
+
+
+class TapTable(NamedTuple):
+    """One tile's table."""
+
+    addresses: Pointer  # [count, LINE]
+    taps: Pointer  # [count]
+    header: Pointer  # each row's byte offset in the output, then the count
+
+    @property
+    def count(self) -> Value:
+        return self.header[LINE]
+
+    def output_offset(self, row: Value | int) -> Value:
+        return self.header[row]
+
+    def address(self, entry: Value, row: Value | int) -> Value:
+        return self.addresses[entry * LINE + row]
+
+
+class TapTables:
+    """Room for the tables of several tiles, and the means to fill them.
+
+    Arguments: `legs` from `describe_walk`; `rank`; `taps`, their number; `rows`, the list of row
+    numbers or None for all; and the scratch sizes that `scratch_for` gives.
+    """
+
+    def __init__(self, b: Builder, ROWS: int, PADDING_MODE: str = "zeros") -> None:
+        self._b, self._rows, self._mode = b, ROWS, PADDING_MODE
+        self._lanes = LINE if ROWS > LINE // 2 else LINE // 2
+        self._legs, self._list = b.pointer("legs", F64), b.pointer("rows", I64)
+        self._rank, self.taps = b.integers("rank taps")
+        self._addresses, self._taps = b.scratch("addresses", I64), b.scratch("tap_numbers", I64)
+        self._headers = b.scratch("headers", I64)
+        self._shifts, self._live = b.scratch("shifts", F64), b.scratch("live_taps", I64)
+
+    @staticmethod
+    def scratch_for(walk: Walk, tiles: int) -> dict[str, int]:
+        entries, longest = tiles * max(walk.taps, 1), max(len(leg.taps) for leg in walk.legs) + 1
+        return {
+            "addresses": entries * LINE,
+            "tap_numbers": entries,
+            "headers": tiles * 2 * LINE,
+            "shifts": longest * LINE,
+            "live_taps": longest,
+        }
+
+    def __getitem__(self, tile: Value) -> TapTable:
+        first = tile * maximum(self.taps, 1)
+        return TapTable(
+            self._addresses + first * LINE, self._taps + first, self._headers + tile * (2 * LINE)
+        )
+
+    def fill(self, tile: Value, first: Value, count: Value, source: Value, nowhere: Value) -> None:
+        """Make table `tile` for `count` rows from the `first`, of the input at address `source`."""
+        b, table, lanes = self._b, self[tile], self._lanes
+        offsets = table.addresses.view(F64)
+        remaining = b.variable(self._row_numbers(first, count))
+        output = b.variable(0.0, F64 * lanes)
+        entries, taps_inside = b.variable(1), b.variable(1)
+        offsets.store(0, output)
+        table.taps[0] = 0
+        with b.loop(self._rank) as axis:
+            leg = self._leg(axis)
+            outer = (fma(remaining + 0.5, leg.per_row, -0.5) + _ROUNDER) - _ROUNDER
+            coordinate = remaining - outer * leg.rows
+            remaining.set(outer)
+            output.add_product(coordinate, leg.output_bytes)
+            live = self._find_live_taps(leg, fma(coordinate, leg.step, leg.origin))
+            # Each live tap copies the entries so far; the first goes last, as it overwrites them.
+            with b.loop(live) as countdown:
+                index = live - 1 - countdown
+                shift, tap = self._shifts.load(index * LINE, lanes), self._live[index] * taps_inside
+                with b.loop(entries) as entry:
+                    copy = index * entries + entry
+                    offsets.store(copy * LINE, offsets.load(entry * LINE, lanes) + shift)
+                    table.taps[copy] = table.taps[entry] + tap
+            entries.set(entries * live)
+            taps_inside.set(taps_inside * leg.taps.to(I64))
+
+        batch = self._legs + self._rank * len(_Leg._fields)
+        table.header.store(0, _integers(fma(remaining, batch[2], output)))
+        table.header[LINE] = entries
+        in_tile = b.constant(I64, range(lanes)) < count
+        sample = where(in_tile, remaining * batch[4], math.nan)
+        with b.loop(entries) as entry:
+            offset = offsets.load(entry * LINE, lanes) + sample
+            address = where(offset.is_nan(), nowhere, _integers(offset) + source)
+            table.addresses.store(entry * LINE, address)
+
+    def _row_numbers(self, first: Value, count: Value) -> Value:
+        """Lanes beyond `count` repeat the last row, so that they keep no tap alive."""
+        b, last = self._b, first + count - 1
+        places = [minimum(first + lane, last) for lane in range(self._rows)]
+        numbers = b.variable(
+            minimum(b.constant(F64, range(self._lanes)) + first.to(F64), last.to(F64))
+        )
+        with b.when(self._list.is_given):
+            listed = [self._list[place] for place in places]
+            whole = vector_of(listed + listed[-1:] * (self._lanes - self._rows))
+            numbers.set((whole + _ROUNDER_BITS).view(F64) - _ROUNDER)
+        return numbers.get()
+
+    def _leg(self, axis: Value) -> _Leg:
+        fields = len(_Leg._fields)
+        return _Leg(*(self._legs[axis * fields + field] for field in range(fields)))
+
+    def _find_live_taps(self, leg: _Leg, start: Value) -> Value:
+        """List the taps of one axis that some row has inside the input, with their offsets."""
+        b = self._b
+        live, at = b.variable(0), b.variable(start)
+        with b.loop(leg.taps.to(I64)) as tap:
+            coordinate = _folded(at.get(), leg.size, self._mode)
+            inside = (coordinate >= 0.0) & (coordinate < leg.size)
+            self._shifts.store(live * LINE, where(inside, coordinate * leg.input_bytes, math.nan))
+            self._live[live] = tap
+            live += inside.any().to(I64)
+            at += leg.reach
+        return live.get()
+
+
+def _folded(at: Value, size: Value, mode: str) -> Value:
+    """The input coordinate that padding copies to `at`."""
+    last = size - 1.0
+    if mode == "reflect":
+        return where(at < 0.0, -at, where(at > last, last + last - at, at))
+    if mode == "circular":
+        return where(at < 0.0, at + size, where(at > last, at - size, at))
+    return minimum(maximum(at, 0.0), last) if mode == "replicate" else at

@@ -1,0 +1,129 @@
+"""Dense convolution of any rank and padding from PyTorch's 1-D to 3-D operators."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from skimconv.backends.torch.padding import pad, unpad, window
+from skimconv.geometry import Geometry
+
+NATIVE_RANK = 3
+
+Gradients = tuple[Tensor | None, Tensor | None]
+
+
+def conv(x: Tensor, weight: Tensor, bias: Tensor | None, geometry: Geometry) -> Tensor:
+    """The dense result, in whichever layout PyTorch leaves it."""
+    if (native := _native_arguments(geometry)) is not None:
+        return torch.convolution(x, weight, bias, *native)
+    if geometry.padding_mode != "zeros" or (
+        geometry.rank <= NATIVE_RANK and not geometry.transposed
+    ):
+        return conv(pad(x, geometry), weight, bias, geometry.padded())
+    if geometry.rank <= NATIVE_RANK:
+        whole = conv(x, weight, None, _uncropped(geometry))
+        y = window(whole, [axis.before for axis in geometry.axes], geometry.output_shape)
+    else:
+        y = _conv_by_slices(_widened(x), _widened(weight), geometry)
+    return (y if bias is None else y + bias.view(-1, *[1] * geometry.rank)).to(x.dtype)
+
+
+def gradients(
+    grad: Tensor, x: Tensor, weight: Tensor, geometry: Geometry, for_x: bool, for_weight: bool
+) -> Gradients:
+    """The gradients of `x` and `weight` that are asked for. Padding must be zeros."""
+    if (native := _native_arguments(geometry)) is not None:
+        wanted = [for_x, for_weight, False]
+        found = torch.ops.aten.convolution_backward(grad, x, weight, None, *native, wanted)
+        return found[0] if for_x else None, found[1] if for_weight else None
+    if geometry.rank > NATIVE_RANK:
+        wide = _widened(grad), _widened(x), _widened(weight)
+        grad_x, grad_weight = _gradients_by_slices(*wide, geometry, for_x, for_weight)
+        return _like(grad_x, x), _like(grad_weight, x)
+    if geometry.transposed:
+        whole = _uncropped(geometry)
+        grad = window(grad, [-axis.before for axis in geometry.axes], whole.output_shape)
+        return gradients(grad, x, weight, whole, for_x, for_weight)
+    padded = pad(x, geometry)
+    grad_x, grad_weight = gradients(grad, padded, weight, geometry.padded(), for_x, for_weight)
+    return None if grad_x is None else unpad(grad_x, geometry), grad_weight
+
+
+def _native_arguments(geometry: Geometry) -> tuple[Any, ...] | None:
+    """The arguments after `bias` of `torch.convolution`, if it can do this in one call."""
+    if geometry.rank > NATIVE_RANK:
+        return None
+    left_over = []
+    for given in geometry.axes:
+        axis = given.swapped() if geometry.transposed else given
+        left_over.append(axis.before - axis.after)
+        if not 0 <= left_over[-1] < axis.stride:
+            return None
+        if geometry.padding_mode != "zeros" and axis.before:
+            return None
+    _, _, _, stride, dilation, padding = zip(*geometry.axes, strict=True)
+    output_padding = left_over if geometry.transposed else [0] * geometry.rank
+    return stride, padding, dilation, geometry.transposed, output_padding, geometry.groups
+
+
+def _uncropped(geometry: Geometry) -> Geometry:
+    """A transposed convolution with every output that an input reaches."""
+    axes = tuple(
+        axis._replace(output=(axis.input - 1) * axis.stride + axis.window, before=0)
+        for axis in geometry.axes
+    )
+    return geometry._replace(axes=axes)
+
+
+def _widened(tensor: Tensor) -> Tensor:
+    return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
+
+
+def _like(tensor: Tensor | None, other: Tensor) -> Tensor | None:
+    return None if tensor is None else tensor.to(other.dtype)
+
+
+def _slices(geometry: Geometry) -> Iterator[tuple[int, slice, slice]]:
+    """Each tap of the first axis, with the inputs and the outputs that it connects."""
+    axis = geometry.axes[0].swapped() if geometry.transposed else geometry.axes[0]
+    for tap in range(axis.kernel):
+        if rows := axis.outputs_inside(tap):
+            start = rows.start * axis.stride + tap * axis.dilation - axis.before
+            wide = slice(start, start + (len(rows) - 1) * axis.stride + 1, axis.stride)
+            narrow = slice(rows.start, rows.stop)
+            yield (tap, narrow, wide) if geometry.transposed else (tap, wide, narrow)
+
+
+def _into_batch(x: Tensor, along: slice) -> Tensor:
+    return x[:, :, along].transpose(1, 2).flatten(0, 1)
+
+
+def _add_from_batch(total: Tensor, along: slice, part: Tensor) -> None:
+    total[:, :, along] += part.unflatten(0, (len(total), -1)).transpose(1, 2)
+
+
+def _conv_by_slices(x: Tensor, weight: Tensor, geometry: Geometry) -> Tensor:
+    rest = geometry._replace(axes=geometry.axes[1:])
+    channels = weight.shape[1] * geometry.groups if geometry.transposed else weight.shape[0]
+    y = x.new_zeros(len(x), channels, *geometry.output_shape)
+    for tap, inputs, outputs in _slices(geometry):
+        _add_from_batch(y, outputs, conv(_into_batch(x, inputs), weight[:, :, tap], None, rest))
+    return y
+
+
+def _gradients_by_slices(
+    grad: Tensor, x: Tensor, weight: Tensor, geometry: Geometry, for_x: bool, for_weight: bool
+) -> Gradients:
+    rest = geometry._replace(axes=geometry.axes[1:])
+    grad_x = x.new_zeros(x.shape) if for_x else None
+    grad_weight = weight.new_zeros(weight.shape) if for_weight else None
+    for tap, inputs, outputs in _slices(geometry):
+        operands = _into_batch(grad, outputs), _into_batch(x, inputs), weight[:, :, tap]
+        part_x, part_weight = gradients(*operands, rest, for_x, for_weight)
+        if grad_x is not None and part_x is not None:
+            _add_from_batch(grad_x, inputs, part_x)
+        if grad_weight is not None and part_weight is not None:
+            grad_weight[:, :, tap] = part_weight
+    return grad_x, grad_weight

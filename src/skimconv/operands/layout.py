@@ -1,0 +1,45 @@
+"""Channels-first and channels-last, at any rank."""
+
+import functools
+from collections.abc import Sequence
+
+from torch import Tensor
+
+
+def is_channels_last(x: Tensor) -> bool:
+    """Whether the channels of `x`, shaped [N, C, *spatial], lie closer together than its pixels."""
+    shape, strides = x.shape, x.stride()
+    channel = strides[1]
+    for axis in range(len(shape) - 1, 1, -1):
+        if shape[axis] != 1:
+            # With one channel only its unused stride tells, as in PyTorch.
+            return bool(0 < channel < strides[axis] or (shape[1] == 1 and channel == strides[axis]))
+    return bool(0 < channel < strides[-1])
+
+
+def strides_of(shape: Sequence[int], channels_last: bool) -> list[int]:
+    """The strides of a dense [N, C, *spatial] tensor."""
+    rank = len(shape)
+    inner_to_outer = [1, *range(rank - 1, 1, -1), 0] if channels_last else range(rank - 1, -1, -1)
+    strides, step = [0] * rank, 1
+    for axis in inner_to_outer:
+        strides[axis] = step
+        step = step * (shape[axis] or 1)
+    return strides
+
+
+def in_layout(x: Tensor, channels_last: bool) -> Tensor:
+    """`x` with exactly the strides of that layout, copied only if it must be."""
+    strides = strides_of(x.shape, channels_last)
+    if list(x.stride()) == strides:
+        return x
+    dense = x.movedim(1, -1).contiguous() if channels_last else x.contiguous()
+    return dense.as_strided(x.shape, strides)
+
+
+@functools.lru_cache(maxsize=4096)
+def span(shape: tuple[int, ...], strides: tuple[int, ...]) -> int:
+    """The elements from a tensor's first to its last, gaps included."""
+    if 0 in shape:
+        return 0
+    return 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))

@@ -1,0 +1,1 @@
+"""The public functions: validate, choose a route, and register with PyTorch."""

@@ -1,0 +1,100 @@
+"""What must hold of tensors before a kernel is given their addresses."""
+
+import functools
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from skimconv.operands.layout import span
+
+FLOAT_DTYPES = (torch.float32, torch.float64, torch.bfloat16, torch.float16)
+_OVERLAP_SEARCH_STEPS = 100_000
+
+
+def check_is_tensor(name: str, value: object) -> None:
+    if not isinstance(value, Tensor):
+        raise TypeError(f"{name} is a {type(value).__name__}, but must be a torch.Tensor")
+    if value.layout != torch.strided or value.is_nested:
+        kind = "nested" if value.is_nested else value.layout
+        raise TypeError(f"{name} is a {kind} tensor, but must be an ordinary strided one")
+
+
+def check_alike(x: Tensor, **others: Tensor | None) -> None:
+    """All are on one device and, except for a mask, of one floating-point dtype."""
+    dtype, device = x.dtype, x.device
+    if dtype not in FLOAT_DTYPES:
+        raise TypeError(f"x is {dtype}, but must be float32, float64, bfloat16 or float16")
+    for name, other in others.items():
+        if other is None:
+            continue
+        if other.device != device:
+            raise ValueError(f"{name} is on {other.device}, but must be with x on {device}")
+        if other.dtype != dtype and name != "mask":
+            raise TypeError(f"{name} is {other.dtype}, but must have the dtype of x, {dtype}")
+
+
+def check_shape(name: str, tensor: Tensor, shape: tuple[int, ...]) -> None:
+    if tensor.shape != shape:
+        raise ValueError(f"{name} has shape {list(tensor.shape)}, but must have {list(shape)}")
+
+
+def check_memory(**tensors: Tensor | None) -> None:
+    """Each tensor's storage holds all of it: a storage can be shrunk or freed under its views."""
+    for name, tensor in tensors.items():
+        if tensor is not None and (elements := span(tensor.shape, tensor.stride())):
+            needed = (tensor.storage_offset() + elements) * tensor.itemsize
+            held = tensor.untyped_storage().nbytes() if tensor.data_ptr() else 0
+            if held < needed:
+                raise ValueError(f"{name} needs {needed} bytes, but its storage holds {held}")
+
+
+def check_writable(out: Tensor, **inputs: Tensor | None) -> None:
+    """Every element of `out` has memory of its own."""
+    if out.is_inference() and not torch.is_inference_mode_enabled():
+        raise ValueError("out was made in inference mode, so it can only be written there")
+    if _overlaps_itself(out.shape, out.stride()):
+        raise ValueError(
+            f"out has shape {list(out.shape)} and strides {list(out.stride())}, so it overlaps "
+            "itself, but each element needs its own memory"
+        )
+    start, stop = _byte_range(out)
+    for name, other in inputs.items():
+        if other is not None:
+            other_start, other_stop = _byte_range(other)
+            if max(start, other_start) < min(stop, other_stop) and _share_memory(out, other):
+                raise ValueError(f"out shares memory with {name}, but must be separate from it")
+
+
+@functools.lru_cache(maxsize=1024)
+def _overlaps_itself(shape: tuple[int, ...], strides: tuple[int, ...]) -> bool:
+    covered = 1
+    for stride, size in sorted(zip(strides, shape, strict=True)):
+        if size > 1 and stride < covered:
+            return 0 not in shape
+        covered += (size - 1) * stride
+    return False
+
+
+def _byte_range(tensor: Tensor) -> tuple[int, int]:
+    start = tensor.data_ptr()
+    return start, start + span(tensor.shape, tensor.stride()) * tensor.itemsize
+
+
+class _Addresses:
+    """Shows NumPy where a tensor's elements lie. They are never read."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        self.__array_interface__ = {
+            "version": 3,
+            "shape": tuple(tensor.shape),
+            "strides": tuple(stride * tensor.itemsize for stride in tensor.stride()),
+            "typestr": f"|V{tensor.itemsize}",
+            "data": (tensor.data_ptr(), True),
+        }
+
+
+def _share_memory(first: Tensor, second: Tensor) -> bool:
+    """Exact, so that different channels of one channels-last buffer count as separate."""
+    arrays = np.asarray(_Addresses(first)), np.asarray(_Addresses(second))
+    return np.may_share_memory(*arrays, max_work=_OVERLAP_SEARCH_STEPS)  # type: ignore[arg-type]

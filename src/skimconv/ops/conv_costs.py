@@ -1,0 +1,2 @@
+def llvm_is_faster(problem, x, active):
+    return True

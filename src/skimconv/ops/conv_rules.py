@@ -1,0 +1,122 @@
+"""The rules that a convolution's operands must meet. Every operator checks them itself."""
+
+import functools
+from collections.abc import Sequence
+from typing import NamedTuple, TypeAlias
+
+from torch import Tensor
+
+from skimconv.geometry import PADDING_MODES, Axis, Geometry
+from skimconv.operands.mask import check_mask_shape
+from skimconv.ops.arguments import check_rank, integer
+from skimconv.ops.checks import check_alike
+
+# The operators' arguments after the tensors. `padding` is what lies before each axis.
+Settings: TypeAlias = tuple[list[int], list[int], list[int], list[int], int, bool, str]
+SETTINGS_SCHEMA = (
+    "SymInt[] output_size, int[] stride, SymInt[] padding, int[] dilation, int groups, "
+    "bool transposed, str padding_mode"
+)
+
+
+class Problem(NamedTuple):
+    """A convolution that is known to be valid."""
+
+    geometry: Geometry
+    batch: int
+    in_channels: int
+    out_channels: int
+
+    @property
+    def output_shape(self) -> tuple[int, ...]:
+        return (self.batch, self.out_channels, *self.geometry.output_shape)
+
+
+def checked_problem(
+    x: Tensor, weight: Tensor, bias: Tensor | None, mask: Tensor | None, settings: Settings
+) -> Problem:
+    check_alike(x, weight=weight, bias=bias, mask=mask)
+    output, stride, padding, dilation, *rest = settings
+    arguments = (
+        x.shape,
+        weight.shape,
+        None if bias is None else bias.shape,
+        None if mask is None else mask.shape,
+        (tuple(output), tuple(stride), tuple(padding), tuple(dilation)),
+        *rest,
+    )
+    # Symbolic sizes, which only tensor subclasses have, cannot be hashed.
+    return (_remembered_problem if type(x) is Tensor else _problem)(*arguments)  # type: ignore[arg-type]
+
+
+def _problem(
+    x: Sequence[int],
+    weight: Sequence[int],
+    bias: Sequence[int] | None,
+    mask: Sequence[int] | None,
+    per_axis: tuple[Sequence[int], ...],
+    groups: int,
+    transposed: bool,
+    padding_mode: str,
+) -> Problem:
+    rank = len(weight) - 2
+    check_rank("weight", rank)
+    if len(x) != len(weight) or any(len(values) != rank for values in per_axis):
+        raise ValueError(
+            f"weight has {rank} spatial axes, but x has shape {list(x)}, and output_size, stride, "
+            f"padding and dilation are {per_axis}"
+        )
+    out_channels = _out_channels(x[1], weight, groups, transposed)
+    if bias is not None and list(bias) != [out_channels]:
+        raise ValueError(f"bias has shape {list(bias)}, but must have [{out_channels}]")
+    if padding_mode not in (PADDING_MODES[:1] if transposed else PADDING_MODES):
+        raise ValueError(
+            f"padding_mode is {padding_mode!r}, but must be one of {', '.join(PADDING_MODES)}, "
+            "and zeros in a transposed convolution"
+        )
+    output, stride, padding, dilation = per_axis
+    axes = tuple(map(Axis, x[2:], output, weight[2:], stride, dilation, padding))
+    for number, axis in enumerate(axes):
+        _check_axis(number, axis, padding_mode)
+    if mask is not None:
+        check_mask_shape(mask, x[0], output)
+    return Problem(Geometry(axes, groups, transposed, padding_mode), x[0], x[1], out_channels)
+
+
+_remembered_problem = functools.lru_cache(maxsize=1024)(_problem)
+
+
+def _out_channels(channels: int, weight: Sequence[int], groups: int, transposed: bool) -> int:
+    integer("groups", groups, 1)
+    if channels % groups:
+        raise ValueError(f"groups is {groups}, but must divide the {channels} channels of x")
+    expected = weight[0] if transposed else weight[1] * groups
+    if channels != expected:
+        raise ValueError(
+            f"x has {channels} channels, but a weight of shape {list(weight)} with "
+            f"groups={groups} takes {expected}"
+        )
+    if weight[0] % groups:
+        raise ValueError(
+            f"groups is {groups}, but must divide the {weight[0]} output channels of weight"
+        )
+    return weight[1] * groups if transposed else weight[0]
+
+
+def _check_axis(number: int, axis: Axis, padding_mode: str) -> None:
+    where = f"on spatial axis {number}"
+    integer(f"the kernel size of weight {where}", axis.kernel, 1)
+    integer(f"stride {where}", axis.stride, 1)
+    integer(f"dilation {where}", axis.dilation, 1)
+    integer(f"padding {where}", axis.before, 0)
+    if axis.output < 1:
+        raise ValueError(f"output_size is {axis.output} {where}, but must be positive")
+    if padding_mode == "zeros":
+        return
+    widest = max(axis.before, axis.after)
+    most = axis.input - 1 if padding_mode == "reflect" else axis.input
+    if axis.input == 0 or (padding_mode != "replicate" and widest > most):
+        raise ValueError(
+            f"padding is {widest} {where}, but x has size {axis.input} there, from which "
+            f"padding_mode={padding_mode!r} can take at most {max(most, 0)}"
+        )

@@ -1,0 +1,89 @@
+"""Registers operators with PyTorch, and skips its dispatcher when nothing needs it."""
+
+from collections.abc import Callable
+from typing import Any, Generic, ParamSpec, TypeVar
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+
+from skimconv.backends import check_backend, current_backend
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+# As an operator's `backend`: whichever is current when a captured graph runs.
+CURRENT = "current"
+
+_library = torch.library.Library("skimconv", "DEF")
+_PLAIN_TYPES = (Tensor, torch.nn.Parameter)
+
+
+class Operator(Generic[P, R]):
+    """`torch.ops.skimconv.<name>`, implemented by `run` on every device.
+
+    The dispatcher and its Python autograd layer cost as much as a small convolution, so a call
+    that nothing records, traces or transforms goes straight to `run`.
+    """
+
+    def __init__(self, schema: str, run: Callable[P, R], fake: Callable[..., R]) -> None:
+        name = _library.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
+        _library.impl(name, run, "CompositeExplicitAutograd")
+        self._run = run
+        self._overload = getattr(torch.ops.skimconv, name).default
+        torch.library.register_fake(self._overload, fake, lib=_library)
+
+    def differentiate(self, save: Callable[..., None], backward: Callable[..., Any]) -> None:
+        torch.library.register_autograd(self._overload, backward, setup_context=save, lib=_library)
+
+    def __call__(self, *arguments: P.args, **named: P.kwargs) -> R:
+        if torch.compiler.is_compiling() or _needs_dispatcher(arguments):
+            result: R = self._overload(*arguments, **named)
+            return result
+        return self._run(*arguments, **named)
+
+
+def _needs_dispatcher(arguments: tuple[object, ...]) -> bool:
+    recording = torch.is_grad_enabled()
+    for each in arguments:
+        if isinstance(each, Tensor) and (
+            type(each) not in _PLAIN_TYPES
+            or (recording and each.requires_grad)
+            or each.is_meta
+            or each.is_neg()
+            or not torch._C._has_storage(each)
+        ):
+            return True
+    return (
+        torch._C._len_torch_dispatch_stack() > 0
+        or torch._C._is_torch_function_mode_enabled()
+        or torch._C._are_functorch_transforms_active()
+        or torch._C._get_tracing_state() is not None
+        or torch.autograd._profiler_enabled()
+    )
+
+
+def is_transformed() -> bool:
+    """Under `torch.func` or forward-mode differentiation, which only plain PyTorch supports."""
+    if not (torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0):
+        return False
+    if not torch.compiler.is_compiling() and current_backend() == "llvm":
+        raise ValueError(
+            'backend is "llvm", but torch.func and forward-mode derivatives need "auto" or "torch"'
+        )
+    return True
+
+
+def backend_argument() -> str:
+    return CURRENT if torch.compiler.is_compiling() else current_backend()
+
+
+def resolve_backend(name: str, x: Tensor) -> str:
+    """The backend that an operator's argument means for `x`; "auto" only if there is a choice."""
+    name = current_backend() if name == CURRENT else name
+    check_backend(name)
+    if x.is_cpu:
+        return name
+    if name == "llvm":
+        raise ValueError(f'x is on {x.device}, but the "llvm" backend runs on the CPU only')
+    return "torch"
