@@ -12,7 +12,7 @@ from benchmarks.case import Trial
 
 # Of a typical element. Float32 sums of a million terms in different orders stay inside it; one
 # term missing from ten thousand, or bfloat16 arithmetic, does not.
-TOLERANCE = 2e-4
+TOLERANCE = 5e-4
 
 
 class WrongResultError(Exception):

@@ -46,7 +46,7 @@ class SlicedConv:
         self._padding = weight.shape[-1] // 2
         self._slices = {}  # by their offset from the kernel's centre
         for tap in itertools.product(*map(range, weight.shape[2:-3])):
-            piece = weight[(slice(None), slice(None), *tap)]
+            piece = weight.movedim((0, 1), (-5, -4))[tap]
             offset = tuple(index - self._padding for index in tap)
             self._slices[offset] = layout.empty(piece.shape).copy_(piece)
         self._centre = self._slices.pop((0,) * (weight.ndim - 5))
