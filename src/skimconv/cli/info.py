@@ -1,0 +1,31 @@
+"""Show the CPU, vector width, threads, kernel cache and versions."""
+
+import argparse
+import platform
+
+import llvmlite
+import numpy as np
+import torch
+from rich.console import Console
+
+import skimconv as sc
+from skimconv.cli.display import fact_table
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """The command takes none."""
+
+
+def run(args: argparse.Namespace, console: Console) -> None:
+    from skimconv.backends.llvm import describe  # Loads LLVM, which `--help` does not need.
+
+    facts = {
+        **describe(),
+        "Threads": str(torch.get_num_threads()),
+        "skimconv": sc.__version__,
+        "PyTorch": torch.__version__,
+        "llvmlite": llvmlite.__version__,
+        "NumPy": np.__version__,
+        "Python": f"{platform.python_version()} on {platform.system()} {platform.machine()}",
+    }
+    console.print(fact_table(facts))
