@@ -14,6 +14,7 @@ from rich.text import Text
 from benchmarks.measure import Result, Run
 from benchmarks.probe import IMPORT_LIMIT, Probe
 
+_ROOMY_WIDTH = 140
 _WORD_COLUMNS = {"Row", "Case", "Layout (peer / ours)", "Met", "Limits"}
 _STYLES = {"goal": "bold green", "must": "green", "held": "green", "no": "bold red", "over": "red"}
 
@@ -27,11 +28,20 @@ class _Sheet:
 
 
 def show(run: Run, console: Console) -> None:
+    is_narrow = console.width < _ROOMY_WIDTH
     for sheet in _sheets(run):
         table = Table(title=sheet.title, title_justify="left", box=box.SIMPLE_HEAD)
+        if is_narrow:
+            table.padding = (0, 0, 0, 0)
         for heading in sheet.lines[0]:
-            justify: Any = "left" if heading in _WORD_COLUMNS else "right"
-            table.add_column(heading, justify=justify, overflow="fold")
+            words = " ".join([heading, *(line[heading] for line in sheet.lines)]).split()
+            table.add_column(
+                heading,
+                justify="left" if heading in _WORD_COLUMNS else "right",
+                overflow="fold",
+                # Rich would squeeze all columns alike; the case's name needs the room.
+                width=max(map(len, words)) if is_narrow and heading != "Case" else None,
+            )
         for line in sheet.lines:
             table.add_row(*(Text(c, _STYLES.get(c.split(":")[0], "")) for c in line.values()))
         console.print(table)
