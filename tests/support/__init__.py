@@ -1,0 +1,1 @@
+"""What the tests share: the reference, operands, strategies and comparisons."""
