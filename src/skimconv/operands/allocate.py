@@ -35,6 +35,11 @@ def zeros(
     return tensor if _is_fresh(tensor) and _zero_lazily(tensor) else tensor.zero_()
 
 
+def wide_dtype(like: Tensor) -> torch.dtype:
+    """The dtype that sums of such elements are kept in."""
+    return torch.promote_types(like.dtype, torch.float32)
+
+
 def _is_fresh(tensor: Tensor) -> bool:
     return tensor.nbytes >= _ALWAYS_FRESH_BYTES and tensor.is_cpu
 

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from skimconv.backends.llvm import conv as llvm_conv
+from skimconv.backends.llvm import conv_gradients as llvm_gradients
 from skimconv.backends.llvm.rows import ActiveRows
 from skimconv.backends.torch import conv as torch_conv
 from skimconv.backends.torch.padding import pad, unpad
@@ -101,6 +102,15 @@ def _gradients(
     for_x, for_weight, for_bias = wanted
     flags = _flags(problem, mask)
     has_products = bool(x.numel() and weight.numel())
+    if has_products and backend != "torch":
+        active = None if flags is None else ActiveRows(flags)
+        if backend == "llvm" or conv_costs.llvm_is_faster(problem, x, active):
+            operands = grad, x, weight, problem.geometry, active
+            grad_x = llvm_gradients.for_input(*operands) if for_x else None
+            if not (for_weight or for_bias):
+                return grad_x, None, None
+            of_weight, of_bias = llvm_gradients.for_parameters(*operands)
+            return grad_x, of_weight if for_weight else None, of_bias if for_bias else None
     if flags is not None:
         grad = torch.where(flags, grad, 0)
     grad_bias = grad.sum([0, *range(2, grad.ndim)]) if for_bias else None

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from skimconv.backends.torch.padding import pad, unpad, window
 from skimconv.geometry import Geometry
+from skimconv.operands.allocate import wide_dtype
 
 NATIVE_RANK = 3
 
@@ -78,7 +79,7 @@ def _uncropped(geometry: Geometry) -> Geometry:
 
 
 def _widened(tensor: Tensor) -> Tensor:
-    return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
+    return tensor.to(wide_dtype(tensor))
 
 
 def _like(tensor: Tensor | None, other: Tensor) -> Tensor | None:

@@ -5,37 +5,54 @@ with zeros beyond the group's last channel. Tasks pack the panels that they need
 a changed weight is always seen and no whole copy is ever made.
 """
 
-import itertools
+import functools
 from array import array
-from collections.abc import Sequence
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
 
 from skimconv.backends.llvm.jit.builder import Builder
 from skimconv.backends.llvm.jit.memory import Pointer
 from skimconv.backends.llvm.jit.types import I64, Type
 from skimconv.backends.llvm.jit.values import Value, ceil_div, minimum, vector_of, where
-from skimconv.geometry import Walk
+from skimconv.backends.llvm.kernels.transpose import transposed
 
-_CHANNEL_BLOCK = 16  # a block's taps come from the same few cache lines in either weight layout
+_SQUARE = 8  # the side of the squares that are transposed in registers, where vectors allow
 
 
+@functools.lru_cache(maxsize=256)
 def describe_weight(
-    walk: Walk, shape: Sequence[int], strides: Sequence[int], groups: int, transposed: bool
-) -> dict[str, object]:
-    """The arguments of `Panels`. A `transposed` weight has its input channels first."""
-    offsets = (
-        [tap * stride for tap in leg.taps]
-        for leg, stride in zip(walk.legs, strides[2:], strict=True)
-    )
+    taps: tuple[range, ...],
+    shape: tuple[int, ...],
+    strides: tuple[int, ...],
+    groups: int,
+    inputs_first: bool,
+) -> dict[str, Any]:
+    """The arguments of `Panels`, for the given taps of each kernel axis.
+
+    `order` lists a panel's rows as they lie in the weight's memory. Each has three numbers: its
+    offset in the weight, its place in the panel, and how many rows from it on are adjacent.
+    """
     first, second = (shape[0] // groups, strides[0]), (shape[1], strides[1])
-    (outputs, output_stride), (inputs, input_stride) = (
-        (second, first) if transposed else (first, second)
+    (inputs, input_stride), (outputs, output_stride) = (
+        (first, second) if inputs_first else (second, first)
     )
+    offsets = np.zeros(1, np.int64)
+    for coordinates, stride in zip(
+        (*taps, range(inputs)), (*strides[2:], input_stride), strict=True
+    ):
+        offsets = np.add.outer(offsets, np.array(coordinates, np.int64) * stride).ravel()
+    places = np.argsort(offsets, kind="stable")
+    offsets, numbers = offsets[places], np.arange(len(places))
+    run_ends = np.flatnonzero(np.diff(offsets, append=-1) != 1)
+    adjacent = run_ends[np.searchsorted(run_ends, numbers)] - numbers + 1
     return {
-        "tap_offsets": array("q", map(sum, itertools.product(*offsets))),
+        "order": array("q", np.stack([offsets, places, adjacent], 1).astype(np.int64).tobytes()),
         "inputs": inputs,
         "outputs": outputs,
         "weight_group_stride": shape[0] // groups * strides[0],
-        "weight_input_stride": input_stride,
         "weight_output_stride": output_stride,
     }
 
@@ -44,40 +61,78 @@ class Panels:
     """A weight seen as panels, numbered group by group. `inputs` and `outputs` count one group."""
 
     def __init__(self, b: Builder, DTYPE: Type, VECTORS: int, taps: Value) -> None:
-        self._b, self._taps, self._vectors = b, taps, VECTORS
-        self._lanes = b.lanes(DTYPE)
-        self.width = VECTORS * self._lanes
-        self._weight, self._tap_offsets = b.pointer("weight", DTYPE), b.pointer("tap_offsets", I64)
+        self._b, self._side = b, min(b.lanes(DTYPE), _SQUARE)
+        self.width = VECTORS * b.lanes(DTYPE)
+        self._order = b.pointer("order", I64)
         self.inputs, self.outputs = b.integers("inputs outputs")
-        self._group_stride, self._input_stride, self._output_stride = b.integers(
-            "weight_group_stride weight_input_stride weight_output_stride"
-        )
+        self._group_stride, self._stride = b.integers("weight_group_stride weight_output_stride")
         self._per_group = ceil_div(self.outputs, self.width)
+        self._rows = taps * self.inputs
         self.tap_size = self.inputs * self.width
         self.size = taps * self.tap_size
 
     def locate(self, panel: Value) -> tuple[Value, Value, Value]:
-        """Its group, its first output channel within the group, and how many it has."""
-        first = panel % self._per_group * self.width
-        return panel // self._per_group, first, minimum(self.outputs - first, self.width)
+        """Its group's first input channel, its first output channel, and how many it has."""
+        group, first = panel // self._per_group, panel % self._per_group * self.width
+        count = minimum(self.outputs - first, self.width)
+        return group * self.inputs, group * self.outputs + first, count
 
-    def pack(self, panel: Value, packed: Pointer) -> None:
-        b, lanes = self._b, self._lanes
-        group, first, count = self.locate(panel)
-        weight = self._weight + group * self._group_stride + first * self._output_stride
-        with b.span(0, self.width, lanes) as column:
-            # Lanes beyond the last channel read that channel again, and are cleared.
-            starts = [
-                minimum(column + lane, count - 1) * self._output_stride for lane in range(lanes)
-            ]
-            exists = b.constant(I64, range(lanes)) + column < count
-            with (
-                b.blocks(0, self.inputs, _CHANNEL_BLOCK) as (block, length),
-                b.loop(self._taps) as tap,
-            ):
-                source = weight + self._tap_offsets[tap]
-                target = packed + tap * self.tap_size + column
-                with b.span(block, block + length) as channel:
-                    place = source + channel * self._input_stride
-                    values = vector_of([place[start] for start in starts])
-                    target.store(channel * self.width, where(exists, values, 0.0))
+    def pack(self, panel: Value, weight: Pointer, packed: Pointer) -> None:
+        b, side = self._b, self._side
+        with self._strips(panel, weight) as (column, channels, count):
+            exists = b.constant(I64, range(side)) < count
+            with self._steps() as (offset, places, is_square):
+                with b.when(is_square):
+                    square = transposed([channel.load(offset, side) for channel in channels])
+                    for row, values in enumerate(square):
+                        packed.store(self._place(places, row) + column, where(exists, values, 0.0))
+                is_vector = (self._stride == 1) & (count >= side)
+                with b.when(~is_square & is_vector):
+                    packed.store(self._place(places, 0) + column, channels[0].load(offset, side))
+                with b.when(~is_square & ~is_vector):
+                    values = vector_of([channel[offset] for channel in channels])
+                    packed.store(self._place(places, 0) + column, where(exists, values, 0.0))
+
+    def unpack(self, panel: Value, packed: Pointer, weight: Pointer) -> None:
+        """The inverse of `pack`."""
+        b, side = self._b, self._side
+        with self._strips(panel, weight) as (column, channels, count), b.when(count > 0):
+            # Lanes beyond the last channel share its place, and go first so that it wins.
+            backwards = list(enumerate(channels))[::-1]
+            with self._steps() as (offset, places, is_square):
+                with b.when(is_square):
+                    rows = [packed.load(self._place(places, r) + column, side) for r in range(side)]
+                    square = transposed(rows)
+                    for lane, channel in backwards:
+                        channel.store(offset, square[lane])
+                with b.when(~is_square):
+                    row = packed + self._place(places, 0) + column
+                    for lane, channel in backwards:
+                        channel[offset] = row[lane]
+
+    @contextmanager
+    def _strips(
+        self, panel: Value, weight: Pointer
+    ) -> Iterator[tuple[Value, list[Pointer], Value]]:
+        """A panel in strips: the first column, each lane's weights, and how many lanes exist."""
+        group, first = panel // self._per_group, panel % self._per_group * self.width
+        start = weight + group * self._group_stride
+        with self._b.span(0, self.width, self._side) as column:
+            lanes = [minimum(first + column + lane, self.outputs - 1) for lane in range(self._side)]
+            yield column, [start + k * self._stride for k in lanes], self.outputs - first - column
+
+    @contextmanager
+    def _steps(self) -> Iterator[tuple[Value, Pointer, Value]]:
+        """Go through `order` by squares where rows are adjacent, and otherwise by single rows."""
+        row = self._b.variable(0)
+        with self._b.repeat() as loop:
+            loop.only_while(row < self._rows)
+            entry = self._order + row * 3
+            is_square = entry[2] >= self._side
+            yield entry[0], entry + 1, is_square
+            with self._b.when(is_square):  # a branch, which is predicted, and not a dependency
+                row += self._side - 1
+            row += 1
+
+    def _place(self, places: Pointer, row: int) -> Value:
+        return places[3 * row] * self.width

@@ -12,12 +12,13 @@ makes division and multiplication single instructions on every target, and lets 
 
 import math
 from array import array
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import NamedTuple
 
 from skimconv.backends.llvm.jit.builder import Builder
 from skimconv.backends.llvm.jit.memory import Pointer
-from skimconv.backends.llvm.jit.types import F64, I64
+from skimconv.backends.llvm.jit.types import F64, I8, I64
 from skimconv.backends.llvm.jit.values import Value, fma, maximum, minimum, vector_of, where
 from skimconv.geometry import Walk
 
@@ -66,38 +67,78 @@ class TapTable(NamedTuple):
     addresses: Pointer  # [count, LINE]
     taps: Pointer  # [count]
     header: Pointer  # each row's byte offset in the output, then the count
+    tile_rows: int
 
     @property
     def count(self) -> Value:
         return self.header[LINE]
 
-    def output_offset(self, row: Value | int) -> Value:
-        return self.header[row]
+    def output(self, tensor: Pointer, row: Value | int) -> Pointer:
+        """Where a row lies in the output. Rows beyond a short tile's last repeat that one."""
+        return (tensor.view(I8) + self.header[row]).view(tensor.element)
 
-    def address(self, entry: Value, row: Value | int) -> Value:
-        return self.addresses[entry * LINE + row]
+    def outputs(self, tensor: Pointer) -> list[Pointer]:
+        return [self.output(tensor, row) for row in range(self.tile_rows)]
+
+    def inputs(self, entry: Value) -> list[Value]:
+        """Each row's input address. Rows beyond a short tile's last read `nowhere`."""
+        line = self.addresses + entry * LINE
+        return [line[row] for row in range(self.tile_rows)]
+
+    def input_vector(self, entry: Value) -> Value:
+        return self.addresses.load(entry * LINE, _lanes_for(self.tile_rows))
+
+
+def _lanes_for(rows: int) -> int:
+    return LINE if rows > LINE // 2 else LINE // 2
+
+
+class Block(NamedTuple):
+    """Tiles whose tables are filled."""
+
+    tables: "TapTables"
+    first_table: Value
+    next_table: Value
+    rows: Value
+
+    @property
+    def to_next(self) -> Value:
+        """Elements from a line of addresses to its counterpart in the next block."""
+        return (self.next_table - self.first_table) * self.tables.taps * LINE
+
+    @contextmanager
+    def tiles(self) -> Iterator[tuple[TapTable, Value, TapTable]]:
+        """Each tile's table and rows, and a table of the next block, fit only for prefetching."""
+        tables = self.tables
+        with tables.builder.blocks(0, self.rows, tables.tile_rows) as (row, rows):
+            tile = row // tables.tile_rows
+            yield tables[self.first_table + tile], rows, tables[self.next_table + tile]
 
 
 class TapTables:
-    """Room for the tables of several tiles, and the means to fill them.
+    """Room for the tables of two blocks of tiles, and the means to fill them.
 
-    Arguments: `legs` from `describe_walk`; `rank`; `taps`, their number; `rows`, the list of row
-    numbers or None for all; and the scratch sizes that `scratch_for` gives.
+    Arguments: `legs` from `describe_walk`; `rows`, the list of row numbers or None for all; and
+    those from `arguments`.
     """
 
     def __init__(self, b: Builder, ROWS: int, PADDING_MODE: str = "zeros") -> None:
-        self._b, self._rows, self._mode = b, ROWS, PADDING_MODE
-        self._lanes = LINE if ROWS > LINE // 2 else LINE // 2
+        self.builder, self.tile_rows, self._mode = b, ROWS, PADDING_MODE
+        self._lanes = _lanes_for(ROWS)
         self._legs, self._list = b.pointer("legs", F64), b.pointer("rows", I64)
-        self._rank, self.taps = b.integers("rank taps")
+        self._rank, self.taps, self.block_tiles = b.integers("rank taps block_tiles")
         self._addresses, self._taps = b.scratch("addresses", I64), b.scratch("tap_numbers", I64)
         self._headers = b.scratch("headers", I64)
         self._shifts, self._live = b.scratch("shifts", F64), b.scratch("live_taps", I64)
 
     @staticmethod
-    def scratch_for(walk: Walk, tiles: int) -> dict[str, int]:
+    def arguments(walk: Walk, block_tiles: int) -> dict[str, int]:
+        tiles = 2 * block_tiles
         entries, longest = tiles * max(walk.taps, 1), max(len(leg.taps) for leg in walk.legs) + 1
         return {
+            "rank": len(walk.legs),
+            "taps": walk.taps,
+            "block_tiles": block_tiles,
             "addresses": entries * LINE,
             "tap_numbers": entries,
             "headers": tiles * 2 * LINE,
@@ -107,13 +148,27 @@ class TapTables:
 
     def __getitem__(self, tile: Value) -> TapTable:
         first = tile * maximum(self.taps, 1)
-        return TapTable(
-            self._addresses + first * LINE, self._taps + first, self._headers + tile * (2 * LINE)
-        )
+        header = self._headers + tile * (2 * LINE)
+        return TapTable(self._addresses + first * LINE, self._taps + first, header, self.tile_rows)
 
-    def fill(self, tile: Value, first: Value, count: Value, source: Value, nowhere: Value) -> None:
+    @contextmanager
+    def blocks(self, start: Value, stop: Value, source: Value, nowhere: Value) -> Iterator[Block]:
+        """Loop over the rows in blocks, filling tables one block ahead of their use."""
+        b, size = self.builder, self.block_tiles * self.tile_rows
+        filling = b.variable(0)
+        with b.blocks(start - size, stop, size) as (first, rows):
+            with b.blocks(0, minimum(stop - first - size, size), self.tile_rows) as (row, count):
+                self._fill(
+                    filling + row // self.tile_rows, first + size + row, count, source, nowhere
+                )
+            filled = filling.get()
+            filling.set(self.block_tiles - filled)
+            with b.when(first >= start):
+                yield Block(self, filling.get(), filled, rows)
+
+    def _fill(self, tile: Value, first: Value, count: Value, source: Value, nowhere: Value) -> None:
         """Make table `tile` for `count` rows from the `first`, of the input at address `source`."""
-        b, table, lanes = self._b, self[tile], self._lanes
+        b, table, lanes = self.builder, self[tile], self._lanes
         offsets = table.addresses.view(F64)
         remaining = b.variable(self._row_numbers(first, count))
         output = b.variable(0.0, F64 * lanes)
@@ -150,14 +205,14 @@ class TapTables:
 
     def _row_numbers(self, first: Value, count: Value) -> Value:
         """Lanes beyond `count` repeat the last row, so that they keep no tap alive."""
-        b, last = self._b, first + count - 1
-        places = [minimum(first + lane, last) for lane in range(self._rows)]
+        b, last = self.builder, first + count - 1
+        places = [minimum(first + lane, last) for lane in range(self.tile_rows)]
         numbers = b.variable(
             minimum(b.constant(F64, range(self._lanes)) + first.to(F64), last.to(F64))
         )
         with b.when(self._list.is_given):
             listed = [self._list[place] for place in places]
-            whole = vector_of(listed + listed[-1:] * (self._lanes - self._rows))
+            whole = vector_of(listed + listed[-1:] * (self._lanes - self.tile_rows))
             numbers.set((whole + _ROUNDER_BITS).view(F64) - _ROUNDER)
         return numbers.get()
 
@@ -167,7 +222,7 @@ class TapTables:
 
     def _find_live_taps(self, leg: _Leg, start: Value) -> Value:
         """List the taps of one axis that some row has inside the input, with their offsets."""
-        b = self._b
+        b = self.builder
         live, at = b.variable(0), b.variable(start)
         with b.loop(leg.taps.to(I64)) as tap:
             coordinate = _folded(at.get(), leg.size, self._mode)

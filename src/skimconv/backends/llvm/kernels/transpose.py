@@ -1,0 +1,43 @@
+"""Transposition, of registers and of a batch of matrices."""
+
+from skimconv.backends.llvm.jit.builder import Builder
+from skimconv.backends.llvm.jit.kernel import kernel
+from skimconv.backends.llvm.jit.types import Type
+from skimconv.backends.llvm.jit.values import Value, ceil_div, minimum
+
+
+def transposed(vectors: list[Value]) -> list[Value]:
+    """Transpose a square of lanes. Each round trades one bit of the row and of the lane number."""
+    lanes, rows, bit = len(vectors), list(vectors), 1
+    while bit < lanes:
+        low = [lanes + lane - bit if lane & bit else lane for lane in range(lanes)]
+        high = [lane + bit for lane in low]
+        for row in range(lanes):
+            if not row & bit:
+                first, second = rows[row], rows[row + bit]
+                rows[row], rows[row + bit] = first.shuffle(low, second), first.shuffle(high, second)
+        bit *= 2
+    return rows
+
+
+@kernel
+def transpose(b: Builder, DTYPE: Type) -> None:
+    """out[n, column, row] = x[n, row, column], for `x` with adjacent columns and a dense `out`.
+
+    A task is `chunk` columns of one matrix. Both sides are at least a vector long, and a last
+    square that would pass an edge is moved back to overlap the one before.
+    """
+    x, out = b.pointer("x", DTYPE), b.pointer("out", DTYPE)
+    rows, columns, x_matrix, x_row, chunk = b.integers("rows columns x_matrix x_row chunk")
+    lanes, chunks = b.lanes(DTYPE), ceil_div(columns, chunk)
+    with b.tasks() as task:
+        matrix, first = task // chunks, task % chunks * chunk
+        source, target = x + matrix * x_matrix, out + matrix * rows * columns
+        with (
+            b.span(0, rows, lanes) as top,
+            b.span(first, minimum(first + chunk, columns), lanes) as left,
+        ):
+            row, column = minimum(top, rows - lanes), minimum(left, columns - lanes)
+            square = [source.load((row + r) * x_row + column, lanes) for r in range(lanes)]
+            for c, vector in enumerate(transposed(square)):
+                target.store((column + c) * rows + row, vector)
