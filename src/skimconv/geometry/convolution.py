@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import itertools
 import math
 from typing import NamedTuple
@@ -68,6 +67,10 @@ class Walk(NamedTuple):
         return math.prod(len(leg.taps) for leg in self.legs)
 
     @property
+    def kernel_coordinates(self) -> tuple[range, ...]:
+        return tuple(leg.taps for leg in self.legs)
+
+    @property
     def slices(self) -> tuple[slice, ...]:
         """Selects this walk's rows from the output's spatial axes."""
         return tuple(slice(leg.rows.start, None, leg.rows.step) for leg in self.legs)
@@ -115,14 +118,8 @@ class Geometry(NamedTuple):
         A convolution is one walk. A transposed one has a walk for each phase of its stride, with
         only the taps that meet an input there, so nothing is spent on inserted zeros.
         """
-        return _walks(self)
-
-
-@functools.lru_cache(maxsize=1024)
-def _walks(geometry: Geometry) -> tuple[Walk, ...]:
-    legs_of = _phases if geometry.transposed else _whole
-    choices = itertools.product(*map(legs_of, geometry.axes))
-    return tuple(Walk(legs, geometry.padding_mode) for legs in choices)
+        choices = itertools.product(*map(_phases if self.transposed else _whole, self.axes))
+        return tuple(Walk(legs, self.padding_mode) for legs in choices)
 
 
 def _whole(axis: Axis) -> list[Leg]:

@@ -2,8 +2,35 @@
 
 import functools
 from collections.abc import Sequence
+from typing import NamedTuple
 
+import torch
 from torch import Tensor
+
+
+class Form(NamedTuple):
+    """All of a tensor but its memory: what a plan depends on."""
+
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    dtype: torch.dtype
+
+    @property
+    def byte_strides(self) -> list[int]:
+        return [stride * self.dtype.itemsize for stride in self.strides]
+
+    @property
+    def is_planar(self) -> bool:
+        """Whether the channels of a pixel are not adjacent."""
+        return self.strides[1] != 1 and self.shape[1] > 1
+
+
+def form_of(tensor: Tensor) -> Form:
+    return tuple.__new__(Form, (tensor.shape, tensor.stride(), tensor.dtype))
+
+
+def dense_form(shape: Sequence[int], channels_last: bool, dtype: torch.dtype) -> Form:
+    return Form(tuple(shape), tuple(strides_of(shape, channels_last)), dtype)
 
 
 def is_channels_last(x: Tensor) -> bool:

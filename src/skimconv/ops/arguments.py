@@ -1,17 +1,23 @@
 """Turns the ways of writing strides, paddings and sizes into one list of integers per axis."""
 
+import functools
 import numbers
-from collections.abc import Sequence
-from typing import TypeAlias
+import re
+from collections.abc import Callable, Sequence
+from typing import TypeAlias, TypeVar
 
 import torch
 
+R = TypeVar("R")
 Ints: TypeAlias = int | Sequence[int]
 Padding: TypeAlias = int | str | Sequence[int | Sequence[int]]
 
 # Kernels find positions in float64, which these keep exact.
 MAX_RANK = 16
 MAX_STEP = 2**31 - 1
+
+_REMEMBERED = 1024
+_PLAIN = re.compile(r"([][(), 0-9]|'[a-z]*'|None|True|False)*")
 
 
 def is_integer(value: object) -> bool:
@@ -77,3 +83,27 @@ def _pair(entry: object, padding: Padding) -> tuple[int, int]:
 def check_rank(name: str, rank: int) -> None:
     if not 1 <= rank <= MAX_RANK:
         raise ValueError(f"{name} gives {rank} spatial axes, but there must be 1 to {MAX_RANK}")
+
+
+def remembered(normalise: Callable[..., R]) -> Callable[..., R]:
+    """Cache a function of shapes and plain arguments, which costs as much as a small kernel.
+
+    The key is their text, which tells 1 from 1.0 and True, and exists for lists too.
+    """
+    known: dict[str, R] = {}
+
+    @functools.wraps(normalise)
+    def look_up(*arguments: object) -> R:
+        if torch.compiler.is_compiling():
+            return normalise(*arguments)
+        key = repr(arguments)
+        result = known.get(key)
+        if result is None:
+            result = normalise(*arguments)
+            if len(known) >= _REMEMBERED:
+                known.clear()
+            if _PLAIN.fullmatch(key):  # symbolic sizes and tensors do not mean the same each time
+                known[key] = result
+        return result
+
+    return look_up

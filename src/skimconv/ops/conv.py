@@ -1,12 +1,13 @@
-"""`conv` and `conv_transpose`: from the arguments as users write them to the operators'."""
+"""`conv` and `conv_transpose`."""
 
 import torch
 from torch import Tensor
 
 from skimconv.ops import conv_operators, conv_routes
-from skimconv.ops.arguments import Ints, Padding, check_rank, integer, padding_pairs, per_axis
+from skimconv.ops.arguments import Ints, Padding
 from skimconv.ops.checks import check_is_tensor
 from skimconv.ops.conv_rules import Settings, checked_problem
+from skimconv.ops.conv_settings import conv_settings, transpose_settings
 from skimconv.ops.library import backend_argument, is_transformed
 
 
@@ -42,26 +43,9 @@ def conv(
     Returns:
         `[N, K, *out]`, channels-last if `x` is and otherwise contiguous.
     """
-    rank = _rank(x, weight)
-    steps = per_axis("stride", stride, rank, 1)
-    gaps = per_axis("dilation", dilation, rank, 1)
-    sizes, windows = x.shape[-rank:], _windows(weight, gaps)
-    pairs = padding_pairs(padding, sizes, windows, steps)
-    output = []
-    for axis, (before, after) in enumerate(pairs):
-        room = before + sizes[axis] + after - windows[axis]
-        if room < 0:
-            raise ValueError(
-                f"on spatial axis {axis} the kernel spans {windows[axis]}, but x has size "
-                f"{sizes[axis]} and padding ({before}, {after}): the kernel must fit"
-            )
-        output.append(room // steps[axis] + 1)
-    if not isinstance(padding_mode, str):
-        raise TypeError(f"padding_mode is {padding_mode!r}, but must be a string")
-    starts, groups = [before for before, _ in pairs], integer("groups", groups, 1)
-    return _apply(
-        x, weight, bias, mask, out, (output, steps, starts, gaps, groups, False, padding_mode)
-    )
+    shapes = _shapes(x, weight)
+    settings = conv_settings(*shapes, stride, padding, dilation, groups, padding_mode)
+    return _apply(x, weight, bias, mask, out, settings)
 
 
 def conv_transpose(
@@ -83,47 +67,15 @@ def conv_transpose(
     gives `size * stride` outputs. `output_padding` adds outputs at the far end, and must be
     smaller than the stride or the dilation. The other arguments are those of `conv`.
     """
-    rank = _rank(x, weight)
-    steps = per_axis("stride", stride, rank, 1)
-    gaps = per_axis("dilation", dilation, rank, 1)
-    extra = per_axis("output_padding", output_padding, rank, 0)
-    sizes, windows = x.shape[-rank:], _windows(weight, gaps)
-    upsampled = [size * step for size, step in zip(sizes, steps, strict=True)]
-    pairs = padding_pairs(padding, upsampled, windows, steps)
-    output = []
-    for axis, (before, after) in enumerate(pairs):
-        if extra[axis] >= max(steps[axis], gaps[axis]):
-            raise ValueError(
-                f"output_padding is {extra[axis]} on spatial axis {axis}, but must be smaller than "
-                f"the stride, {steps[axis]}, or the dilation, {gaps[axis]}"
-            )
-        reached = (sizes[axis] - 1) * steps[axis] + windows[axis]
-        size = (upsampled[axis] if padding == "same" else reached - before - after) + extra[axis]
-        if size < 1:
-            raise ValueError(
-                f"on spatial axis {axis} x has size {sizes[axis]} and reaches {reached} outputs, "
-                f"but padding ({before}, {after}) must leave at least one"
-            )
-        output.append(size)
-    starts, groups = [before for before, _ in pairs], integer("groups", groups, 1)
-    return _apply(x, weight, bias, mask, out, (output, steps, starts, gaps, groups, True, "zeros"))
+    shapes = _shapes(x, weight)
+    settings = transpose_settings(*shapes, stride, padding, output_padding, dilation, groups)
+    return _apply(x, weight, bias, mask, out, settings)
 
 
-def _rank(x: Tensor, weight: Tensor) -> int:
+def _shapes(x: Tensor, weight: Tensor) -> tuple[tuple[int, ...], tuple[int, ...]]:
     check_is_tensor("x", x)
     check_is_tensor("weight", weight)
-    rank = weight.ndim - 2
-    if x.ndim - rank not in (1, 2) or rank < 1:
-        raise ValueError(
-            f"x has shape {list(x.shape)} and weight {list(weight.shape)}, but they must be "
-            "[N, C, *spatial] (N is optional) and two channel axes followed by as many kernel axes"
-        )
-    return rank
-
-
-def _windows(weight: Tensor, dilation: list[int]) -> list[int]:
-    check_rank("weight", len(dilation))
-    return [(size - 1) * gap + 1 for size, gap in zip(weight.shape[2:], dilation, strict=True)]
+    return tuple(x.shape), tuple(weight.shape)
 
 
 def _apply(
@@ -145,6 +97,8 @@ def _apply(
         bias = None if bias is None else _autocast(bias)
     if out is not None:
         _check_no_gradient(x=x, weight=weight, bias=bias, out=out)
+        if not torch.compiler.is_compiling() and out.is_neg():
+            return out.copy_(_apply(x, weight, bias, mask, out.resolve_neg(), settings))
         conv_operators.conv_into(x, weight, bias, mask, out, *settings, backend_argument())
         return out
     if is_transformed():

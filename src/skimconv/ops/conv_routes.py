@@ -19,7 +19,12 @@ from skimconv.ops.conv_rules import Problem
 
 
 def _flags(problem: Problem, mask: Tensor | None) -> Tensor | None:
-    return None if mask is None else as_flags(mask, problem.batch, problem.geometry.output_shape)
+    return None if mask is None else as_flags(mask, problem.batch, problem.output_shape[2:])
+
+
+def _partial(active: ActiveRows | None) -> ActiveRows | None:
+    """A full mask is no mask."""
+    return None if active is None or active.share == 1 else active
 
 
 def forward(
@@ -35,9 +40,9 @@ def forward(
         active = None if (flags := _flags(problem, mask)) is None else ActiveRows(flags)
         if backend == "llvm" or conv_costs.llvm_is_faster(problem, x, active):
             if out is None:
-                fresh = allocate.empty if mask is None else allocate.zeros
+                fresh = allocate.empty if _partial(active) is None else allocate.zeros
                 out = fresh(x, problem.output_shape, is_channels_last(x))
-            llvm_conv.conv(x, weight, bias, problem.geometry, active, out)
+            llvm_conv.conv(x, weight, bias, problem.geometry, _partial(active), out)
             return out
     if out is None:
         return forward_in_torch(problem, x, weight, bias, mask)
@@ -75,7 +80,7 @@ def backward(
 ) -> list[Tensor]:
     """Those of the gradients of `x`, `weight` and the bias that are wanted."""
     geometry = problem.geometry
-    if geometry.padding_mode == "zeros":
+    if geometry.padding_mode == "zeros" or not x.numel():
         grad_x, grad_weight, grad_bias = _gradients(problem, grad, x, weight, mask, wanted, backend)
     else:
         padded = problem._replace(geometry=geometry.padded())
@@ -105,7 +110,7 @@ def _gradients(
     if has_products and backend != "torch":
         active = None if flags is None else ActiveRows(flags)
         if backend == "llvm" or conv_costs.llvm_is_faster(problem, x, active):
-            operands = grad, x, weight, problem.geometry, active
+            operands = grad, x, weight, problem.geometry, _partial(active)
             grad_x = llvm_gradients.for_input(*operands) if for_x else None
             if not (for_weight or for_bias):
                 return grad_x, None, None

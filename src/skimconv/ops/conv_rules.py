@@ -26,10 +26,7 @@ class Problem(NamedTuple):
     batch: int
     in_channels: int
     out_channels: int
-
-    @property
-    def output_shape(self) -> tuple[int, ...]:
-        return (self.batch, self.out_channels, *self.geometry.output_shape)
+    output_shape: tuple[int, ...]
 
 
 def checked_problem(
@@ -80,7 +77,8 @@ def _problem(
         _check_axis(number, axis, padding_mode)
     if mask is not None:
         check_mask_shape(mask, x[0], output)
-    return Problem(Geometry(axes, groups, transposed, padding_mode), x[0], x[1], out_channels)
+    geometry = Geometry(axes, groups, transposed, padding_mode)
+    return Problem(geometry, x[0], x[1], out_channels, (x[0], out_channels, *output))
 
 
 _remembered_problem = functools.lru_cache(maxsize=1024)(_problem)

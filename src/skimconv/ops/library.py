@@ -28,10 +28,16 @@ class Operator(Generic[P, R]):
 
     def __init__(self, schema: str, run: Callable[P, R], fake: Callable[..., R]) -> None:
         name = _library.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
-        _library.impl(name, run, "CompositeExplicitAutograd")
-        self._run = run
+        self._implementation = run
+        _library.impl(name, self._run, "CompositeExplicitAutograd")
         self._overload = getattr(torch.ops.skimconv, name).default
         torch.library.register_fake(self._overload, fake, lib=_library)
+
+    def _run(self, *arguments: P.args, **named: P.kwargs) -> R:
+        if not torch._C._is_any_autocast_enabled():
+            return self._implementation(*arguments, **named)
+        with torch._C._DisableAutocast():  # the public function has already cast the operands
+            return self._implementation(*arguments, **named)
 
     def differentiate(self, save: Callable[..., None], backward: Callable[..., Any]) -> None:
         torch.library.register_autograd(self._overload, backward, setup_context=save, lib=_library)

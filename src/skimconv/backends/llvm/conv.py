@@ -1,23 +1,52 @@
 """Launches the gather kernel for a convolution or its transpose."""
 
-import functools
 import math
 from array import array
-from typing import Any
+from typing import NamedTuple
 
 from torch import Tensor
 
 from skimconv.backends.llvm import plan, relayout
 from skimconv.backends.llvm.jit import threads
-from skimconv.backends.llvm.jit.target import Tile, current_target
+from skimconv.backends.llvm.jit.kernel import Launch, planned
+from skimconv.backends.llvm.jit.target import current_target
 from skimconv.backends.llvm.jit.types import TYPE_OF
 from skimconv.backends.llvm.kernels.gather import gather
 from skimconv.backends.llvm.kernels.panels import describe_weight
-from skimconv.backends.llvm.kernels.taps import TapTables, describe_walk
-from skimconv.backends.llvm.rows import ActiveRows, rows_of
+from skimconv.backends.llvm.kernels.taps import describe_walk
+from skimconv.backends.llvm.rows import ActiveRows, by_border
 from skimconv.geometry import Geometry, Walk
+from skimconv.operands.layout import Form, form_of
 
 _MOST_FETCHED_BYTES = 512  # of a row; beyond these the hardware's own prefetcher has caught on
+
+
+class _Step(NamedTuple):
+    walk: Walk
+    tiling: plan.Tiling
+    launch: Launch
+    unmasked: tuple[Tensor | None, int, plan.Split]  # the order of all rows, their number, tasks
+
+
+@planned
+def _plan(x: Form, weight: Form, bias_stride: int, out: Form, geometry: Geometry) -> list[_Step]:
+    dtype, groups, steps = TYPE_OF[x.dtype], geometry.groups, []
+    for walk in geometry.walks():
+        depth, rows = walk.taps * x.shape[1] // groups, x.shape[0] * walk.rows
+        tiling = plan.tiling(current_target(), dtype, groups, out.shape[1], depth)
+        launch = gather(dtype, tiling.tile, x.is_planar, geometry.padding_mode).prepare(
+            x_channel=x.strides[1],
+            bias_stride=bias_stride,
+            out_channel=out.strides[1],
+            zeros=zero_row(x),
+            panel_count=tiling.panels,
+            slab=tiling.fitting * tiling.panel_size,
+            **describe_walk(walk, x, out, plan.gather_block_tiles(walk.taps)),
+            **describe_weight(walk.kernel_coordinates, weight, groups, geometry.transposed),
+        )
+        unmasked = by_border(walk, x.shape[0]), rows, tiling.split(rows, threads.count())
+        steps.append(_Step(walk, tiling, launch, unmasked))
+    return steps
 
 
 def conv(
@@ -29,48 +58,34 @@ def conv(
     out: Tensor,
 ) -> None:
     """Write the active positions of `out`. No operand is empty."""
-    dtype, groups = TYPE_OF[x.dtype], geometry.groups
     x = staged(x, out, geometry, active)
-    tile, width, panels = tiling(x, out.shape[1], groups)
-    variant = gather(dtype, tile, is_planar(x), geometry.padding_mode)
-    for walk in geometry.walks():
-        rows, row_count = rows_of(walk, x.shape[0], active)
-        if row_count == 0:
+    x_form, bias_stride = form_of(x), 0 if bias is None else bias.stride(0)
+    for step in _plan(x_form, form_of(weight), bias_stride, form_of(out), geometry):
+        if active is None:
+            rows, row_count, split = step.unmasked
+        elif (listed := active.of(step.walk)).count:
+            rows, row_count = listed.listed(), listed.count
+            split = step.tiling.split(row_count, threads.count())
+        else:
             continue
-        panel_size = (1 + walk.taps * x.shape[1] // groups) * width
-        split = plan.split(
-            row_count, tile.rows, panels, panel_size, dtype.widened.size, threads.count()
-        )
-        variant.launch(
-            split.slabs * split.chunks,
+        step.launch(
+            split.tasks,
             x=x,
             weight=weight,
             bias=bias,
-            out=rows_view(out, walk, geometry),
-            x_channel=x.stride(1),
-            bias_stride=0 if bias is None else bias.stride(0),
-            out_channel=out.stride(1),
-            zeros=zero_row(x.shape[1]),
-            fetched_bytes=fetched_bytes(x, rows),
+            out=out,
+            fetched_bytes=0 if active is None else fetched_bytes(x_form),
             rows=rows,
             row_count=row_count,
             chunk_rows=split.chunk_rows,
             chunks=split.chunks,
-            panel_count=panels,
             slab_panels=split.slab_panels,
-            slab=split.slab_panels * panel_size,
-            **table_arguments(walk, x, out, plan.gather_block_tiles(walk.taps)),
-            **panel_arguments(walk, weight, groups, geometry.transposed),
         )
-
-
-def is_planar(x: Tensor) -> bool:
-    return x.stride(1) != 1 and x.shape[1] > 1
 
 
 def staged(x: Tensor, out: Tensor, geometry: Geometry, active: ActiveRows | None) -> Tensor:
     """`x`, or a channels-last copy if its elements are used often enough to repay one."""
-    if not is_planar(x):
+    if x.stride(1) == 1:
         return x
     rows = math.prod(geometry.input_shape if geometry.transposed else geometry.output_shape)
     uses = rows / math.prod(geometry.input_shape) * geometry.taps * out.shape[1] / geometry.groups
@@ -78,45 +93,11 @@ def staged(x: Tensor, out: Tensor, geometry: Geometry, active: ActiveRows | None
     return relayout.channels_last(x) if plan.repays_copy(x.shape[1], uses * share) else x
 
 
-def tiling(x: Tensor, channels: int, groups: int) -> tuple[Tile, int, int]:
-    """The register tile for `channels` results, a panel's width, and the number of panels."""
-    target = current_target()
-    lanes = target.lanes(TYPE_OF[x.dtype])
-    tile = plan.choose_tile(target.tiles, lanes, channels // groups)
-    width = tile.vectors * lanes
-    return tile, width, groups * plan.ceil_div(channels // groups, width)
-
-
-def rows_view(out: Tensor, walk: Walk, geometry: Geometry) -> Tensor:
-    """A view that starts at the walk's first row."""
-    return out[(..., *walk.slices)] if geometry.transposed else out
-
-
-@functools.lru_cache(maxsize=64)
-def zero_row(channels: int) -> "array[int]":
+def zero_row(x: Form) -> "array[int]":
     """What a tap on zero padding reads, for any dtype."""
-    return array("q", [0]) * channels
+    return array("q", [0]) * x.shape[1]
 
 
-def fetched_bytes(x: Tensor, rows: Tensor | None) -> int:
-    """Listed rows jump about, so the hardware cannot foresee them."""
-    return 0 if rows is None or is_planar(x) else min(x.shape[1] * x.itemsize, _MOST_FETCHED_BYTES)
-
-
-def table_arguments(walk: Walk, x: Tensor, out: Tensor, block_tiles: int) -> dict[str, Any]:
-    strides = (x.stride(), x.itemsize), (out.stride(), out.itemsize)
-    return _table_arguments(walk, x.shape[0], strides, block_tiles)
-
-
-@functools.lru_cache(maxsize=1024)
-def _table_arguments(
-    walk: Walk, batch: int, strides: tuple[tuple[tuple[int, ...], int], ...], block_tiles: int
-) -> dict[str, Any]:
-    x_bytes, out_bytes = ([step * size for step in steps] for steps, size in strides)
-    legs = describe_walk(walk, batch, x_bytes, out_bytes)
-    return {"legs": legs, **TapTables.arguments(walk, block_tiles)}
-
-
-def panel_arguments(walk: Walk, weight: Tensor, groups: int, inputs_first: bool) -> dict[str, Any]:
-    taps = tuple([leg.taps for leg in walk.legs])
-    return describe_weight(taps, weight.shape, weight.stride(), groups, inputs_first)
+def fetched_bytes(x: Form) -> int:
+    """How much of each row to prefetch where rows jump about, which hardware cannot foresee."""
+    return 0 if x.is_planar else min(x.shape[1] * x.dtype.itemsize, _MOST_FETCHED_BYTES)

@@ -1,21 +1,23 @@
 """Launches the kernels for a convolution's gradients. Padding is zeros and nothing is empty."""
 
-import itertools
-from array import array
+import math
 
 import torch
 from torch import Tensor
 
 from skimconv.backends.llvm import conv, plan
 from skimconv.backends.llvm.jit import threads
+from skimconv.backends.llvm.jit.kernel import Launch, planned, table
+from skimconv.backends.llvm.jit.target import current_target
 from skimconv.backends.llvm.jit.types import TYPE_OF
 from skimconv.backends.llvm.kernels.pair_walk import pair_walk
-from skimconv.backends.llvm.kernels.taps import LINE
+from skimconv.backends.llvm.kernels.panels import describe_weight
+from skimconv.backends.llvm.kernels.taps import LINE, describe_walk
 from skimconv.backends.llvm.kernels.weight_gradient import weight_gradient
-from skimconv.backends.llvm.rows import ActiveRows, rows_of
+from skimconv.backends.llvm.rows import ActiveRows, by_border
 from skimconv.geometry import Geometry, Walk
 from skimconv.operands import allocate
-from skimconv.operands.layout import is_channels_last, strides_of
+from skimconv.operands.layout import Form, dense_form, form_of, is_channels_last
 
 
 def for_input(
@@ -25,44 +27,56 @@ def for_input(
     channels_last = is_channels_last(x)
     if active is not None and plan.repays_pair_walk(active.share, channels_last):
         grad_x = allocate.zeros(x, x.shape, channels_last, allocate.wide_dtype(x))
-        for walk in geometry.walks():
-            _walk_pairs(grad, weight, geometry, walk, active, grad_x)
+        _walk_pairs(grad, weight, geometry, active, grad_x)
         return grad_x.to(x.dtype)
-    if active is not None and active.share < 1:
+    if active is not None:
         grad = torch.where(active.flags, grad, 0)
     grad_x = allocate.empty(x, x.shape, channels_last)
     conv.conv(grad, weight, None, geometry.adjoint(), None, grad_x)
     return grad_x
 
 
+@planned
+def _plan_pair_walks(
+    grad: Form, weight: Form, grad_x: Form, geometry: Geometry
+) -> list[tuple[Walk, plan.Tiling, Launch]]:
+    dtype, groups, steps = TYPE_OF[grad.dtype], geometry.groups, []
+    inputs = grad.shape[1] // groups
+    for walk in geometry.walks():
+        tiling = plan.tiling(current_target(), dtype, groups, grad_x.shape[1], walk.taps * inputs)
+        launch = pair_walk(dtype, tiling.tile).prepare(
+            grad_channel=grad.strides[1],
+            x_channel=grad_x.strides[1],
+            panel_count=tiling.panels,
+            slab=tiling.fitting * tiling.panel_size,
+            held=tiling.tile.rows * inputs,
+            **describe_walk(walk, grad_x, grad, block_tiles=2),
+            **describe_weight(walk.kernel_coordinates, weight, groups, not geometry.transposed),
+        )
+        steps.append((walk, tiling, launch))
+    return steps
+
+
 def _walk_pairs(
-    grad: Tensor, weight: Tensor, geometry: Geometry, walk: Walk, active: ActiveRows, grad_x: Tensor
+    grad: Tensor, weight: Tensor, geometry: Geometry, active: ActiveRows, grad_x: Tensor
 ) -> None:
-    rows, row_count = rows_of(walk, len(grad), active)
-    if row_count == 0 or walk.taps == 0:
-        return
-    inputs = grad.shape[1] // geometry.groups
-    tile, width, panels = conv.tiling(grad, grad_x.shape[1], geometry.groups)
-    panel_size = walk.taps * inputs * width
-    split = plan.split(row_count, tile.rows, panels, panel_size, grad_x.itemsize, threads.count())
-    bands = _bands(walk, torch.arange(row_count) if rows is None else rows, split, grad_x)
-    pair_walk(TYPE_OF[grad.dtype], tile).launch(
-        split.slabs * len(bands),
-        grad=conv.rows_view(grad, walk, geometry),
-        weight=weight,
-        x=grad_x,
-        grad_channel=grad.stride(1),
-        x_channel=grad_x.stride(1),
-        rows=rows,
-        bands=array("q", itertools.chain(*bands)),
-        band_count=len(bands),
-        panel_count=panels,
-        slab_panels=split.slab_panels,
-        slab=split.slab_panels * panel_size,
-        held=tile.rows * inputs,
-        **conv.table_arguments(walk, grad_x, grad, block_tiles=2),
-        **conv.panel_arguments(walk, weight, geometry.groups, not geometry.transposed),
-    )
+    forms = form_of(grad), form_of(weight), form_of(grad_x)
+    for walk, tiling, launch in _plan_pair_walks(*forms, geometry):
+        rows = active.of(walk)
+        if rows.count == 0 or walk.taps == 0:
+            continue
+        split = tiling.split(rows.count, threads.count())
+        bands = _bands(walk, rows.listed(), split, grad_x)
+        launch(
+            split.tasks // split.chunks * len(bands),
+            grad=grad,
+            weight=weight,
+            x=grad_x,
+            rows=rows.listed(),
+            bands=table(bands),
+            band_count=len(bands),
+            slab_panels=split.slab_panels,
+        )
 
 
 def _bands(walk: Walk, rows: Tensor, split: plan.Split, grad_x: Tensor) -> list[tuple[int, ...]]:
@@ -91,52 +105,65 @@ def _bands(walk: Walk, rows: Tensor, split: plan.Split, grad_x: Tensor) -> list[
     return list(zip(starts, stops[1:], offsets, offsets[1:], strict=False))
 
 
+@planned
+def _plan_reductions(
+    grad: Form, x: Form, grad_weight: Form, geometry: Geometry
+) -> tuple[plan.Tiling, list[tuple[Walk, Tensor | None, Launch]]]:
+    dtype, groups, walks = TYPE_OF[x.dtype], geometry.groups, geometry.walks()
+    inputs, steps = x.shape[1] // groups, []
+    depth = max(walk.taps for walk in walks) * inputs
+    tiling = plan.tiling(current_target(), dtype, groups, grad.shape[1], depth)
+    variant = weight_gradient(dtype, tiling.tile, inputs % tiling.tile.rows, x.is_planar)
+    for walk in walks:
+        block_tiles = plan.reduction_block_tiles(walk.taps)
+        launch = variant.prepare(
+            x_channel=x.strides[1],
+            grad_channel=grad.strides[1],
+            weight_part=math.prod(grad_weight.shape),
+            bias_part=grad.shape[1],
+            zeros=conv.zero_row(x),
+            panel_count=tiling.panels,
+            slab=tiling.fitting * tiling.panel_size,
+            held=block_tiles * LINE * tiling.width,
+            uses=2 * walk.taps * block_tiles,
+            use_counts=walk.taps,
+            **describe_walk(walk, x, grad, block_tiles),
+            **describe_weight(walk.kernel_coordinates, grad_weight, groups, geometry.transposed),
+        )
+        steps.append((walk, by_border(walk, x.shape[0]), launch))
+    return tiling, steps
+
+
 def for_parameters(
     grad: Tensor, x: Tensor, weight: Tensor, geometry: Geometry, active: ActiveRows | None
 ) -> tuple[Tensor, Tensor]:
     """The gradients of `weight`, in its layout, and of the bias."""
-    dtype, groups, walks = TYPE_OF[x.dtype], geometry.groups, geometry.walks()
     x = conv.staged(x, grad, geometry, active)
-    inputs, wide = x.shape[1] // groups, allocate.wide_dtype(x)
-    tile, width, panels = conv.tiling(x, grad.shape[1], groups)
-    variant = weight_gradient(dtype, tile, inputs % tile.rows, conv.is_planar(x))
-    total_rows = grad[:, 0].numel() if active is None else active.count
-    largest = (1 + max(walk.taps for walk in walks) * inputs) * width
-    slab_panels, parts = plan.split_reduction(
-        total_rows // len(walks), panels, largest, dtype.widened.size, threads.count()
+    result = dense_form(weight.shape, is_channels_last(weight), allocate.wide_dtype(x))
+    tiling, steps = _plan_reductions(form_of(grad), form_of(x), result, geometry)
+    total_rows = grad.numel() // grad.shape[1] if active is None else active.count
+    split = tiling.split_reduction(total_rows // len(steps), threads.count())
+    parts = x.new_empty_strided(
+        (split.chunks, *result.shape), (weight.numel(), *result.strides), dtype=result.dtype
     )
-    strides = [weight.numel(), *strides_of(weight.shape, is_channels_last(weight))]
-    grad_weight = x.new_empty_strided((parts, *weight.shape), strides, dtype=wide)
     if geometry.transposed:
-        grad_weight.zero_()  # a tap may belong to a phase that has no output
-    grad_bias = x.new_empty((len(walks), parts, grad.shape[1]), dtype=wide)
-    for walk, walk_bias in zip(walks, grad_bias, strict=True):
-        rows, row_count = rows_of(walk, len(x), active)
-        block_tiles = plan.reduction_block_tiles(walk.taps)
-        variant.launch(
-            plan.ceil_div(panels, slab_panels) * parts,
+        parts.zero_()  # a tap may belong to a phase that has no output
+    bias_parts = parts.new_empty((len(steps), split.chunks, grad.shape[1]))
+    for number, (walk, every_row, launch) in enumerate(steps):
+        rows = None if active is None else active.of(walk)
+        row_count = x.shape[0] * walk.rows if rows is None else rows.count
+        launch(
+            split.tasks,
             x=x,
-            grad=conv.rows_view(grad, walk, geometry),
-            grad_weight=grad_weight,
-            grad_bias=walk_bias,
-            x_channel=x.stride(1),
-            grad_channel=grad.stride(1),
-            weight_part=weight.numel(),
-            bias_part=grad.shape[1],
-            zeros=conv.zero_row(x.shape[1]),
-            fetched_bytes=conv.fetched_bytes(x, rows),
-            rows=rows,
+            grad=grad,
+            grad_weight=parts,
+            grad_bias=bias_parts[number],
+            fetched_bytes=0 if rows is None else conv.fetched_bytes(form_of(x)),
+            rows=every_row if rows is None else rows.listed(),
             row_count=row_count,
-            chunk_rows=plan.ceil_div(row_count, parts * LINE) * LINE,
-            chunks=parts,
-            panel_count=panels,
-            slab_panels=slab_panels,
-            slab=slab_panels * largest,
-            held=block_tiles * LINE * width,
-            uses=2 * walk.taps * block_tiles,
-            use_counts=walk.taps,
-            **conv.table_arguments(walk, x, grad, block_tiles),
-            **conv.panel_arguments(walk, grad_weight[0], groups, geometry.transposed),
+            chunk_rows=plan.ceil_div(row_count, split.chunks * LINE) * LINE,
+            chunks=split.chunks,
+            slab_panels=split.slab_panels,
         )
-    summed = grad_weight.sum(0) if parts > 1 else grad_weight[0]
-    return summed.to(x.dtype), grad_bias.sum((0, 1)).to(x.dtype)
+    grad_weight = parts.sum(0) if split.chunks > 1 else parts[0]
+    return grad_weight.to(x.dtype), bias_parts.sum((0, 1)).to(x.dtype)

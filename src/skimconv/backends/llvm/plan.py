@@ -1,11 +1,11 @@
 """How a convolution is cut into register tiles and tasks: pure functions of problem and target."""
 
-import functools
 from typing import NamedTuple
 
-from skimconv.backends.llvm.jit.target import Tile
+from skimconv.backends.llvm.jit.target import Target, Tile
+from skimconv.backends.llvm.jit.types import Type
 
-SLAB_BYTES = 192 << 10  # packed weights that a task keeps in L2 beside the rows passing through
+_SLAB_BYTES = 192 << 10  # packed weights that a task keeps in L2 beside the rows passing through
 _TASKS_PER_THREAD = 16  # so that the last task, or a core lent elsewhere, costs little
 _LEAST_TASK_PRODUCTS = 1 << 17  # about 4 microseconds, the cost of waking a thread
 _ROWS_WORTH_PACKING = 192  # packing a panel costs as much as using it for about ten rows
@@ -18,12 +18,6 @@ def ceil_div(count: int, step: int) -> int:
 def cycles_per_step(tile: Tile) -> float:
     """For one input channel: two FMAs or two loads a cycle, and four cycles from sum to sum."""
     return max(tile.rows * tile.vectors / 2, (tile.rows + tile.vectors) / 2 + 0.5, 4)
-
-
-@functools.lru_cache(maxsize=1024)
-def choose_tile(tiles: tuple[Tile, ...], lanes: int, channels: int) -> Tile:
-    """The tile that covers `channels` output channels in the fewest cycles a row."""
-    return min(tiles, key=lambda tile: cycles_per_row(tile, lanes, channels))
 
 
 def cycles_per_row(tile: Tile, lanes: int, channels: int) -> float:
@@ -60,33 +54,48 @@ class Split(NamedTuple):
     """Tasks are each slab of panels with each chunk of rows."""
 
     slab_panels: int
-    slabs: int
     chunk_rows: int
     chunks: int
+    tasks: int
 
 
-@functools.lru_cache(maxsize=1024)
-def split(
-    rows: int, tile_rows: int, panels: int, panel_size: int, size: int, threads: int
-) -> Split:
-    """Split rows where there are plenty, and panels on small maps, where packing would repeat."""
-    tasks = task_count(rows * panels * panel_size, threads)
-    fitting = max(SLAB_BYTES // (panel_size * size), 1)
-    chunks = min(max(rows // _ROWS_WORTH_PACKING, 1), tasks)
-    slab_panels = min(fitting, max(panels * chunks // tasks, 1))
-    slabs = ceil_div(panels, slab_panels)
-    chunks = ceil_div(tasks, slabs) if slabs < 4 * threads else min(chunks, ceil_div(tasks, slabs))
-    chunk_rows = ceil_div(ceil_div(rows, chunks), tile_rows) * tile_rows
-    return Split(ceil_div(panels, slabs), slabs, chunk_rows, ceil_div(rows, chunk_rows))
+class Tiling(NamedTuple):
+    """Weights as `panels` of `panel_size` elements, each one register tile wide."""
+
+    tile: Tile
+    width: int
+    panels: int
+    panel_size: int
+    fitting: int  # the most panels in a slab
+
+    def split(self, rows: int, threads: int) -> Split:
+        """Split rows where there are plenty, and panels on small maps, where packing would repeat."""
+        tasks = task_count(rows * self.panels * self.panel_size, threads)
+        chunks = min(max(rows // _ROWS_WORTH_PACKING, 1), tasks)
+        slabs = self._slabs(tasks, chunks)
+        if slabs < 4 * threads or chunks * slabs > tasks:
+            chunks = ceil_div(tasks, slabs)
+        chunk_rows = ceil_div(rows, chunks * self.tile.rows) * self.tile.rows
+        chunks = ceil_div(rows, chunk_rows)
+        return Split(ceil_div(self.panels, slabs), chunk_rows, chunks, slabs * chunks)
+
+    def split_reduction(self, rows: int, threads: int) -> Split:
+        """For the weight gradient, where each chunk of rows costs a copy of the result."""
+        tasks = min(task_count(rows * self.panels * self.panel_size, threads), 4 * threads)
+        most = max(rows // (4 * _ROWS_WORTH_PACKING), 1)
+        slabs = self._slabs(tasks, most)
+        chunks = min(ceil_div(tasks, slabs), max(most, ceil_div(min(tasks, threads), slabs)))
+        return Split(ceil_div(self.panels, slabs), ceil_div(rows, chunks), chunks, slabs * chunks)
+
+    def _slabs(self, tasks: int, chunks: int) -> int:
+        return ceil_div(self.panels, min(self.fitting, max(self.panels * chunks // tasks, 1)))
 
 
-def split_reduction(
-    rows: int, panels: int, panel_size: int, size: int, threads: int
-) -> tuple[int, int]:
-    """Panels in a slab, and parts of the rows. Each part costs a copy of the weight gradient."""
-    tasks = min(task_count(rows * panels * panel_size, threads), 4 * threads)
-    fitting = max(SLAB_BYTES // (panel_size * size), 1)
-    most_parts = max(rows // (4 * _ROWS_WORTH_PACKING), 1)
-    slabs = ceil_div(panels, min(fitting, max(panels * most_parts // tasks, 1)))
-    parts = min(ceil_div(tasks, slabs), max(most_parts, ceil_div(min(tasks, threads), slabs)))
-    return ceil_div(panels, slabs), parts
+def tiling(target: Target, dtype: Type, groups: int, outputs: int, depth: int) -> Tiling:
+    """For `outputs` channels in all, each a bias and a sum of `depth` products."""
+    lanes = target.lanes(dtype)
+    tile = min(target.tiles, key=lambda tile: cycles_per_row(tile, lanes, outputs // groups))
+    width = tile.vectors * lanes
+    panels, panel_size = groups * ceil_div(outputs // groups, width), (1 + depth) * width
+    fitting = min(max(_SLAB_BYTES // (panel_size * dtype.widened.size), 1), panels)
+    return Tiling(tile, width, panels, panel_size, fitting)

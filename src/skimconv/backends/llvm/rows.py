@@ -3,13 +3,23 @@
 import itertools
 from array import array
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from skimconv.backends.llvm.jit.kernel import Launch, planned
 from skimconv.backends.llvm.kernels.compact import count_active, list_active
 from skimconv.geometry import Walk
 
 _CHUNK = 1 << 16  # bytes of mask in a task: a few microseconds, enough to be worth a thread
+_SHORT_AXIS = 16
+_MOST_SORTED_ROWS = 1 << 17
+_SORTED_TOGETHER = 768  # rows, whose inputs stay in L2 while their kinds take turns
+
+
+@planned
+def _launches() -> tuple[Launch, Launch]:
+    return count_active().prepare(chunk=_CHUNK), list_active().prepare(chunk=_CHUNK)
 
 
 class ActiveRows:
@@ -22,9 +32,8 @@ class ActiveRows:
         self.flags = flags.contiguous()
         self._tasks = -(-flags.numel() // _CHUNK)
         counts = array("q", [0]) * self._tasks
-        count_active().launch(
-            self._tasks, flags=self.flags, counts=counts, size=flags.numel(), chunk=_CHUNK
-        )
+        count, self._list = _launches()
+        count(self._tasks, flags=self.flags, counts=counts, size=flags.numel())
         self._starts = array("q", itertools.accumulate(counts, initial=0))
         self._listed: Tensor | None = None
         self.count = self._starts[-1]
@@ -36,22 +45,37 @@ class ActiveRows:
     def listed(self) -> Tensor:
         if self._listed is None:
             self._listed = self.flags.new_empty(self.count, dtype=torch.int64)
-            list_active().launch(
+            self._list(
                 self._tasks,
                 flags=self.flags,
                 starts=self._starts,
                 rows=self._listed,
                 size=self.flags.numel(),
-                chunk=_CHUNK,
             )
         return self._listed
 
+    def of(self, walk: Walk) -> "ActiveRows":
+        """Those that are rows of `walk`, in its numbering."""
+        is_whole = self.flags.shape[0] * walk.rows == self.flags.numel()
+        return self if is_whole else ActiveRows(self.flags[(..., *walk.slices)])
 
-def rows_of(walk: Walk, batch: int, active: ActiveRows | None) -> tuple[Tensor | None, int]:
-    """The active rows of `walk`, or None if all are, and how many they are."""
-    everything = batch * walk.rows
-    if active is None or active.count == active.flags.numel():
-        return None, everything
-    if everything != active.flags.numel():
-        active = ActiveRows(active.flags[(..., *walk.slices)])
-    return active.listed(), active.count
+
+def by_border(walk: Walk, batch: int) -> Tensor | None:
+    """All rows, ordered so that neighbours have the same taps on padding; None if not worth it.
+
+    A tile skips only the taps that none of its rows has. On short axes most tiles of consecutive
+    rows hold a border row, and a tenth to a third of their products would be with zeros.
+    """
+    is_short = len(walk.legs[-1].rows) <= _SHORT_AXIS and batch * walk.rows <= _MOST_SORTED_ROWS
+    if not is_short or walk.padding_mode != "zeros" or walk.taps <= 1:
+        return None
+    kinds = np.zeros(batch, np.int64)
+    for leg in walk.legs:
+        starts = leg.origin + np.arange(len(leg.rows)) * leg.step
+        low, high = np.sort([starts, starts + (len(leg.taps) - 1) * leg.reach], axis=0)
+        overhang = np.minimum(low, 0) + np.maximum(high - (leg.size - 1), 0)
+        distinct, kind = np.unique(overhang, return_inverse=True)
+        kinds = np.add.outer(kinds * len(distinct), kind).ravel()
+    if not kinds.any():
+        return None
+    return torch.from_numpy(np.lexsort([kinds, np.arange(len(kinds)) // _SORTED_TOGETHER]))

@@ -14,7 +14,7 @@ def pad(x: Tensor, geometry: Geometry) -> Tensor:
     mode = "constant" if geometry.padding_mode == "zeros" else geometry.padding_mode
     if mode == "constant" or geometry.rank <= 3:
         amounts = [n for axis in geometry.axes[::-1] for n in (axis.before, max(axis.after, 0))]
-        return functional.pad(x, amounts, mode)
+        return functional.pad(x, amounts, mode).to(x.dtype)  # autocast widens some modes
     for dim, axis in enumerate(geometry.axes, 2):
         x = x.index_select(dim, _sources(axis, mode, x.device))
     return x

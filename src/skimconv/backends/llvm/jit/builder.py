@@ -142,6 +142,17 @@ class Builder:
         with self.span(start, stop, size) as first:
             yield first, minimum(stop - first, size)
 
+    def cover(self, count: Value, widths: Sequence[int]) -> Iterator[tuple[Value, int]]:
+        """Cover `range(count)` with pieces of the first of the falling `widths` that fits.
+
+        Use it with `for`: the body is emitted once for each width, inside a loop over the pieces'
+        starts. The last piece is moved back to overlap the one before, so there is no tail.
+        """
+        for wider, width in zip([None, *widths], widths, strict=False):
+            fits = count >= width if wider is None else (count >= width) & (count < wider)
+            with self.when(fits), self.span(0, count, width) as start:
+                yield minimum(start, count - width), width
+
     @contextmanager
     def tasks(self) -> Iterator[Value]:
         """Take task numbers, in ascending order, until the launch has none left.

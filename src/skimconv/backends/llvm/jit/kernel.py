@@ -1,25 +1,29 @@
 """The `@kernel` decorator: build, compile or fetch, and launch."""
 
+import functools
 import os
+import reprlib
 import sys
 import threading
 from array import array
 from collections import Counter
 from collections.abc import Callable, Hashable
-from typing import Any, Concatenate, Generic, ParamSpec
+from typing import Any, Concatenate, Generic, ParamSpec, TypeVar
 
 import numpy as np
+from numpy.typing import ArrayLike
 from torch import Tensor
 
 from skimconv.backends.llvm.jit import cache, compiler, threads
 from skimconv.backends.llvm.jit.builder import Builder, Header, Kind
 from skimconv.backends.llvm.jit.target import Target, current_target
-from skimconv.backends.llvm.jit.types import TYPE_OF
 
 P = ParamSpec("P")
+R = TypeVar("R")
 
 CACHE_LINE = 64
 _KEPT_SCRATCH_BYTES = 32 << 20
+_TASKS, _SCRATCH = int(Header.TASKS), int(Header.SCRATCH)
 
 statistics: Counter[str] = Counter()  # variants "built" in this process; of those, "compiled"
 _local = threading.local()
@@ -40,8 +44,8 @@ class Variant:
     """A kernel with its compile-time parameters fixed, ready to launch."""
 
     def __init__(self, title: str, builder: Builder) -> None:
-        self._title = title
-        self._parameters = builder.parameters
+        self.title = title
+        self.parameters = builder.parameters
         ir, machine = builder.code.module(), builder.target.machine
         key = cache.key_of(ir, *machine, compiler.VERSION, compiler.PIPELINE)
         object_code = cache.read(key)
@@ -49,41 +53,68 @@ class Variant:
             object_code = compiler.emit_object(ir, machine)
             statistics["compiled"] += 1
             cache.write(key, object_code)
-        self._code = compiler.load(object_code)
+        self.code = compiler.load(object_code)
         statistics["built"] += 1
         shown = os.environ.get("SKIMCONV_DEBUG", "").split(",")
-        self._is_shown = any(name in shown for name in ("1", title.partition("(")[0]))
-        if self._is_shown:
+        self.is_shown = any(name in shown for name in ("1", title.partition("(")[0]))
+        if self.is_shown:
             _show(f"IR of {title}", ir)
             _show(f"assembly of {title}", compiler.emit_assembly(ir, machine))
 
+    def prepare(self, **fixed: Any) -> "Launch":
+        """Fix every scratch size, and the arguments that do not change between launches."""
+        return Launch(self, fixed)
+
     def launch(self, tasks: int, **arguments: Any) -> None:
-        """Run `tasks` tasks and wait for them. The caller has checked all sizes and devices."""
-        assert len(arguments) == len(self._parameters), f"wrong arguments for {self._title}"
+        Launch(self, arguments)(tasks)
+
+
+def table(numbers: ArrayLike) -> "array[int]":
+    """Integers of any shape, flattened, as a pointer argument."""
+    return array("q", np.asarray(numbers, np.int64).tobytes())
+
+
+def _word(value: Any) -> int:
+    """An integer itself, or the address of a tensor or an `array`; 0 for None."""
+    if type(value) is int:
+        return value
+    if isinstance(value, Tensor):
+        return value.data_ptr()
+    return 0 if value is None else int(value.buffer_info()[0])
+
+
+class Launch:
+    """A variant with most of its arguments laid out, so that a warm call costs microseconds."""
+
+    def __init__(self, variant: Variant, fixed: dict[str, Any]) -> None:
+        self._variant, self._fixed = variant, fixed  # which also keeps the tables alive
+        self._open: dict[str, int] = {}
+        words, self._scratch_bytes = [0] * len(Header), 0
+        for name, kind, element in variant.parameters:
+            if kind is Kind.SCRATCH:
+                words.append(self._scratch_bytes)
+                self._scratch_bytes += -(-fixed[name] * element.size // CACHE_LINE) * CACHE_LINE
+            else:
+                if name not in fixed:
+                    self._open[name] = len(words)
+                words.append(_word(fixed.get(name)))
+        assert len(fixed) + len(self._open) == len(variant.parameters), "unknown argument"
+        words[Header.SCRATCH_BYTES_PER_THREAD] = self._scratch_bytes
+        self._words = array("q", words)
+
+    def __call__(self, tasks: int, **arguments: Any) -> None:
+        """Run `tasks` tasks and wait. The caller has checked all sizes, dtypes and devices."""
         if tasks == 0:
             return
-        words = [0] * len(Header)
-        scratch_bytes = 0
-        for name, kind, element in self._parameters:
-            value = arguments[name]
-            if kind is Kind.INTEGER:
-                words.append(value)
-            elif kind is Kind.SCRATCH:
-                words.append(scratch_bytes)
-                scratch_bytes += -(-value * element.size // CACHE_LINE) * CACHE_LINE
-            elif isinstance(value, Tensor):
-                assert TYPE_OF[value.dtype] == element, f"{name} is {value.dtype}, not {element}"
-                words.append(value.data_ptr())
-            else:
-                words.append(0 if value is None else value.buffer_info()[0])
-        team = min(tasks, threads.count())
-        _owner, words[Header.SCRATCH] = _scratch(team * scratch_bytes)
-        words[Header.SCRATCH_BYTES_PER_THREAD] = scratch_bytes
-        words[Header.TASKS] = tasks
-        if self._is_shown:
-            self._show_plan(tasks, team, arguments)
-        block = array("q", words)
-        threads.run(self._code, block.buffer_info()[0], team)
+        words = self._words[:]
+        for name, index in self._open.items():
+            words[index] = _word(arguments[name])
+        team = min(tasks, threads.count()) if tasks > 1 else 1
+        _owner, words[_SCRATCH] = _scratch(team * self._scratch_bytes)
+        words[_TASKS] = tasks
+        if self._variant.is_shown:
+            self._show_plan(tasks, team, self._fixed | arguments)
+        threads.run(self._variant.code, words.buffer_info()[0], team)
 
     def _show_plan(self, tasks: int, team: int, arguments: dict[str, Any]) -> None:
         lines = [f"{tasks} tasks on {team} threads"]
@@ -91,8 +122,8 @@ class Variant:
             if isinstance(value, Tensor):
                 lines.append(f"{name} = {value.dtype} {list(value.shape)} by {value.stride()}")
             else:
-                lines.append(f"{name} = {value}")
-        _show(f"plan of {self._title}", "\n".join(lines))
+                lines.append(f"{name} = {reprlib.repr(value)}")
+        _show(f"plan of {self._variant.title}", "\n".join(lines))
 
 
 def _show(heading: str, text: str) -> None:
@@ -133,3 +164,17 @@ class Kernel(Generic[P]):
 
 def kernel(generate: Callable[Concatenate[Builder, P], None]) -> Kernel[P]:
     return Kernel(generate)
+
+
+def planned(make: Callable[P, R]) -> Callable[P, R]:
+    """Remember a plan by its hashable arguments, the target and the number of threads."""
+
+    @functools.lru_cache(maxsize=256)
+    def remembered(_target: Target, _threads: int, *arguments: Any) -> R:
+        return make(*arguments)  # type: ignore[call-arg]
+
+    @functools.wraps(make)
+    def look_up(*arguments: P.args, **_: P.kwargs) -> R:
+        return remembered(current_target(), threads.count(), *arguments)
+
+    return look_up

@@ -57,7 +57,7 @@ def gather(b: Builder, DTYPE: Type, TILE: Tile, PLANAR: bool, PADDING_MODE: str)
                 for target in table.outputs(panel_out):
                     target.prefetch(write=True)
                 sums = Sums(b, DTYPE, *TILE, initial=packed)
-                with b.loop(table.count) as entry:
+                with b.loop(table.entries) as entry:
                     # The panels share the work of fetching the next block's rows.
                     with b.span(index * CACHE_LINE, fetched_bytes, slab_count * CACHE_LINE) as at:
                         for address in later.inputs(entry):

@@ -62,7 +62,7 @@ def pair_walk(b: Builder, DTYPE: Type, TILE: Tile) -> None:
                     source = table.output(grad, r) + first_input * grad_channel
                     copy_channels(b, source, grad_channel, panels.inputs, held + r * panels.inputs)
                 shift = first_output * x_channel
-                with b.loop(table.count) as entry:
+                with b.loop(table.entries) as entry:
                     for address in later.inputs(entry):
                         Pointer.at(address, WIDE).prefetch(shift, write=True)
                     line = table.input_vector(entry)

@@ -6,7 +6,6 @@ a changed weight is always seen and no whole copy is ever made.
 """
 
 import functools
-from array import array
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -14,27 +13,26 @@ from typing import Any
 import numpy as np
 
 from skimconv.backends.llvm.jit.builder import Builder
+from skimconv.backends.llvm.jit.kernel import table
 from skimconv.backends.llvm.jit.memory import Pointer
 from skimconv.backends.llvm.jit.types import I64, Type
 from skimconv.backends.llvm.jit.values import Value, ceil_div, minimum, vector_of, where
 from skimconv.backends.llvm.kernels.transpose import transposed
+from skimconv.operands.layout import Form
 
 _SQUARE = 8  # the side of the squares that are transposed in registers, where vectors allow
 
 
 @functools.lru_cache(maxsize=256)
 def describe_weight(
-    taps: tuple[range, ...],
-    shape: tuple[int, ...],
-    strides: tuple[int, ...],
-    groups: int,
-    inputs_first: bool,
+    taps: tuple[range, ...], weight: Form, groups: int, inputs_first: bool
 ) -> dict[str, Any]:
     """The arguments of `Panels`, for the given taps of each kernel axis.
 
     `order` lists a panel's rows as they lie in the weight's memory. Each has three numbers: its
     offset in the weight, its place in the panel, and how many rows from it on are adjacent.
     """
+    shape, strides, _ = weight
     first, second = (shape[0] // groups, strides[0]), (shape[1], strides[1])
     (inputs, input_stride), (outputs, output_stride) = (
         (first, second) if inputs_first else (second, first)
@@ -49,7 +47,7 @@ def describe_weight(
     run_ends = np.flatnonzero(np.diff(offsets, append=-1) != 1)
     adjacent = run_ends[np.searchsorted(run_ends, numbers)] - numbers + 1
     return {
-        "order": array("q", np.stack([offsets, places, adjacent], 1).astype(np.int64).tobytes()),
+        "order": table(np.stack([offsets, places, adjacent], 1)),
         "inputs": inputs,
         "outputs": outputs,
         "weight_group_stride": shape[0] // groups * strides[0],

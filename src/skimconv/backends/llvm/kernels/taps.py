@@ -12,15 +12,16 @@ makes division and multiplication single instructions on every target, and lets 
 
 import math
 from array import array
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from skimconv.backends.llvm.jit.builder import Builder
 from skimconv.backends.llvm.jit.memory import Pointer
 from skimconv.backends.llvm.jit.types import F64, I8, I64
 from skimconv.backends.llvm.jit.values import Value, fma, maximum, minimum, vector_of, where
 from skimconv.geometry import Walk
+from skimconv.operands.layout import Form
 
 LINE = 8  # addresses in an entry, which fills a cache line; no tile has more rows
 
@@ -43,34 +44,48 @@ class _Leg(NamedTuple):
     taps: Value
 
 
-def describe_walk(
-    walk: Walk, batch: int, input_bytes: Sequence[int], output_bytes: Sequence[int]
-) -> "array[float]":
-    """The `legs` argument, innermost axis first, from the byte strides of [N, C, *spatial]."""
-    numbers: list[float] = []
-    for leg, into, out in zip(
-        walk.legs[::-1], input_bytes[:1:-1], output_bytes[:1:-1], strict=True
-    ):
-        rows = len(leg.rows)
-        numbers += [rows, 1 / rows, out * leg.rows.step, leg.size, into]
-        numbers += [leg.origin, leg.step, leg.reach, len(leg.taps) if walk.taps else 0]
-    return array("d", [*numbers, batch, 1 / batch, output_bytes[0], batch, input_bytes[0]])
+def describe_walk(walk: Walk, x: Form, out: Form, block_tiles: int) -> dict[str, Any]:
+    """The arguments of `TapTables`, but for `rows`: the list of row numbers, or None for all."""
+    x_bytes, out_bytes = x.byte_strides, out.byte_strides
+    legs: list[float] = []
+    for leg, into, to in zip(walk.legs[::-1], x_bytes[:1:-1], out_bytes[:1:-1], strict=True):
+        legs += [len(leg.rows), 1 / len(leg.rows), to * leg.rows.step, leg.size, into]
+        legs += [leg.origin, leg.step, leg.reach, len(leg.taps) if walk.taps else 0]
+    entries = 2 * block_tiles * max(walk.taps, 1)
+    longest = max(len(leg.taps) for leg in walk.legs) + 1
+    return {
+        "legs": array("d", legs),  # the innermost axis first
+        "rank": len(walk.legs),
+        "taps": walk.taps,
+        "sample_rows": walk.rows,
+        "input_sample": x_bytes[0],
+        "output_sample": out_bytes[0],
+        "output_start": sum(
+            leg.rows.start * to for leg, to in zip(walk.legs, out_bytes[2:], strict=True)
+        ),
+        "block_tiles": block_tiles,
+        "addresses": entries * LINE,
+        "tap_numbers": entries,
+        "headers": 2 * block_tiles * 2 * LINE,
+        "shifts": longest * LINE,
+        "live_taps": longest,
+    }
 
 
-def _integers(whole_numbers: Value) -> Value:
-    return (whole_numbers + _ROUNDER).view(I64) - _ROUNDER_BITS
+def _quotients(numbers: Value, reciprocal: Value) -> Value:
+    return (fma(numbers + 0.5, reciprocal, -0.5) + _ROUNDER) - _ROUNDER
 
 
 class TapTable(NamedTuple):
     """One tile's table."""
 
-    addresses: Pointer  # [count, LINE]
-    taps: Pointer  # [count]
-    header: Pointer  # each row's byte offset in the output, then the count
+    addresses: Pointer  # [entries, LINE]
+    taps: Pointer  # [entries]
+    header: Pointer  # each row's byte offset in the output, then the number of entries
     tile_rows: int
 
     @property
-    def count(self) -> Value:
+    def entries(self) -> Value:
         return self.header[LINE]
 
     def output(self, tensor: Pointer, row: Value | int) -> Pointer:
@@ -116,35 +131,21 @@ class Block(NamedTuple):
 
 
 class TapTables:
-    """Room for the tables of two blocks of tiles, and the means to fill them.
-
-    Arguments: `legs` from `describe_walk`; `rows`, the list of row numbers or None for all; and
-    those from `arguments`.
-    """
+    """Room for the tables of two blocks of tiles, and the means to fill them."""
 
     def __init__(self, b: Builder, ROWS: int, PADDING_MODE: str = "zeros") -> None:
         self.builder, self.tile_rows, self._mode = b, ROWS, PADDING_MODE
         self._lanes = _lanes_for(ROWS)
         self._legs, self._list = b.pointer("legs", F64), b.pointer("rows", I64)
         self._rank, self.taps, self.block_tiles = b.integers("rank taps block_tiles")
+        self._sample_rows, self._input_sample, self._output_sample, self._output_start = (
+            number.to(F64)
+            for number in b.integers("sample_rows input_sample output_sample output_start")
+        )
+        self._per_sample = 1.0 / self._sample_rows
         self._addresses, self._taps = b.scratch("addresses", I64), b.scratch("tap_numbers", I64)
         self._headers = b.scratch("headers", I64)
         self._shifts, self._live = b.scratch("shifts", F64), b.scratch("live_taps", I64)
-
-    @staticmethod
-    def arguments(walk: Walk, block_tiles: int) -> dict[str, int]:
-        tiles = 2 * block_tiles
-        entries, longest = tiles * max(walk.taps, 1), max(len(leg.taps) for leg in walk.legs) + 1
-        return {
-            "rank": len(walk.legs),
-            "taps": walk.taps,
-            "block_tiles": block_tiles,
-            "addresses": entries * LINE,
-            "tap_numbers": entries,
-            "headers": tiles * 2 * LINE,
-            "shifts": longest * LINE,
-            "live_taps": longest,
-        }
 
     def __getitem__(self, tile: Value) -> TapTable:
         first = tile * maximum(self.taps, 1)
@@ -169,39 +170,45 @@ class TapTables:
     def _fill(self, tile: Value, first: Value, count: Value, source: Value, nowhere: Value) -> None:
         """Make table `tile` for `count` rows from the `first`, of the input at address `source`."""
         b, table, lanes = self.builder, self[tile], self._lanes
+        numbers = self._row_numbers(first, count)
+        sample = _quotients(numbers, self._per_sample)
+        remaining = b.variable(numbers - sample * self._sample_rows)
+        output = b.variable(fma(sample, self._output_sample, self._output_start))
+        in_tile = b.constant(I64, range(lanes)) < count
         offsets = table.addresses.view(F64)
-        remaining = b.variable(self._row_numbers(first, count))
-        output = b.variable(0.0, F64 * lanes)
-        entries, taps_inside = b.variable(1), b.variable(1)
-        offsets.store(0, output)
+        offsets.store(0, where(in_tile, fma(sample, self._input_sample, _ROUNDER), math.nan))
         table.taps[0] = 0
+        entries, taps_inside = b.variable(1), b.variable(1)
+
+        def to_address(offset: Value) -> Value:
+            address = offset.view(I64) + (source - _ROUNDER_BITS)
+            return where(offset.is_nan(), nowhere.view(F64), address.view(F64))
+
+        def expand(live: Value, finish: Callable[[Value], Value]) -> None:
+            """Each live tap copies the entries so far; the first goes last, over them."""
+            with b.loop(live) as countdown:
+                index = live - 1 - countdown
+                shift, tap = self._shifts.load(index * LINE, lanes), self._live[index] * taps_inside
+                copies, copied_taps = offsets + index * entries * LINE, table.taps + index * entries
+                with b.loop(entries) as entry:
+                    copies.store(entry * LINE, finish(offsets.load(entry * LINE, lanes) + shift))
+                    copied_taps[entry] = table.taps[entry] + tap
+
         with b.loop(self._rank) as axis:
             leg = self._leg(axis)
-            outer = (fma(remaining + 0.5, leg.per_row, -0.5) + _ROUNDER) - _ROUNDER
+            outer = _quotients(remaining, leg.per_row)
             coordinate = remaining - outer * leg.rows
             remaining.set(outer)
             output.add_product(coordinate, leg.output_bytes)
             live = self._find_live_taps(leg, fma(coordinate, leg.step, leg.origin))
-            # Each live tap copies the entries so far; the first goes last, as it overwrites them.
-            with b.loop(live) as countdown:
-                index = live - 1 - countdown
-                shift, tap = self._shifts.load(index * LINE, lanes), self._live[index] * taps_inside
-                with b.loop(entries) as entry:
-                    copy = index * entries + entry
-                    offsets.store(copy * LINE, offsets.load(entry * LINE, lanes) + shift)
-                    table.taps[copy] = table.taps[entry] + tap
+            with b.when(axis + 1 < self._rank):
+                expand(live, lambda offset: offset)
+            with b.when(axis + 1 >= self._rank):
+                expand(live, to_address)
             entries.set(entries * live)
             taps_inside.set(taps_inside * leg.taps.to(I64))
-
-        batch = self._legs + self._rank * len(_Leg._fields)
-        table.header.store(0, _integers(fma(remaining, batch[2], output)))
+        table.header.store(0, (output + _ROUNDER).view(I64) - _ROUNDER_BITS)
         table.header[LINE] = entries
-        in_tile = b.constant(I64, range(lanes)) < count
-        sample = where(in_tile, remaining * batch[4], math.nan)
-        with b.loop(entries) as entry:
-            offset = offsets.load(entry * LINE, lanes) + sample
-            address = where(offset.is_nan(), nowhere, _integers(offset) + source)
-            table.addresses.store(entry * LINE, address)
 
     def _row_numbers(self, first: Value, count: Value) -> Value:
         """Lanes beyond `count` repeat the last row, so that they keep no tap alive."""

@@ -7,6 +7,8 @@ from skimconv.backends.llvm.jit.memory import Pointer
 from skimconv.backends.llvm.jit.types import Type
 from skimconv.backends.llvm.jit.values import Value
 
+_UNROLL = 4
+
 
 class Sums:
     """`ROWS` rows of `VECTORS` vectors in registers, starting from 0 or from one `initial` row."""
@@ -38,10 +40,15 @@ class Sums:
 
     def add_products(self, sources: Sequence[Pointer], count: Value, panel: Pointer) -> None:
         """Add `count` adjacent channels of each source times the rows of `panel`."""
-        with self._b.loop(count) as channel:
-            self.add_outer_product(
-                [each + channel for each in sources], panel + channel * self.width
-            )
+        # Widening 16-bit floats takes the last free register, and unrolling would then spill.
+        unroll = _UNROLL if sources[0].element.size > 2 else 1
+        with self._b.span(0, count - (unroll - 1), unroll) as first:
+            starts, rows = [each + first for each in sources], panel + first * self.width
+            for step in range(unroll):
+                self.add_outer_product([each + step for each in starts], rows + step * self.width)
+        if unroll > 1:
+            with self._b.span(count & -unroll, count) as last:
+                self.add_outer_product([each + last for each in sources], panel + last * self.width)
 
     def add_strided_products(
         self, sources: Sequence[Pointer], steps: Sequence[Value], count: Value, panel: Pointer

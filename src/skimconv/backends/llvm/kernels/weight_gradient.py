@@ -38,7 +38,7 @@ class _Uses:
         with b.loop(self._tables.taps) as tap:
             self.counts[tap] = 0
         with block.tiles() as (table, _, _):
-            with b.loop(table.count) as entry:
+            with b.loop(table.entries) as entry:
                 tap = table.taps[entry]
                 use = self.of(tap) + self.counts[tap] * 2
                 use[0], use[1] = (table.addresses + entry * LINE).address, first_row
