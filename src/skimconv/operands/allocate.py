@@ -12,6 +12,7 @@ from skimconv.operands.layout import strides_of
 
 # From this size on, glibc maps new pages for each allocation; below, it reuses warm ones.
 _ALWAYS_FRESH_BYTES = 32 << 20
+_HUGE_PAGES_FROM_BYTES = 4 << 20
 
 if sys.platform == "linux":
     _madvise = ctypes.CDLL(None).madvise
@@ -23,7 +24,7 @@ def empty(
 ) -> Tensor:
     """An uninitialised [N, C, *spatial] tensor on the device of `like`."""
     tensor = like.new_empty_strided(shape, strides_of(shape, channels_last), dtype=dtype)
-    if sys.platform == "linux" and _is_fresh(tensor):
+    if sys.platform == "linux" and tensor.nbytes >= _HUGE_PAGES_FROM_BYTES and tensor.is_cpu:
         _madvise(*_whole_pages(tensor), mmap.MADV_HUGEPAGE)  # a third of the time to fault in
     return tensor
 

@@ -1,13 +1,14 @@
 """Sends a valid convolution to a backend, and gives every route the same result layout."""
 
-import math
 from collections.abc import Sequence
+from typing import TypeAlias
 
 import torch
 from torch import Tensor
 
 from skimconv.backends.llvm import conv as llvm_conv
 from skimconv.backends.llvm import conv_gradients as llvm_gradients
+from skimconv.backends.llvm import depthwise
 from skimconv.backends.llvm.rows import ActiveRows
 from skimconv.backends.torch import conv as torch_conv
 from skimconv.backends.torch.padding import pad, unpad
@@ -15,16 +16,30 @@ from skimconv.operands import allocate
 from skimconv.operands.layout import in_layout, is_channels_last
 from skimconv.operands.mask import as_flags
 from skimconv.ops import conv_costs
+from skimconv.ops.conv_costs import Route
 from skimconv.ops.conv_rules import Problem
+
+Gradients: TypeAlias = tuple[Tensor | None, Tensor | None, Tensor | None]
 
 
 def _flags(problem: Problem, mask: Tensor | None) -> Tensor | None:
     return None if mask is None else as_flags(mask, problem.batch, problem.output_shape[2:])
 
 
-def _partial(active: ActiveRows | None) -> ActiveRows | None:
-    """A full mask is no mask."""
-    return None if active is None or active.share == 1 else active
+def _route(
+    problem: Problem, x: Tensor, weight: Tensor, mask: Tensor | None, backend: str, backward: bool
+) -> tuple[Route, ActiveRows | None]:
+    """The route, and for our kernels the active rows unless all are."""
+    if backend == "torch" or not (x.numel() and weight.numel()):
+        return Route.TORCH, None
+    flags = _flags(problem, mask)
+    active = None if flags is None else ActiveRows(flags)
+    share = 1 if active is None else active.share
+    return conv_costs.choose(problem, x, share, backend, backward), None if share == 1 else active
+
+
+def _padded(problem: Problem, x: Tensor) -> tuple[Problem, Tensor]:
+    return problem._replace(geometry=problem.geometry.padded()), pad(x, problem.geometry)
 
 
 def forward(
@@ -36,19 +51,22 @@ def forward(
     out: Tensor | None,
     backend: str,
 ) -> Tensor:
-    if backend != "torch" and x.numel() and weight.numel():
-        active = None if (flags := _flags(problem, mask)) is None else ActiveRows(flags)
-        if backend == "llvm" or conv_costs.llvm_is_faster(problem, x, active):
-            if out is None:
-                fresh = allocate.empty if _partial(active) is None else allocate.zeros
-                out = fresh(x, problem.output_shape, is_channels_last(x))
-            llvm_conv.conv(x, weight, bias, problem.geometry, _partial(active), out)
-            return out
+    route, active = _route(problem, x, weight, mask, backend, backward=False)
+    if route is Route.TORCH:
+        if out is None:
+            return forward_in_torch(problem, x, weight, bias, mask)
+        y, flags = _dense_in_torch(problem, x, weight, bias), _flags(problem, mask)
+        return out.copy_(y) if flags is None else torch.where(flags, y, out, out=out)
     if out is None:
-        return forward_in_torch(problem, x, weight, bias, mask)
-    y = _dense_in_torch(problem, x, weight, bias)
-    flags = _flags(problem, mask)
-    return out.copy_(y) if flags is None else torch.where(flags, y, out, out=out)
+        fresh = allocate.empty if active is None else allocate.zeros
+        out = fresh(x, problem.output_shape, is_channels_last(x))
+    if route is Route.GATHER:
+        llvm_conv.conv(x, weight, bias, problem.geometry, active, out)
+        return out
+    if problem.geometry.padding_mode != "zeros":
+        problem, x = _padded(problem, x)
+    depthwise.conv(x, weight, bias, problem.geometry, active, out)
+    return out
 
 
 def forward_in_torch(
@@ -79,19 +97,15 @@ def backward(
     backend: str,
 ) -> list[Tensor]:
     """Those of the gradients of `x`, `weight` and the bias that are wanted."""
-    geometry = problem.geometry
-    if geometry.padding_mode == "zeros" or not x.numel():
-        grad_x, grad_weight, grad_bias = _gradients(problem, grad, x, weight, mask, wanted, backend)
-    else:
-        padded = problem._replace(geometry=geometry.padded())
-        found = _gradients(padded, grad, pad(x, geometry), weight, mask, wanted, backend)
-        grad_x, grad_weight, grad_bias = found
-        grad_x = None if grad_x is None else unpad(grad_x, geometry).clone()
-    results = [
-        in_layout(gradient, is_channels_last(operand))
-        for gradient, operand in ((grad_x, x), (grad_weight, weight))
-        if gradient is not None
-    ]
+    is_copied = problem.geometry.padding_mode != "zeros" and x.numel() > 0
+    solved, source = _padded(problem, x) if is_copied else (problem, x)
+    grad_x, grad_weight, grad_bias = _gradients(solved, grad, source, weight, mask, wanted, backend)
+    results = []
+    if grad_x is not None:
+        grad_x = unpad(grad_x, problem.geometry).clone() if is_copied else grad_x
+        results.append(in_layout(grad_x, is_channels_last(x)))
+    if grad_weight is not None:
+        results.append(in_layout(grad_weight, is_channels_last(weight)))
     return results if grad_bias is None else [*results, grad_bias]
 
 
@@ -103,23 +117,17 @@ def _gradients(
     mask: Tensor | None,
     wanted: Sequence[bool],
     backend: str,
-) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
+) -> Gradients:
+    route, active = _route(problem, x, weight, mask, backend, backward=True)
+    if route is not Route.TORCH:
+        kernels = depthwise if route is Route.DEPTHWISE else llvm_gradients
+        found: Gradients = kernels.gradients(grad, x, weight, problem.geometry, active, wanted)
+        return found
     for_x, for_weight, for_bias = wanted
-    flags = _flags(problem, mask)
-    has_products = bool(x.numel() and weight.numel())
-    if has_products and backend != "torch":
-        active = None if flags is None else ActiveRows(flags)
-        if backend == "llvm" or conv_costs.llvm_is_faster(problem, x, active):
-            operands = grad, x, weight, problem.geometry, _partial(active)
-            grad_x = llvm_gradients.for_input(*operands) if for_x else None
-            if not (for_weight or for_bias):
-                return grad_x, None, None
-            of_weight, of_bias = llvm_gradients.for_parameters(*operands)
-            return grad_x, of_weight if for_weight else None, of_bias if for_bias else None
-    if flags is not None:
+    if (flags := _flags(problem, mask)) is not None:
         grad = torch.where(flags, grad, 0)
     grad_bias = grad.sum([0, *range(2, grad.ndim)]) if for_bias else None
-    if has_products and (for_x or for_weight):
+    if x.numel() and weight.numel() and (for_x or for_weight):
         return *torch_conv.gradients(
             grad, x, weight, problem.geometry, for_x, for_weight
         ), grad_bias

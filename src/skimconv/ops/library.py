@@ -23,7 +23,7 @@ class Operator(Generic[P, R]):
     """`torch.ops.skimconv.<name>`, implemented by `run` on every device.
 
     The dispatcher and its Python autograd layer cost as much as a small convolution, so a call
-    that nothing records, traces or transforms goes straight to `run`.
+    that nothing traces or transforms goes straight to `run`, or to an `autograd.Function` over it.
     """
 
     def __init__(self, schema: str, run: Callable[P, R], fake: Callable[..., R]) -> None:
@@ -31,6 +31,8 @@ class Operator(Generic[P, R]):
         self._implementation = run
         _library.impl(name, self._run, "CompositeExplicitAutograd")
         self._overload = getattr(torch.ops.skimconv, name).default
+        self._name, self._returns_list = name, schema.endswith("[]")
+        self._record: Callable[..., R] = self._overload
         torch.library.register_fake(self._overload, fake, lib=_library)
 
     def _run(self, *arguments: P.args, **named: P.kwargs) -> R:
@@ -41,20 +43,31 @@ class Operator(Generic[P, R]):
 
     def differentiate(self, save: Callable[..., None], backward: Callable[..., Any]) -> None:
         torch.library.register_autograd(self._overload, backward, setup_context=save, lib=_library)
+        if self._returns_list:
+            return
+
+        def forward(ctx: Any, *arguments: Any) -> R:
+            output = self._run(*arguments)  # type: ignore[call-arg]
+            save(ctx, arguments, output)
+            return output
+
+        methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
+        function: Any = type(f"skimconv_{self._name}_", (torch.autograd.Function,), methods)
+        self._record = function.apply
 
     def __call__(self, *arguments: P.args, **named: P.kwargs) -> R:
         if torch.compiler.is_compiling() or _needs_dispatcher(arguments):
             result: R = self._overload(*arguments, **named)
             return result
+        if torch.is_grad_enabled() and torch._C._any_requires_grad(*arguments):
+            return self._record(*arguments, **named)
         return self._run(*arguments, **named)
 
 
 def _needs_dispatcher(arguments: tuple[object, ...]) -> bool:
-    recording = torch.is_grad_enabled()
     for each in arguments:
         if isinstance(each, Tensor) and (
             type(each) not in _PLAIN_TYPES
-            or (recording and each.requires_grad)
             or each.is_meta
             or each.is_neg()
             or not torch._C._has_storage(each)

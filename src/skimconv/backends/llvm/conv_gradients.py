@@ -1,6 +1,7 @@
 """Launches the kernels for a convolution's gradients. Padding is zeros and nothing is empty."""
 
 import math
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -20,7 +21,24 @@ from skimconv.operands import allocate
 from skimconv.operands.layout import Form, dense_form, form_of, is_channels_last
 
 
-def for_input(
+def gradients(
+    grad: Tensor,
+    x: Tensor,
+    weight: Tensor,
+    geometry: Geometry,
+    active: ActiveRows | None,
+    wanted: Sequence[bool],
+) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
+    """Those of `x`, `weight` and the bias that are wanted."""
+    for_x, for_weight, for_bias = wanted
+    grad_x = _for_input(grad, x, weight, geometry, active) if for_x else None
+    if not (for_weight or for_bias):
+        return grad_x, None, None
+    grad_weight, grad_bias = _for_parameters(grad, x, weight, geometry, active)
+    return grad_x, grad_weight if for_weight else None, grad_bias if for_bias else None
+
+
+def _for_input(
     grad: Tensor, x: Tensor, weight: Tensor, geometry: Geometry, active: ActiveRows | None
 ) -> Tensor:
     """The gradient of `x`, in its layout."""
@@ -134,7 +152,7 @@ def _plan_reductions(
     return tiling, steps
 
 
-def for_parameters(
+def _for_parameters(
     grad: Tensor, x: Tensor, weight: Tensor, geometry: Geometry, active: ActiveRows | None
 ) -> tuple[Tensor, Tensor]:
     """The gradients of `weight`, in its layout, and of the bias."""

@@ -49,7 +49,7 @@ def _axes(pooling: Pooling, reduction: Reduction) -> list[_Axis]:
     return axes
 
 
-def _passes(axes: list[_Axis]) -> list[range]:
+def _passes(axes: list[_Axis], inner: int) -> list[range]:
     """Group the axes, from the last on, so that taps and intermediate results cost the least.
 
     Windows are boxes, so axes can be pooled one after another; that pays where they overlap.
@@ -61,7 +61,8 @@ def _passes(axes: list[_Axis]) -> list[range]:
             sizes = [a.inputs if n < start else a.outputs for n, a in enumerate(axes)]
             taps = [float(axis.spans.count.mean()) for axis in axes[start:stop]]
             if stop == len(axes):  # the line is reduced after the others, not with them
-                taps = [math.prod(taps[:-1]) * axes[-1].inputs / axes[-1].outputs + taps[-1]]
+                along = taps[-1] if inner >= 8 else 8 * (taps[-1] + 1)  # in vectors, or scalars
+                taps = [math.prod(taps[:-1]) * axes[-1].inputs / axes[-1].outputs + along]
             cost = math.prod(sizes) * (math.prod(taps) + _PASS_COST)
             options.append((cost + best[start][0], [range(start, stop), *best[start][1]]))
         best.append(min(options, key=lambda option: option[0]))
@@ -159,13 +160,14 @@ def _plan(
     channels_last: bool,
 ) -> list[_Pass]:
     axes, passes = _axes(pooling, reduction), []
+    planes, inner = _planes_and_inner(shape, channels_last)
     wide = torch.promote_types(dtype, torch.float32)
     # Indices as wide as the values share their comparisons' lanes.
     index_dtype = (
         torch.int32 if wide.itemsize == 4 and math.prod(shape[2:]) < 2**31 - 1 else torch.int64
     )
     has_empty_window = any(not axis.spans.count.all() for axis in axes)
-    groups = [range(len(axes))] if with_indices and has_empty_window else _passes(axes)
+    groups = [range(len(axes))] if with_indices and has_empty_window else _passes(axes, inner)
     source = dtype
     for pooled in groups:
         is_last = pooled.start == 0
@@ -175,9 +177,7 @@ def _plan(
         if stored is not None:
             types = types._replace(index=TYPE_OF[index_dtype], index_out=TYPE_OF[stored])
         divisor = (pooling.divisor or 1) if is_last else 1
-        launch, tasks, tables = _prepare(
-            reduction, types, axes, pooled, *_planes_and_inner(shape, channels_last), divisor
-        )
+        launch, tasks, tables = _prepare(reduction, types, axes, pooled, planes, inner, divisor)
         sizes = [axis.inputs if n < pooled.start else axis.outputs for n, axis in enumerate(axes)]
         passes.append(_Pass(launch, tasks, (*shape[:2], *sizes), result, stored, tables))
         source = result

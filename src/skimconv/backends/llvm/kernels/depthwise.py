@@ -1,0 +1,301 @@
+"""Depthwise convolution, its transpose and their gradients, with a channel in each lane.
+
+    target[n, c, position] = bias[c] + sum over tap of source[n, c, meets(position, tap)] * w[c, tap]
+    grad_w[c, tap] = sum over n, position of source[...] * partner[n, c, position]
+
+The gradients are the adjoint convolution with the output's gradient as `source` and `x` as
+`partner`, so both come from one read of each.
+
+    task: a block of channels by some boxes of positions
+      box: copy its source into L2, widened, and padded along the last axis
+        target line, vector of channels, tile of TILE positions
+          run of taps along the line, tap of the other axes: slide the run's weights over the tile
+
+A run's weights stay in registers, and each source vector is loaded once for all the taps that meet
+it. No inner loop tests a bound: a run that lies wholly in the padding is skipped, and the rest of
+the padding is zeros in scratch. Layout and dtype matter only while lines are copied.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import NamedTuple
+
+from skimconv.backends.llvm.jit.builder import Builder
+from skimconv.backends.llvm.jit.kernel import kernel
+from skimconv.backends.llvm.jit.memory import Pointer
+from skimconv.backends.llvm.jit.types import BOOL, I8, I64, Type
+from skimconv.backends.llvm.jit.values import Value, ceil_div, maximum, minimum, vector_of, where
+from skimconv.backends.llvm.kernels.boxes import Box
+from skimconv.backends.llvm.kernels.lanes import ChannelBlock, LaneTensor
+from skimconv.backends.llvm.kernels.tiles import clear
+
+TILE = 8  # enough independent sums for two FMA units of latency four
+
+
+class Slide(NamedTuple):
+    """Position `r` of a tile and tap `j` of a run meet source pixel `r * step + j * reach`."""
+
+    step: int
+    reach: int
+    phases: int  # target pixels from one position to the next: a transposed stride
+    runs: tuple[int, ...]  # the lengths that occur
+
+    def meetings(self, length: int) -> list[tuple[int, list[tuple[int, int]]]]:
+        found = defaultdict(list)
+        for r in range(TILE):
+            for j in range(length):
+                found[r * self.step + j * self.reach].append((r, j))
+        return sorted(found.items())
+
+
+class _Task:
+    """What forward and backward share: channels, boxes, pieces of lines, weights and runs."""
+
+    def __init__(self, b: Builder, DTYPE: Type, SLIDE: Slide, PLANAR: tuple[bool, bool]) -> None:
+        self.b, self.slide, self.lanes = b, SLIDE, b.lanes(DTYPE)
+        self.zero = b.constant(DTYPE.widened * self.lanes, 0.0)
+        self.source = LaneTensor(b, "source", DTYPE, PLANAR[0])
+        self.target = LaneTensor(b, "target", DTYPE, PLANAR[1])
+        self.box, self._weight = Box(b), b.pointer("weight", DTYPE)
+        # Weights are packed in the order of the runs. Each phase has a range of `runs`, and each
+        # run its first source pixel, its first weight and its length.
+        self.tap_order, self.taps = b.pointer("tap_order", I64), b.integer("taps")
+        self._phases, self._runs = b.pointer("phases", I64), b.pointer("runs", I64)
+        self._channels, self._block_vectors = b.integers("channels block_vectors")
+        self._places, self._task_places = b.integers("places task_places")
+        self._pieces, self._piece, self.origin = b.integers("pieces piece origin")
+        self.source_size, self._target_size = b.integers("source_size target_size")
+        self.source_pitch, self.line_pitch = b.integers("source_pitch line_pitch")
+        self.packed, self.line = (
+            b.scratch("packed", DTYPE.widened),
+            b.scratch("line", DTYPE.widened),
+        )
+        self.weights = b.scratch("weights", DTYPE.widened)
+
+    @contextmanager
+    def tasks(self) -> Iterator[Value]:
+        """Yields the number of the task's part of the places, with its weights packed."""
+        b, lanes = self.b, self.lanes
+        blocks = ceil_div(self._channels, self._block_vectors * lanes)
+        with b.tasks() as task:
+            first = task % blocks * self._block_vectors * lanes
+            vectors = minimum(ceil_div(self._channels - first, lanes), self._block_vectors)
+            self.block = ChannelBlock(b, lanes, first, vectors, self._channels)
+            self.source.select(self.block)
+            self.target.select(self.block)
+            with b.loop(vectors) as vector:
+                rows = [self._weight + c * self.taps for c in self.block.channels(vector)]
+                with b.loop(self.taps) as tap:
+                    values = vector_of([row[self.tap_order[tap]] for row in rows])
+                    self.weights.store((vector * self.taps + tap) * lanes, values)
+            yield task // blocks
+
+    @contextmanager
+    def places(self, part: Value) -> Iterator[None]:
+        """A place is a box, and a piece of its lines."""
+        first = part * self._task_places
+        with self.b.span(first, minimum(first + self._task_places, self._places)) as place:
+            self.sample, self.piece = self.box.move_to(place // self._pieces), place % self._pieces
+            self.is_last_piece = self.piece + 1 == self._pieces
+            self.first_target = self.piece * self._piece * self.slide.phases
+            self.targets = minimum(
+                self._target_size - self.first_target, self._piece * self.slide.phases
+            )
+            self.positions = ceil_div(self.targets, self.slide.phases)
+            self.advance = self._piece * self.slide.step
+            self.first_source = self.piece * self.advance + self.origin
+            width = self.source_pitch // self.lanes
+            self.low = minimum(maximum(-self.first_source, 0), width)  # the pixels that exist
+            self.high = maximum(minimum(self.source_size - self.first_source, width), self.low)
+            yield
+
+    @contextmanager
+    def pack_source(self) -> Iterator[tuple[Pointer, Value]]:
+        """Yields each line once it is packed, and whether no later box has it."""
+        b, source, lanes = self.b, self.source, self.lanes
+        start = source.data + self.sample * source.sample
+        start = start + (self.first_source + self.low) * source.pixel
+        with self.box.source_lines() as (offset, packed_offset, is_own):
+            line = self.packed + packed_offset
+            with b.loop(self.block.vectors) as vector:
+                padded = line + vector * self.source_pitch
+                clear(b, padded, self.low * lanes)
+                clear(b, padded + self.high * lanes, self.source_pitch - self.high * lanes)
+            source.read(
+                start + offset, self.high - self.low, line + self.low * lanes, self.source_pitch
+            )
+            yield line, is_own
+
+    def line_of(self, tensor: LaneTensor, offset: Value) -> Pointer:
+        return tensor.data + self.sample * tensor.sample + offset + self.first_target * tensor.pixel
+
+    def runs(self, phase: Value) -> Iterator[tuple[Value, Value, int]]:
+        """Use with `for`: each run's first source pixel, first weight and length."""
+        with self.b.span(self._phases[phase], self._phases[phase + 1]) as number:
+            run = self._runs + number * 3
+            for length in self.slide.runs:
+                with self.b.when(run[2] == length):
+                    yield run[0], run[1] * self.lanes, length
+
+    def is_inside(self, pixel: Value, length: int) -> Value:
+        last = (TILE - 1) * self.slide.step + (length - 1) * self.slide.reach
+        return (pixel < self.high) & (pixel + last >= self.low)
+
+    def convolve_line(self, biases: Pointer | None) -> None:
+        b, slide, lanes = self.b, self.slide, self.lanes
+        with b.loop(self.block.vectors) as vector, b.loop(slide.phases) as phase:
+            source = self.packed + vector * self.source_pitch
+            weights = self.weights + vector * self.taps * lanes
+            with b.span(0, self.positions, TILE) as position:
+                start = self.zero if biases is None else biases.load(vector * lanes, lanes)
+                sums = [b.variable(start) for _ in range(TILE)]
+                for first_pixel, first_weight, length in self.runs(phase):
+                    pixel = position * slide.step + first_pixel
+                    pixels, run_weights = source + pixel * lanes, weights + first_weight
+                    with b.when(self.is_inside(pixel, length)), self.box.taps() as (line, row):
+                        held = [(run_weights + row).load(j * lanes, lanes) for j in range(length)]
+                        for at, pairs in slide.meetings(length):
+                            value = (pixels + line).load(at * lanes, lanes)
+                            for r, j in pairs:
+                                sums[r].add_product(value, held[j])
+                results = (
+                    self.line + vector * self.line_pitch + (position * slide.phases + phase) * lanes
+                )
+                for r, total in enumerate(sums):
+                    results.store(r * slide.phases * lanes, total)
+
+    def correlate_line(self, totals: Pointer) -> None:
+        """Add the products of the partner's line, in scratch, to each tap's total."""
+        b, slide, lanes = self.b, self.slide, self.lanes
+        with b.loop(self.block.vectors) as vector, b.loop(slide.phases) as phase:
+            partner = self.line + vector * self.line_pitch + phase * lanes
+            for first_pixel, first_weight, length in self.runs(phase):
+                source = self.packed + vector * self.source_pitch + first_pixel * lanes
+                run_totals = totals + vector * self.taps * lanes + first_weight
+                outside = maximum(self.low - first_pixel - (length - 1) * slide.reach, 0)
+                first_position = outside // (slide.step * TILE) * TILE
+                inside = ceil_div(maximum(self.high - first_pixel, 0), slide.step)
+                last_position = minimum(inside, self.positions)
+                with b.when(first_position < last_position), self.box.taps() as (line, row):
+                    # Short runs keep several sums for each tap, so that the FMAs can overlap.
+                    copies = min(max(TILE // length, 1), 4)
+                    sums = [[b.variable(self.zero) for _ in range(length)] for _ in range(copies)]
+                    with b.span(first_position, last_position, TILE) as position:
+                        pixels = source + line + position * slide.step * lanes
+                        others, held = partner + position * slide.phases * lanes, {}
+                        for at, pairs in slide.meetings(length):
+                            value = pixels.load(at * lanes, lanes)
+                            for r, j in pairs:
+                                if r not in held:
+                                    held[r] = others.load(r * slide.phases * lanes, lanes)
+                                sums[r % copies][j].add_product(value, held[r])
+                    for j, (first, *rest) in enumerate(zip(*sums, strict=True)):
+                        (run_totals + row).add(j * lanes, sum(rest, first.get()))
+
+
+def _count_active(b: Builder, flags: Pointer, count: Value) -> Value:
+    active = b.variable(0)
+    with b.loop(count) as pixel:
+        active += (flags[pixel] != 0).to(I64)
+    return active.get()
+
+
+@kernel
+def depthwise(b: Builder, DTYPE: Type, SLIDE: Slide, PLANAR: tuple[bool, bool]) -> None:
+    """`PLANAR` tells of source and target whether their pixels are adjacent, not their channels.
+
+    With a `mask`, only active pixels are written, and empty lines and boxes cost nothing.
+    """
+    task = _Task(b, DTYPE, SLIDE, PLANAR)
+    bias, biases = b.pointer("bias", DTYPE), b.scratch("biases", DTYPE.widened)
+    mask, mask_sample, lanes = b.pointer("mask", I8), b.integer("mask_sample"), task.lanes
+    with task.tasks() as part:
+        clear(b, biases, task.block.vectors * lanes)
+        with b.when(bias.is_given), b.loop(task.block.vectors * lanes) as lane:
+            biases[lane] = bias[minimum(task.block.first + lane, task.block.total - 1)]
+        with task.places(part):
+            flags = mask + task.sample * mask_sample + task.first_target
+            active = b.variable((~mask.is_given).to(I64))
+            with b.when(mask.is_given), task.box.target_lines(with_taps=False) as line:
+                with b.when(active == 0):
+                    active.set(_count_active(b, flags + line.mask, task.targets))
+            with b.when(active > 0):
+                with task.pack_source():
+                    pass
+                with task.box.target_lines(with_taps=True) as line:
+                    _write_active(task, biases, flags + line.mask, mask.is_given, line.target)
+
+
+def _write_active(
+    task: _Task, biases: Pointer, flags: Pointer, is_masked: Value, offset: Value
+) -> None:
+    """Compute a line unless it is empty, and write each stretch of its active pixels."""
+    b, start, stop = task.b, task.b.variable(0), task.b.variable(0)
+
+    def skip(is_active: bool) -> None:
+        with b.repeat() as loop:
+            loop.only_while(stop < task.targets)
+            loop.only_while((flags[stop] != 0) if is_active else (flags[stop] == 0))
+            stop.set(stop + 1)
+
+    with b.when(is_masked):
+        skip(is_active=False)
+    with b.when(stop < task.targets):
+        task.convolve_line(biases)
+    with b.repeat() as loop:
+        loop.only_while(stop < task.targets)
+        start.set(stop)
+        stop.set(where(is_masked, stop + 1, task.targets))
+        skip(is_active=True)
+        target = task.line_of(task.target, offset) + start * task.target.pixel
+        task.target.write(task.line + start * task.lanes, task.line_pitch, target, stop - start)
+        skip(is_active=False)
+
+
+@kernel
+def depthwise_backward(b: Builder, DTYPE: Type, SLIDE: Slide, PLANAR: tuple[bool, bool]) -> None:
+    """Writes `target` if it is given, and if `partner` is, a part's sums [channel][taps + 1].
+
+    The last of a channel's sums is its bias gradient. The launcher adds the parts in order.
+    """
+    task = _Task(b, DTYPE, SLIDE, PLANAR)
+    partner, lanes = LaneTensor(b, "partner", DTYPE, PLANAR[1]), task.lanes
+    sums, totals = b.pointer("sums", DTYPE.widened), b.scratch("totals", DTYPE.widened)
+    with task.tasks() as part:
+        vectors = task.block.vectors
+        bias_totals = totals + vectors * task.taps * lanes
+        partner.select(task.block)
+        clear(b, totals, vectors * (task.taps + 1) * lanes)
+        with task.places(part):
+            own_pixels = where(task.is_last_piece, task.high, minimum(task.advance, task.high))
+            with (
+                task.pack_source() as (packed, is_own),
+                b.when(is_own & b.integer("for_bias").to(BOOL)),
+            ):
+                with b.loop(vectors) as vector:
+                    total = b.variable(task.zero)
+                    with b.span(task.low, own_pixels) as pixel:
+                        total += packed.load(vector * task.source_pitch + pixel * lanes, lanes)
+                    bias_totals.add(vector * lanes, total)
+            with task.box.target_lines(with_taps=True) as line:
+                with b.when(task.target.data.is_given):
+                    task.convolve_line(None)
+                    target = task.line_of(task.target, line.target)
+                    task.target.write(task.line, task.line_pitch, target, task.targets)
+                with b.when(partner.data.is_given):
+                    used = ceil_div(task.positions, TILE) * TILE * SLIDE.phases
+                    with b.loop(vectors) as vector:
+                        end = task.line + vector * task.line_pitch + task.targets * lanes
+                        clear(b, end, (used - task.targets) * lanes)
+                    pixels = task.line_of(partner, line.partner)
+                    partner.read(pixels, task.targets, task.line, task.line_pitch)
+                    task.correlate_line(totals)
+
+        channels = minimum(task.block.total - task.block.first, vectors * lanes)
+        with b.when(partner.data.is_given), b.loop(channels) as channel:
+            row = sums + (part * task.block.total + task.block.first + channel) * (task.taps + 1)
+            column = totals + channel // lanes * task.taps * lanes + channel % lanes
+            with b.loop(task.taps) as tap:
+                row[task.tap_order[tap]] = column[tap * lanes]
+            row[task.taps] = bias_totals[channel]
