@@ -1,0 +1,35 @@
+"""Checks a layer's arguments when it is built, rather than at its first call."""
+
+from typing import TypeAlias
+
+from skimconv.ops.arguments import Ints, Padding, check_rank, integer, padding_pairs
+
+StoredPadding: TypeAlias = str | tuple[int | tuple[int, int], ...]
+
+
+def layer_rank(layer: str, fixed: int | None, ndim: int | None, kernel_size: Ints) -> int:
+    """The number of spatial axes: `fixed` by the class, or from `ndim` or `kernel_size`."""
+    if ndim is not None:
+        rank = integer("ndim", ndim, 1)
+        if fixed not in (None, rank):
+            raise ValueError(f"ndim is {ndim}, but a {layer} has {fixed} spatial axes")
+        check_rank("ndim", rank)
+        return rank
+    if fixed is not None:
+        return fixed
+    if not isinstance(kernel_size, (tuple, list)):
+        raise ValueError(
+            f"kernel_size is {kernel_size!r} and ndim is not given, but {layer} needs its number "
+            "of spatial axes: pass ndim=, or a tuple as kernel_size"
+        )
+    check_rank("kernel_size", len(kernel_size))
+    return len(kernel_size)
+
+
+def stored_padding(padding: Padding, rank: int) -> StoredPadding:
+    """A name, or for each axis an int as in PyTorch, and a pair where the two sides differ."""
+    ones = [1] * rank
+    pairs = padding_pairs(padding, ones, ones, ones)
+    if isinstance(padding, str):
+        return padding
+    return tuple(before if before == after else (before, after) for before, after in pairs)
