@@ -5,12 +5,14 @@ The names in `__all__` are the public interface. Every other name and module is 
 
 from skimconv import nn
 from skimconv.backends import backend
+from skimconv.operands.pruned import PrunedWeight
 from skimconv.ops.conv import conv, conv_transpose
 from skimconv.ops.pool import adaptive_avg_pool, adaptive_max_pool, avg_pool, global_pool, max_pool
 
 __version__ = "0.1.0"
 
 __all__ = [
+    "PrunedWeight",
     "__version__",
     "adaptive_avg_pool",
     "adaptive_max_pool",
