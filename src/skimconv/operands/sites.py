@@ -1,0 +1,210 @@
+"""The active cells of a batch of grids, as one 64-bit key for each row."""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+MAX_CELLS = 2**62
+MAX_ROWS = 2**31 - 1
+
+
+@dataclass(frozen=True, eq=False)
+class Sites:
+    """Distinct cells in a fixed row order. Kernels trust them, and nothing changes them.
+
+    The constructor keeps `keys` and believes that they are distinct and on the grid. What a user
+    gives goes through `from_coords`.
+    """
+
+    keys: Tensor  # contiguous int64 [n]: the row-major index over (batch, *spatial_shape)
+    batch_size: int
+    spatial_shape: tuple[int, ...]
+    # What is derived from these sites. Nothing in it may refer back to them, so both go at once.
+    cache: dict[Any, Any] = field(default_factory=dict, init=False, repr=False)
+
+    def __post_init__(self) -> None:
+        check_cells(self.batch_size, self.spatial_shape)
+        if len(self) > MAX_ROWS:
+            raise ValueError(f"there are {len(self)} sites, but must be at most {MAX_ROWS}")
+
+    @classmethod
+    def from_coords(
+        cls, coords: Tensor, spatial_shape: Iterable[int], batch_size: int | None = None
+    ) -> Sites:
+        keys, grid = checked_keys(coords, spatial_shape, batch_size)
+        if _has_repeats(keys):
+            distinct, rows = first_appearances(keys)
+            row = first_true(rows != torch.arange(len(keys), device=keys.device))
+            raise ValueError(
+                f"coords[{row}] is {coords[row].tolist()}, as is coords[{int(rows[row])}], but "
+                f"sites must be distinct ({len(keys) - len(distinct)} rows repeat): "
+                'reduce="sum", "mean" or "max" merges them'
+            )
+        return cls(keys, grid[0], grid[1:])
+
+    def __len__(self) -> int:
+        return self.keys.shape[0]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Without the cache, and checked again on loading."""
+        return Sites.from_coords, (self.coords, self.spatial_shape, self.batch_size)
+
+    def __deepcopy__(self, memo: object) -> Sites:
+        return self
+
+    @property
+    def grid(self) -> tuple[int, ...]:
+        return (self.batch_size, *self.spatial_shape)
+
+    @property
+    def cells(self) -> int:
+        """Of one sample."""
+        return math.prod(self.spatial_shape)
+
+    @cached_property
+    def coords(self) -> Tensor:
+        """int64 [n, 1 + D], batch first."""
+        return torch.stack(unravel(self.keys, self.grid), 1)
+
+    @cached_property
+    def ascending(self) -> tuple[Tensor, Tensor | None]:
+        """The keys in ascending order and the row of each, or None if the rows are in order."""
+        if _ascends(self.keys):
+            return self.keys, None
+        keys, rows = self.keys.sort()
+        return keys, rows
+
+    def rows_of(self, keys: Tensor) -> Tensor:
+        """The row that has each key, or -1."""
+        if not len(self):
+            return torch.full_like(keys, -1)
+        own, rows = self.ascending
+        at = torch.searchsorted(own, keys).clamp_(max=len(self) - 1)
+        return torch.where(own[at] == keys, at if rows is None else rows[at], -1)
+
+    def with_keys(self, keys: Tensor) -> Sites:
+        """Other sites on this grid."""
+        return Sites(keys, self.batch_size, self.spatial_shape)
+
+    def to(self, device: torch.device) -> Sites:
+        return self if device == self.keys.device else self.with_keys(self.keys.to(device))
+
+
+def unravel(keys: Tensor, shape: Sequence[int]) -> list[Tensor]:
+    """The coordinates of row-major indices, axis by axis."""
+    columns = []
+    for size in reversed(shape[1:]):
+        outer = keys.div(size, rounding_mode="trunc")
+        columns.append(keys.sub(outer, alpha=size))
+        keys = outer
+    return [keys, *reversed(columns)]
+
+
+def ravel(columns: Tensor, shape: Sequence[int]) -> Tensor:
+    """The row-major indices, in fresh memory, of int64 coordinates [len(shape), n]."""
+    keys = columns[0].clone(memory_format=torch.contiguous_format)
+    for column, size in zip(columns[1:], shape[1:], strict=True):
+        torch.add(column, keys, alpha=size, out=keys)
+    return keys
+
+
+def first_true(flags: Tensor) -> int:
+    return int(flags.nonzero()[0])
+
+
+def first_appearances(keys: Tensor) -> tuple[Tensor, Tensor]:
+    """The distinct keys in the order of their first appearance, and each key's place among them."""
+    distinct, ranks = keys.unique(return_inverse=True)
+    rows = torch.arange(len(keys), device=keys.device)
+    order = torch.full_like(distinct, len(keys)).scatter_reduce_(0, ranks, rows, "amin").argsort()
+    places = torch.empty_like(order).scatter_(0, order, rows[: len(order)])
+    return distinct[order], places[ranks]
+
+
+def check_cells(batch_size: int, spatial_shape: Sequence[int]) -> None:
+    if max(batch_size, 1) * math.prod(spatial_shape) > MAX_CELLS:
+        raise ValueError(
+            f"spatial_shape is {list(spatial_shape)} and batch_size {batch_size}, but together "
+            "they must have at most 2^62 cells"
+        )
+
+
+def checked_shape(spatial_shape: Iterable[int]) -> tuple[int, ...]:
+    try:
+        shape = tuple(map(_whole_number, spatial_shape))
+    except TypeError:
+        raise TypeError(
+            f"spatial_shape is {spatial_shape!r}, but must be a sequence of integers"
+        ) from None
+    if not shape or min(shape) < 1:
+        raise ValueError(f"spatial_shape is {list(shape)}, but needs one or more positive sizes")
+    return shape
+
+
+def checked_keys(
+    coords: Tensor, spatial_shape: Iterable[int], batch_size: int | None
+) -> tuple[Tensor, tuple[int, ...]]:
+    """The keys of coordinates that lie on the grid but may repeat, and that grid, batch first."""
+    shape = checked_shape(spatial_shape)
+    _check_coords(coords, len(shape))
+    columns = coords.T.to(torch.int64, memory_format=torch.contiguous_format).contiguous()
+    highest = columns.amax(1).tolist() if len(coords) else [-1] * len(columns)
+    grid = (max(highest[0], 0) + 1 if batch_size is None else _batch_size(batch_size), *shape)
+    check_cells(grid[0], shape)
+    if len(coords) and (columns.min() < 0 or any(map(operator.ge, highest, grid))):
+        row = first_true(((columns < 0) | (columns >= columns.new_tensor(grid)[:, None])).any(0))
+        raise ValueError(
+            f"coords[{row}] is {coords[row].tolist()}, but each entry must be at least 0 and "
+            f"below {list(grid)}, the batch size and spatial_shape"
+        )
+    return ravel(columns, grid), grid
+
+
+def _check_coords(coords: Tensor, rank: int) -> None:
+    if not isinstance(coords, Tensor) or coords.layout != torch.strided:
+        raise TypeError(f"coords is a {type(coords).__name__}, but must be a strided torch.Tensor")
+    if coords.is_floating_point() or coords.is_complex() or coords.dtype == torch.bool:
+        raise TypeError(f"coords is {coords.dtype}, but must hold integers")
+    if coords.ndim != 2 or coords.shape[1] != 1 + rank:
+        raise ValueError(
+            f"coords has shape {list(coords.shape)}, but must be [n, {1 + rank}]: the batch index "
+            f"and the {rank} axes of spatial_shape"
+        )
+
+
+def _whole_number(value: Any) -> int:
+    if isinstance(value, bool):
+        raise TypeError
+    return operator.index(value)
+
+
+def _batch_size(value: object) -> int:
+    try:
+        size = _whole_number(value)
+    except TypeError:
+        raise TypeError(f"batch_size is {value!r}, but must be an integer") from None
+    if size < 0:
+        raise ValueError(f"batch_size is {size}, but must not be negative")
+    return size
+
+
+def _ascends(keys: Tensor) -> bool:
+    return bool((keys[1:] > keys[:-1]).all())
+
+
+def _has_repeats(keys: Tensor) -> bool:
+    if _ascends(keys):
+        return False
+    # NumPy sorts with vector instructions, several times faster than PyTorch.
+    if keys.is_cpu and torch._C._has_storage(keys):
+        return not _ascends(torch.from_numpy(np.sort(keys.numpy())))
+    return not _ascends(keys.sort().values)
