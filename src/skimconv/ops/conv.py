@@ -3,17 +3,19 @@
 import torch
 from torch import Tensor
 
-from skimconv.ops import conv_operators, conv_routes
+from skimconv.operands.pruned import PrunedWeight
+from skimconv.ops import conv_operators, conv_routes, pruned
 from skimconv.ops.arguments import Ints, Padding
 from skimconv.ops.checks import check_is_tensor
 from skimconv.ops.conv_rules import Settings, checked_problem
 from skimconv.ops.conv_settings import conv_settings, transpose_settings
 from skimconv.ops.library import backend_argument, is_transformed
+from skimconv.ops.modes import autocast, check_no_gradient
 
 
 def conv(
     x: Tensor,
-    weight: Tensor,
+    weight: Tensor | PrunedWeight,
     bias: Tensor | None = None,
     stride: Ints = 1,
     padding: Padding = 0,
@@ -28,7 +30,7 @@ def conv(
 
     Args:
         x: `[N, C, *spatial]`, or `[C, *spatial]`.
-        weight: `[K, C / groups, *kernel]`. It gives the number of spatial axes.
+        weight: `[K, C / groups, *kernel]`, dense or pruned. It gives the number of spatial axes.
         bias: `[K]`.
         stride: An int, or one for each axis.
         padding: An int; an int or a `(before, after)` pair for each axis; `"valid"`; `"full"`; or
@@ -50,7 +52,7 @@ def conv(
 
 def conv_transpose(
     x: Tensor,
-    weight: Tensor,
+    weight: Tensor | PrunedWeight,
     bias: Tensor | None = None,
     stride: Ints = 1,
     padding: Padding = 0,
@@ -72,15 +74,17 @@ def conv_transpose(
     return _apply(x, weight, bias, mask, out, settings)
 
 
-def _shapes(x: Tensor, weight: Tensor) -> tuple[tuple[int, ...], tuple[int, ...]]:
+def _shapes(x: Tensor, weight: Tensor | PrunedWeight) -> tuple[tuple[int, ...], tuple[int, ...]]:
     check_is_tensor("x", x)
+    if isinstance(weight, PrunedWeight):
+        return tuple(x.shape), weight.pattern.shape
     check_is_tensor("weight", weight)
     return tuple(x.shape), tuple(weight.shape)
 
 
 def _apply(
     x: Tensor,
-    weight: Tensor,
+    weight: Tensor | PrunedWeight,
     bias: Tensor | None,
     mask: Tensor | None,
     out: Tensor | None,
@@ -92,11 +96,13 @@ def _apply(
     if x.ndim < weight.ndim:
         y = _apply(x[None], weight, bias, mask, None if out is None else out[None], settings)
         return y.squeeze(0) if out is None else out
+    if isinstance(weight, PrunedWeight):
+        return pruned.apply(x, weight, bias, mask, out, settings)
     if torch._C._is_any_autocast_enabled():
-        x, weight = _autocast(x), _autocast(weight)
-        bias = None if bias is None else _autocast(bias)
+        x, weight = autocast(x), autocast(weight)
+        bias = None if bias is None else autocast(bias)
     if out is not None:
-        _check_no_gradient(x=x, weight=weight, bias=bias, out=out)
+        check_no_gradient(x=x, weight=weight, bias=bias, out=out)
         if not torch.compiler.is_compiling() and out.is_neg():
             return out.copy_(_apply(x, weight, bias, mask, out.resolve_neg(), settings))
         conv_operators.conv_into(x, weight, bias, mask, out, *settings, backend_argument())
@@ -105,21 +111,3 @@ def _apply(
         problem = checked_problem(x, weight, bias, mask, settings)
         return conv_routes.forward_in_torch(problem, x, weight, bias, mask)
     return conv_operators.conv(x, weight, bias, mask, *settings, backend_argument())
-
-
-def _autocast(tensor: Tensor) -> Tensor:
-    device = tensor.device.type
-    eligible = tensor.is_floating_point() and tensor.dtype != torch.float64 and not tensor.is_meta
-    if eligible and torch.is_autocast_enabled(device):
-        return tensor.to(torch.get_autocast_dtype(device))
-    return tensor
-
-
-def _check_no_gradient(**tensors: Tensor | None) -> None:
-    if torch.is_grad_enabled():
-        for name, tensor in tensors.items():
-            if tensor is not None and tensor.requires_grad:
-                raise ValueError(
-                    f"{name} requires grad, but a call with out= records no gradient: "
-                    "call it under torch.no_grad(), or leave out= away"
-                )

@@ -1,0 +1,102 @@
+"""A pruned convolution in plain PyTorch, as a list of the products that exist.
+
+Each product costs index arithmetic, a gather and a scatter, so this is for kernels that are too
+large to densify. Padding must be zeros, and no operand empty.
+"""
+
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from skimconv.geometry import Axis, Geometry
+from skimconv.operands.allocate import wide_dtype
+from skimconv.operands.pattern import Pattern
+
+_PRODUCTS_AT_ONCE = 1 << 19  # about 30 MB of indices and terms
+
+
+class _Products(NamedTuple):
+    """For each product, its value's number, and flat indices into one sample of `x` and of `y`."""
+
+    value: Tensor
+    source: Tensor
+    target: Tensor
+
+
+def conv(
+    x: Tensor, values: Tensor, pattern: Pattern, bias: Tensor | None, geometry: Geometry
+) -> Tensor:
+    """The contiguous result. Nothing is written in place, so `torch.func` sees through it."""
+    channels = pattern.shape[1] * geometry.groups if geometry.transposed else pattern.shape[0]
+    inputs, weights = _rows(x), values.to(wide_dtype(x))
+    y = inputs.new_zeros(len(x), channels * math.prod(geometry.output_shape))
+    for value, source, target in _products(pattern, geometry, len(x), y.numel()):
+        y = y.scatter_add(1, target.expand(len(x), -1), inputs[:, source] * weights[value])
+    y = y.view(len(x), channels, *geometry.output_shape)
+    return (y if bias is None else y + bias.view(-1, *[1] * geometry.rank)).to(x.dtype)
+
+
+def gradients(
+    grad: Tensor,
+    x: Tensor,
+    values: Tensor,
+    pattern: Pattern,
+    geometry: Geometry,
+    for_x: bool,
+    for_values: bool,
+) -> tuple[Tensor | None, Tensor | None]:
+    """The gradients of `x` and `values` that are asked for."""
+    upstream, inputs, weights = _rows(grad), _rows(x), values.to(wide_dtype(x))
+    grad_x = inputs.new_zeros(inputs.shape) if for_x else None
+    grad_values = weights.new_zeros(weights.shape) if for_values else None
+    for value, source, target in _products(pattern, geometry, len(x), 0):
+        arriving = upstream[:, target]
+        if grad_x is not None:
+            grad_x.scatter_add_(1, source.expand(len(x), -1), arriving * weights[value])
+        if grad_values is not None:
+            grad_values.scatter_add_(0, value, (arriving * inputs[:, source]).sum(0))
+    return (
+        None if grad_x is None else grad_x.view(x.shape).to(x.dtype),
+        None if grad_values is None else grad_values.to(x.dtype),
+    )
+
+
+def _rows(tensor: Tensor) -> Tensor:
+    return tensor.flatten(1).to(wide_dtype(tensor))
+
+
+def _products(pattern: Pattern, geometry: Geometry, batch: int, room: int) -> Iterator[_Products]:
+    """All products, a few values at a time; `room` is how many the caller could hold anyway."""
+    axes = [axis.swapped() if geometry.transposed else axis for axis in geometry.axes]
+    each = batch * math.prod(map(_most_pairs, axes))
+    step = max(max(_PRODUCTS_AT_ONCE, room) // each, 1)
+    indices, per_group = pattern.indices(), pattern.shape[0] // geometry.groups
+    for start in range(0, max(pattern.nnz, 1), step):
+        first, second, *taps = indices[:, start : start + step, None]
+        # Seen as a convolution from a wide map to a narrow one; a transposed one goes back.
+        narrow, wide = first, first // per_group * pattern.shape[1] + second
+        exists = torch.ones_like(first, dtype=torch.bool)
+        for axis, tap in zip(axes, taps, strict=True):
+            outputs, inputs = _pairs(axis, tap)
+            narrow = (narrow[:, :, None] * axis.output + outputs[:, None]).flatten(1)
+            wide = (wide[:, :, None] * axis.input + inputs[:, None]).flatten(1)
+            inside = (outputs < axis.output) & (inputs < axis.input)
+            exists = (exists[:, :, None] & inside[:, None]).flatten(1)
+        value, pair = exists.nonzero(as_tuple=True)
+        source, target = (narrow, wide) if geometry.transposed else (wide, narrow)
+        yield _Products(start + value, source[value, pair], target[value, pair])
+
+
+def _most_pairs(axis: Axis) -> int:
+    return min(axis.output, -(-axis.input // axis.stride))
+
+
+def _pairs(axis: Axis, tap: Tensor) -> tuple[Tensor, Tensor]:
+    """The outputs and inputs that taps [n, 1] connect. They start inside, and may pass the end."""
+    shift = tap * axis.dilation - axis.before
+    outputs = (-(shift // axis.stride)).clamp(min=0)
+    outputs = outputs + torch.arange(_most_pairs(axis), device=tap.device)
+    return outputs, outputs * axis.stride + shift

@@ -1,0 +1,153 @@
+"""Sends a valid pruned convolution to a backend, or densified to the dense routes."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from skimconv.backends.llvm import pruned as llvm_pruned
+from skimconv.backends.llvm.rows import ActiveRows
+from skimconv.backends.torch import pruned as torch_pruned
+from skimconv.backends.torch.padding import pad, unpad
+from skimconv.operands import allocate
+from skimconv.operands.layout import in_layout, is_channels_last
+from skimconv.operands.mask import as_flags
+from skimconv.operands.pattern import Pattern
+from skimconv.operands.pruned import PrunedWeight
+from skimconv.ops import conv_routes
+from skimconv.ops.conv_routes import Gradients
+from skimconv.ops.conv_rules import Problem
+from skimconv.ops.pruned_costs import is_dense_faster, is_huge
+
+
+def _flags(problem: Problem, mask: Tensor) -> Tensor:
+    return as_flags(mask, problem.batch, problem.output_shape[2:])
+
+
+def _active(problem: Problem, mask: Tensor) -> ActiveRows | None:
+    active = ActiveRows(_flags(problem, mask))
+    return None if active.share == 1 else active
+
+
+def _is_empty(problem: Problem, x: Tensor) -> bool:
+    return not (problem.out_channels and x.numel())
+
+
+def _zero_padded(problem: Problem, x: Tensor) -> tuple[Problem, Tensor]:
+    """The same convolution with no other padding than zeros."""
+    if problem.geometry.padding_mode == "zeros" or _is_empty(problem, x):
+        return problem, x
+    return problem._replace(geometry=problem.geometry.padded()), pad(x, problem.geometry)
+
+
+def forward(
+    problem: Problem,
+    x: Tensor,
+    values: Tensor,
+    pattern: Pattern,
+    bias: Tensor | None,
+    mask: Tensor | None,
+    out: Tensor | None,
+    backend: str,
+) -> Tensor:
+    if backend == "torch" or _is_empty(problem, x):
+        y = forward_in_torch(problem, x, values, pattern, bias, mask)
+        if out is None:
+            return y
+        return out.copy_(y) if mask is None else torch.where(_flags(problem, mask), y, out, out=out)
+    channels_last = is_channels_last(x)
+    problem, x = _zero_padded(problem, x)
+    active = None if mask is None else _active(problem, mask)
+    if backend == "auto" and is_dense_faster(problem, x, pattern, active, backward=False):
+        weight = llvm_pruned.densify(values, pattern)
+        y = conv_routes.forward(problem, x, weight, bias, mask, out, backend)
+        return in_layout(y, channels_last) if out is None else out
+    if out is None:
+        fresh = allocate.empty if active is None else allocate.zeros
+        out = fresh(x, problem.output_shape, channels_last)
+    llvm_pruned.conv(x, values, pattern, bias, problem.geometry, active, out)
+    return out
+
+
+def forward_in_torch(
+    problem: Problem,
+    x: Tensor,
+    values: Tensor,
+    pattern: Pattern,
+    bias: Tensor | None,
+    mask: Tensor | None,
+) -> Tensor:
+    """Plain PyTorch operations, which its transforms can see through."""
+    if _is_empty(problem, x):
+        return conv_routes.forward_in_torch(problem, x, values[:0], bias, mask)
+    if not is_huge(pattern, problem.geometry):
+        weight = PrunedWeight(pattern, values).to_dense()
+        return conv_routes.forward_in_torch(problem, x, weight, bias, mask)
+    solved, source = _zero_padded(problem, x)
+    y = torch_pruned.conv(source, values, pattern, bias, solved.geometry)
+    if mask is not None:
+        y = y.masked_fill(~_flags(problem, mask), 0)
+    return in_layout(y, is_channels_last(x))
+
+
+def backward(
+    problem: Problem,
+    grad: Tensor,
+    x: Tensor,
+    values: Tensor,
+    pattern: Pattern,
+    mask: Tensor | None,
+    wanted: Sequence[bool],
+    backend: str,
+) -> list[Tensor]:
+    """Those of the gradients of `x`, `values` and the bias that are wanted."""
+    solved, source = _zero_padded(problem, x)
+    grad_x, *others = _gradients(solved, grad, source, values, pattern, mask, wanted, backend)
+    if grad_x is not None:
+        grad_x = grad_x if source is x else unpad(grad_x, problem.geometry).clone()
+        grad_x = in_layout(grad_x, is_channels_last(x))
+    return [gradient for gradient in (grad_x, *others) if gradient is not None]
+
+
+def _gradients(
+    problem: Problem,
+    grad: Tensor,
+    x: Tensor,
+    values: Tensor,
+    pattern: Pattern,
+    mask: Tensor | None,
+    wanted: Sequence[bool],
+    backend: str,
+) -> Gradients:
+    if _is_empty(problem, x) or (backend == "torch" and is_huge(pattern, problem.geometry)):
+        return _gradients_by_products(problem, grad, x, values, pattern, mask, wanted)
+    if backend == "torch":
+        weight = PrunedWeight(pattern, values).to_dense()
+    else:
+        active = None if mask is None else _active(problem, mask)
+        if backend == "llvm" or not is_dense_faster(problem, x, pattern, active, backward=True):
+            return llvm_pruned.gradients(grad, x, values, pattern, problem.geometry, active, wanted)
+        weight = llvm_pruned.densify(values, pattern)
+    found = iter(conv_routes.backward(problem, grad, x, weight, mask, wanted, backend))
+    grad_x, grad_weight, grad_bias = (next(found) if is_wanted else None for is_wanted in wanted)
+    return grad_x, None if grad_weight is None else grad_weight.take(pattern.positions), grad_bias
+
+
+def _gradients_by_products(
+    problem: Problem,
+    grad: Tensor,
+    x: Tensor,
+    values: Tensor,
+    pattern: Pattern,
+    mask: Tensor | None,
+    wanted: Sequence[bool],
+) -> Gradients:
+    for_x, for_values, for_bias = wanted
+    if mask is not None:
+        grad = torch.where(_flags(problem, mask), grad, 0)
+    grad_bias = grad.sum([0, *range(2, grad.ndim)]) if for_bias else None
+    if _is_empty(problem, x) or not (for_x or for_values):
+        grad_x = torch.zeros_like(x) if for_x else None
+        return grad_x, values.new_zeros(values.shape) if for_values else None, grad_bias
+    found = torch_pruned.gradients(grad, x, values, pattern, problem.geometry, for_x, for_values)
+    return *found, grad_bias
