@@ -108,6 +108,15 @@ class Point:
 
 
 @dataclass(frozen=True)
+class Mean:
+    """A target for the geometric mean of the ratios of a row's cases that share it."""
+
+    label: str
+    must: Target
+    goal: Target
+
+
+@dataclass(frozen=True)
 class Case:
     row: str
     label: str
@@ -115,6 +124,7 @@ class Case:
     must: Target
     goal: Target | None = None
     point: Point | None = None
+    mean: Mean | None = None
 
     @property
     def name(self) -> str:

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import statistics
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from benchmarks.case import Case, Work
+from benchmarks.case import Case, Mean, Target, Work
 from benchmarks.machine import Machine
 from benchmarks.probe import Probe, probe
 from benchmarks.timing import Budget, Timing, race
@@ -31,10 +33,45 @@ class Result:
     @property
     def met(self) -> str:
         """The highest target reached: "goal", "must" or "no"."""
-        if not self.case.must.is_met(self.ratio, self.share):
-            return "no"
-        goal = self.case.goal
-        return "goal" if goal and goal.is_met(self.ratio, self.share) else "must"
+        return _met(self.case.must, self.case.goal, self.ratio, self.share)
+
+
+@dataclass(frozen=True)
+class MeanResult:
+    """The geometric mean over those of its cases that were timed."""
+
+    row: str
+    mean: Mean
+    cases: int
+    ratio: float
+    share: float
+
+    @property
+    def met(self) -> str:
+        return _met(self.mean.must, self.mean.goal, self.ratio, self.share)
+
+
+def _met(must: Target, goal: Target | None, ratio: float, share: float) -> str:
+    if not must.is_met(ratio, share):
+        return "no"
+    return "goal" if goal and goal.is_met(ratio, share) else "must"
+
+
+def means(results: Iterable[Result]) -> list[MeanResult]:
+    members: dict[tuple[str, Mean], list[Result]] = {}
+    for result in results:
+        if result.case.mean:
+            members.setdefault((result.case.row, result.case.mean), []).append(result)
+    return [
+        MeanResult(
+            row,
+            mean,
+            len(group),
+            statistics.geometric_mean(result.ratio for result in group),
+            statistics.geometric_mean(result.share for result in group),
+        )
+        for (row, mean), group in members.items()
+    ]
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from benchmarks.measure import Result, Run
+from benchmarks.measure import MeanResult, Result, Run, means
 from benchmarks.probe import IMPORT_LIMIT, Probe
 
 _ROOMY_WIDTH = 140
@@ -65,6 +65,7 @@ def to_json(run: Run) -> str:
         "machine": asdict(run.machine),
         "import_seconds": run.import_seconds,
         "results": [_record(result) for result in run.results],
+        "means": [asdict(mean) | {"met": mean.met} for mean in means(run.results)],
         "skipped": run.skipped,
         "failed": run.failed,
     }
@@ -101,7 +102,11 @@ def _record(result: Result) -> dict[str, Any]:
 def _sheets(run: Run) -> list[_Sheet]:
     speed = [_speed_line(result) for result in run.results]
     probes = [_probe_line(result, result.probe) for result in run.results if result.probe]
-    sheets = [_Sheet("Speed", speed), _Sheet("First call and memory", probes)]
+    sheets = [
+        _Sheet("Speed", speed),
+        _Sheet("Geometric means", [_mean_line(mean) for mean in means(run.results)]),
+        _Sheet("First call and memory", probes),
+    ]
     return [sheet for sheet in sheets if sheet.lines]
 
 
@@ -116,6 +121,19 @@ def _speed_line(result: Result) -> dict[str, str]:
         "Ratio": f"{result.ratio:.2f}",
         "Must": str(result.case.must),
         "Goal": str(result.case.goal or "-"),
+        "Met": result.met,
+        "Of limit": f"{result.share:.0%}",
+    }
+
+
+def _mean_line(result: MeanResult) -> dict[str, str]:
+    return {
+        "Row": result.row,
+        "Case": result.mean.label,
+        "Cases timed": str(result.cases),
+        "Ratio": f"{result.ratio:.2f}",
+        "Must": str(result.mean.must),
+        "Goal": str(result.mean.goal),
         "Met": result.met,
         "Of limit": f"{result.share:.0%}",
     }

@@ -1,5 +1,5 @@
 """Every case, as data: one module per family of rows."""
 
-from benchmarks.rows import any_rank, depthwise, masked
+from benchmarks.rows import any_rank, depthwise, masked, pruned
 
-CASES = (*masked.CASES, *any_rank.CASES, *depthwise.CASES)
+CASES = (*masked.CASES, *any_rank.CASES, *depthwise.CASES, *pruned.CASES)
