@@ -8,9 +8,7 @@ from torch import Tensor
 
 def check_mask_shape(shape: Sequence[int], batch: int, spatial: Sequence[int]) -> None:
     leading = list(shape[: -len(spatial)])
-    if list(shape[-len(spatial) :]) != list(spatial) or not (
-        leading in ([], [batch], [batch, 1], [1], [1, 1])
-    ):
+    if list(shape[-len(spatial) :]) != list(spatial) or leading not in ([], [batch], [batch, 1], [1], [1, 1]):
         raise ValueError(
             f"mask has shape {list(shape)}, but it marks output positions, so its shape must be "
             f"{list(spatial)}, {[batch, *spatial]} or {[batch, 1, *spatial]}"

@@ -113,7 +113,7 @@ def _spread(found: list[Tensor], wanted: list[bool]) -> list[Tensor | None]:
     return [next(remaining) if is_wanted else None for is_wanted in wanted]
 
 
-def _save_conv(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:  # noqa: ARG001
+def _save_conv(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     x, weight, _, mask, *ctx.options = inputs
     ctx.save_for_backward(x, weight, mask)
 
@@ -125,7 +125,7 @@ def _differentiate_conv(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     return *_spread(found, wanted), None, *[None] * len(ctx.options)
 
 
-def _save_backward(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:  # noqa: ARG001
+def _save_backward(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
     grad, x, weight, mask, ctx.wanted, *ctx.options = inputs
     ctx.save_for_backward(grad, x, weight, mask)
 

@@ -4,6 +4,7 @@ Padding is zeros.
 """
 
 import math
+from collections import ChainMap
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,11 +12,16 @@ import torch
 from torch import Tensor
 
 from skimconv.backends.llvm import depthwise_plan
+from skimconv.backends.llvm.depthwise_plan import Operands, Plan
 from skimconv.backends.llvm.jit import threads
 from skimconv.backends.llvm.jit.kernel import Launch, planned
 from skimconv.backends.llvm.jit.target import current_target
 from skimconv.backends.llvm.jit.types import TYPE_OF
 from skimconv.backends.llvm.kernels.depthwise import depthwise, depthwise_backward
+from skimconv.backends.llvm.kernels.depthwise_direct import (
+    depthwise_direct,
+    depthwise_direct_backward,
+)
 from skimconv.backends.llvm.rows import ActiveRows
 from skimconv.geometry import Geometry
 from skimconv.operands import allocate
@@ -36,39 +42,43 @@ def suits(geometry: Geometry, in_channels: int) -> bool:
     )
 
 
-def _describe(name: str, tensor: Form, made: depthwise_plan.Plan) -> dict[str, Any]:
-    is_image = len(tensor.shape) > 3 and not tensor.is_planar
+def _strides(name: str, tensor: Form) -> dict[str, Any]:
+    return {f"{name}_sample": tensor.strides[0], f"{name}_pixel": tensor.strides[-1]}
+
+
+def _lane_tensor(name: str, tensor: Form, made: Plan) -> dict[str, Any]:
+    if tensor.is_planar:
+        ahead = _PLANAR_AHEAD
+    else:  # the next line
+        ahead = tensor.strides[-2] if len(tensor.shape) > 3 else 16 * tensor.strides[-1]
     return {
-        f"{name}_sample": tensor.strides[0],
+        **_strides(name, tensor),
         f"{name}_channel": tensor.strides[1],
-        f"{name}_pixel": tensor.strides[-1],
         f"{name}_repeat": made.arguments["channels"] // tensor.shape[1],
-        f"{name}_ahead": tensor.strides[-2]
-        if is_image
-        else _PLANAR_AHEAD
-        if tensor.is_planar
-        else 16 * tensor.strides[-1],
+        f"{name}_ahead": ahead,
         f"{name}_lane_offsets": made.block_channels,
     }
 
 
-def _layouts(source: Form, target: Form) -> tuple[bool, bool]:
-    return source.strides[-1] == 1, target.strides[-1] == 1
+def _operands(source: Form, target: Form, partner: Form, geometry: Geometry) -> Operands:
+    return Operands(
+        source, target, partner, geometry, current_target().lanes(TYPE_OF[source.dtype])
+    )
 
 
 @planned
-def _plan_forward(
-    x: Form, out: Form, geometry: Geometry, masked: bool
-) -> tuple[Launch, depthwise_plan.Plan]:
-    made = depthwise_plan.make(x, out, out, geometry, masked, current_target(), threads.count())
-    launch = depthwise(TYPE_OF[x.dtype], made.slide, _layouts(x, out)).prepare(
-        biases=made.block_channels,
-        mask_sample=math.prod(out.shape[2:]),
-        **made.arguments,
-        **_describe("source", x, made),
-        **_describe("target", out, made),
-    )
-    return launch, made
+def _plan_forward(x: Form, out: Form, geometry: Geometry, masked: bool) -> tuple[Launch, Plan]:
+    dtype, operands = TYPE_OF[x.dtype], _operands(x, out, out, geometry)
+    if depthwise_plan.suits_direct(operands):
+        stencil, made = depthwise_plan.direct(operands, threads.count())
+        variant = depthwise_direct(dtype, stencil)
+        tensors = _strides("source", x) | _strides("target", out)
+    else:
+        slide, made = depthwise_plan.packed(operands, masked, current_target(), threads.count())
+        variant = depthwise(dtype, slide, (x.strides[-1] == 1, out.strides[-1] == 1))
+        tensors = _lane_tensor("source", x, made) | _lane_tensor("target", out, made)
+    fixed = {"mask_sample": math.prod(out.shape[2:]), "grad_weight": None, "grad_bias": None}
+    return variant.prepare(**fixed, **made.arguments, **tensors), made
 
 
 def conv(
@@ -93,18 +103,21 @@ def conv(
 
 @planned
 def _plan_backward(
-    grad: Form, x: Form, grad_x: Form, geometry: Geometry
-) -> tuple[Launch, depthwise_plan.Plan]:
-    adjoint = geometry.adjoint()
-    made = depthwise_plan.make(grad, grad_x, x, adjoint, False, current_target(), threads.count())
-    launch = depthwise_backward(TYPE_OF[x.dtype], made.slide, _layouts(grad, x)).prepare(
-        totals=made.block_channels * (geometry.taps + 1),
-        **made.arguments,
-        **_describe("source", grad, made),
-        **_describe("target", grad_x, made),
-        **_describe("partner", x, made),
-    )
-    return launch, made
+    grad: Form, x: Form, channels_last: bool, geometry: Geometry, for_x: bool, for_weight: bool
+) -> tuple[Launch, Plan, Form]:
+    # With a multiplier each output channel first gets an input gradient of its own.
+    grad_x = dense_form((*grad.shape[:2], *x.shape[2:]), channels_last, x.dtype)
+    dtype, operands = TYPE_OF[x.dtype], _operands(grad, grad_x, x, geometry.adjoint())
+    forms = {"source": grad, "target": grad_x, "partner": x}
+    if depthwise_plan.suits_direct(operands):
+        stencil, made = depthwise_plan.direct(operands, threads.count())
+        variant = depthwise_direct_backward(dtype, stencil, for_x, for_weight)
+        tensors = [_strides(*named) for named in forms.items()]
+    else:
+        slide, made = depthwise_plan.packed(operands, False, current_target(), threads.count())
+        variant = depthwise_backward(dtype, slide, (grad.strides[-1] == 1, x.strides[-1] == 1))
+        tensors = [_lane_tensor(*named, made) for named in forms.items()]
+    return variant.prepare(bias=None, **ChainMap(made.arguments, *tensors)), made, grad_x
 
 
 def gradients(
@@ -117,31 +130,29 @@ def gradients(
 ) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
     """Those of `x`, `weight` and the bias that are wanted."""
     for_x, for_weight, for_bias = wanted
-    channels, inputs = grad.shape[1], x.shape[1]
     if active is not None:
         grad = torch.where(active.flags, grad, 0)
-    # With a multiplier each output channel first gets an input gradient of its own.
-    shape, channels_last = (x.shape[0], channels, *x.shape[2:]), is_channels_last(x)
-    grad_x = allocate.empty(x, shape, channels_last) if for_x else None
-    target = dense_form(shape, channels_last, x.dtype) if grad_x is None else form_of(grad_x)
-    launch, made = _plan_backward(form_of(grad), form_of(x), target, geometry)
-    sums = None
-    if for_weight or for_bias:
-        sums = x.new_empty((made.parts, channels, geometry.taps + 1), dtype=allocate.wide_dtype(x))
+    channels_last, wide = is_channels_last(x), allocate.wide_dtype(x)
+    launch, made, result = _plan_backward(
+        form_of(grad), form_of(x), channels_last, geometry, for_x, for_weight
+    )
+    parts = (made.parts,) if made.parts > 1 else ()
+    grad_x = allocate.empty(x, result.shape, channels_last) if for_x else None
+    grad_weight = x.new_empty(parts + weight.shape, dtype=wide) if for_weight else None
+    grad_bias = x.new_empty(parts + grad.shape[1:2], dtype=wide) if for_bias else None
     launch(
         made.tasks,
         source=grad,
         target=grad_x,
-        partner=None if sums is None else x,
+        partner=x,
         weight=weight.contiguous(),
-        sums=sums,
-        for_bias=int(for_bias),
+        grad_weight=grad_weight,
+        grad_bias=grad_bias,
     )
-    if grad_x is not None and channels != inputs:
-        grad_x = grad_x.unflatten(1, (inputs, -1)).sum(2)
-    grad_weight = grad_bias = None
-    if sums is not None and for_weight:
-        grad_weight = sums[:, :, :-1].sum(0).view(weight.shape).to(x.dtype)
-    if sums is not None and for_bias:
-        grad_bias = sums[:, :, -1].sum(0).to(x.dtype)
-    return grad_x, grad_weight, grad_bias
+    if grad_x is not None and result.shape != x.shape:
+        grad_x = grad_x.unflatten(1, (x.shape[1], -1)).sum(2)
+
+    def total(sums: Tensor | None) -> Tensor | None:
+        return None if sums is None else (sums.sum(0) if parts else sums).to(x.dtype)
+
+    return grad_x, total(grad_weight), total(grad_bias)

@@ -7,10 +7,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from skimconv.backends.llvm import plan
+from skimconv.backends.llvm.conv import zero_row
 from skimconv.backends.llvm.jit.kernel import table
 from skimconv.backends.llvm.jit.target import Target
 from skimconv.backends.llvm.kernels.boxes import BOX_FIELDS
 from skimconv.backends.llvm.kernels.depthwise import TILE, Slide
+from skimconv.backends.llvm.kernels.depthwise_direct import Stencil
 from skimconv.geometry import Axis, Geometry, SlidingAxis
 from skimconv.geometry.pooling import Integers
 from skimconv.operands.layout import Form
@@ -20,6 +22,11 @@ _MASKED_SIDE = 32  # small boxes, so that many are empty
 _LONGEST_PIECE = 256  # pixels of a line, unless its taps span more
 _BLOCK_VECTORS = 8  # of adjacent channels: runs of a few cache lines, which prefetch well
 _COPY_PRODUCTS = 32  # moving an element in and out takes as long as this many multiply-adds
+_DIRECT_KERNEL, _DIRECT_TAPS = 7, 128  # beyond these, arithmetic outweighs a copy
+_DIRECT_PIXELS = 4  # their sums, partners and sources fill the 16 registers of AVX2
+_FILTER_ELEMENTS = 2560  # of a block's weights, which stay in L1 beside their sums
+_MANY_POSITIONS = 512
+_AHEAD_BYTES = 2048
 
 
 class _Line(NamedTuple):
@@ -95,24 +102,28 @@ def _sources(axis: Axis, transposed: bool, extent: int) -> int:
     return min(reached, axis.input)
 
 
-def _extents(geometry: Geometry, budget: int, boxes_wanted: int, longest: int) -> list[int] | None:
-    """Targets along the outer axes of a box that reads at most `budget` lines, if it has more lines of its own than shared ones."""
+def _extents(
+    geometry: Geometry, budget: int, boxes_wanted: int, longest: int
+) -> tuple[list[int], bool]:
+    """A box's targets along the outer axes, and whether it reads at most `budget` lines.
+
+    Halving stops before the lines that neighbours share would outnumber a box's own.
+    """
     axes, transposed = geometry.axes[:-1], geometry.transposed
     extents = [min(axis.output, max(longest, 2 * axis.window)) for axis in axes]
     while True:
         lines = math.prod(_sources(a, transposed, e) for a, e in zip(axes, extents, strict=True))
         boxes = math.prod(plan.ceil_div(a.output, e) for a, e in zip(axes, extents, strict=True))
         if lines <= budget and boxes >= boxes_wanted:
-            return extents
+            return extents, True
         room = [extent / axis.window for axis, extent in zip(axes, extents, strict=True)]
         if max(room, default=0) < 4:
-            return extents if lines <= budget else None
+            return extents, lines <= budget
         widest = room.index(max(room))
         extents[widest] = plan.ceil_div(extents[widest], 2)
 
 
 class Plan(NamedTuple):
-    slide: Slide
     tasks: int
     parts: int
     block_channels: int
@@ -120,50 +131,38 @@ class Plan(NamedTuple):
     tables: list["array[int]"]  # that the arguments point to
 
 
-def make(
-    source: Form,
-    target: Form,
-    partner: Form,
-    geometry: Geometry,
-    masked: bool,
-    machine: Target,
-    threads: int,
-) -> Plan:
-    batch, channels, last = target.shape[0], target.shape[1], geometry.axes[-1]
-    lanes = machine.vector_bytes // max(source.dtype.itemsize, 4)
-    line = _line(last, geometry.transposed, machine.registers - TILE - 1)
-    step, _, phases, _ = line.slide
-    positions = plan.ceil_div(last.output, phases)
-    longest = max(_MASKED_SIDE if masked else _LONGEST_PIECE, 4 * line.span // step)
-    piece = plan.ceil_div(positions, plan.ceil_div(positions, longest) * TILE) * TILE
-    pieces = plan.ceil_div(positions, piece)
-    width = max(
-        (piece - 1) * step + line.span,
-        piece * step,
-        last.input - line.origin - (pieces - 1) * piece * step,
-    )
-    width |= 1  # an odd number of vectors spreads a column over the cache's sets
+class Operands(NamedTuple):
+    source: Form
+    target: Form
+    partner: Form
+    geometry: Geometry
+    lanes: int
 
-    tasks = plan.task_count(math.prod(target.shape) * (geometry.taps + _COPY_PRODUCTS), threads)
-    vectors = min(plan.ceil_div(channels, lanes), 2 if source.is_planar else _BLOCK_VECTORS)
-    side = _MASKED_SIDE // 2 if masked else max(geometry.output_shape)
-    while True:
-        blocks = plan.ceil_div(channels, vectors * lanes)
-        budget = _BOX_BYTES // (width * vectors * machine.vector_bytes)
-        wanted = plan.ceil_div(min(tasks, 4 * threads), batch * blocks * pieces)
-        extents = _extents(geometry, budget, wanted, side)
-        if extents is not None or vectors == 1:
-            break
-        vectors //= 2
-    if extents is None:
-        extents = [min(axis.output, 4 * axis.window) for axis in geometry.axes[:-1]]
+    def task_count(self, threads: int) -> int:
+        products = math.prod(self.target.shape) * (self.geometry.taps + _COPY_PRODUCTS)
+        return plan.task_count(products, threads)
 
-    sides, tables, places = [], [], batch * pieces
-    packed_stride, weight_stride, mask_stride = (
-        vectors * width * lanes,
-        last.kernel * lanes,
-        last.output,
-    )
+    def blocks(self, vectors: int) -> int:
+        return plan.ceil_div(self.target.shape[1], vectors * self.lanes)
+
+
+def _shared_plan(
+    operands: Operands,
+    extents: list[int],
+    vectors: int,
+    pieces: int,
+    tasks: int,
+    line_size: int | None,
+    tap_order: list[int],
+) -> tuple[Plan, int]:
+    """Boxes, tasks and filters; and the size of a box's source in lines of `line_size`.
+
+    Without a `line_size`, lines are found in the source itself and not in scratch.
+    """
+    source, target, partner, geometry, lanes = operands
+    last, packed_stride = geometry.axes[-1], line_size or 0
+    sides, tables, places = [], [], target.shape[0] * pieces
+    weight_stride, mask_stride = last.kernel * lanes, last.output
     for dim in range(geometry.rank, 1, -1):
         axis = geometry.axes[dim - 2]
         outer = _outer(axis, geometry.transposed)
@@ -171,38 +170,142 @@ def make(
         taps = np.stack([outer.first, outer.sources, outer.tap * weight_stride], 1)
         tables += [table(boxes), table(taps)]
         sides += [len(boxes), *(each.buffer_info()[0] for each in tables[-2:])]
-        sides += [outer.source_step, outer.tap_step * weight_stride, packed_stride]
+        sides += [outer.source_step, outer.tap_step * weight_stride]
+        sides += [source.strides[dim] if line_size is None else packed_stride]
         sides += [source.strides[dim], target.strides[dim], partner.strides[dim], mask_stride]
         packed_stride *= int(boxes[:, 3].max())
         weight_stride, mask_stride = weight_stride * axis.kernel, mask_stride * axis.output
         places *= len(boxes)
-
+    blocks, outer_taps = operands.blocks(vectors), geometry.taps // last.kernel
     task_places = plan.ceil_div(places, plan.ceil_div(tasks, blocks))
-    parts, line_pitch = plan.ceil_div(places, task_places), (piece * phases + 1) * lanes
-    outer_taps = geometry.taps // last.kernel
+    parts = plan.ceil_div(places, task_places)
     arguments = {
         "sides": table(sides),
         "rank": geometry.rank - 1,
-        "tap_order": table(np.add.outer(np.arange(outer_taps) * last.kernel, line.tap_order)),
-        "taps": geometry.taps,
-        "phases": table(line.phases),
-        "runs": table(line.runs),
-        "channels": channels,
-        "block_vectors": vectors,
-        "places": places,
-        "task_places": task_places,
-        "pieces": pieces,
-        "piece": piece,
-        "origin": line.origin,
-        "source_size": last.input,
-        "target_size": last.output,
-        "source_pitch": width * lanes,
-        "line_pitch": line_pitch,
         "extents": geometry.rank * BOX_FIELDS,
         "tap_lines": outer_taps,
         "tap_weights": outer_taps,
-        "packed": packed_stride,
-        "line": vectors * line_pitch,
-        "weights": vectors * geometry.taps * lanes,
+        "tap_order": table(np.add.outer(np.arange(outer_taps) * last.kernel, tap_order)),
+        "taps": geometry.taps,
+        "channels": target.shape[1],
+        "block_vectors": vectors,
+        "weights": vectors * (geometry.taps + 1) * lanes,
+        "totals": vectors * (geometry.taps + 1) * lanes,
+        "places": places,
+        "task_places": task_places,
+        "pieces": pieces,
+        "source_size": last.input,
+        "target_size": last.output,
     }
-    return Plan(line.slide, blocks * parts, parts, vectors * lanes, arguments, tables)
+    return Plan(blocks * parts, parts, vectors * lanes, arguments, tables), packed_stride
+
+
+def packed(operands: Operands, masked: bool, machine: Target, threads: int) -> tuple[Slide, Plan]:
+    """For the kernels that copy each box."""
+    source, target, _, geometry, lanes = operands
+    last, tasks = geometry.axes[-1], operands.task_count(threads)
+    line = _line(last, geometry.transposed, machine.registers - TILE - 1)
+    step, _, phases, _ = line.slide
+    positions = plan.ceil_div(last.output, phases)
+    longest = max(_MASKED_SIDE if masked else _LONGEST_PIECE, 4 * line.span // step)
+    piece = plan.ceil_div(positions, plan.ceil_div(positions, longest) * TILE) * TILE
+    pieces = plan.ceil_div(positions, piece)
+    rest = last.input - line.origin - (pieces - 1) * piece * step
+    # An odd number of vectors spreads a column over the cache's sets.
+    width = max((piece - 1) * step + line.span, piece * step, rest) | 1
+
+    vectors = min(operands.blocks(1), 2 if source.is_planar else _BLOCK_VECTORS)
+    side = _MASKED_SIDE // 2 if masked else max(geometry.output_shape)
+    while True:
+        budget = _BOX_BYTES // (width * vectors * machine.vector_bytes)
+        others = target.shape[0] * operands.blocks(vectors) * pieces
+        extents, fits = _extents(
+            geometry, budget, plan.ceil_div(min(tasks, 4 * threads), others), side
+        )
+        if fits or vectors == 1:
+            break
+        vectors //= 2
+
+    line_size, line_pitch = vectors * width * lanes, (piece * phases + 1) * lanes
+    made, box_size = _shared_plan(
+        operands, extents, vectors, pieces, tasks, line_size, line.tap_order
+    )
+    made.arguments.update(
+        phases=table(line.phases),
+        runs=table(line.runs),
+        piece=piece,
+        origin=line.origin,
+        source_pitch=width * lanes,
+        line_pitch=line_pitch,
+        packed=box_size,
+        line=vectors * line_pitch,
+    )
+    return line.slide, made
+
+
+def suits_direct(operands: Operands) -> bool:
+    source, target, partner, geometry, lanes = operands
+    last, channels = geometry.axes[-1], target.shape[1]
+    return (
+        all(
+            each.shape[1] == channels and each.strides[1] == 1 for each in (source, target, partner)
+        )
+        and channels >= lanes
+        and last.kernel <= _DIRECT_KERNEL
+        and geometry.taps <= _DIRECT_TAPS
+        and last.stride <= _DIRECT_PIXELS
+    )
+
+
+def _stencil(axis: Axis, transposed: bool) -> tuple[Stencil, int]:
+    """Also the first source pixel that the first tile meets."""
+    stride, dilation = axis.stride, axis.dilation
+    pixels = _DIRECT_PIXELS // stride * stride if transposed else _DIRECT_PIXELS
+    met = []
+    for tap in range(axis.kernel):
+        shift = tap * dilation - axis.before
+        if transposed:
+            met.append(
+                [(r, (r - shift) // stride) for r in range(pixels) if (r - shift) % stride == 0]
+            )
+        else:
+            met.append([(r, r * stride + shift) for r in range(pixels)])
+    sources = sorted({at for pairs in met for _, at in pairs})
+    taps = tuple(tuple((r, sources.index(at)) for r, at in pairs) for pairs in met)
+    advance = pixels // stride if transposed else pixels * stride
+    return Stencil(pixels, advance, tuple(at - sources[0] for at in sources), taps), sources[0]
+
+
+def direct(operands: Operands, threads: int) -> tuple[Stencil, Plan]:
+    """For the kernels that read channels-last memory as it is."""
+    source, target, _, geometry, lanes = operands
+    last, tasks = geometry.axes[-1], operands.task_count(threads)
+    stencil, origin = _stencil(last, geometry.transposed)
+    # Few places are shared out by channels, so that weights are packed and sums stored only once.
+    positions = math.prod(target.shape) // target.shape[1]
+    fewest_blocks = (
+        1 if positions > _MANY_POSITIONS else min(threads, operands.blocks(_BLOCK_VECTORS))
+    )
+    fitting = max(_FILTER_ELEMENTS // (geometry.taps * lanes), 2)
+    blocks = max(operands.blocks(fitting), fewest_blocks)
+    vectors = plan.ceil_div(operands.blocks(2), blocks) * 2
+    tasks = min(tasks, max(positions // _MANY_POSITIONS, 1) * max(blocks, threads))
+    tiles = plan.ceil_div(last.output, stencil.pixels)
+    piece_tiles = plan.ceil_div(tiles, plan.ceil_div(last.output, _LONGEST_PIECE))
+    pieces = plan.ceil_div(tiles, piece_tiles)
+    pixel_bytes = min(vectors * lanes, target.shape[1]) * source.dtype.itemsize
+    budget = 2 * _BOX_BYTES // (piece_tiles * stencil.advance * pixel_bytes)
+    wanted = plan.ceil_div(tasks, target.shape[0] * operands.blocks(vectors) * pieces)
+    extents, _ = _extents(geometry, budget, wanted, max(geometry.output_shape))
+    made, _ = _shared_plan(
+        operands, extents, vectors, pieces, tasks, None, list(range(last.kernel))
+    )
+    made.arguments.update(
+        zeros=zero_row(source),
+        dump=target.shape[1],
+        piece_tiles=piece_tiles,
+        origin=origin,
+        tiles_ahead=plan.ceil_div(_AHEAD_BYTES, stencil.pixels * pixel_bytes),
+        addresses=geometry.taps // last.kernel * (len(stencil.sources) + 3),
+    )
+    return stencil, made

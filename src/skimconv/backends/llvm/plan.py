@@ -91,11 +91,18 @@ class Tiling(NamedTuple):
         return ceil_div(self.panels, min(self.fitting, max(self.panels * chunks // tasks, 1)))
 
 
-def tiling(target: Target, dtype: Type, groups: int, outputs: int, depth: int) -> Tiling:
+def tiling(
+    target: Target,
+    dtype: Type,
+    groups: int,
+    outputs: int,
+    depth: int,
+    slab_bytes: int = _SLAB_BYTES,
+) -> Tiling:
     """For `outputs` channels in all, each a bias and a sum of `depth` products."""
     lanes = target.lanes(dtype)
     tile = min(target.tiles, key=lambda tile: cycles_per_row(tile, lanes, outputs // groups))
     width = tile.vectors * lanes
     panels, panel_size = groups * ceil_div(outputs // groups, width), (1 + depth) * width
-    fitting = min(max(_SLAB_BYTES // (panel_size * dtype.widened.size), 1), panels)
+    fitting = min(max(slab_bytes // (panel_size * dtype.widened.size), 1), panels)
     return Tiling(tile, width, panels, panel_size, fitting)

@@ -175,7 +175,7 @@ def _plan(
         stored = None if not with_indices else torch.int64 if is_last else index_dtype
         types = Types(TYPE_OF[source], TYPE_OF[result])
         if stored is not None:
-            types = types._replace(index=TYPE_OF[index_dtype], index_out=TYPE_OF[stored])
+            types = types._replace(indices=TYPE_OF[index_dtype], index_out=TYPE_OF[stored])
         divisor = (pooling.divisor or 1) if is_last else 1
         launch, tasks, tables = _prepare(reduction, types, axes, pooled, planes, inner, divisor)
         sizes = [axis.inputs if n < pooled.start else axis.outputs for n, axis in enumerate(axes)]

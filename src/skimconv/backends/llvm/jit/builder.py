@@ -60,9 +60,7 @@ class Builder:
         )
 
     def _take(self, counter: Header) -> Value:
-        word = self._words + counter.value
-        name = self.code.define(f"atomicrmw add ptr {word.name}, i64 1 monotonic")
-        return Value(self.code, I64, name)
+        return (self._words + counter.value).take(1)
 
     def _argument(self, name: str, kind: Kind, element: Type) -> Value:
         self.parameters.append(Parameter(name, kind, element))

@@ -69,6 +69,13 @@ class Pointer:
         assert source.element == self.element
         self.view(self._held).store(0, source.view(self._held).load(0, lanes))
 
+    def take(self, amount: Operand) -> Value:
+        """Add to a counter that all threads share, and return what it held."""
+        added = coerce(self.code, I64, amount).typed
+        return Value(
+            self.code, I64, self.code.define(f"atomicrmw add ptr {self.name}, {added} monotonic")
+        )
+
     def __getitem__(self, offset: Value | int) -> Value:
         return self.load(offset, 1)
 

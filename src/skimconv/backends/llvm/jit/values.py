@@ -83,8 +83,11 @@ class Value:
     def __or__(self, other: Operand) -> Value:
         return self._arithmetic("or", "", other)
 
+    def __xor__(self, other: Operand) -> Value:
+        return self._arithmetic("xor", "", other)
+
     def __invert__(self) -> Value:
-        return self._arithmetic("xor", "", -1)
+        return self ^ -1
 
     def __lshift__(self, other: Operand) -> Value:
         return self._arithmetic("shl", "", other)
@@ -114,6 +117,10 @@ class Value:
         return self._compare("ne", "une", other)
 
     __hash__ = None  # type: ignore[assignment]
+
+    def opaque(self) -> Value:
+        """The same integer, computed once into a register instead of inside each address."""
+        return self.emit(self.type, f'call {self.type} asm "", "=r,0"({self.typed}) readnone')
 
     def is_nan(self) -> Value:
         return self._compare("", "uno", 0.0)

@@ -63,6 +63,13 @@ class Box:
             remaining.set(remaining // side.boxes)
         return remaining.get()
 
+    def first_source(self) -> Value:
+        """The offset in the source of the box's first line."""
+        offset = self._b.variable(0)
+        with self._axes() as (side, extent):
+            offset += extent[2] * side.source_stride
+        return offset.get()
+
     @contextmanager
     def _lines(self, field: int) -> Iterator[Value]:
         count = self._b.variable(1)

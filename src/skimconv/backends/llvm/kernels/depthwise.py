@@ -24,10 +24,11 @@ from typing import NamedTuple
 from skimconv.backends.llvm.jit.builder import Builder
 from skimconv.backends.llvm.jit.kernel import kernel
 from skimconv.backends.llvm.jit.memory import Pointer
-from skimconv.backends.llvm.jit.types import BOOL, I8, I64, Type
-from skimconv.backends.llvm.jit.values import Value, ceil_div, maximum, minimum, vector_of, where
+from skimconv.backends.llvm.jit.types import I8, I64, Type
+from skimconv.backends.llvm.jit.values import Value, ceil_div, maximum, minimum, where
 from skimconv.backends.llvm.kernels.boxes import Box
-from skimconv.backends.llvm.kernels.lanes import ChannelBlock, LaneTensor
+from skimconv.backends.llvm.kernels.filters import Filters
+from skimconv.backends.llvm.kernels.lanes import LaneTensor
 from skimconv.backends.llvm.kernels.tiles import clear
 
 TILE = 8  # enough independent sums for two FMA units of latency four
@@ -57,12 +58,10 @@ class _Task:
         self.zero = b.constant(DTYPE.widened * self.lanes, 0.0)
         self.source = LaneTensor(b, "source", DTYPE, PLANAR[0])
         self.target = LaneTensor(b, "target", DTYPE, PLANAR[1])
-        self.box, self._weight = Box(b), b.pointer("weight", DTYPE)
-        # Weights are packed in the order of the runs. Each phase has a range of `runs`, and each
-        # run its first source pixel, its first weight and its length.
-        self.tap_order, self.taps = b.pointer("tap_order", I64), b.integer("taps")
+        self.box, self.filters = Box(b), Filters(b, DTYPE, OVERLAPS=False)
+        # Each phase has a range of `runs`, and each run its first source pixel, its first weight
+        # and its length.
         self._phases, self._runs = b.pointer("phases", I64), b.pointer("runs", I64)
-        self._channels, self._block_vectors = b.integers("channels block_vectors")
         self._places, self._task_places = b.integers("places task_places")
         self._pieces, self._piece, self.origin = b.integers("pieces piece origin")
         self.source_size, self._target_size = b.integers("source_size target_size")
@@ -71,25 +70,13 @@ class _Task:
             b.scratch("packed", DTYPE.widened),
             b.scratch("line", DTYPE.widened),
         )
-        self.weights = b.scratch("weights", DTYPE.widened)
 
     @contextmanager
-    def tasks(self) -> Iterator[Value]:
-        """Yields the number of the task's part of the places, with its weights packed."""
-        b, lanes = self.b, self.lanes
-        blocks = ceil_div(self._channels, self._block_vectors * lanes)
-        with b.tasks() as task:
-            first = task % blocks * self._block_vectors * lanes
-            vectors = minimum(ceil_div(self._channels - first, lanes), self._block_vectors)
-            self.block = ChannelBlock(b, lanes, first, vectors, self._channels)
-            self.source.select(self.block)
-            self.target.select(self.block)
-            with b.loop(vectors) as vector:
-                rows = [self._weight + c * self.taps for c in self.block.channels(vector)]
-                with b.loop(self.taps) as tap:
-                    values = vector_of([row[self.tap_order[tap]] for row in rows])
-                    self.weights.store((vector * self.taps + tap) * lanes, values)
-            yield task // blocks
+    def tasks(self, *, with_sums: bool = False) -> Iterator[Value]:
+        with self.filters.tasks(with_sums=with_sums) as part:
+            self.source.select(self.filters)
+            self.target.select(self.filters)
+            yield part
 
     @contextmanager
     def places(self, part: Value) -> Iterator[None]:
@@ -118,7 +105,7 @@ class _Task:
         start = start + (self.first_source + self.low) * source.pixel
         with self.box.source_lines() as (offset, packed_offset, is_own):
             line = self.packed + packed_offset
-            with b.loop(self.block.vectors) as vector:
+            with b.loop(self.filters.vectors) as vector:
                 padded = line + vector * self.source_pitch
                 clear(b, padded, self.low * lanes)
                 clear(b, padded + self.high * lanes, self.source_pitch - self.high * lanes)
@@ -142,13 +129,13 @@ class _Task:
         last = (TILE - 1) * self.slide.step + (length - 1) * self.slide.reach
         return (pixel < self.high) & (pixel + last >= self.low)
 
-    def convolve_line(self, biases: Pointer | None) -> None:
+    def convolve_line(self) -> None:
         b, slide, lanes = self.b, self.slide, self.lanes
-        with b.loop(self.block.vectors) as vector, b.loop(slide.phases) as phase:
+        with b.loop(self.filters.vectors) as vector, b.loop(slide.phases) as phase:
             source = self.packed + vector * self.source_pitch
-            weights = self.weights + vector * self.taps * lanes
+            weights = self.filters.weights(vector)
             with b.span(0, self.positions, TILE) as position:
-                start = self.zero if biases is None else biases.load(vector * lanes, lanes)
+                start = self.filters.bias(vector)
                 sums = [b.variable(start) for _ in range(TILE)]
                 for first_pixel, first_weight, length in self.runs(phase):
                     pixel = position * slide.step + first_pixel
@@ -165,14 +152,14 @@ class _Task:
                 for r, total in enumerate(sums):
                     results.store(r * slide.phases * lanes, total)
 
-    def correlate_line(self, totals: Pointer) -> None:
+    def correlate_line(self) -> None:
         """Add the products of the partner's line, in scratch, to each tap's total."""
         b, slide, lanes = self.b, self.slide, self.lanes
-        with b.loop(self.block.vectors) as vector, b.loop(slide.phases) as phase:
+        with b.loop(self.filters.vectors) as vector, b.loop(slide.phases) as phase:
             partner = self.line + vector * self.line_pitch + phase * lanes
             for first_pixel, first_weight, length in self.runs(phase):
                 source = self.packed + vector * self.source_pitch + first_pixel * lanes
-                run_totals = totals + vector * self.taps * lanes + first_weight
+                run_totals = self.filters.totals(vector) + first_weight
                 outside = maximum(self.low - first_pixel - (length - 1) * slide.reach, 0)
                 first_position = outside // (slide.step * TILE) * TILE
                 inside = ceil_div(maximum(self.high - first_pixel, 0), slide.step)
@@ -208,12 +195,8 @@ def depthwise(b: Builder, DTYPE: Type, SLIDE: Slide, PLANAR: tuple[bool, bool]) 
     With a `mask`, only active pixels are written, and empty lines and boxes cost nothing.
     """
     task = _Task(b, DTYPE, SLIDE, PLANAR)
-    bias, biases = b.pointer("bias", DTYPE), b.scratch("biases", DTYPE.widened)
-    mask, mask_sample, lanes = b.pointer("mask", I8), b.integer("mask_sample"), task.lanes
+    mask, mask_sample = b.pointer("mask", I8), b.integer("mask_sample")
     with task.tasks() as part:
-        clear(b, biases, task.block.vectors * lanes)
-        with b.when(bias.is_given), b.loop(task.block.vectors * lanes) as lane:
-            biases[lane] = bias[minimum(task.block.first + lane, task.block.total - 1)]
         with task.places(part):
             flags = mask + task.sample * mask_sample + task.first_target
             active = b.variable((~mask.is_given).to(I64))
@@ -224,12 +207,10 @@ def depthwise(b: Builder, DTYPE: Type, SLIDE: Slide, PLANAR: tuple[bool, bool]) 
                 with task.pack_source():
                     pass
                 with task.box.target_lines(with_taps=True) as line:
-                    _write_active(task, biases, flags + line.mask, mask.is_given, line.target)
+                    _write_active(task, flags + line.mask, mask.is_given, line.target)
 
 
-def _write_active(
-    task: _Task, biases: Pointer, flags: Pointer, is_masked: Value, offset: Value
-) -> None:
+def _write_active(task: _Task, flags: Pointer, is_masked: Value, offset: Value) -> None:
     """Compute a line unless it is empty, and write each stretch of its active pixels."""
     b, start, stop = task.b, task.b.variable(0), task.b.variable(0)
 
@@ -242,7 +223,7 @@ def _write_active(
     with b.when(is_masked):
         skip(is_active=False)
     with b.when(stop < task.targets):
-        task.convolve_line(biases)
+        task.convolve_line()
     with b.repeat() as loop:
         loop.only_while(stop < task.targets)
         start.set(stop)
@@ -255,47 +236,29 @@ def _write_active(
 
 @kernel
 def depthwise_backward(b: Builder, DTYPE: Type, SLIDE: Slide, PLANAR: tuple[bool, bool]) -> None:
-    """Writes `target` if it is given, and if `partner` is, a part's sums [channel][taps + 1].
-
-    The last of a channel's sums is its bias gradient. The launcher adds the parts in order.
-    """
+    """The gradient of `x` goes to `target`, and those of weight and bias to each part's sums."""
     task = _Task(b, DTYPE, SLIDE, PLANAR)
-    partner, lanes = LaneTensor(b, "partner", DTYPE, PLANAR[1]), task.lanes
-    sums, totals = b.pointer("sums", DTYPE.widened), b.scratch("totals", DTYPE.widened)
-    with task.tasks() as part:
-        vectors = task.block.vectors
-        bias_totals = totals + vectors * task.taps * lanes
-        partner.select(task.block)
-        clear(b, totals, vectors * (task.taps + 1) * lanes)
+    partner, filters, lanes = LaneTensor(b, "partner", DTYPE, PLANAR[1]), task.filters, task.lanes
+    with task.tasks(with_sums=True) as part:
+        partner.select(filters)
         with task.places(part):
             own_pixels = where(task.is_last_piece, task.high, minimum(task.advance, task.high))
-            with (
-                task.pack_source() as (packed, is_own),
-                b.when(is_own & b.integer("for_bias").to(BOOL)),
-            ):
-                with b.loop(vectors) as vector:
+            with task.pack_source() as (packed, is_own), b.when(is_own & filters.wants_bias):
+                with b.loop(filters.vectors) as vector:
                     total = b.variable(task.zero)
                     with b.span(task.low, own_pixels) as pixel:
                         total += packed.load(vector * task.source_pitch + pixel * lanes, lanes)
-                    bias_totals.add(vector * lanes, total)
+                    filters.add_to_bias(vector, total)
             with task.box.target_lines(with_taps=True) as line:
                 with b.when(task.target.data.is_given):
-                    task.convolve_line(None)
+                    task.convolve_line()
                     target = task.line_of(task.target, line.target)
                     task.target.write(task.line, task.line_pitch, target, task.targets)
-                with b.when(partner.data.is_given):
+                with b.when(filters.wants_weight):
                     used = ceil_div(task.positions, TILE) * TILE * SLIDE.phases
-                    with b.loop(vectors) as vector:
+                    with b.loop(filters.vectors) as vector:
                         end = task.line + vector * task.line_pitch + task.targets * lanes
                         clear(b, end, (used - task.targets) * lanes)
                     pixels = task.line_of(partner, line.partner)
                     partner.read(pixels, task.targets, task.line, task.line_pitch)
-                    task.correlate_line(totals)
-
-        channels = minimum(task.block.total - task.block.first, vectors * lanes)
-        with b.when(partner.data.is_given), b.loop(channels) as channel:
-            row = sums + (part * task.block.total + task.block.first + channel) * (task.taps + 1)
-            column = totals + channel // lanes * task.taps * lanes + channel % lanes
-            with b.loop(task.taps) as tap:
-                row[task.tap_order[tap]] = column[tap * lanes]
-            row[task.taps] = bias_totals[channel]
+                    task.correlate_line()

@@ -19,7 +19,7 @@ from skimconv.backends.llvm.jit.types import I8, Type
 from skimconv.backends.llvm.jit.values import minimum, where
 from skimconv.backends.llvm.kernels.panels import Panels
 from skimconv.backends.llvm.kernels.taps import TapTables
-from skimconv.backends.llvm.kernels.tiles import Sums, clear, copy_channels
+from skimconv.backends.llvm.kernels.tiles import Sums
 
 
 @kernel
@@ -42,11 +42,7 @@ def gather(b: Builder, DTYPE: Type, TILE: Tile, PLANAR: bool, PADDING_MODE: str)
         with b.when(packed_from != first_panel), b.loop(slab_count) as index:
             packed_from.set(first_panel)
             packed = slab + index * panel_size
-            _, first_output, columns = panels.locate(first_panel + index)
-            clear(b, packed, panels.width)
-            with b.when(bias.is_given):
-                copy_channels(b, bias + first_output * bias_stride, bias_stride, columns, packed)
-            panels.pack(first_panel + index, weight, packed + panels.width)
+            panels.pack_with_bias(first_panel + index, weight, bias, bias_stride, packed)
 
         rows = first_row, minimum(first_row + chunk_rows, row_count)
         with tables.blocks(*rows, x.address, zeros) as block, b.loop(slab_count) as index:

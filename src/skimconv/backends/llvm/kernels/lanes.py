@@ -1,7 +1,6 @@
 """Moves lines of pixels between a tensor of any layout and scratch with a channel in each lane.
 
-Scratch holds a line as [vector][pixel][lane], in float32 or float64. A lane beyond the last
-channel repeats that channel, so whatever it computes and stores is that channel's too.
+Scratch holds a line as [vector][pixel][lane], in float32 or float64.
 """
 
 from collections.abc import Iterator
@@ -11,19 +10,8 @@ from skimconv.backends.llvm.jit.builder import Builder
 from skimconv.backends.llvm.jit.memory import Pointer
 from skimconv.backends.llvm.jit.types import Type
 from skimconv.backends.llvm.jit.values import Value, minimum, vector_of, where
+from skimconv.backends.llvm.kernels.filters import Filters
 from skimconv.backends.llvm.kernels.transpose import transposed
-
-
-class ChannelBlock:
-    """The channels of one task: `vectors` vectors of them from the `first`, of `total`."""
-
-    def __init__(self, b: Builder, lanes: int, first: Value, vectors: Value, total: Value) -> None:
-        self.b, self.lanes = b, lanes
-        self.first, self.vectors, self.total = first, vectors, total
-
-    def channels(self, vector: Value) -> list[Value]:
-        start = self.first + vector * self.lanes
-        return [minimum(start + lane, self.total - 1) for lane in range(self.lanes)]
 
 
 class LaneTensor:
@@ -38,13 +26,13 @@ class LaneTensor:
         )
         self._offsets = b.scratch(f"{name}_lane_offsets", self.sample.type)
 
-    def select(self, block: ChannelBlock) -> None:
+    def select(self, block: Filters) -> None:
         """Work on these channels from now on."""
         b, self._block = self._b, block
         with b.loop(block.vectors * self._lanes) as lane:
-            channel = minimum(block.first + lane, block.total - 1)
+            channel = minimum(block.first + lane, block.channels - 1)
             self._offsets[lane] = channel // self._repeat * self._channel
-        whole = minimum((block.total - block.first) // self._lanes, block.vectors)
+        whole = minimum((block.channels - block.first) // self._lanes, block.vectors)
         is_adjacent = (self._channel == 1) & (self._repeat == 1)
         self._whole = b.constant(whole.type, 0) if self._planar else where(is_adjacent, whole, 0)
 

@@ -17,6 +17,7 @@ from skimconv.backends.llvm.jit.kernel import table
 from skimconv.backends.llvm.jit.memory import Pointer
 from skimconv.backends.llvm.jit.types import I64, Type
 from skimconv.backends.llvm.jit.values import Value, ceil_div, minimum, vector_of, where
+from skimconv.backends.llvm.kernels.tiles import clear, copy_channels
 from skimconv.backends.llvm.kernels.transpose import transposed
 from skimconv.operands.layout import Form
 
@@ -90,6 +91,16 @@ class Panels:
                 with b.when(~is_square & ~is_vector):
                     values = vector_of([channel[offset] for channel in channels])
                     packed.store(self._place(places, 0) + column, where(exists, values, 0.0))
+
+    def pack_with_bias(
+        self, panel: Value, weight: Pointer, bias: Pointer, stride: Value, packed: Pointer
+    ) -> None:
+        """A row of biases, zeros if there are none, and then the panel."""
+        _, first, count = self.locate(panel)
+        clear(self._b, packed, self.width)
+        with self._b.when(bias.is_given):
+            copy_channels(self._b, bias + first * stride, stride, count, packed)
+        self.pack(panel, weight, packed + self.width)
 
     def unpack(self, panel: Value, packed: Pointer, weight: Pointer) -> None:
         """The inverse of `pack`."""

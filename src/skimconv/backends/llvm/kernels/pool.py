@@ -110,11 +110,11 @@ class _Lines:
 
 
 class Types(NamedTuple):
-    """`index` is what maxima's indices are computed in, and `index_out` stored in, or None."""
+    """`indices` is what maxima's indices are computed in, and `index_out` stored in, or None."""
 
     x: Type
     out: Type
-    index: Type | None = None
+    indices: Type | None = None
     index_out: Type | None = None
 
 
@@ -125,7 +125,7 @@ def pool(b: Builder, REDUCTION: Reduction, TYPES: Types, POOLS_LINE: bool) -> No
     `sides` has the outer axes from the innermost on, and then the line. `pieces` has the first
     input of each `piece` outputs of a line, and how many inputs they cover.
     """
-    WIDE, INDEX, lanes = TYPES.x.widened, TYPES.index, b.lanes(TYPES.x)
+    WIDE, INDEX, lanes = TYPES.x.widened, TYPES.indices, b.lanes(TYPES.x)
     x, out = b.pointer("x", TYPES.x), b.pointer("out", TYPES.out)
     carried, indices = (
         b.pointer("carried", INDEX or I64),

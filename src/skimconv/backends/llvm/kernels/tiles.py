@@ -112,7 +112,7 @@ class Sums:
 def copy_channels(
     b: Builder, source: Pointer, stride: Value, count: Value, packed: Pointer
 ) -> None:
-    """Widen `count` elements that lie `stride` apart into adjacent ones."""
+    """Convert `count` elements that lie `stride` apart into adjacent ones."""
     lanes, done = b.lanes(source.element), b.variable(0)
     with b.when(stride == 1), b.span(0, count - (lanes - 1), lanes) as channel:
         packed.store(channel, source.load(channel, lanes))

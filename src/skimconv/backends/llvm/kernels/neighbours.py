@@ -1,0 +1,167 @@
+"""Neighbour maps: hash the source sites, then look up every tap of every target site.
+
+A site's key is its flat index in the grid. A bucket of the table serves 64 consecutive keys, with
+a bit for each, so the taps along the last axis and the next sites mostly share a cache line, and
+a miss, which most look-ups are, costs no more than a hit.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from skimconv.backends.llvm.jit.builder import Builder
+from skimconv.backends.llvm.jit.kernel import kernel
+from skimconv.backends.llvm.jit.memory import Pointer
+from skimconv.backends.llvm.jit.types import I32, I64
+from skimconv.backends.llvm.jit.values import Value, intrinsic, minimum, where
+
+BUCKET_WORDS = 4
+_TAG, _BITS, _END = range(3)  # key // 64 + 1, or 0 if unused; its sites; the end of their rows
+_GOLDEN = 0x9E3779B97F4A7C15 - 2**64
+CHUNK = 16  # target rows that are tested against the grid's bounds at once
+
+
+class _Table:
+    """`buckets` is at most half full. `rows` has each bucket's rows by key, after one spare."""
+
+    def __init__(self, b: Builder) -> None:
+        self._b, self._buckets = b, b.pointer("buckets", I64)
+        self.rows, self._bits = b.pointer("rows", I32), b.integer("table_bits")
+
+    def bucket(self, key: Value) -> Pointer:
+        """The key's bucket, or the unused one where it would go."""
+        tag = (key >> 6) + 1
+        slot = self._b.variable((tag * _GOLDEN) >> (64 - self._bits))
+        with self._b.repeat() as loop:
+            found = self._buckets[slot * BUCKET_WORDS + _TAG]
+            # As one test, since a branch on "unused" alone would be mispredicted all the time.
+            loop.only_while(intrinsic("umin", found, found ^ tag).opaque() != 0)
+            slot.set((slot + 1) & ((self._b.constant(I64, 1) << self._bits) - 1))
+        return self._buckets + slot * BUCKET_WORDS
+
+    def place(self, bucket: Pointer, key: Value) -> tuple[Value, Value]:
+        """Where the key's row is in `rows`, and 1 if there is one; otherwise any place, and 0."""
+        from_key = bucket[_BITS] >> (key & 63)
+        return bucket[_END] - intrinsic("ctpop", from_key >> 1), from_key & 1
+
+
+@kernel
+def hash_sites(b: Builder) -> None:
+    """Fill a cleared table with distinct keys. One task: this is a small part of a map's cost."""
+    table, keys, count = _Table(b), b.pointer("keys", I64), b.integer("count")
+    with b.tasks():
+        with b.loop(count) as row:
+            bucket = table.bucket(keys[row])
+            bucket[_TAG] = (keys[row] >> 6) + 1
+            bucket[_BITS] |= b.constant(I64, 1) << (keys[row] & 63)
+        used = b.variable(0)
+        with b.loop(count) as row:
+            bucket = table.bucket(keys[row])
+            is_new = bucket[_END] == 0
+            used += where(is_new, intrinsic("ctpop", bucket[_BITS]), 0)
+            bucket[_END] = where(is_new, used, bucket[_END])
+            table.rows[table.place(bucket, keys[row])[0]] = row.to(I32)
+
+
+class _Windows:
+    """The keys that the taps of a block of sites meet in the other grid.
+
+    Along an axis, coordinate `at` is split as `at * scale + lead = base * divisor + rest`, and a
+    tap meets `base + shift` if its `rest` is the same. `axes` has the site's grid size, scale, lead,
+    divisor, and the other grid's size and stride. `tap_table` has each tap's sum of shifts as a key,
+    then its shift and rest for each axis. Axes are listed from the innermost on.
+    """
+
+    def __init__(self, b: Builder) -> None:
+        self._b, self._keys = b, b.pointer("keys", I64)
+        self._axes, self._tap_table = b.pointer("axes", I64), b.pointer("tap_table", I64)
+        self._count, self._block_rows, self._rank = b.integers("count block_rows rank")
+        self.taps, self._sample_cells = b.integers("taps sample_cells")
+        self._base_keys, self._coordinates = (
+            b.scratch("base_keys", I64),
+            b.scratch("coordinates", I64),
+        )
+        self.found = b.scratch("found", I64)
+        self._pool, self._used = b.pointer("pool", I64), b.pointer("used", I64)
+        self._capacity = b.integer("capacity")
+
+    def move_to(self, block: Value) -> None:
+        b = self._b
+        self._first = block * self._block_rows
+        self._rows = minimum(self._count - self._first, self._block_rows)
+        with b.loop(self._rows) as row:
+            remaining, key = b.variable(self._keys[self._first + row]), b.variable(0)
+            with b.loop(self._rank) as axis:
+                size, scale, lead, divisor, _, stride = (self._axes[axis * 6 + n] for n in range(6))
+                base, rest = b.variable(remaining % size * scale + lead), b.variable(0)
+                remaining.set(remaining // size)
+                with b.when(divisor > 1):
+                    rest.set(base % divisor)
+                    base.set(base // divisor)
+                bases, rests = self._along(axis)
+                bases[row], rests[row] = base, rest
+                key += base * stride
+            self._base_keys[row] = key + remaining * self._sample_cells
+
+    def _along(self, axis: Value) -> tuple[Pointer, Pointer]:
+        bases = self._coordinates + axis * 2 * self._block_rows
+        return bases, bases + self._block_rows
+
+    @contextmanager
+    def met_by(self, tap: Value) -> Iterator[tuple[Value, Value]]:
+        """Each site whose tap falls inside the other grid: its row, and the key there."""
+        b, entry = self._b, self._tap_table + tap * (1 + 2 * self._rank)
+        key_shift = entry[0]
+        with b.blocks(0, self._rows, CHUNK) as (first, count):
+            outside = b.variable(0, I64 * CHUNK)
+            with b.loop(self._rank) as axis:
+                bases, rests = self._along(axis)
+                at = bases.load(first, CHUNK) + entry[1 + axis * 2]
+                other_phase = -(rests.load(first, CHUNK) ^ entry[2 + axis * 2])
+                outside.set(outside | at | (self._axes[axis * 6 + 4] - 1 - at) | other_phase)
+            bits = b.variable((outside >= 0).lane_bits() & ((b.constant(I64, 1) << count) - 1))
+            with b.repeat() as loop:
+                loop.only_while(bits != 0)
+                row = first + intrinsic("cttz", bits, flag="true")
+                yield self._first + row, self._base_keys[row] + key_shift
+                bits.set(bits & (bits - 1))
+
+    def keep(self, count: Value) -> Value:
+        """Move `found` to the pool, if there is room, and say where. `used` counts it anyway."""
+        start = self._used.take(count)
+        with self._b.when(start + count <= self._capacity):
+            for at, width in self._b.cover(count, (8, 1)):
+                (self._pool + start + at).copy_from(self.found + at, width)
+        return start
+
+
+@kernel
+def find_pairs(b: Builder) -> None:
+    """A task is a block of a `PairMap`."""
+    windows, table, starts = _Windows(b), _Table(b), b.pointer("starts", I64)
+    pairs = windows.found.view(I32)
+    with b.tasks() as block:
+        windows.move_to(block)
+        count, own_starts = b.variable(0), starts + block * (windows.taps + 1)
+        with b.loop(windows.taps) as tap:
+            own_starts[tap] = count
+            with windows.met_by(tap) as (target, key):
+                place, exists = table.place(table.bucket(key), key)
+                pairs[count * 2], pairs[count * 2 + 1] = table.rows[place], target.to(I32)
+                count += exists
+        own_starts[windows.taps] = count
+        start = windows.keep(count)
+        with b.loop(windows.taps + 1) as tap:
+            own_starts[tap] += start
+
+
+@kernel
+def find_keys(b: Builder) -> None:
+    """Every key that some tap meets, in any order and as often as it is met."""
+    windows = _Windows(b)
+    with b.tasks() as block:
+        windows.move_to(block)
+        count = b.variable(0)
+        with b.loop(windows.taps) as tap, windows.met_by(tap) as (_, key):
+            windows.found[count] = key
+            count += 1
+        windows.keep(count)

@@ -1,0 +1,284 @@
+"""Moves patches of pixels between a tensor and scratch with a patch in each lane.
+
+The output is cut into small tiles, and a group is one tile for each lane. A patch is a fixed list
+of slots around a tile's corner: the tile itself, or every input that it reads. Scratch holds a
+group's patches as [channel][slot][lane], so a tap's shift is a whole number of aligned vectors.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from enum import Enum, auto
+from typing import NamedTuple
+
+from skimconv.backends.llvm.jit.builder import Builder
+from skimconv.backends.llvm.jit.kernel import kernel
+from skimconv.backends.llvm.jit.memory import Pointer
+from skimconv.backends.llvm.jit.types import F32, I8, I64, INTEGER_OF_BITS, Type
+from skimconv.backends.llvm.jit.values import Value, minimum, vector_of, where
+from skimconv.backends.llvm.kernels.transpose import transposed
+
+_FEWEST_IN_SQUARE = 3  # slots; fewer are gathered faster than a square is transposed
+
+
+class Adjacent(Enum):
+    """What lies side by side in a tensor's memory. Anything else is moved by single elements."""
+
+    CHANNELS = auto()
+    SLOTS = auto()
+    LANES = auto()
+
+
+class _Side(NamedTuple):
+    """One axis of a patch's tensor, the batch included."""
+
+    step: Value  # of a corner's coordinate
+    size: Value
+    stride: Value
+
+
+class Groups:
+    """The tiles, all or those in `listed`, and the corners of the current group's.
+
+    `corners` has for each axis, from the innermost on, the number of tiles and the address of two
+    numbers for each: its corner, and the first coordinate that no earlier tile has. A tile that
+    would pass the edge is moved back, and spare lanes repeat the last tile.
+    """
+
+    def __init__(self, b: Builder, lanes: int) -> None:
+        self.b, self.lanes = b, lanes
+        self._table, self._listed = b.pointer("corners", I64), b.pointer("listed", I64)
+        self.axes, self.tiles = b.integers("axes tiles")
+        self.corners, self.own_from = b.scratch("corner", I64), b.scratch("own_from", I64)
+
+    def move_to(self, group: Value) -> None:
+        b, first = self.b, group * self.lanes
+        self.exists = b.constant(I64, range(self.lanes)) + first < self.tiles
+        with b.loop(self.lanes) as lane:
+            remaining = b.variable(minimum(first + lane, self.tiles - 1))
+            with b.when(self._listed.is_given):
+                remaining.set(self._listed[remaining])
+            with b.loop(self.axes) as axis:
+                count = self._table[axis * 2]
+                pair = Pointer.at(self._table[axis * 2 + 1], I64) + remaining % count * 2
+                self.corners[axis * self.lanes + lane] = pair[0]
+                self.own_from[axis * self.lanes + lane] = pair[1]
+                remaining.set(remaining // count)
+
+
+class Patch:
+    """Where each slot of each lane lies in one tensor, and whether it counts.
+
+    `<name>_slots` has for each slot its shift along every axis, and then how many slots from it
+    on are adjacent in memory.
+    """
+
+    def __init__(self, groups: Groups, name: str, DTYPE: Type, ADJACENT: Adjacent) -> None:
+        b = self._b = groups.b
+        self._groups, self._adjacent, self._lanes = groups, ADJACENT, groups.lanes
+        self._sides, self._table = b.pointer(f"{name}_sides", I64), b.pointer(f"{name}_slots", I64)
+        self.data = b.pointer(name, DTYPE)
+        self.slots, self._channel, self._span, self._ahead = (
+            b.integer(f"{name}_{part}") for part in ("slot_count", "channel", "span", "ahead")
+        )
+        self._offsets = b.scratch(f"{name}_offsets", I64)
+        self._counts = b.scratch(f"{name}_counts", INTEGER_OF_BITS[DTYPE.widened.bits])
+
+    def _shifts(self, slot: Value) -> Pointer:
+        return self._table + slot * (self._groups.axes + 1)
+
+    def locate(self, *, only_own: bool = False) -> None:
+        """A slot counts if it is inside the tensor; with `only_own`, for just one lane of all."""
+        b, groups, lanes = self._b, self._groups, self._lanes
+        with b.loop(self.slots) as slot:
+            offset = b.variable(0, I64 * lanes)
+            outside = b.variable(where(groups.exists, 0, -1 if only_own else 0))
+            with b.loop(groups.axes) as axis:
+                side = _Side(*(self._sides[axis * 3 + field] for field in range(3)))
+                corner = groups.corners.load(axis * lanes, lanes)
+                at = corner * side.step + self._shifts(slot)[axis]
+                offset += at * side.stride
+                outside.set(outside | at | (side.size - 1 - at))
+                if only_own:
+                    own_from = groups.own_from.load(axis * lanes, lanes)
+                    outside.set(outside | (at - own_from * side.step))
+            self._offsets.store(slot * lanes, offset)
+            self._counts.store(slot * lanes, where(outside < 0, 0, -1).to(self._counts.element))
+
+    def counts(self, slot: Value | int) -> Value:
+        return self._counts.load(slot * self._lanes, self._lanes) < 0
+
+    def keep_where(self, mask: "Patch") -> None:
+        """Let only the slots count at which `mask`, a located patch of the same slots, is set."""
+        with self._b.when(mask.data.is_given), self._b.loop(self.slots) as slot:
+            flags = vector_of([place[0] for place in mask._places(slot)]) != 0
+            kept = where(flags & self.counts(slot), -1, 0)
+            self._counts.store(slot * self._lanes, kept.to(self._counts.element))
+
+    def _places(self, slot: Value | int, otherwise: Pointer | None = None) -> list[Pointer]:
+        """Each lane's element. One that does not count gets `otherwise`, or the tensor's first."""
+        places, first = [], slot * self._lanes
+        for lane in range(self._lanes):
+            address = (self.data + self._offsets[first + lane]).address
+            address = where(
+                self._counts[first + lane] < 0, address, (otherwise or self.data).address
+            )
+            places.append(Pointer.at(address, self.data.element))
+        return places
+
+    def _is_vector(self, slot: Value) -> Value:
+        offsets = self._offsets.load(slot * self._lanes, self._lanes)
+        in_order = offsets == self._b.constant(I64, range(self._lanes)) + offsets[0]
+        return (in_order & self.counts(slot)).all()
+
+    @contextmanager
+    def _channels(
+        self, first: Value, count: Value, packed: Pointer
+    ) -> Iterator[tuple[Value, Pointer]]:
+        """Each channel's offset in the tensor, and its place in scratch."""
+        with self._b.loop(count) as channel:
+            yield (first + channel) * self._channel, packed + channel * self.slots * self._lanes
+
+    def read(self, first: Value, count: Value, packed: Pointer) -> None:
+        """Copy `count` channels from the `first`. Slots that do not count become 0."""
+        b, lanes, slot = self._b, self._lanes, self._b.variable(0)
+        with b.repeat() as loop:
+            loop.only_while(slot < self.slots)
+            start = slot.get()
+            target = packed + start * lanes
+            if self._adjacent is Adjacent.SLOTS:
+                slot += self._read_squares(start, first, count, target)
+            elif self._adjacent is Adjacent.LANES:
+                with b.when(self._is_vector(start)):
+                    source = self.data + self._offsets[start * lanes]
+                    with self._channels(first, count, target) as (offset, place):
+                        source.prefetch(offset + self._ahead)
+                        place.store(0, source.load(offset, lanes))
+                    slot += 1
+            with b.when(slot == start):
+                sources, counts = self._places(start), self.counts(start)
+                is_square = (count >= lanes) & int(self._adjacent is Adjacent.CHANNELS)
+                with b.when(is_square):
+                    for channel, _ in b.cover(count, [lanes]):
+                        for source in sources:
+                            source.prefetch(first + channel + self._ahead)
+                        square = transposed([each.load(first + channel, lanes) for each in sources])
+                        for step, values in enumerate(square):
+                            target.store(
+                                (channel + step) * self.slots * lanes, where(counts, values, 0.0)
+                            )
+                with b.when(~is_square), self._channels(first, count, target) as (offset, place):
+                    place.store(
+                        0, where(counts, vector_of([each[offset] for each in sources]), 0.0)
+                    )
+                slot += 1
+
+    def _read_squares(self, slot: Value, first: Value, count: Value, packed: Pointer) -> Value:
+        """Copy up to a vector's worth of adjacent slots, and say how many; 0 if it cannot.
+
+        Whole vectors are loaded, whatever counts, so none may pass the tensor's ends.
+        """
+        b, lanes = self._b, self._lanes
+        length = minimum(self._shifts(slot)[self._groups.axes], lanes)
+        offsets = self._offsets.load(slot * lanes, lanes)
+        low, high = offsets + first * self._channel, offsets + (first + count - 1) * self._channel
+        is_safe = ((low >= 0) & (high + lanes <= self._span)).all()
+        works = is_safe & (length >= _FEWEST_IN_SQUARE)
+        with b.when(works):
+            sources = [self.data + self._offsets[slot * lanes + lane] for lane in range(lanes)]
+            with self._channels(first, count, packed) as (offset, place):
+                for source in sources[:: _FEWEST_IN_SQUARE - 1]:
+                    source.prefetch(offset + self._ahead)
+                square = transposed([source.load(offset, lanes) for source in sources])
+                # Slots beyond the run land on its first, which comes last.
+                for step, values in list(enumerate(square))[::-1]:
+                    at = where(length > step, step, 0)
+                    place.store(at * lanes, where(self.counts(slot + at), values, 0.0))
+        return where(works, length, 0)
+
+    def write(self, packed: Pointer, first: Value, count: Value, WIDTH: int) -> None:
+        """The inverse of `read`, for the slots that count, of a tile with rows of `WIDTH`."""
+        b, lanes = self._b, self._lanes
+        length = WIDTH if self._adjacent is Adjacent.SLOTS else 1
+        dump = b.scratch("dump", self.data.element)
+        with b.span(0, self.slots, length) as slot:
+            source, is_done = packed + slot * lanes, b.variable(0)
+            if self._adjacent is Adjacent.CHANNELS:
+                with b.when(count >= lanes):
+                    targets = self._places(slot, dump)
+                    for channel, _ in b.cover(count, [lanes]):
+                        square = [
+                            source.load((channel + c) * self.slots * lanes, lanes)
+                            for c in range(lanes)
+                        ]
+                        for target, values in zip(targets, transposed(square), strict=True):
+                            target.prefetch(first + channel + self._ahead, write=True)
+                            target.store(first + channel, values)
+                    is_done.set(1)
+            elif self._adjacent is Adjacent.LANES:
+                with b.when(self._is_vector(slot)):
+                    target = self.data + self._offsets[slot * lanes]
+                    with self._channels(first, count, source) as (offset, place):
+                        target.prefetch(offset + self._ahead, write=True)
+                        target.store(offset, place.load(0, lanes))
+                    is_done.set(1)
+            else:
+                is_done.set(self._write_squares(slot, length, first, count, source).to(I64))
+            with b.when(is_done == 0), b.span(slot * lanes, (slot + length) * lanes) as element:
+                with b.when(self._counts[element] < 0):
+                    target = self.data + self._offsets[element]
+                    with self._channels(first, count, packed + element) as (offset, place):
+                        target[offset] = place[0]
+
+    def _write_squares(
+        self, slot: Value, LENGTH: int, first: Value, count: Value, packed: Pointer
+    ) -> Value:
+        """Write `LENGTH` slots if they are adjacent and all count, and say whether it did."""
+        b, lanes = self._b, self._lanes
+        counts = self.counts(slot)
+        for step in range(1, LENGTH):
+            counts = counts & self.counts(slot + step)
+        works = counts.all() & (self._shifts(slot)[self._groups.axes] >= LENGTH)
+        with b.when(works):
+            targets = [self.data + self._offsets[slot * lanes + lane] for lane in range(lanes)]
+            with self._channels(first, count, packed) as (offset, place):
+                for target in targets[::2]:
+                    target.prefetch(offset + self._ahead, write=True)
+                for start in range(0, LENGTH, lanes):
+                    steps = _square_steps(start, LENGTH, lanes)
+                    square = transposed([place.load(step * lanes, lanes) for step in steps])
+                    width = _stored_width(min(LENGTH - start, lanes), lanes)
+                    for target, values in zip(targets, square, strict=True):
+                        for at in sorted(
+                            {0, lanes - width} if steps[-1] - steps[0] >= width else {0}
+                        ):
+                            target.store(offset + steps[at], values.shuffle(range(at, at + width)))
+        return works
+
+
+def _stored_width(length: int, lanes: int) -> int:
+    """The largest power of two that fits."""
+    return min(1 << (length.bit_length() - 1), lanes)
+
+
+def _square_steps(start: int, length: int, lanes: int) -> list[int]:
+    """The slots of a square: the first and the last `width` of a run, for two overlapping stores."""
+    run = list(range(start, min(start + lanes, length)))
+    width = _stored_width(len(run), lanes)
+    return run if width == lanes else run[:width] + run[:1] * (lanes - 2 * width) + run[-width:]
+
+
+@kernel
+def mark_tiles(b: Builder) -> None:
+    """Flag each tile that holds an active position of `mask`. A task is `task_groups` groups."""
+    groups = Groups(b, b.lanes(F32))
+    mask, flags = Patch(groups, "mask", I8, Adjacent.LANES), b.pointer("flags", I8)
+    task_groups = b.integer("task_groups")
+    with b.tasks() as task, b.span(task * task_groups, (task + 1) * task_groups) as group:
+        with b.when(group * groups.lanes < groups.tiles):
+            groups.move_to(group)
+            mask.locate()
+            mask.keep_where(mask)
+            active = b.variable(mask.counts(0))
+            with b.loop(mask.slots) as slot:
+                active.set(active | mask.counts(slot))
+            flags.store(group * groups.lanes, active.to(I8))

@@ -1,0 +1,174 @@
+"""Convolution with a pruned weight, and the gradient of its values.
+
+    out[k, position] = bias[k] + sum over the non-zeros (k, c, tap) of value * x[c, position + tap]
+
+    task: a slice of the output channels by some groups of tiles, a tile in each lane
+      group, block of input channels: copy the block's patches into L1
+        visit, one for each output channel with non-zeros in the block: its tile in registers
+          non-zero: one broadcast, then one aligned load and FMA for each position of the tile
+
+Because lanes hold different tiles, no tap needs an unaligned load, a border test or a shifted
+copy; and layout, dtype, stride and rank matter only while patches are copied (see `patches`).
+Sums are float32 or float64.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import NamedTuple
+
+from skimconv.backends.llvm.jit.builder import Builder
+from skimconv.backends.llvm.jit.kernel import kernel
+from skimconv.backends.llvm.jit.memory import Pointer
+from skimconv.backends.llvm.jit.types import I8, I16, I32, I64, Type
+from skimconv.backends.llvm.jit.values import Value, fma, minimum
+from skimconv.backends.llvm.kernels.patches import Adjacent, Groups, Patch
+
+
+class Shape(NamedTuple):
+    """A tile: the input slot of each position at the first tap, in rows of `width` positions."""
+
+    slots: tuple[int, ...]
+    width: int
+
+
+class _Task:
+    """Walks a packed pattern, whose tables are ordered by slice, block, channel and non-zero.
+
+    `slices`: first output channel, first block, first non-zero; and a last row that ends them.
+    `blocks`: first input channel, channels, first visit, end of the visits.
+    `visits`: output channel within the slice, end of its non-zeros; after a row that starts them.
+    `offsets`: each non-zero's byte offset in the block's patches. `order`: its place in `values`.
+    """
+
+    def __init__(
+        self, b: Builder, DTYPE: Type, SHAPE: Shape, ADJACENT: tuple[Adjacent, Adjacent]
+    ) -> None:
+        self._b, self._shape, self.lanes = b, SHAPE, b.lanes(DTYPE)
+        self._groups = Groups(b, self.lanes)
+        self._x = Patch(self._groups, "x", DTYPE, ADJACENT[0])
+        self.out = Patch(self._groups, "out", DTYPE, ADJACENT[1])
+        self._mask = Patch(self._groups, "mask", I8, Adjacent.LANES)
+        self._slices, self._blocks = b.pointer("slices", I64), b.pointer("blocks", I64)
+        self._visits, self._offsets = b.pointer("visits", I32), b.pointer("offsets", I32)
+        self.order = b.pointer("order", I32)
+        self._group_count, self._parts = b.integers("group_count parts")
+        self._patches, self.tiles = (
+            b.scratch("patches", DTYPE.widened),
+            b.scratch("held", DTYPE.widened),
+        )
+        self.tile_size = len(SHAPE.slots) * self.lanes
+
+    @contextmanager
+    def tasks(self) -> Iterator[None]:
+        with self._b.tasks() as task:
+            self.slice, self.part = task // self._parts, task % self._parts
+            row = self._slices + self.slice * 3
+            self.first_channel, self.channels = row[0], row[3] - row[0]
+            self._block_range, self.entries = (row[1], row[4]), (row[2], row[5])
+            yield
+
+    @contextmanager
+    def groups(self, *, only_own: bool) -> Iterator[None]:
+        first, stop = ((self.part + n) * self._group_count // self._parts for n in (0, 1))
+        with self._b.span(first, stop) as group:
+            self._groups.move_to(group)
+            self._x.locate()
+            self.out.locate(only_own=only_own)
+            with self._b.when(self._mask.data.is_given):
+                self._mask.locate()
+                self.out.keep_where(self._mask)
+            yield
+
+    @contextmanager
+    def visits(self) -> Iterator[tuple[Pointer, tuple[Value, Value]]]:
+        """Each visit's tile in scratch and its range of non-zeros, with its block copied."""
+        with self._b.span(*self._block_range) as number:
+            block = self._blocks + number * 4
+            self._x.read(block[0], block[1], self._patches)
+            with self._b.span(block[2], block[3]) as visit:
+                first, channel, stop = (self._visits[visit * 2 + n].to(I64) for n in (1, 2, 3))
+                yield self.tiles + channel * self.tile_size, (first, stop)
+
+    def inputs(self, entry: Value) -> Iterator[Value]:
+        """What a non-zero multiplies at each position."""
+        patch = (self._patches.view(I8) + self._offsets[entry].to(I64)).view(self._patches.element)
+        start = Pointer.at(patch.address.opaque(), patch.element)
+        for slot in self._shape.slots:
+            yield start.load(slot * self.lanes, self.lanes)
+
+
+@kernel
+def pruned(b: Builder, DTYPE: Type, SHAPE: Shape, ADJACENT: tuple[Adjacent, Adjacent]) -> None:
+    task, lanes, positions = _Task(b, DTYPE, SHAPE, ADJACENT), b.lanes(DTYPE), len(SHAPE.slots)
+    values, bias = b.pointer("values", DTYPE), b.pointer("bias", DTYPE)
+    packed, packed_slice = b.scratch("packed", DTYPE.widened), b.variable(-1)
+    with task.tasks():
+        own_values = packed + -task.entries[0]
+        with b.when(packed_slice != task.slice), b.span(*task.entries) as entry:
+            own_values[entry] = values[task.order[entry].to(I64)]
+        packed_slice.set(task.slice)
+        with task.groups(only_own=False):
+            with b.loop(task.channels) as channel:
+                start = b.variable(0.0, DTYPE.widened)
+                with b.when(bias.is_given):
+                    start.set(bias[task.first_channel + channel])
+                tile, filled = task.tiles + channel * task.tile_size, start.broadcast(lanes)
+                for position in range(positions):
+                    tile.store(position * lanes, filled)
+            with task.visits() as (tile, entries):
+                sums = [b.variable(tile.load(n * lanes, lanes)) for n in range(positions)]
+                with b.span(*entries) as entry:
+                    value = own_values.load(entry, 1, broadcast=lanes)
+                    for total, inputs in zip(sums, task.inputs(entry), strict=True):
+                        total.add_product(value, inputs)
+                for position, total in enumerate(sums):
+                    tile.store(position * lanes, total)
+            task.out.write(task.tiles, task.first_channel, task.channels, SHAPE.width)
+
+
+@kernel
+def pruned_gradient(
+    b: Builder, DTYPE: Type, SHAPE: Shape, ADJACENT: tuple[Adjacent, Adjacent]
+) -> None:
+    """`out` is the output's gradient. Each part of the groups has its own row of `sums`."""
+    task, lanes = _Task(b, DTYPE, SHAPE, ADJACENT), b.lanes(DTYPE)
+    sums, row_size = b.pointer("sums", DTYPE.widened), b.integer("row_size")
+    packed = b.scratch("packed", DTYPE.widened)
+    with task.tasks():
+        totals = packed + -task.entries[0]
+        with b.span(*task.entries) as entry:
+            totals[entry] = 0.0
+        with task.groups(only_own=True):
+            task.out.read(task.first_channel, task.channels, task.tiles)
+            with task.visits() as (tile, entries):
+                held = [tile.load(n * lanes, lanes) for n in range(len(SHAPE.slots))]
+                with b.span(*entries) as entry:
+                    chains: list[Value] = []  # two, so that one's FMAs overlap the other's
+                    for n, (grad, inputs) in enumerate(zip(held, task.inputs(entry), strict=True)):
+                        if n < 2:
+                            chains.append(grad * inputs)
+                        else:
+                            chains[n % 2] = fma(grad, inputs, chains[n % 2])
+                    totals.add(entry, sum(chains[1:], chains[0]).sum())
+        with b.span(*task.entries) as entry:
+            sums[task.part * row_size + task.order[entry].to(I64)] = totals[entry]
+
+
+@kernel
+def densify(b: Builder, DTYPE: Type) -> None:
+    """A task clears `chunk` elements of `dense` and places its range of the sorted non-zeros."""
+    values, dense = b.pointer("values", DTYPE), b.pointer("dense", DTYPE)
+    starts, order, places = (
+        b.pointer("starts", I64),
+        b.pointer("order", I64),
+        b.pointer("places", I16),
+    )
+    size, chunk, lanes = b.integer("size"), b.integer("chunk"), b.lanes(DTYPE)
+    with b.tasks() as task:
+        target, entries = dense + task * chunk, (starts[task], starts[task + 1])
+        for at, width in b.cover(minimum(size - task * chunk, chunk), (lanes, 1)):
+            target.store(at, b.constant(DTYPE.widened * width, 0.0))
+        with b.when(order.is_given), b.span(*entries) as entry:
+            (target + places[entry].to(I64)).copy_from(values + order[entry])
+        with b.when(~order.is_given), b.span(*entries) as entry:
+            (target + places[entry].to(I64)).copy_from(values + entry)

@@ -1,0 +1,108 @@
+"""Per-channel work over a neighbour map: depthwise convolution, pooling and their gradients.
+
+    task: some blocks of targets
+      block: its results stay in L2 until they are complete
+        tap, a few vectors of channels, pair
+
+Rows are dense [rows, channels] and weights [taps, channels]. Sums are float32 or float64.
+"""
+
+from collections.abc import Iterator
+
+from skimconv.backends.llvm.jit.builder import Builder
+from skimconv.backends.llvm.jit.kernel import kernel
+from skimconv.backends.llvm.jit.memory import Pointer
+from skimconv.backends.llvm.jit.types import I32, I64, Type
+from skimconv.backends.llvm.jit.values import Value, fma, where
+from skimconv.backends.llvm.kernels.pairs import Pairs
+from skimconv.backends.llvm.kernels.tiles import copy_channels
+
+
+def _channel_runs(b: Builder, channels: Value, lanes: int) -> Iterator[list[tuple[Value, int]]]:
+    """Use with `for`: each channel once, in runs of (first channel, lanes)."""
+    done = b.constant(I64, 0)
+    for width in 4 * lanes, lanes, 1:
+        stop = channels & -width
+        with b.span(done, stop, width) as first:
+            yield [(first + at, min(width, lanes)) for at in range(0, width, lanes)]
+        done = stop
+
+
+def _fill(b: Builder, target: Pointer, count: Value, lanes: int, number: int | float) -> None:
+    for at, width in b.cover(count, (lanes, 1)):
+        target.store(at, b.constant(target.element.widened * width, number))
+
+
+@kernel
+def sparse_depthwise(b: Builder, DTYPE: Type, ROUTED: bool) -> None:
+    """out[target, c] = bias[c] + sum over pairs of x[source, c] * weight[tap, c].
+
+    `ROUTED` is the gradient of a maximum: the factor is whether winners[source, c] is the target.
+    """
+    x, bias, out = (b.pointer(name, DTYPE) for name in ("x", "bias", "out"))
+    factors = b.pointer("factors", I32 if ROUTED else DTYPE)
+    pairs, channels, held = Pairs(b), b.integer("channels"), b.scratch("held", DTYPE.widened)
+    lanes, one = b.lanes(DTYPE), b.constant(I64, 1)
+    with b.tasks() as part, pairs.blocks(part) as (first, rows):
+        with b.when(bias.is_given), b.loop(rows) as row:
+            copy_channels(b, bias, one, channels, held + row * channels)
+        with b.when(~bias.is_given):
+            _fill(b, held, rows * channels, lanes, 0.0)
+        with pairs.taps_in_use() as (tap, start, stop):
+            for run in _channel_runs(b, channels, lanes):
+                weights = [] if ROUTED else [factors.load(tap * channels + c, n) for c, n in run]
+                with b.span(start, stop) as pair:
+                    source, target = pairs.source(pair) * channels, pairs.target(pair)
+                    totals = held + (target - first) * channels
+                    for index, (c, n) in enumerate(run):
+                        value = x.load(source + c, n)
+                        if ROUTED:
+                            totals.add(
+                                c, where(factors.load(source + c, n) == target.to(I32), value, 0.0)
+                            )
+                        else:
+                            totals.store(c, fma(value, weights[index], totals.load(c, n)))
+        copy_channels(b, held, one, rows * channels, out + first * channels)
+
+
+@kernel
+def sparse_depthwise_gradient(b: Builder, DTYPE: Type) -> None:
+    """sums[part, tap, c] += x[source, c] * grad[target, c]."""
+    x, grad, sums = (
+        b.pointer("x", DTYPE),
+        b.pointer("grad", DTYPE),
+        b.pointer("sums", DTYPE.widened),
+    )
+    pairs, channels = Pairs(b), b.integer("channels")
+    with b.tasks() as part, pairs.blocks(part), pairs.taps_in_use() as (tap, start, stop):
+        for run in _channel_runs(b, channels, b.lanes(DTYPE)):
+            totals = [b.variable(0.0, DTYPE.widened * n) for _, n in run]
+            with b.span(start, stop) as pair:
+                source, target = (
+                    x + pairs.source(pair) * channels,
+                    grad + pairs.target(pair) * channels,
+                )
+                for total, (c, n) in zip(totals, run, strict=True):
+                    total.add_product(source.load(c, n), target.load(c, n))
+            for total, (c, _) in zip(totals, run, strict=True):
+                sums.add((part * pairs.taps + tap) * channels + c, total)
+
+
+@kernel
+def sparse_max(b: Builder, DTYPE: Type) -> None:
+    """The maximum and its source row. NaN wins, then the first tap; without sources, 0 and -1."""
+    x, out, winners = b.pointer("x", DTYPE), b.pointer("out", DTYPE), b.pointer("winners", I32)
+    pairs, channels, lanes = Pairs(b), b.integer("channels"), b.lanes(DTYPE)
+    with b.tasks() as part, pairs.blocks(part) as (first, rows):
+        _fill(b, out + first * channels, rows * channels, lanes, 0.0)
+        _fill(b, winners + first * channels, rows * channels, lanes, -1)
+        with pairs.taps_in_use() as (_, start, stop):
+            for run in _channel_runs(b, channels, lanes):
+                with b.span(start, stop) as pair:
+                    source, target = pairs.source(pair), pairs.target(pair) * channels
+                    for c, n in run:
+                        value = x.load(source * channels + c, n)
+                        best, winner = out.load(target + c, n), winners.load(target + c, n)
+                        wins = (winner < 0) | (value > best) | (value.is_nan() & ~best.is_nan())
+                        out.store(target + c, where(wins, value, best))
+                        winners.store(target + c, where(wins, source.to(I32), winner))

@@ -1,0 +1,154 @@
+"""Convolution over a neighbour map, and its weight gradient: only the pairs that exist.
+
+    out[target, k] = bias[k] + sum over (tap, source, target) of x[source, c] * weight[k, c, tap]
+
+    task: a slab of weight panels by some blocks of targets
+      block: its sums stay in L2 until they are complete
+        tap, panel, tile of the tap's pairs: a register tile of pairs by output channels
+
+Most taps of a point cloud's site are empty, so gathering whole windows would mostly multiply
+zeros. Rows are dense [rows, channels]. Sums are float32 or float64, in a fixed order.
+"""
+
+from skimconv.backends.llvm.jit.builder import Builder
+from skimconv.backends.llvm.jit.kernel import CACHE_LINE, kernel
+from skimconv.backends.llvm.jit.memory import Pointer
+from skimconv.backends.llvm.jit.target import Tile
+from skimconv.backends.llvm.jit.types import I64, Type
+from skimconv.backends.llvm.jit.values import Value, minimum, where
+from skimconv.backends.llvm.kernels.pairs import Pairs
+from skimconv.backends.llvm.kernels.panels import Panels
+from skimconv.backends.llvm.kernels.tiles import Sums, clear, copy_channels
+
+
+@kernel
+def sparse_conv(b: Builder, DTYPE: Type, TILE: Tile) -> None:
+    x, weight, bias, out = (b.pointer(name, DTYPE) for name in ("x", "weight", "bias", "out"))
+    x_row, out_row, panel_count, slab_panels = b.integers("x_row out_row panel_count slab_panels")
+    pairs, one = Pairs(b), b.constant(I64, 1)
+    panels = Panels(b, DTYPE, TILE.vectors, pairs.taps)
+    slab, held = b.scratch("slab", DTYPE.widened), b.scratch("held", DTYPE.widened)
+    width, panel_size = panels.width, panels.width + panels.size  # the biases come first
+    panel_sums = (pairs.block_rows + 1) * width  # the last row takes what short tiles leave over
+
+    packed_from = b.variable(-1)
+    with b.tasks() as task:
+        first_panel = task // pairs.parts * slab_panels
+        slab_count = minimum(panel_count - first_panel, slab_panels)
+        with b.when(packed_from != first_panel), b.loop(slab_count) as index:
+            packed_from.set(first_panel)
+            panels.pack_with_bias(first_panel + index, weight, bias, one, slab + index * panel_size)
+        with pairs.blocks(task % pairs.parts) as (first, rows):
+            with b.loop(slab_count) as index, b.loop(pairs.block_rows + 1) as row:
+                (held + index * panel_sums + row * width).copy_from(
+                    slab + index * panel_size, width
+                )
+            with pairs.taps_in_use() as (tap, start, stop), b.loop(slab_count) as index:
+                first_input, _, _ = panels.locate(first_panel + index)
+                weights = slab + index * panel_size + width + tap * panels.tap_size
+                inputs, totals = x + first_input, held + index * panel_sums
+                with b.span(start, stop, TILE.rows) as pair:
+                    # The panels share the work of fetching the next tap's rows.
+                    later, line = pair + (stop - start), index * (CACHE_LINE // DTYPE.size)
+                    with b.when((line < panels.inputs) & (later + TILE.rows <= pairs.block_end)):
+                        for r in range(TILE.rows):
+                            inputs.prefetch(pairs.source(later + r) * x_row + line)
+                    tile = [minimum(pair + r, stop - 1) for r in range(TILE.rows)]
+                    sums = Sums(b, DTYPE, *TILE)
+                    sums.add_products(
+                        [inputs + pairs.source(p) * x_row for p in tile], panels.inputs, weights
+                    )
+                    for r, p in enumerate(tile):
+                        row = where(pair + r < stop, pairs.target(p) - first, pairs.block_rows)
+                        sums.add_row(r, totals + row * width)
+            with b.loop(slab_count) as index:
+                _, first_output, columns = panels.locate(first_panel + index)
+                with b.loop(rows) as row:
+                    target = out + (first + row) * out_row + first_output
+                    copy_channels(b, held + index * panel_sums + row * width, one, columns, target)
+
+
+@kernel
+def sparse_weight_gradient(b: Builder, DTYPE: Type, TILE: Tile, TAIL: int) -> None:
+    """As `weight_gradient`: tiles of input by output channels, and a result for each part."""
+    WIDE = DTYPE.widened
+    x, grad, grad_weight = (
+        b.pointer("x", DTYPE),
+        b.pointer("grad", DTYPE),
+        b.pointer("grad_weight", WIDE),
+    )
+    x_row, grad_row, weight_part = b.integers("x_row grad_row weight_part")
+    panel_count, slab_panels = b.integers("panel_count slab_panels")
+    pairs, one = Pairs(b), b.constant(I64, 1)
+    panels = Panels(b, DTYPE, TILE.vectors, pairs.taps)
+    slab, held, offsets = (
+        b.scratch("slab", WIDE),
+        b.scratch("held", WIDE),
+        b.scratch("offsets", I64),
+    )
+    width = panels.width
+
+    def add_channels(CHANNELS: int, first: Value, count: Value, totals: Pointer) -> None:
+        sums, channels = Sums(b, DTYPE, CHANNELS, TILE.vectors), x + first
+        with b.loop(count) as row:
+            source = channels + offsets[row]
+            sums.add_outer_product([source + c for c in range(CHANNELS)], held + row * width)
+        for c in range(CHANNELS):
+            sums.add_row(c, totals + c * width)
+
+    with b.tasks() as task:
+        first_panel, part = task // pairs.parts * slab_panels, task % pairs.parts
+        slab_count = minimum(panel_count - first_panel, slab_panels)
+        clear(b, slab, slab_count * panels.size)
+        with pairs.blocks(part), pairs.taps_in_use() as (tap, start, stop):
+            count = stop - start
+            with b.loop(count) as row:
+                offsets[row] = pairs.source(start + row) * x_row
+                x.prefetch(offsets[row])
+            with b.loop(slab_count) as index:
+                first_input, first_output, columns = panels.locate(first_panel + index)
+                with b.when(columns < width):
+                    clear(b, held, count * width)
+                with b.loop(count) as row:
+                    source = grad + pairs.target(start + row) * grad_row + first_output
+                    copy_channels(b, source, one, columns, held + row * width)
+                totals, whole = (
+                    slab + index * panels.size + tap * panels.tap_size,
+                    panels.inputs - TAIL,
+                )
+                with b.span(0, whole, TILE.rows) as c:
+                    add_channels(TILE.rows, first_input + c, count, totals + c * width)
+                if TAIL:
+                    add_channels(TAIL, first_input + whole, count, totals + whole * width)
+        with b.loop(slab_count) as index:
+            panels.unpack(
+                first_panel + index, slab + index * panels.size, grad_weight + part * weight_part
+            )
+
+
+@kernel
+def sparse_pruned(b: Builder, DTYPE: Type, FOR_VALUES: bool) -> None:
+    """The convolution with a pruned weight, or with `FOR_VALUES` each part's gradient of them.
+
+    Non-zeros are sorted by tap, `tap_starts` has each tap's first, and `channels` each one's output
+    and input channel. What is added to, `out` or `values`, is float32 or float64.
+    """
+    WIDE = DTYPE.widened
+    x, pairs = b.pointer("x", DTYPE), Pairs(b)
+    out = b.pointer("out", DTYPE if FOR_VALUES else WIDE)
+    values = b.pointer("values", WIDE if FOR_VALUES else DTYPE)
+    tap_starts, channels = b.pointer("tap_starts", I64), b.pointer("channels", I64)
+    x_row, out_row = b.integers("x_row out_row")
+    with b.tasks() as part, pairs.blocks(part), pairs.taps_in_use() as (tap, start, stop):
+        entries, sums = (
+            (tap_starts[tap], tap_starts[tap + 1]),
+            values + part * tap_starts[pairs.taps],
+        )
+        with b.span(start, stop) as pair:
+            inputs, outputs = x + pairs.source(pair) * x_row, out + pairs.target(pair) * out_row
+            with b.span(*entries) as entry:
+                k, c = channels[entry * 2], channels[entry * 2 + 1]
+                if FOR_VALUES:
+                    sums.add(entry, outputs[k] * inputs[c])
+                else:
+                    outputs.add(k, values[entry] * inputs[c])

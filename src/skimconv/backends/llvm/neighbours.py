@@ -1,0 +1,97 @@
+"""Index work for sparse input: the sites that a convolution reaches, and its neighbour map."""
+
+import math
+from array import array
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from skimconv.backends.llvm.jit.kernel import Variant, table
+from skimconv.backends.llvm.kernels.neighbours import (
+    BUCKET_WORDS,
+    find_keys,
+    find_pairs,
+    hash_sites,
+)
+from skimconv.backends.llvm.plan import ceil_div
+from skimconv.geometry import Geometry
+from skimconv.operands.pairs import PairMap
+from skimconv.operands.sites import Sites
+
+_BLOCK_ROWS = 256  # enough that most taps fill several tiles; a multiple of the kernel's CHUNK
+_EXPECTED_TAPS = 32  # of a site. Pages that stay unused cost nothing, and more costs a second pass
+
+
+def _hashed(sites: Sites) -> dict[str, Any]:
+    found: dict[str, Any] | None = sites.cache.get("hash table")
+    if found is None:
+        keys = sites.keys
+        bits = max(2 * len(keys) - 1, 1).bit_length()
+        found = {
+            "buckets": keys.new_zeros(BUCKET_WORDS << bits),
+            "rows": keys.new_zeros(len(keys) + 1, dtype=torch.int32),
+            "table_bits": bits,
+        }
+        hash_sites().launch(1, keys=keys, count=len(keys), **found)
+        sites.cache["hash table"] = found
+    return found
+
+
+def _windows(geometry: Geometry, taps: Tensor | None) -> dict[str, Any]:
+    """How the geometry's outputs find their inputs, as `_Windows` reads it."""
+    numbers = np.arange(geometry.taps) if taps is None else taps.numpy()
+    coordinates = np.unravel_index(numbers, [axis.kernel for axis in geometry.axes])
+    axes, columns, key_shifts, stride = [], [], np.zeros(len(numbers), np.int64), 1
+    for axis, tap in zip(geometry.axes[::-1], coordinates[::-1], strict=True):
+        if geometry.transposed:
+            axes.append((axis.output, 1, axis.before, axis.stride, axis.input, stride))
+            back, rest = np.divmod(tap * axis.dilation, axis.stride)
+            columns += [-back, rest]
+        else:
+            axes.append((axis.output, axis.stride, 0, 1, axis.input, stride))
+            columns += [tap * axis.dilation - axis.before, tap * 0]
+        key_shifts += columns[-2] * stride  # may wrap around, but not for a key inside the grid
+        stride *= axis.input
+    return {
+        "axes": table(axes),
+        "tap_table": table(np.stack([key_shifts, *columns], 1)),
+        "rank": geometry.rank,
+        "taps": len(numbers),
+        "sample_cells": math.prod(geometry.input_shape),
+        "block_rows": _BLOCK_ROWS,
+        "base_keys": _BLOCK_ROWS,
+        "coordinates": 2 * geometry.rank * _BLOCK_ROWS,
+        "found": len(numbers) * _BLOCK_ROWS + 1,
+    }
+
+
+def _collect(variant: Variant, keys: Tensor, **arguments: Any) -> Tensor:
+    """The 64-bit words that the kernel finds for all `keys`."""
+    capacity = len(keys) * min(arguments["taps"], _EXPECTED_TAPS)
+    while True:
+        pool, used = keys.new_empty(capacity), array("q", [0])
+        sizes = {"count": len(keys), "capacity": capacity}
+        variant.launch(
+            ceil_div(len(keys), _BLOCK_ROWS), keys=keys, pool=pool, used=used, **sizes, **arguments
+        )
+        if used[0] <= capacity:
+            return pool[: used[0]]
+        capacity = used[0]
+
+
+def reached_keys(source: Sites, geometry: Geometry) -> Tensor:
+    """The ascending keys of every output whose window holds a source site."""
+    keys = _collect(find_keys(), source.keys, **_windows(geometry.adjoint(), None)).numpy()
+    keys.sort()
+    return torch.from_numpy(keys[np.diff(keys, prepend=-1) != 0])
+
+
+def neighbours(source: Sites, target: Sites, geometry: Geometry, taps: Tensor | None) -> PairMap:
+    """`taps` are the flat kernel indices to use; None means all."""
+    windows, targets = _windows(geometry, taps), len(target.keys)
+    starts = target.keys.new_empty((ceil_div(targets, _BLOCK_ROWS), windows["taps"] + 1))
+    words = _collect(find_pairs(), target.keys, starts=starts, **windows, **_hashed(source))
+    pairs = words.view(torch.int32).view(len(words), 2)
+    return PairMap(pairs, starts, _BLOCK_ROWS, len(source.keys), targets)
