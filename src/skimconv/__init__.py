@@ -5,14 +5,18 @@ The names in `__all__` are the public interface. Every other name and module is 
 
 from skimconv import nn
 from skimconv.backends import backend
+from skimconv.models.convert import convert, dense_state_dict
 from skimconv.operands.pruned import PrunedWeight
+from skimconv.operands.sparse import SparseTensor
 from skimconv.ops.conv import conv, conv_transpose
 from skimconv.ops.pool import adaptive_avg_pool, adaptive_max_pool, avg_pool, global_pool, max_pool
+from skimconv.ops.voxelize import voxelize
 
 __version__ = "0.1.0"
 
 __all__ = [
     "PrunedWeight",
+    "SparseTensor",
     "__version__",
     "adaptive_avg_pool",
     "adaptive_max_pool",
@@ -20,7 +24,10 @@ __all__ = [
     "backend",
     "conv",
     "conv_transpose",
+    "convert",
+    "dense_state_dict",
     "global_pool",
     "max_pool",
     "nn",
+    "voxelize",
 ]

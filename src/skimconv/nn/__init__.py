@@ -24,6 +24,14 @@ from skimconv.nn.pool import (
     MaxPool3d,
     MaxPool4d,
 )
+from skimconv.nn.pruned import PrunedConv, PrunedConvTranspose, PrunedLinear
+from skimconv.nn.submanifold import (
+    SubmanifoldConv,
+    SubmanifoldConv1d,
+    SubmanifoldConv2d,
+    SubmanifoldConv3d,
+    SubmanifoldConv4d,
+)
 
 __all__ = [
     "AvgPool",
@@ -46,4 +54,12 @@ __all__ = [
     "MaxPool2d",
     "MaxPool3d",
     "MaxPool4d",
+    "PrunedConv",
+    "PrunedConvTranspose",
+    "PrunedLinear",
+    "SubmanifoldConv",
+    "SubmanifoldConv1d",
+    "SubmanifoldConv2d",
+    "SubmanifoldConv3d",
+    "SubmanifoldConv4d",
 ]

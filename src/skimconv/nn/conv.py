@@ -10,6 +10,7 @@ from torch.types import Device
 
 from skimconv.geometry import PADDING_MODES
 from skimconv.nn.arguments import layer_rank, stored_padding
+from skimconv.operands.sparse import Map, SparseTensor
 from skimconv.ops.arguments import Ints, Padding, integer, padding_pairs, per_axis
 from skimconv.ops.checks import check_is_tensor
 from skimconv.ops.conv import conv, conv_transpose
@@ -97,10 +98,13 @@ class Conv(_Convolution):
 
     transposed = False
 
-    def forward(self, x: Tensor, mask: Tensor | None = None) -> Tensor:
-        """The result at the output positions in `mask`, and 0 elsewhere."""
+    def forward(
+        self, x: Map, mask: Tensor | None = None, *, sites: SparseTensor | None = None
+    ) -> Map:
+        """The result at the output positions in `mask`, and 0 elsewhere; if sparse, at `sites`."""
         settings = self.stride, self.padding, self.dilation, self.groups
-        return conv(x, self.weight, self.bias, *settings, padding_mode=self.padding_mode, mask=mask)
+        mode = self.padding_mode
+        return conv(x, self.weight, self.bias, *settings, padding_mode=mode, mask=mask, sites=sites)
 
 
 class ConvTranspose(_Convolution):
@@ -134,11 +138,13 @@ class ConvTranspose(_Convolution):
 
     def forward(
         self,
-        x: Tensor,
+        x: Map,
         mask: Tensor | Sequence[int] | None = None,
         output_size: Sequence[int] | None = None,
-    ) -> Tensor:
-        """The result at the output positions in `mask`, and 0 elsewhere.
+        *,
+        sites: SparseTensor | None = None,
+    ) -> Map:
+        """The result at the output positions in `mask`, and 0 elsewhere; if sparse, at `sites`.
 
         `output_size`, the spatial sizes or the whole shape, chooses `output_padding` for this
         call. It may also stand in second place, where PyTorch has it.
@@ -147,20 +153,22 @@ class ConvTranspose(_Convolution):
             mask, output_size = None, mask
         extra = self.output_padding if output_size is None else self._padding_for(x, output_size)
         settings = self.stride, self.padding, extra, self.groups, self.dilation
-        return conv_transpose(x, self.weight, self.bias, *settings, mask=mask)  # type: ignore[arg-type]
+        return conv_transpose(x, self.weight, self.bias, *settings, mask=mask, sites=sites)  # type: ignore[arg-type]
 
-    def _padding_for(self, x: Tensor, output_size: Sequence[int]) -> tuple[int, ...]:
-        check_is_tensor("x", x)
+    def _padding_for(self, x: Map, output_size: Sequence[int]) -> tuple[int, ...]:
+        if not isinstance(x, SparseTensor):
+            check_is_tensor("x", x)
+        shape = x.dense_shape if isinstance(x, SparseTensor) else x.shape
         if not isinstance(output_size, (tuple, list)):
             raise TypeError(f"output_size is {output_size!r}, but must be a sequence of integers")
-        if x.ndim <= self.ndim or len(output_size) not in (self.ndim, x.ndim):
+        if len(shape) <= self.ndim or len(output_size) not in (self.ndim, len(shape)):
             raise ValueError(
-                f"output_size is {list(output_size)} and x has shape {list(x.shape)}, but both "
+                f"output_size is {list(output_size)} and x has shape {list(shape)}, but both "
                 f"must end in {self.ndim} spatial axes, after the same other axes or none"
             )
         wanted = per_axis("output_size", output_size[-self.ndim :], self.ndim, 1)
         spans = [(k - 1) * gap + 1 for k, gap in zip(self.kernel_size, self.dilation, strict=True)]
-        upsampled = [n * step for n, step in zip(x.shape[-self.ndim :], self.stride, strict=True)]
+        upsampled = [n * step for n, step in zip(shape[-self.ndim :], self.stride, strict=True)]
         extra = []
         for axis, pair in enumerate(padding_pairs(self.padding, upsampled, spans, self.stride)):
             step, least = self.stride[axis], upsampled[axis]
@@ -169,7 +177,7 @@ class ConvTranspose(_Convolution):
             if not least <= wanted[axis] < least + step:
                 raise ValueError(
                     f"output_size is {wanted[axis]} on spatial axis {axis}, but for x of shape "
-                    f"{list(x.shape)} it must be from {least} to {least + step - 1}"
+                    f"{list(shape)} it must be from {least} to {least + step - 1}"
                 )
             extra.append(wanted[axis] - least)
         return tuple(extra)

@@ -5,6 +5,7 @@ from typing import ClassVar
 from torch import Tensor, nn
 
 from skimconv.nn.arguments import layer_rank, stored_padding
+from skimconv.operands.sparse import Map
 from skimconv.ops.arguments import Ints, Padding, per_axis
 from skimconv.ops.pool import avg_pool, max_pool
 from skimconv.ops.pool_rules import checked_divisor
@@ -65,7 +66,7 @@ class MaxPool(_Pool):
         check_flags(return_indices=return_indices)
         self.return_indices = return_indices
 
-    def forward(self, x: Tensor) -> Tensor | tuple[Tensor, Tensor]:
+    def forward(self, x: Map) -> Map | tuple[Map, Tensor]:
         windows = self.kernel_size, self.stride, self.padding, self.dilation, self.ceil_mode
         return max_pool(x, *windows, self.return_indices, ndim=self.ndim)
 
@@ -93,7 +94,7 @@ class AvgPool(_Pool):
         self.count_include_pad = count_include_pad
         self.divisor_override = checked_divisor(divisor_override)
 
-    def forward(self, x: Tensor) -> Tensor:
+    def forward(self, x: Map) -> Map:
         windows = self.kernel_size, self.stride, self.padding, self.ceil_mode
         divisor = self.count_include_pad, self.divisor_override
         return avg_pool(x, *windows, *divisor, dilation=self.dilation, ndim=self.ndim)

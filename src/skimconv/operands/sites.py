@@ -13,6 +13,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from skimconv.operands.pattern import check_storage, check_strided
+
 MAX_CELLS = 2**62
 MAX_ROWS = 2**31 - 1
 
@@ -130,6 +132,13 @@ def first_appearances(keys: Tensor) -> tuple[Tensor, Tensor]:
     return distinct[order], places[ranks]
 
 
+def check_readable(name: str, tensor: Tensor) -> None:
+    if tensor.is_meta:
+        raise ValueError(f"{name} is on the meta device, but sites depend on its values")
+    if torch._C._has_storage(tensor):  # not under `torch.func`
+        check_storage(name, tensor)
+
+
 def check_cells(batch_size: int, spatial_shape: Sequence[int]) -> None:
     if max(batch_size, 1) * math.prod(spatial_shape) > MAX_CELLS:
         raise ValueError(
@@ -170,8 +179,8 @@ def checked_keys(
 
 
 def _check_coords(coords: Tensor, rank: int) -> None:
-    if not isinstance(coords, Tensor) or coords.layout != torch.strided:
-        raise TypeError(f"coords is a {type(coords).__name__}, but must be a strided torch.Tensor")
+    check_strided("coords", coords)
+    check_readable("coords", coords)
     if coords.is_floating_point() or coords.is_complex() or coords.dtype == torch.bool:
         raise TypeError(f"coords is {coords.dtype}, but must hold integers")
     if coords.ndim != 2 or coords.shape[1] != 1 + rank:
@@ -205,6 +214,6 @@ def _has_repeats(keys: Tensor) -> bool:
     if _ascends(keys):
         return False
     # NumPy sorts with vector instructions, several times faster than PyTorch.
-    if keys.is_cpu and torch._C._has_storage(keys):
+    if keys.is_cpu and not torch._C._are_functorch_transforms_active():
         return not _ascends(torch.from_numpy(np.sort(keys.numpy())))
     return not _ascends(keys.sort().values)

@@ -4,7 +4,8 @@ import torch
 from torch import Tensor
 
 from skimconv.operands.pruned import PrunedWeight
-from skimconv.ops import conv_operators, conv_routes, pruned
+from skimconv.operands.sparse import Map, SparseTensor
+from skimconv.ops import conv_operators, conv_routes, pruned, sparse_conv
 from skimconv.ops.arguments import Ints, Padding
 from skimconv.ops.checks import check_is_tensor
 from skimconv.ops.conv_rules import Settings, checked_problem
@@ -14,7 +15,7 @@ from skimconv.ops.modes import autocast, check_no_gradient
 
 
 def conv(
-    x: Tensor,
+    x: Map,
     weight: Tensor | PrunedWeight,
     bias: Tensor | None = None,
     stride: Ints = 1,
@@ -25,11 +26,12 @@ def conv(
     padding_mode: str = "zeros",
     mask: Tensor | None = None,
     out: Tensor | None = None,
-) -> Tensor:
+    sites: SparseTensor | None = None,
+) -> Map:
     """Convolve in any number of dimensions, only where `mask` asks.
 
     Args:
-        x: `[N, C, *spatial]`, or `[C, *spatial]`.
+        x: `[N, C, *spatial]`, `[C, *spatial]`, or a `SparseTensor`.
         weight: `[K, C / groups, *kernel]`, dense or pruned. It gives the number of spatial axes.
         bias: `[K]`.
         stride: An int, or one for each axis.
@@ -41,17 +43,22 @@ def conv(
         mask: The output positions to compute, non-zero where active: `[*out]`, `[N, *out]` or
             `[N, 1, *out]`, of any dtype. The result is 0 elsewhere.
         out: Receives the result and is returned. Outside `mask` it keeps its values.
+        sites: For sparse `x`, in place of `mask`: compute at the sites of this tensor, in its row
+            order. By default, at every output whose window holds a site of `x`, ascending.
 
     Returns:
-        `[N, K, *out]`, channels-last if `x` is and otherwise contiguous.
+        `[N, K, *out]`, channels-last if `x` is and otherwise contiguous; sparse if `x` is.
     """
-    shapes = _shapes(x, weight)
+    if isinstance(x, SparseTensor):
+        options = stride, padding, dilation, groups, padding_mode
+        return sparse_conv.conv(x, weight, bias, *options, sites, mask=mask, out=out)
+    shapes = _shapes(x, weight, sites)
     settings = conv_settings(*shapes, stride, padding, dilation, groups, padding_mode)
     return _apply(x, weight, bias, mask, out, settings)
 
 
 def conv_transpose(
-    x: Tensor,
+    x: Map,
     weight: Tensor | PrunedWeight,
     bias: Tensor | None = None,
     stride: Ints = 1,
@@ -62,20 +69,29 @@ def conv_transpose(
     *,
     mask: Tensor | None = None,
     out: Tensor | None = None,
-) -> Tensor:
+    sites: SparseTensor | None = None,
+) -> Map:
     """The transpose of `conv`, in any number of dimensions, only where `mask` asks.
 
     `weight` is `[C, K / groups, *kernel]`. `padding` is cut from the output's ends, and `"same"`
     gives `size * stride` outputs. `output_padding` adds outputs at the far end, and must be
-    smaller than the stride or the dilation. The other arguments are those of `conv`.
+    smaller than the stride or the dilation. With `sites` it follows from their grid. The other
+    arguments are those of `conv`.
     """
-    shapes = _shapes(x, weight)
+    if isinstance(x, SparseTensor):
+        options = stride, padding, output_padding, groups, dilation
+        return sparse_conv.conv_transpose(x, weight, bias, *options, sites, mask=mask, out=out)
+    shapes = _shapes(x, weight, sites)
     settings = transpose_settings(*shapes, stride, padding, output_padding, dilation, groups)
     return _apply(x, weight, bias, mask, out, settings)
 
 
-def _shapes(x: Tensor, weight: Tensor | PrunedWeight) -> tuple[tuple[int, ...], tuple[int, ...]]:
+def _shapes(
+    x: Tensor, weight: Tensor | PrunedWeight, sites: object
+) -> tuple[tuple[int, ...], tuple[int, ...]]:
     check_is_tensor("x", x)
+    if sites is not None:
+        raise ValueError("sites= is for a SparseTensor, but x is dense: use mask=")
     if isinstance(weight, PrunedWeight):
         return tuple(x.shape), weight.pattern.shape
     check_is_tensor("weight", weight)

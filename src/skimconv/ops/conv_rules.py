@@ -43,7 +43,7 @@ def checked_problem(
         *rest,
     )
     # Symbolic sizes, which only tensor subclasses have, cannot be hashed.
-    return (_remembered_problem if type(x) is Tensor else _problem)(*arguments)  # type: ignore[arg-type]
+    return (problem_of_shapes if type(x) is Tensor else _problem)(*arguments)  # type: ignore[arg-type]
 
 
 def _problem(
@@ -81,7 +81,7 @@ def _problem(
     return Problem(geometry, x[0], x[1], out_channels, (x[0], out_channels, *output))
 
 
-_remembered_problem = functools.lru_cache(maxsize=1024)(_problem)
+problem_of_shapes = functools.lru_cache(maxsize=1024)(_problem)
 
 
 def _out_channels(channels: int, weight: Sequence[int], groups: int, transposed: bool) -> int:

@@ -9,7 +9,9 @@ from torch import Tensor
 from skimconv.backends.torch import pool as torch_pool
 from skimconv.geometry import Pooling
 from skimconv.operands.layout import is_channels_last
-from skimconv.ops import pool_operators, pool_routes
+from skimconv.operands.reduce import check_reduce
+from skimconv.operands.sparse import Map, SparseTensor
+from skimconv.ops import pool_operators, pool_routes, sparse_pool
 from skimconv.ops.arguments import Ints, Padding
 from skimconv.ops.checks import check_alike, check_is_tensor, check_memory
 from skimconv.ops.library import backend_argument, is_transformed, resolve_backend
@@ -19,7 +21,7 @@ from skimconv.ops.pool_settings import OutputSize, adaptive_windows, check_flags
 
 @overload
 def max_pool(
-    x: Tensor,
+    x: Map,
     kernel_size: Ints,
     stride: Ints | None = ...,
     padding: Padding = ...,
@@ -28,10 +30,10 @@ def max_pool(
     return_indices: Literal[False] = ...,
     *,
     ndim: int | None = ...,
-) -> Tensor: ...
+) -> Map: ...
 @overload
 def max_pool(
-    x: Tensor,
+    x: Map,
     kernel_size: Ints,
     stride: Ints | None = ...,
     padding: Padding = ...,
@@ -40,9 +42,9 @@ def max_pool(
     return_indices: bool = ...,
     *,
     ndim: int | None = ...,
-) -> Tensor | tuple[Tensor, Tensor]: ...
+) -> Map | tuple[Map, Tensor]: ...
 def max_pool(
-    x: Tensor,
+    x: Map,
     kernel_size: Ints,
     stride: Ints | None = None,
     padding: Padding = 0,
@@ -51,11 +53,12 @@ def max_pool(
     return_indices: bool = False,
     *,
     ndim: int | None = None,
-) -> Tensor | tuple[Tensor, Tensor]:
+) -> Map | tuple[Map, Tensor]:
     """The maximum of each window, in any number of dimensions. NaN beats every number.
 
     Args:
-        x: `[N, C, *spatial]`, or `[C, *spatial]` if `ndim` or a tuple gives the rank.
+        x: `[N, C, *spatial]`, or `[C, *spatial]` if `ndim` or a tuple gives the rank. Of a
+            `SparseTensor` only the active sites count.
         kernel_size: An int, or one for each axis.
         stride: An int, or one for each axis. By default, `kernel_size`.
         padding: Any form that `conv` takes. A window that lies wholly in it gives `-inf`.
@@ -69,13 +72,16 @@ def max_pool(
         `[N, C, *out]`, channels-last if `x` is and otherwise contiguous.
     """
     check_flags(return_indices=return_indices)
+    if isinstance(x, SparseTensor):
+        options = kernel_size, stride, padding, dilation, ceil_mode, ndim
+        return sparse_pool.max_pool(x, options, return_indices)
     windows = sliding_windows(_shape(x), kernel_size, stride, padding, dilation, ceil_mode, ndim)
     y, indices = _maxima(x, windows, return_indices)
     return y if indices is None else (y, indices)
 
 
 def avg_pool(
-    x: Tensor,
+    x: Map,
     kernel_size: Ints,
     stride: Ints | None = None,
     padding: Padding = 0,
@@ -85,14 +91,17 @@ def avg_pool(
     *,
     dilation: Ints = 1,
     ndim: int | None = None,
-) -> Tensor:
+) -> Map:
     """The average of each window, in any number of dimensions.
 
     Each sum is divided by `divisor_override`, or else by the number of the window's cells that lie
     in the input or, with `count_include_pad`, in its padding. A window wholly in padding gives 0.
-    The other arguments are those of `max_pool`.
+    A `SparseTensor` counts only its active sites. The other arguments are those of `max_pool`.
     """
     check_flags(count_include_pad=count_include_pad)
+    if isinstance(x, SparseTensor):
+        options = kernel_size, stride, padding, dilation, ceil_mode, ndim
+        return sparse_pool.avg_pool(x, options, checked_divisor(divisor_override))
     windows = sliding_windows(_shape(x), kernel_size, stride, padding, dilation, ceil_mode, ndim)
     return _averages(x, windows, count_include_pad, checked_divisor(divisor_override))
 
@@ -107,13 +116,14 @@ def adaptive_avg_pool(x: Tensor, output_size: OutputSize, *, ndim: int | None = 
     return _averages(x, adaptive_windows(_shape(x), output_size, ndim), True, None)
 
 
-def global_pool(x: Tensor, reduce: str = "mean") -> Tensor:
+def global_pool(x: Tensor | SparseTensor, reduce: str = "mean") -> Tensor:
     """The `"mean"`, `"max"` or `"sum"` of each map of `[N, C, *spatial]`, as `[N, C]`.
 
-    A map without positions gives 0.
+    A map without positions gives 0. Of a `SparseTensor` only the active sites count.
     """
-    if reduce not in ("mean", "max", "sum"):
-        raise ValueError(f'reduce is {reduce!r}, but must be "mean", "max" or "sum"')
+    check_reduce(reduce)
+    if isinstance(x, SparseTensor):
+        return sparse_pool.global_pool(x, reduce)
     windows = adaptive_windows(_shape(x), 1, None)
     if any(size == 0 for size in x.shape[2:]):
         check_alike(x)

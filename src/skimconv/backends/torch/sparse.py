@@ -107,7 +107,7 @@ def conv(
 ) -> Tensor:
     """`weight` is [K, C / groups, taps], or with `inputs_first` [C, K / groups, taps]."""
     x, grouped = _widened(features), _widened(weight).unflatten(0, (groups, -1))
-    # [taps, groups, C / groups, K / groups]
+    # For each tap and group, inputs by outputs.
     matrices = grouped.permute((3, 0, 1, 2) if inputs_first else (3, 0, 2, 1)).contiguous()
     total = x.new_zeros(pairs.targets, groups * matrices.shape[3])
     for tap, sources, targets in _each_tap(pairs):

@@ -1,0 +1,404 @@
+"""`SparseTensor`: a batch of grids, stored as the features of its active sites."""
+
+from __future__ import annotations
+
+import dataclasses
+import operator
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, TypeAlias, TypeVar
+
+import torch
+from torch import Tensor
+
+from skimconv.operands import rowwise
+from skimconv.operands.eager import eager
+from skimconv.operands.mask import as_flags, check_mask_shape
+from skimconv.operands.pattern import check_strided
+from skimconv.operands.reduce import check_reduce, reduce_rows
+from skimconv.operands.sites import (
+    Sites,
+    check_cells,
+    check_readable,
+    checked_keys,
+    checked_shape,
+    first_appearances,
+    first_true,
+    unravel,
+)
+
+Operand: TypeAlias = "SparseTensor | Tensor | float"
+# What an operation takes, and gives back in kind.
+Map = TypeVar("Map", Tensor, "SparseTensor")
+
+
+# A dataclass, because that is where DistributedDataParallel looks for a model's outputs.
+@dataclasses.dataclass(frozen=True, init=False, eq=False, repr=False)
+class SparseTensor:
+    """Stands for a tensor `[N, C, *spatial]` that is 0 except at some sites.
+
+    Args:
+        features: `[n, C]`, one row for each site. It is kept, not copied.
+        coords: `[n, 1 + D]` of any integer dtype, the batch index first. It is copied.
+        spatial_shape: The `D` sizes of the grid.
+        batch_size: By default, one more than the highest batch index.
+        reduce: `"sum"`, `"mean"` or `"max"` merges duplicate sites, each where it first appears.
+            Otherwise they raise.
+    """
+
+    features: Tensor
+    sites: Sites
+
+    @eager
+    def __init__(
+        self,
+        features: Tensor,
+        coords: Tensor,
+        spatial_shape: Iterable[int],
+        batch_size: int | None = None,
+        *,
+        reduce: str | None = None,
+    ) -> None:
+        check_strided("coords", coords)
+        if coords.ndim == 2:
+            check_features(features, len(coords), None, "coords")
+            check_readable("coords", coords)
+            coords = coords.to(features.device)
+        if reduce is None:
+            sites = Sites.from_coords(coords, spatial_shape, batch_size)
+        else:
+            check_reduce(reduce)
+            check_readable("features", features)
+            keys, grid = checked_keys(coords, spatial_shape, batch_size)
+            keys, places = first_appearances(keys)
+            sites = Sites(keys, grid[0], grid[1:])
+            features = reduce_rows(features, places, len(keys), reduce)
+        vars(self).update(features=features, sites=sites)
+
+    @classmethod
+    def from_dense(cls, x: Tensor, mask: Tensor | None = None) -> SparseTensor:
+        """The positions of `[N, C, *spatial]` in `mask`, or with a non-zero channel, ascending."""
+        return _from_dense(x, mask)
+
+    @classmethod
+    def from_sparse(cls, x: Tensor) -> SparseTensor:
+        """From a PyTorch COO tensor `[N, *spatial, C]` with one dense axis; duplicates add up."""
+        return _from_sparse(x)
+
+    @property
+    def coords(self) -> Tensor:
+        """int64 `[n, 1 + D]`, as a fresh tensor."""
+        return self.sites.coords.clone()
+
+    @property
+    def spatial_shape(self) -> tuple[int, ...]:
+        return self.sites.spatial_shape
+
+    @property
+    def batch_size(self) -> int:
+        return self.sites.batch_size
+
+    @property
+    def rank(self) -> int:
+        """The number of spatial axes."""
+        return len(self.sites.spatial_shape)
+
+    @property
+    def dense_shape(self) -> tuple[int, ...]:
+        """`(N, C, *spatial)`."""
+        return (self.batch_size, self.features.shape[1], *self.spatial_shape)
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.features.dtype
+
+    @property
+    def device(self) -> torch.device:
+        return self.features.device
+
+    def dim(self) -> int:
+        """That of `features`, which is what PyTorch's layers work on."""
+        return 2
+
+    @eager
+    def to_dense(self, *, channels_last: bool = False) -> Tensor:
+        """`[N, C, *spatial]`, contiguous or channels-last. Gradients flow back to `features`."""
+        batch, channels, *spatial = self.dense_shape
+        samples, cells = unravel(self.sites.keys, (batch, self.sites.cells))
+        if channels_last:
+            dense = self.features.new_zeros(batch, self.sites.cells, channels)
+            dense[samples, cells] = self.features
+            return dense.view(batch, *spatial, channels).movedim(-1, 1)
+        dense = self.features.new_zeros(batch, channels, self.sites.cells)
+        dense[samples, :, cells] = self.features
+        return dense.view(batch, channels, *spatial)
+
+    @eager
+    def to_sparse(self) -> Tensor:
+        """A coalesced PyTorch COO tensor `[N, *spatial, C]` whose last axis is dense."""
+        shape = (*self.sites.grid, self.features.shape[1])
+        coo = torch.sparse_coo_tensor(self.coords.T, self.features, shape, check_invariants=False)
+        return coo.coalesce()
+
+    def with_features(self, features: Tensor) -> SparseTensor:
+        """Other features at the same sites, sharing their neighbour maps."""
+        return at_sites(features, self.sites)
+
+    def to(self, *arguments: Any, **named: Any) -> SparseTensor:
+        """On another device or with another dtype, as `Tensor.to`."""
+        features = self.features.to(*arguments, **named)
+        return at_sites(features, self.sites.to(features.device))
+
+    def detach(self) -> SparseTensor:
+        return self.with_features(self.features.detach())
+
+    @eager
+    def select(self, rows: Tensor) -> SparseTensor:
+        """The rows where booleans `[n]` are set, or those with the given numbers in that order."""
+        numbers = _row_numbers(rows, self.sites)
+        if rows.dtype != torch.bool:
+            _check_distinct(numbers)
+        return at_sites(self.features[numbers], self.sites.with_keys(self.sites.keys[numbers]))
+
+    @eager
+    def drop(self, rows: Tensor) -> SparseTensor:
+        """Without the rows that `select` would keep."""
+        kept = torch.ones_like(self.sites.keys, dtype=torch.bool)
+        return self.select(kept.index_fill_(0, _row_numbers(rows, self.sites), False))
+
+    @eager
+    def at(self, sites: SparseTensor) -> SparseTensor:
+        """These features at the sites of another tensor, in its row order, and 0 where absent."""
+        check_same_grid("sites", sites, self.sites.grid, self.device)
+        return at_sites(_features_at(self, sites.sites), sites.sites)
+
+    @eager
+    def sample(self, index: int) -> SparseTensor:
+        """One sample as a batch of one, with its rows in their order."""
+        if not -self.batch_size <= operator.index(index) < self.batch_size:
+            raise ValueError(f"index is {index}, but the batch has {self.batch_size} samples")
+        keys = self.sites.keys - index % self.batch_size * self.sites.cells
+        inside = (keys >= 0) & (keys < self.sites.cells)
+        return at_sites(self.features[inside], Sites(keys[inside], 1, self.spatial_shape))
+
+    def unbind(self) -> list[SparseTensor]:
+        """Every sample as a batch of one."""
+        return [self.sample(index) for index in range(self.batch_size)]
+
+    def __add__(self, other: Operand) -> SparseTensor:
+        return _combine(operator.add, self, other)
+
+    def __radd__(self, other: Operand) -> SparseTensor:
+        return _combine(operator.add, other, self)
+
+    def __sub__(self, other: Operand) -> SparseTensor:
+        return _combine(operator.sub, self, other)
+
+    def __rsub__(self, other: Operand) -> SparseTensor:
+        return _combine(operator.sub, other, self)
+
+    def __mul__(self, other: Operand) -> SparseTensor:
+        return _combine(operator.mul, self, other)
+
+    def __rmul__(self, other: Operand) -> SparseTensor:
+        return _combine(operator.mul, other, self)
+
+    def __truediv__(self, other: Operand) -> SparseTensor:
+        return _combine(operator.truediv, self, other)
+
+    def __neg__(self) -> SparseTensor:
+        return self.with_features(-self.features)
+
+    @classmethod
+    def __torch_function__(
+        cls,
+        function: Callable[..., Any],
+        types: object,
+        arguments: Sequence[Any] = (),
+        named: dict[str, Any] | None = None,
+    ) -> Any:
+        return _torch_function(function, arguments, named or {})
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return at_sites, (self.features, self.sites)
+
+    def __repr__(self) -> str:
+        return (
+            f"SparseTensor(sites={len(self.sites)}, dense_shape={list(self.dense_shape)}, "
+            f"dtype={self.dtype}, device='{self.device}')"
+        )
+
+
+@eager
+def at_sites(features: Tensor, sites: Sites) -> SparseTensor:
+    check_features(features, len(sites), sites.keys.device, "coords")
+    tensor = SparseTensor.__new__(SparseTensor)
+    vars(tensor).update(features=features, sites=sites)
+    return tensor
+
+
+def check_features(features: Tensor, rows: int, device: torch.device | None, of: str) -> None:
+    check_strided("features", features)
+    if features.ndim != 2:
+        raise ValueError(f"features has shape {list(features.shape)}, but must be [{rows}, C]")
+    if len(features) != rows:
+        raise ValueError(
+            f"features has {len(features)} rows and {of} has {rows}, but they must match: "
+            f"row {min(len(features), rows)} is the first that only one of them has"
+        )
+    if device is not None and features.device != device:
+        raise ValueError(f"features is on {features.device}, but must be with {of} on {device}")
+
+
+def check_is_sparse(name: str, value: object) -> None:
+    if not isinstance(value, SparseTensor):
+        raise TypeError(f"{name} is a {type(value).__name__}, but must be a SparseTensor")
+
+
+def check_same_grid(
+    name: str, other: SparseTensor, grid: tuple[int, ...], device: torch.device
+) -> None:
+    check_is_sparse(name, other)
+    if other.sites.grid != grid:
+        raise ValueError(
+            f"{name} has batch size {other.batch_size} and grid {list(other.spatial_shape)}, but "
+            f"must have batch size {grid[0]} and grid {list(grid[1:])}"
+        )
+    if other.sites.keys.device != device:
+        raise ValueError(f"{name} is on {other.sites.keys.device}, but must be on {device}")
+
+
+@eager
+def _from_dense(x: Tensor, mask: Tensor | None) -> SparseTensor:
+    check_strided("x", x)
+    check_readable("x", x)
+    if x.ndim < 3:
+        raise ValueError(f"x has shape {list(x.shape)}, but must be [N, C, *spatial]")
+    batch, spatial = len(x), checked_shape(x.shape[2:])
+    if mask is None:
+        flags = (x != 0).any(1)
+    else:
+        check_strided("mask", mask)
+        check_readable("mask", mask)
+        check_mask_shape(mask.shape, batch, spatial)
+        flags = as_flags(mask.to(x.device), batch, spatial)
+    sites = Sites(flags.flatten().nonzero().flatten(), batch, spatial)
+    return at_sites(x.movedim(1, -1)[tuple(unravel(sites.keys, sites.grid))], sites)
+
+
+@eager
+def _from_sparse(x: Tensor) -> SparseTensor:
+    if not isinstance(x, Tensor) or x.layout != torch.sparse_coo:
+        kind = f"{x.layout} tensor" if isinstance(x, Tensor) else type(x).__name__
+        raise TypeError(f"x is a {kind}, but must be a torch.sparse_coo tensor")
+    if x.sparse_dim() < 2 or x.dense_dim() != 1:
+        raise ValueError(
+            f"x has {x.sparse_dim()} sparse and {x.dense_dim()} dense axes, but must be "
+            "[N, *spatial, C] with only C dense"
+        )
+    checked_keys(x._indices().T, x.shape[1:-1], len(x))  # PyTorch merges them unchecked
+    x = x.coalesce()
+    return SparseTensor(x.values(), x.indices().T, x.shape[1:-1], len(x))
+
+
+def _row_numbers(rows: Tensor, sites: Sites) -> Tensor:
+    check_strided("rows", rows)
+    check_readable("rows", rows)
+    if rows.is_floating_point() or rows.is_complex():
+        raise TypeError(f"rows is {rows.dtype}, but must hold booleans or integers")
+    if rows.ndim != 1 or (rows.dtype == torch.bool and len(rows) != len(sites)):
+        raise ValueError(
+            f"rows has shape {list(rows.shape)}, but must be {len(sites)} booleans or a vector of "
+            "row numbers"
+        )
+    if rows.dtype == torch.bool:
+        return rows.to(sites.keys.device).nonzero().flatten()
+    numbers = rows.to(sites.keys.device, torch.int64)
+    if (outside := (numbers < 0) | (numbers >= len(sites))).any():
+        at = first_true(outside)
+        raise ValueError(f"rows[{at}] is {int(numbers[at])}, but must be in range({len(sites)})")
+    return numbers
+
+
+def _check_distinct(numbers: Tensor) -> None:
+    distinct, places = first_appearances(numbers)
+    if len(distinct) < len(numbers):
+        at = first_true(places != torch.arange(len(numbers), device=numbers.device))
+        raise ValueError(f"rows[{at}] is {int(numbers[at])} again, but sites must be distinct")
+
+
+def _are_equal(first: Sites, second: Sites) -> bool:
+    return first is second or torch.equal(first.keys, second.keys)
+
+
+def _features_at(x: SparseTensor, sites: Sites) -> Tensor:
+    if _are_equal(x.sites, sites):
+        return x.features
+    padded = torch.cat([x.features.new_zeros(1, x.features.shape[1]), x.features])
+    return padded.index_select(0, x.sites.rows_of(sites.keys) + 1)
+
+
+def _union(tensors: Sequence[SparseTensor]) -> Sites:
+    """The first operand's sites that hold all others, and with them their maps; else ascending."""
+    first = tensors[0].sites
+    for other in tensors[1:]:
+        check_same_grid("another operand", other, first.grid, first.keys.device)
+    if all(_are_equal(first, other.sites) for other in tensors[1:]):
+        return first
+    keys = torch.cat([each.sites.keys for each in tensors]).unique()
+    complete = (each.sites for each in tensors if len(each.sites) == len(keys))
+    return next(complete, first.with_keys(keys))
+
+
+@eager
+def _combine(operation: Callable[..., Tensor], *operands: Operand, **named: Any) -> SparseTensor:
+    """Sparse operands meet site by site. Numbers and plain tensors meet the features."""
+    sites = _union([each for each in operands if isinstance(each, SparseTensor)])
+    rows = [_features_at(x, sites) if isinstance(x, SparseTensor) else x for x in operands]
+    shapes = [each.shape for each in rows if isinstance(each, Tensor)]
+    try:
+        fits = torch.broadcast_shapes(*shapes)[:-1] == (len(sites),)
+    except RuntimeError:
+        fits = False
+    if not fits:
+        shown = " and ".join(str(list(shape)) for shape in shapes)
+        raise ValueError(f"the operands' features are {shown}, but must broadcast to [n, C]")
+    return at_sites(operation(*rows, **named), sites)
+
+
+def _concatenate(tensors: Sequence[SparseTensor], dim: int = 0) -> SparseTensor:
+    for number, each in enumerate(tensors):
+        check_is_sparse(f"tensors[{number}]", each)
+    if dim in (1, -1):
+        sites = _union(tensors)
+        return at_sites(torch.cat([_features_at(each, sites) for each in tensors], 1), sites)
+    if dim != 0:
+        raise ValueError(f"dim is {dim}, but must be 0 to join batches or 1 to join channels")
+    first, keys, batch = tensors[0], [], 0
+    for number, each in enumerate(tensors):
+        if each.dense_shape[1:] != first.dense_shape[1:]:
+            raise ValueError(
+                f"tensors[{number}] has dense_shape {list(each.dense_shape)}, but after the batch "
+                f"size it must have that of tensors[0], {list(first.dense_shape)}"
+            )
+        keys.append(each.sites.keys + batch * first.sites.cells)
+        batch += each.batch_size
+        check_cells(batch, first.spatial_shape)
+    features = torch.cat([each.features for each in tensors])
+    return at_sites(features, Sites(torch.cat(keys), batch, first.spatial_shape))
+
+
+@eager
+def _torch_function(
+    function: Callable[..., Any], arguments: Sequence[Any], named: dict[str, Any]
+) -> SparseTensor:
+    if function in rowwise.CONCATENATION:
+        return _concatenate(*arguments, **named)
+    if function in rowwise.ARITHMETIC:
+        return _combine(function, *arguments, **named)
+    if function in rowwise.ROW_WISE and arguments and isinstance(arguments[0], SparseTensor):
+        x, *others = arguments
+        return x.with_features(function(x.features, *others, **named))
+    raise TypeError(
+        f"{getattr(function, '__name__', function)} is not known to work row by row, so it takes "
+        "no SparseTensor: give it x.features or x.to_dense()"
+    )

@@ -1,0 +1,154 @@
+"""`voxelize`: from points to the cells that hold them."""
+
+from collections.abc import Sequence
+from typing import Any, TypeAlias
+
+import torch
+from torch import Tensor
+
+from skimconv.operands.eager import eager
+from skimconv.operands.reduce import check_reduce, reduce_rows
+from skimconv.operands.sites import MAX_CELLS, Sites, check_readable, first_true, ravel
+from skimconv.operands.sparse import SparseTensor, at_sites, check_features
+from skimconv.ops.checks import check_is_tensor
+
+Vector: TypeAlias = float | Sequence[float] | Tensor
+
+# How far float32 bounds may pass a whole number of voxels without opening another one.
+_ROUNDING = 1e-6
+_MOST_SLACK = 0.1
+
+
+@eager
+def voxelize(
+    points: Tensor | Sequence[Tensor],
+    voxel_size: Vector,
+    *,
+    features: Tensor | Sequence[Tensor] | None = None,
+    bounds: tuple[Vector, Vector] | None = None,
+    reduce: str = "mean",
+) -> tuple[SparseTensor, Tensor]:
+    """Merge points into the cells of a grid, whose axes are those of the points.
+
+    Args:
+        points: `[P, D]`, or a list of such for a batch.
+        voxel_size: A number, or one for each axis.
+        features: `[P, C]`, or a list like `points`. By default, the points themselves.
+        bounds: `(low, high)`, each a number or one for each axis. Points with `low <= p < high`
+            are kept. By default the grid starts at the lowest point and holds them all.
+        reduce: How a voxel's features are merged: `"mean"`, `"max"` or `"sum"`.
+
+    Returns:
+        The voxels in ascending order, and int64 `[P]`: the row of each point, cloud after cloud,
+        or -1 outside the bounds.
+    """
+    check_reduce(reduce)
+    clouds = _clouds(points)
+    joined = torch.cat(clouds)
+    precision = joined.dtype if joined.is_floating_point() else torch.float64
+    where = joined.detach().to(torch.promote_types(precision, torch.float32))
+    if features is not None:
+        values = _joined_features(features, clouds)
+    else:
+        values = joined if joined.is_floating_point() else joined.to(torch.get_default_dtype())
+    cells, shape, inside = _cells(where.T.contiguous(), voxel_size, bounds)
+    lengths = torch.tensor([len(cloud) for cloud in clouds], device=joined.device)
+    columns = torch.cat([torch.repeat_interleave(lengths)[None], cells])
+    keys = ravel(columns, (len(clouds), *shape))[inside]
+    keys, places = keys.unique(return_inverse=True)
+    sites = Sites(keys, len(clouds), shape)
+    rows = torch.full_like(inside, -1, dtype=torch.int64).masked_scatter_(inside, places)
+    return at_sites(reduce_rows(values[inside], places, len(sites), reduce), sites), rows
+
+
+def _cells(
+    columns: Tensor, voxel_size: Vector, bounds: tuple[Vector, Vector] | None
+) -> tuple[Tensor, tuple[int, ...], Tensor]:
+    """For points [D, P]: their cells, the grid's shape, and which lie on it."""
+    size = _vector("voxel_size", voxel_size, len(columns))
+    if not (size.to(columns.dtype) > 0).all():
+        raise ValueError(f"voxel_size is {voxel_size!r}, but must be positive")
+    if bounds is None:
+        spanned = columns if columns.numel() else columns.new_zeros(len(columns), 1)
+        low, high = spanned.aminmax(dim=1, keepdim=True)
+        counts = ((high - low) / size.to(columns)).floor().double() + 1
+        inside = columns.new_ones(columns.shape[1], dtype=torch.bool)
+    else:
+        low, high = _bounds(bounds, len(columns))
+        exact = (high - low) / size
+        counts = (exact - (exact * _ROUNDING).clamp(max=_MOST_SLACK)).ceil().clamp(min=1)
+        low, high = low.to(columns), high.to(columns)
+        inside = ((columns >= low) & (columns < high)).all(0)
+    if not counts.prod() <= MAX_CELLS:
+        raise ValueError(
+            f"voxel_size is {voxel_size!r}, which gives a grid of {counts.flatten().tolist()}, "
+            "but it must have at most 2^62 cells"
+        )
+    counts = counts.to(columns.device, torch.int64)
+    cells = ((columns - low) / size.to(columns)).floor().long()
+    # Rounding can carry a point just below `high` into the next cell.
+    return cells.minimum(counts - 1), tuple(counts.flatten().tolist()), inside
+
+
+def _bounds(bounds: Any, rank: int) -> tuple[Tensor, Tensor]:
+    if not hasattr(bounds, "__len__") or len(bounds) != 2:
+        raise ValueError(f"bounds is {bounds!r}, but must be a pair (low, high)")
+    low, high = (_vector("a bound", bound, rank) for bound in bounds)
+    if not (low < high).all():
+        raise ValueError(f"bounds is {bounds!r}, but low must be below high on every axis")
+    return low, high
+
+
+def _vector(name: str, value: Vector, rank: int) -> Tensor:
+    """float64 [rank, 1]."""
+    try:
+        vector = torch.as_tensor(value, dtype=torch.float64, device="cpu").detach()
+    except (TypeError, ValueError):
+        raise TypeError(f"{name} is {value!r}, but must be made of numbers") from None
+    if vector.shape not in ((), (1,), (rank,)) or not vector.isfinite().all():
+        raise ValueError(
+            f"{name} is {value!r}, but must be a finite number, or one for each of {rank} axes"
+        )
+    return vector.expand(rank)[:, None]
+
+
+def _clouds(points: Tensor | Sequence[Tensor]) -> list[Tensor]:
+    is_batch = isinstance(points, (tuple, list))
+    clouds: list[Any] = list(points) if is_batch else [points]
+    if not clouds:
+        raise ValueError("points is an empty list, but must hold at least one cloud")
+    for number, cloud in enumerate(clouds):
+        name = f"points[{number}]" if is_batch else "points"
+        check_is_tensor(name, cloud)
+        check_readable(name, cloud)
+        if cloud.is_complex() or cloud.dtype == torch.bool:
+            raise TypeError(f"{name} is {cloud.dtype}, but must hold real numbers")
+        if cloud.ndim != 2 or not cloud.shape[1] or cloud.shape[1] != clouds[0].shape[1]:
+            raise ValueError(
+                f"{name} has shape {list(cloud.shape)}, but must be [P, D], with the same "
+                "positive D in every cloud"
+            )
+        if cloud.device != clouds[0].device:
+            raise ValueError(f"{name} is on {cloud.device}, but must be on {clouds[0].device}")
+        if not (finite := cloud.isfinite()).all():
+            row = first_true(~finite.all(1))
+            raise ValueError(f"{name}[{row}] is {cloud[row].tolist()}, but must be finite")
+    return clouds
+
+
+def _joined_features(features: Tensor | Sequence[Tensor], clouds: list[Tensor]) -> Tensor:
+    parts: list[Any] = list(features) if isinstance(features, (tuple, list)) else [features]
+    if len(parts) != len(clouds):
+        raise ValueError(
+            f"features has {len(parts)} tensors, but needs one for each of {len(clouds)} clouds"
+        )
+    for number, (part, cloud) in enumerate(zip(parts, clouds, strict=True)):
+        name = f"points[{number}]" if len(clouds) > 1 else "points"
+        check_features(part, len(cloud), cloud.device, name)
+        check_readable("features", part)
+        if part.shape[1] != parts[0].shape[1]:
+            raise ValueError(
+                f"features[{number}] has {part.shape[1]} channels, but must have those of "
+                f"features[0], {parts[0].shape[1]}"
+            )
+    return torch.cat(parts)
