@@ -16,6 +16,7 @@ from skimconv.backends.llvm.kernels.panels import describe_weight
 from skimconv.backends.llvm.kernels.taps import describe_walk
 from skimconv.backends.llvm.rows import ActiveRows, by_border
 from skimconv.geometry import Geometry, Walk
+from skimconv.operands.activation import IDENTITY, Activation
 from skimconv.operands.layout import Form, form_of
 
 _MOST_FETCHED_BYTES = 512  # of a row; beyond these the hardware's own prefetcher has caught on
@@ -29,12 +30,19 @@ class _Step(NamedTuple):
 
 
 @planned
-def _plan(x: Form, weight: Form, bias_stride: int, out: Form, geometry: Geometry) -> list[_Step]:
+def _plan(
+    x: Form,
+    weight: Form,
+    bias_stride: int,
+    out: Form,
+    geometry: Geometry,
+    fused: tuple[Activation, bool],
+) -> list[_Step]:
     dtype, groups, steps = TYPE_OF[x.dtype], geometry.groups, []
     for walk in geometry.walks():
         depth, rows = walk.taps * x.shape[1] // groups, x.shape[0] * walk.rows
         tiling = plan.tiling(current_target(), dtype, groups, out.shape[1], depth)
-        launch = gather(dtype, tiling.tile, x.is_planar, geometry.padding_mode).prepare(
+        launch = gather(dtype, tiling.tile, x.is_planar, geometry.padding_mode, *fused).prepare(
             x_channel=x.strides[1],
             bias_stride=bias_stride,
             out_channel=out.strides[1],
@@ -56,11 +64,17 @@ def conv(
     geometry: Geometry,
     active: ActiveRows | None,
     out: Tensor,
+    activation: Activation = IDENTITY,
+    residual: Tensor | None = None,
 ) -> None:
-    """Write the active positions of `out`. No operand is empty."""
+    """Write the active positions of `out`. No operand is empty.
+
+    `residual` is another tensor with the strides of `out`, added before the activation.
+    """
     x = staged(x, out, geometry, active)
     x_form, bias_stride = form_of(x), 0 if bias is None else bias.stride(0)
-    for step in _plan(x_form, form_of(weight), bias_stride, form_of(out), geometry):
+    fused = activation, residual is not None
+    for step in _plan(x_form, form_of(weight), bias_stride, form_of(out), geometry, fused):
         if active is None:
             rows, row_count, split = step.unmasked
         elif (listed := active.of(step.walk)).count:
@@ -74,6 +88,7 @@ def conv(
             weight=weight,
             bias=bias,
             out=out,
+            residual=residual,
             fetched_bytes=0 if active is None else fetched_bytes(x_form),
             rows=rows,
             row_count=row_count,

@@ -25,6 +25,7 @@ from skimconv.backends.llvm.kernels.depthwise_direct import (
 from skimconv.backends.llvm.rows import ActiveRows
 from skimconv.geometry import Geometry
 from skimconv.operands import allocate
+from skimconv.operands.activation import IDENTITY, Activation
 from skimconv.operands.layout import Form, dense_form, form_of, is_channels_last
 
 _MOST_STRIDE = 8
@@ -67,15 +68,17 @@ def _operands(source: Form, target: Form, partner: Form, geometry: Geometry) -> 
 
 
 @planned
-def _plan_forward(x: Form, out: Form, geometry: Geometry, masked: bool) -> tuple[Launch, Plan]:
+def _plan_forward(
+    x: Form, out: Form, geometry: Geometry, masked: bool, activation: Activation
+) -> tuple[Launch, Plan]:
     dtype, operands = TYPE_OF[x.dtype], _operands(x, out, out, geometry)
     if depthwise_plan.suits_direct(operands):
         stencil, made = depthwise_plan.direct(operands, threads.count())
-        variant = depthwise_direct(dtype, stencil)
+        variant = depthwise_direct(dtype, stencil, activation)
         tensors = _strides("source", x) | _strides("target", out)
     else:
         slide, made = depthwise_plan.packed(operands, masked, current_target(), threads.count())
-        variant = depthwise(dtype, slide, (x.strides[-1] == 1, out.strides[-1] == 1))
+        variant = depthwise(dtype, slide, (x.strides[-1] == 1, out.strides[-1] == 1), activation)
         tensors = _lane_tensor("source", x, made) | _lane_tensor("target", out, made)
     fixed = {"mask_sample": math.prod(out.shape[2:]), "grad_weight": None, "grad_bias": None}
     return variant.prepare(**fixed, **made.arguments, **tensors), made
@@ -88,9 +91,10 @@ def conv(
     geometry: Geometry,
     active: ActiveRows | None,
     out: Tensor,
+    activation: Activation = IDENTITY,
 ) -> None:
     """Write the active positions of `out`. No operand is empty."""
-    launch, made = _plan_forward(form_of(x), form_of(out), geometry, active is not None)
+    launch, made = _plan_forward(form_of(x), form_of(out), geometry, active is not None, activation)
     launch(
         made.tasks,
         source=x,

@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
 import torch
@@ -19,10 +19,13 @@ from skimconv.backends.llvm.kernels.patches import Adjacent, mark_tiles
 from skimconv.backends.llvm.rows import ActiveRows
 from skimconv.geometry import Axis, Geometry, Walk
 from skimconv.operands import allocate
+from skimconv.operands.activation import IDENTITY, Activation
 from skimconv.operands.layout import Form, dense_form, form_of, is_channels_last
 from skimconv.operands.pattern import Pattern
 
 T = TypeVar("T")
+# The activation and whether there is a residual; None for the gradient of the values.
+_Finish: TypeAlias = tuple[Activation, bool] | None
 
 _KEPT_PLANS = 24  # for each pattern; each is about as large as the pattern
 _DENSIFY_CHUNK = 1 << 13
@@ -107,7 +110,7 @@ class _Step(NamedTuple):
 
 
 def _step(
-    x: Form, out: Form, pattern: Pattern, geometry: Geometry, walk: Walk, for_values: bool
+    x: Form, out: Form, pattern: Pattern, geometry: Geometry, walk: Walk, finish: _Finish
 ) -> _Step:
     dtype, (batch, inputs), outputs = TYPE_OF[x.dtype], x.shape[:2], out.shape[1]
     lanes, entries = current_target().lanes(dtype), pruned_plan.entries_of(pattern, geometry, walk)
@@ -158,11 +161,11 @@ def _step(
         "out", out, strides, tile, ahead * math.prod(strides), lanes
     )
     adjacent = _adjacent(x, is_flat), _adjacent(out, is_flat)
-    if for_values:
+    if finish is None:
         variant = kernels.pruned_gradient(dtype, slots.shape, adjacent)
         launch = variant.prepare(row_size=len(pattern.positions), **arguments, **packing)
     else:
-        launch = kernels.pruned(dtype, slots.shape, adjacent).prepare(
+        launch = kernels.pruned(dtype, slots.shape, adjacent, *finish).prepare(
             dump=outputs, **arguments, **packing
         )
     marks, mark_tables = shared(current_target().lanes(F32))
@@ -180,12 +183,12 @@ def _step(
 
 
 def _steps(
-    x: Form, out: Form, pattern: Pattern, geometry: Geometry, for_values: bool
+    x: Form, out: Form, pattern: Pattern, geometry: Geometry, finish: _Finish
 ) -> list[_Step]:
     return _kept(
         pattern,
-        (x, out, geometry, for_values, current_target(), threads.count()),
-        lambda: [_step(x, out, pattern, geometry, walk, for_values) for walk in geometry.walks()],
+        (x, out, geometry, finish, current_target(), threads.count()),
+        lambda: [_step(x, out, pattern, geometry, walk, finish) for walk in geometry.walks()],
     )
 
 
@@ -232,7 +235,12 @@ def relative_cost(
         is_channels_last(x),
         x.dtype,
     )
-    return cost * _steps(form_of(x), out, pattern, geometry, False)[0].active_tiles(active).share
+    return (
+        cost
+        * _steps(form_of(x), out, pattern, geometry, (IDENTITY, False))[0]
+        .active_tiles(active)
+        .share
+    )
 
 
 def conv(
@@ -243,19 +251,32 @@ def conv(
     geometry: Geometry,
     active: ActiveRows | None,
     out: Tensor,
+    activation: Activation = IDENTITY,
+    residual: Tensor | None = None,
 ) -> None:
-    """Write the active positions of `out`."""
+    """Write the active positions of `out`. The rest is as in the dense `conv`."""
     values = values.contiguous()
-    if _scatters(x, pattern, geometry):
+    is_plain = activation is IDENTITY and residual is None
+    if is_plain and _scatters(x, pattern, geometry):
         y = scatter.conv(x, values, pattern, geometry, out.shape[1])
         if bias is not None:
             y += bias.view(-1, *[1] * geometry.rank)
         out.copy_(y if active is None else torch.where(active.flags, y, out))
         return
     bias = None if bias is None else bias.contiguous()
-    for step in _steps(form_of(x), form_of(out), pattern, geometry, False):
+    for step in _steps(
+        form_of(x), form_of(out), pattern, geometry, (activation, residual is not None)
+    ):
         split = step.split(active, most_tasks=1 << 30)
-        step.launch(step.slices * split["parts"], x=x, out=out, values=values, bias=bias, **split)
+        step.launch(
+            step.slices * split["parts"],
+            x=x,
+            out=out,
+            values=values,
+            bias=bias,
+            residual=residual,
+            **split,
+        )
 
 
 def gradients(
@@ -285,7 +306,7 @@ def _values_gradient(
 ) -> Tensor:
     if _scatters(x, pattern, geometry):
         return scatter.values_gradient(grad, x, pattern, geometry)
-    steps = _steps(form_of(x), form_of(grad), pattern, geometry, True)
+    steps = _steps(form_of(x), form_of(grad), pattern, geometry, None)
     splits = [step.split(active, most_tasks=4 * threads.count()) for step in steps]
     parts = max(split["parts"] for split in splits)
     sums = x.new_zeros((parts, len(pattern.positions)), dtype=allocate.wide_dtype(x))

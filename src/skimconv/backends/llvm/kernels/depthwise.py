@@ -1,7 +1,7 @@
 """Depthwise convolution, its transpose and their gradients, with a channel in each lane.
 
-    target[n, c, position] = bias[c] + sum over tap of source[n, c, meets(position, tap)] * w[c, tap]
-    grad_w[c, tap] = sum over n, position of source[...] * partner[n, c, position]
+    target[n, c, at] = bias[c] + sum over tap of source[n, c, meets(at, tap)] * w[c, tap]
+    grad_w[c, tap] = sum over n, at of source[n, c, meets(at, tap)] * partner[n, c, at]
 
 The gradients are the adjoint convolution with the output's gradient as `source` and `x` as
 `partner`, so both come from one read of each.
@@ -26,10 +26,12 @@ from skimconv.backends.llvm.jit.kernel import kernel
 from skimconv.backends.llvm.jit.memory import Pointer
 from skimconv.backends.llvm.jit.types import I8, I64, Type
 from skimconv.backends.llvm.jit.values import Value, ceil_div, maximum, minimum, where
+from skimconv.backends.llvm.kernels.activation import activate
 from skimconv.backends.llvm.kernels.boxes import Box
 from skimconv.backends.llvm.kernels.filters import Filters
 from skimconv.backends.llvm.kernels.lanes import LaneTensor
 from skimconv.backends.llvm.kernels.tiles import clear
+from skimconv.operands.activation import IDENTITY, Activation
 
 TILE = 8  # enough independent sums for two FMA units of latency four
 
@@ -129,7 +131,7 @@ class _Task:
         last = (TILE - 1) * self.slide.step + (length - 1) * self.slide.reach
         return (pixel < self.high) & (pixel + last >= self.low)
 
-    def convolve_line(self) -> None:
+    def convolve_line(self, activation: Activation = IDENTITY) -> None:
         b, slide, lanes = self.b, self.slide, self.lanes
         with b.loop(self.filters.vectors) as vector, b.loop(slide.phases) as phase:
             source = self.packed + vector * self.source_pitch
@@ -150,7 +152,7 @@ class _Task:
                     self.line + vector * self.line_pitch + (position * slide.phases + phase) * lanes
                 )
                 for r, total in enumerate(sums):
-                    results.store(r * slide.phases * lanes, total)
+                    results.store(r * slide.phases * lanes, activate(total.get(), activation))
 
     def correlate_line(self) -> None:
         """Add the products of the partner's line, in scratch, to each tap's total."""
@@ -189,7 +191,9 @@ def _count_active(b: Builder, flags: Pointer, count: Value) -> Value:
 
 
 @kernel
-def depthwise(b: Builder, DTYPE: Type, SLIDE: Slide, PLANAR: tuple[bool, bool]) -> None:
+def depthwise(
+    b: Builder, DTYPE: Type, SLIDE: Slide, PLANAR: tuple[bool, bool], ACTIVATION: Activation
+) -> None:
     """`PLANAR` tells of source and target whether their pixels are adjacent, not their channels.
 
     With a `mask`, only active pixels are written, and empty lines and boxes cost nothing.
@@ -207,10 +211,12 @@ def depthwise(b: Builder, DTYPE: Type, SLIDE: Slide, PLANAR: tuple[bool, bool]) 
                 with task.pack_source():
                     pass
                 with task.box.target_lines(with_taps=True) as line:
-                    _write_active(task, flags + line.mask, mask.is_given, line.target)
+                    _write_active(task, ACTIVATION, flags + line.mask, mask.is_given, line.target)
 
 
-def _write_active(task: _Task, flags: Pointer, is_masked: Value, offset: Value) -> None:
+def _write_active(
+    task: _Task, ACTIVATION: Activation, flags: Pointer, is_masked: Value, offset: Value
+) -> None:
     """Compute a line unless it is empty, and write each stretch of its active pixels."""
     b, start, stop = task.b, task.b.variable(0), task.b.variable(0)
 
@@ -223,7 +229,7 @@ def _write_active(task: _Task, flags: Pointer, is_masked: Value, offset: Value) 
     with b.when(is_masked):
         skip(is_active=False)
     with b.when(stop < task.targets):
-        task.convolve_line()
+        task.convolve_line(ACTIVATION)
     with b.repeat() as loop:
         loop.only_while(stop < task.targets)
         start.set(stop)

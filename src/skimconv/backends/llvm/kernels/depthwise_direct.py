@@ -20,8 +20,10 @@ from skimconv.backends.llvm.jit.kernel import kernel
 from skimconv.backends.llvm.jit.memory import Pointer
 from skimconv.backends.llvm.jit.types import I8, I64, Type
 from skimconv.backends.llvm.jit.values import Value, maximum, minimum, where
+from skimconv.backends.llvm.kernels.activation import activate
 from skimconv.backends.llvm.kernels.boxes import Box
 from skimconv.backends.llvm.kernels.filters import Filters
+from skimconv.operands.activation import Activation
 
 
 class Stencil(NamedTuple):
@@ -126,7 +128,7 @@ class _Task:
 
 
 @kernel
-def depthwise_direct(b: Builder, DTYPE: Type, STENCIL: Stencil) -> None:
+def depthwise_direct(b: Builder, DTYPE: Type, STENCIL: Stencil, ACTIVATION: Activation) -> None:
     """With a `mask`, only active pixels are written, and a tile without any costs nothing."""
     task = _Task(b, DTYPE, STENCIL)
     filters, lanes, mask = task.filters, task.lanes, b.pointer("mask", I8)
@@ -153,7 +155,7 @@ def depthwise_direct(b: Builder, DTYPE: Type, STENCIL: Stencil) -> None:
                         for r, value in pairs:
                             sums[r].add_product(value, weight)
                     for target, total in zip(targets, sums, strict=True):
-                        target.store(channel, total)
+                        target.store(channel, activate(total.get(), ACTIVATION))
 
 
 @kernel

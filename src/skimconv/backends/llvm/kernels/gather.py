@@ -20,12 +20,25 @@ from skimconv.backends.llvm.jit.values import minimum, where
 from skimconv.backends.llvm.kernels.panels import Panels
 from skimconv.backends.llvm.kernels.taps import TapTables
 from skimconv.backends.llvm.kernels.tiles import Sums
+from skimconv.operands.activation import IDENTITY, Activation
 
 
 @kernel
-def gather(b: Builder, DTYPE: Type, TILE: Tile, PLANAR: bool, PADDING_MODE: str) -> None:
-    """`PLANAR` is for an input whose channels are not adjacent."""
+def gather(
+    b: Builder,
+    DTYPE: Type,
+    TILE: Tile,
+    PLANAR: bool,
+    PADDING_MODE: str,
+    ACTIVATION: Activation = IDENTITY,
+    RESIDUAL: bool = False,
+) -> None:
+    """`PLANAR` is for an input whose channels are not adjacent.
+
+    A `residual` has the strides of `out`, and is added before the activation.
+    """
     x, weight, bias, out = (b.pointer(name, DTYPE) for name in ("x", "weight", "bias", "out"))
+    residual = b.pointer("residual", DTYPE)
     x_channel, bias_stride, out_channel = b.integers("x_channel bias_stride out_channel")
     row_count, chunk_rows, chunks = b.integers("row_count chunk_rows chunks")
     panel_count, slab_panels = b.integers("panel_count slab_panels")
@@ -52,6 +65,10 @@ def gather(b: Builder, DTYPE: Type, TILE: Tile, PLANAR: bool, PADDING_MODE: str)
             with block.tiles() as (table, _, later):
                 for target in table.outputs(panel_out):
                     target.prefetch(write=True)
+                if RESIDUAL:
+                    added = table.outputs(residual + first_output * out_channel)
+                    for source in added:
+                        source.prefetch()
                 sums = Sums(b, DTYPE, *TILE, initial=packed)
                 with b.loop(table.entries) as entry:
                     # The panels share the work of fetching the next block's rows.
@@ -71,4 +88,7 @@ def gather(b: Builder, DTYPE: Type, TILE: Tile, PLANAR: bool, PADDING_MODE: str)
                         skipped = first_input * DTYPE.size
                         sources = [Pointer.at(address + skipped, DTYPE) for address in addresses]
                         sums.add_products(sources, panels.inputs, weights)
+                if RESIDUAL:
+                    sums.add_from(added, columns, out_channel)
+                sums.activate(ACTIVATION)
                 sums.store_columns(table.outputs(panel_out), columns, out_channel)

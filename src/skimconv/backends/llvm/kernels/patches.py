@@ -5,7 +5,8 @@ of slots around a tile's corner: the tile itself, or every input that it reads. 
 group's patches as [channel][slot][lane], so a tap's shift is a whole number of aligned vectors.
 """
 
-from collections.abc import Iterator
+import copy
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from enum import Enum, auto
 from typing import NamedTuple
@@ -82,6 +83,12 @@ class Patch:
         )
         self._offsets = b.scratch(f"{name}_offsets", I64)
         self._counts = b.scratch(f"{name}_counts", INTEGER_OF_BITS[DTYPE.widened.bits])
+
+    def over(self, data: Pointer) -> "Patch":
+        """The same places in another tensor of the same strides."""
+        other = copy.copy(self)
+        other.data = data
+        return other
 
     def _shifts(self, slot: Value) -> Pointer:
         return self._table + slot * (self._groups.axes + 1)
@@ -195,7 +202,14 @@ class Patch:
                     place.store(at * lanes, where(self.counts(slot + at), values, 0.0))
         return where(works, length, 0)
 
-    def write(self, packed: Pointer, first: Value, count: Value, WIDTH: int) -> None:
+    def write(
+        self,
+        packed: Pointer,
+        first: Value,
+        count: Value,
+        WIDTH: int,
+        finish: Callable[[Value], Value],
+    ) -> None:
         """The inverse of `read`, for the slots that count, of a tile with rows of `WIDTH`."""
         b, lanes = self._b, self._lanes
         length = WIDTH if self._adjacent is Adjacent.SLOTS else 1
@@ -212,25 +226,31 @@ class Patch:
                         ]
                         for target, values in zip(targets, transposed(square), strict=True):
                             target.prefetch(first + channel + self._ahead, write=True)
-                            target.store(first + channel, values)
+                            target.store(first + channel, finish(values))
                     is_done.set(1)
             elif self._adjacent is Adjacent.LANES:
                 with b.when(self._is_vector(slot)):
                     target = self.data + self._offsets[slot * lanes]
                     with self._channels(first, count, source) as (offset, place):
                         target.prefetch(offset + self._ahead, write=True)
-                        target.store(offset, place.load(0, lanes))
+                        target.store(offset, finish(place.load(0, lanes)))
                     is_done.set(1)
             else:
-                is_done.set(self._write_squares(slot, length, first, count, source).to(I64))
+                is_done.set(self._write_squares(slot, length, first, count, source, finish).to(I64))
             with b.when(is_done == 0), b.span(slot * lanes, (slot + length) * lanes) as element:
                 with b.when(self._counts[element] < 0):
                     target = self.data + self._offsets[element]
                     with self._channels(first, count, packed + element) as (offset, place):
-                        target[offset] = place[0]
+                        target[offset] = finish(place[0])
 
     def _write_squares(
-        self, slot: Value, LENGTH: int, first: Value, count: Value, packed: Pointer
+        self,
+        slot: Value,
+        LENGTH: int,
+        first: Value,
+        count: Value,
+        packed: Pointer,
+        finish: Callable[[Value], Value],
     ) -> Value:
         """Write `LENGTH` slots if they are adjacent and all count, and say whether it did."""
         b, lanes = self._b, self._lanes
@@ -245,7 +265,7 @@ class Patch:
                     target.prefetch(offset + self._ahead, write=True)
                 for start in range(0, LENGTH, lanes):
                     steps = _square_steps(start, LENGTH, lanes)
-                    square = transposed([place.load(step * lanes, lanes) for step in steps])
+                    square = transposed([finish(place.load(step * lanes, lanes)) for step in steps])
                     width = _stored_width(min(LENGTH - start, lanes), lanes)
                     for target, values in zip(targets, square, strict=True):
                         for at in sorted(

@@ -12,6 +12,7 @@ copy; and layout, dtype, stride and rank matter only while patches are copied (s
 Sums are float32 or float64.
 """
 
+import functools
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
@@ -21,7 +22,9 @@ from skimconv.backends.llvm.jit.kernel import kernel
 from skimconv.backends.llvm.jit.memory import Pointer
 from skimconv.backends.llvm.jit.types import I8, I16, I32, I64, Type
 from skimconv.backends.llvm.jit.values import Value, fma, minimum
+from skimconv.backends.llvm.kernels.activation import activate
 from skimconv.backends.llvm.kernels.patches import Adjacent, Groups, Patch
+from skimconv.operands.activation import Activation
 
 
 class Shape(NamedTuple):
@@ -98,23 +101,34 @@ class _Task:
 
 
 @kernel
-def pruned(b: Builder, DTYPE: Type, SHAPE: Shape, ADJACENT: tuple[Adjacent, Adjacent]) -> None:
+def pruned(
+    b: Builder,
+    DTYPE: Type,
+    SHAPE: Shape,
+    ADJACENT: tuple[Adjacent, Adjacent],
+    ACTIVATION: Activation,
+    RESIDUAL: bool,
+) -> None:
     task, lanes, positions = _Task(b, DTYPE, SHAPE, ADJACENT), b.lanes(DTYPE), len(SHAPE.slots)
     values, bias = b.pointer("values", DTYPE), b.pointer("bias", DTYPE)
+    residual = b.pointer("residual", DTYPE)
     packed, packed_slice = b.scratch("packed", DTYPE.widened), b.variable(-1)
+    finish = functools.partial(activate, activation=ACTIVATION)
     with task.tasks():
         own_values = packed + -task.entries[0]
         with b.when(packed_slice != task.slice), b.span(*task.entries) as entry:
             own_values[entry] = values[task.order[entry].to(I64)]
         packed_slice.set(task.slice)
         with task.groups(only_own=False):
+            if RESIDUAL:
+                task.out.over(residual).read(task.first_channel, task.channels, task.tiles)
             with b.loop(task.channels) as channel:
                 start = b.variable(0.0, DTYPE.widened)
                 with b.when(bias.is_given):
                     start.set(bias[task.first_channel + channel])
                 tile, filled = task.tiles + channel * task.tile_size, start.broadcast(lanes)
                 for position in range(positions):
-                    tile.store(position * lanes, filled)
+                    (tile.add if RESIDUAL else tile.store)(position * lanes, filled)
             with task.visits() as (tile, entries):
                 sums = [b.variable(tile.load(n * lanes, lanes)) for n in range(positions)]
                 with b.span(*entries) as entry:
@@ -123,7 +137,7 @@ def pruned(b: Builder, DTYPE: Type, SHAPE: Shape, ADJACENT: tuple[Adjacent, Adja
                         total.add_product(value, inputs)
                 for position, total in enumerate(sums):
                     tile.store(position * lanes, total)
-            task.out.write(task.tiles, task.first_channel, task.channels, SHAPE.width)
+            task.out.write(task.tiles, task.first_channel, task.channels, SHAPE.width, finish)
 
 
 @kernel

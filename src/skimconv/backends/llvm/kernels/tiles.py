@@ -6,6 +6,8 @@ from skimconv.backends.llvm.jit.builder import Builder
 from skimconv.backends.llvm.jit.memory import Pointer
 from skimconv.backends.llvm.jit.types import Type
 from skimconv.backends.llvm.jit.values import Value
+from skimconv.backends.llvm.kernels.activation import activate
+from skimconv.operands.activation import Activation
 
 _UNROLL = 4
 
@@ -26,9 +28,13 @@ class Sums:
         return [row.load(v * self.lanes, self.lanes) for v in range(self._vectors)]
 
     def add(self, row: Pointer) -> None:
-        for sums in self._rows:
-            for total, column in zip(sums, self._load_row(row), strict=True):
-                total.set(total + column)
+        """Add `row` to every row of sums."""
+        for number in range(len(self._rows)):
+            self._add_to_row(number, row)
+
+    def _add_to_row(self, number: int, row: Pointer) -> None:
+        for total, column in zip(self._rows[number], self._load_row(row), strict=True):
+            total.set(total + column)
 
     def add_outer_product(self, scalars: Sequence[Pointer], row: Pointer) -> None:
         """Each row of sums gains its scalar times `row`."""
@@ -77,6 +83,25 @@ class Sums:
         for row, target in enumerate(rows):
             self._store_row(row, target)
         return rows
+
+    def add_from(self, sources: Sequence[Pointer], columns: Value, stride: Value) -> None:
+        """Add to each row its source's first `columns`, which lie `stride` apart."""
+        b, stack = self._b, self._b.stack(sources[0].element.widened, self.width)
+        is_whole = (columns == self.width) & (stride == 1)
+        with b.when(is_whole):
+            for row, source in enumerate(sources):
+                self._add_to_row(row, source)
+        with b.when(~is_whole):
+            clear(b, stack, self.width)
+            for row, source in enumerate(sources):
+                with b.loop(columns) as column:
+                    stack[column] = source[column * stride]
+                self._add_to_row(row, stack)
+
+    def activate(self, activation: Activation) -> None:
+        for sums in self._rows:
+            for total in sums:
+                total.set(activate(total.get(), activation))
 
     def store_columns(self, targets: Sequence[Pointer], columns: Value, stride: Value) -> None:
         """Write each row's first `columns`, `stride` apart. Where targets agree the first wins."""

@@ -1,0 +1,83 @@
+"""Launches block copies. `corners` is int64 [blocks, 1 + rank]: each box's sample and first cell.
+
+Boxes may pass the tensor's edges, and one whose sample does not exist lies wholly outside.
+"""
+
+import itertools
+import math
+
+from torch import Tensor
+
+from skimconv.backends.llvm import plan
+from skimconv.backends.llvm.jit import threads
+from skimconv.backends.llvm.jit.kernel import Launch, planned, table
+from skimconv.backends.llvm.jit.types import TYPE_OF
+from skimconv.backends.llvm.kernels.blocks import Move, move_blocks
+from skimconv.operands.layout import Form, form_of
+
+_ELEMENT_PRODUCTS = 8  # the time of copying one
+
+
+@planned
+def _plan(tensor: Form, block: Form, move: Move) -> Launch:
+    def axis(dim: int) -> list[int]:
+        return [
+            dim - 1,
+            1,
+            block.shape[dim],
+            tensor.shape[dim],
+            tensor.strides[dim],
+            block.strides[dim],
+        ]
+
+    channels, axes = tensor.shape[1], [axis(dim) for dim in range(len(tensor.shape) - 1, 1, -1)]
+    if all(form.strides[-1] == channels and not form.is_planar for form in (tensor, block)):
+        axes[0][1], axes[0][4], axes[0][5] = channels, 1, 1
+        axes += [[0, 1, 1, 1, 0, 0]] * (len(axes) == 1)
+    else:
+        axes.insert(len(axes) if tensor.is_planar else 0, axis(1))
+    return move_blocks(TYPE_OF[tensor.dtype], TYPE_OF[block.dtype], move).prepare(
+        axes=table(axes),
+        axis_count=len(axes),
+        counts=len(axes),
+        columns=len(tensor.shape) - 1,
+        batch=tensor.shape[0],
+        tensor_sample=tensor.strides[0],
+        stack_block=block.strides[0],
+        block_size=math.prod(block.shape),
+    )
+
+
+def _move(
+    tensor: Tensor, corners: Tensor, stack: Tensor, move: Move, shares: list[tuple[int, ...]]
+) -> None:
+    block = Form((1, *stack.shape[1:]), stack.stride(), stack.dtype)
+    launch = _plan(form_of(tensor), block, move)
+    launch(
+        len(shares), tensor=tensor, stack=stack, corners=corners.contiguous(), shares=table(shares)
+    )
+
+
+def _cuts(stack: Tensor, most: int) -> list[int]:
+    tasks = min(
+        plan.task_count(stack.numel() * _ELEMENT_PRODUCTS, threads.count()), len(stack), most
+    )
+    return [task * len(stack) // tasks for task in range(tasks + 1)]
+
+
+def gather(x: Tensor, corners: Tensor, stack: Tensor) -> None:
+    """Fill the dense `stack` [blocks, C, *extents] from `x`, with zeros outside it."""
+    if stack.numel():
+        ranges = itertools.pairwise(_cuts(stack, len(stack)))
+        _move(x, corners, stack, Move.GATHER, [(*blocks, 0, 0, len(x), 0) for blocks in ranges])
+
+
+def scatter(stack: Tensor, corners: Tensor, base: Tensor, add: bool) -> None:
+    """Write or add each block to `base`, in order. An added stack may be of a narrower dtype."""
+    if stack.numel() and base.numel():
+        bounds = {(0, 0), (len(base), 0)}
+        for sample, first in corners[_cuts(stack, 4 * threads.count())[1:-1], :2].tolist():
+            bounds.add((min(max(sample, 0), len(base)), min(max(first, 0), base.shape[2])))
+        bands = itertools.pairwise(sorted(bounds))
+        shares = [(0, len(stack), *low, *high) for low, high in bands]
+        _move(base, corners, stack, Move.ADD if add else Move.SCATTER, shares)
