@@ -19,6 +19,7 @@ from skimconv.backends.llvm.jit.target import current_target
 from skimconv.backends.llvm.jit.types import TYPE_OF
 from skimconv.backends.llvm.kernels.depthwise import depthwise, depthwise_backward
 from skimconv.backends.llvm.kernels.depthwise_direct import (
+    TOGETHER,
     depthwise_direct,
     depthwise_direct_backward,
 )
@@ -117,6 +118,7 @@ def _plan_backward(
         stencil, made = depthwise_plan.direct(operands, threads.count())
         variant = depthwise_direct_backward(dtype, stencil, for_x, for_weight)
         tensors = [_strides(*named) for named in forms.items()]
+        tensors.append({"others": stencil.pixels * TOGETHER * operands.lanes})
     else:
         slide, made = depthwise_plan.packed(operands, False, current_target(), threads.count())
         variant = depthwise_backward(dtype, slide, (grad.strides[-1] == 1, x.strides[-1] == 1))

@@ -12,7 +12,7 @@ from skimconv.backends.llvm.jit.kernel import table
 from skimconv.backends.llvm.jit.target import Target
 from skimconv.backends.llvm.kernels.boxes import BOX_FIELDS
 from skimconv.backends.llvm.kernels.depthwise import TILE, Slide
-from skimconv.backends.llvm.kernels.depthwise_direct import Stencil
+from skimconv.backends.llvm.kernels.depthwise_direct import TOGETHER, Stencil
 from skimconv.geometry import Axis, Geometry, SlidingAxis
 from skimconv.geometry.pooling import Integers
 from skimconv.operands.layout import Form
@@ -288,7 +288,7 @@ def direct(operands: Operands, threads: int) -> tuple[Stencil, Plan]:
     )
     fitting = max(_FILTER_ELEMENTS // (geometry.taps * lanes), 2)
     blocks = max(operands.blocks(fitting), fewest_blocks)
-    vectors = plan.ceil_div(operands.blocks(2), blocks) * 2
+    vectors = plan.ceil_div(operands.blocks(TOGETHER), blocks) * TOGETHER
     tasks = min(tasks, max(positions // _MANY_POSITIONS, 1) * max(blocks, threads))
     tiles = plan.ceil_div(last.output, stencil.pixels)
     piece_tiles = plan.ceil_div(tiles, plan.ceil_div(last.output, _LONGEST_PIECE))

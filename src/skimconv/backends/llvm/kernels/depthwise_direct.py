@@ -25,6 +25,8 @@ from skimconv.backends.llvm.kernels.boxes import Box
 from skimconv.backends.llvm.kernels.filters import Filters
 from skimconv.operands.activation import Activation
 
+TOGETHER = 2  # vectors of channels
+
 
 class Stencil(NamedTuple):
     """A tile of `pixels` targets. The next tile's sources lie `advance` further on."""
@@ -47,7 +49,7 @@ class _Task:
     def __init__(self, b: Builder, DTYPE: Type, STENCIL: Stencil) -> None:
         self.b, self.dtype, self.stencil, self.lanes = b, DTYPE, STENCIL, b.lanes(DTYPE)
         self.source, self.target = _Pixels(b, "source", DTYPE), _Pixels(b, "target", DTYPE)
-        self.box, self.filters = Box(b), Filters(b, DTYPE, OVERLAPS=True)
+        self.box, self.filters = Box(b), Filters(b, DTYPE, OVERLAPS=True, MULTIPLE=TOGETHER)
         self.zeros, self.dump = b.pointer("zeros", DTYPE).address, b.scratch("dump", DTYPE).address
         self._places, self._task_places = b.integers("places task_places")
         self.pieces, self.piece_tiles, self._origin = b.integers("pieces piece_tiles origin")
@@ -113,17 +115,26 @@ class _Task:
             for pixel in pixels:
                 pixel.prefetch(ahead, write=tensor is self.target)
 
-    def meetings(self, channel: Value) -> Iterator[tuple[Value, list[tuple[int, Value]]]]:
-        """Use with `for`: each tap's offset among the weights, and its (target, source vector)."""
+    @contextmanager
+    def vectors(self) -> Iterator[list[tuple[Value, Value]]]:
+        """Each few vectors, with their first channels. A cache line is used up in one visit."""
+        with self.b.span(0, self.filters.vectors, TOGETHER) as first:
+            numbers = [first + n for n in range(TOGETHER)]
+            yield [(vector, self.filters.first_channel(vector)) for vector in numbers]
+
+    def meetings(self, channels: list[Value]) -> Iterator[tuple[int, Value, list[tuple[int, Value]]]]:
+        """Use with `for`: which channel, a tap's offset among weights, and each (target, source)."""
         entry = self.b.variable(0)
         with self.box.taps() as (_, row):
-            loaded: dict[int, Value] = {}
-            for tap, pairs in enumerate(self.stencil.taps):
-                for _, number in pairs:
-                    if number not in loaded:
-                        pixel = Pointer.at((self._addresses + entry)[number], self.dtype)
-                        loaded[number] = pixel.load(channel, self.lanes)
-                yield row + tap * self.lanes, [(r, loaded[number]) for r, number in pairs]
+            line = self._addresses + entry
+            pixels = [Pointer.at(line[n], self.dtype) for n in range(len(self.stencil.sources))]
+            for which, channel in enumerate(channels):
+                loaded: dict[int, Value] = {}
+                for tap, pairs in enumerate(self.stencil.taps):
+                    for _, number in pairs:
+                        if number not in loaded:
+                            loaded[number] = pixels[number].load(channel, self.lanes)
+                    yield which, row + tap * self.lanes, [(r, loaded[n]) for r, n in pairs]
             entry += self._line_size
 
 
@@ -146,16 +157,18 @@ def depthwise_direct(b: Builder, DTYPE: Type, STENCIL: Stencil, ACTIVATION: Acti
             with b.when(~is_empty):
                 targets = task.pixels_of(task.target, line.target, first, list(wanted), task.dump)
                 task.list_sources(first)
-                with b.loop(filters.vectors) as vector:
-                    channel, weights = filters.first_channel(vector), filters.weights(vector)
-                    task.prefetch(channel, [(task.target, targets)])
-                    sums = [b.variable(filters.bias(vector)) for _ in targets]
-                    for tap, pairs in task.meetings(channel):
-                        weight = weights.load(tap, lanes)
+                with task.vectors() as vectors:
+                    channels = [channel for _, channel in vectors]
+                    weights = [filters.weights(vector) for vector, _ in vectors]
+                    task.prefetch(channels[0], [(task.target, targets)])
+                    sums = [[b.variable(filters.bias(v)) for _ in targets] for v, _ in vectors]
+                    for which, tap, pairs in task.meetings(channels):
+                        weight = weights[which].load(tap, lanes)
                         for r, value in pairs:
-                            sums[r].add_product(value, weight)
-                    for target, total in zip(targets, sums, strict=True):
-                        target.store(channel, activate(total.get(), ACTIVATION))
+                            sums[which][r].add_product(value, weight)
+                    for r, target in enumerate(targets):
+                        for channel, totals in zip(channels, sums, strict=True):
+                            target.store(channel, activate(totals[r].get(), ACTIVATION))
 
 
 @kernel
@@ -166,6 +179,7 @@ def depthwise_direct_backward(
     task = _Task(b, DTYPE, STENCIL)
     filters, lanes, partner = task.filters, task.lanes, _Pixels(b, "partner", DTYPE)
     zero = b.constant(DTYPE.widened * lanes, 0.0)
+    others = b.scratch("others", DTYPE.widened)  # the partner's tile: registers hold the sums
     with filters.tasks(with_sums=True) as part, task.places(part):
         with b.when(filters.wants_bias):
             _sum_own_sources(task)
@@ -174,23 +188,27 @@ def depthwise_direct_backward(
             targets = task.pixels_of(task.target, line.target, first, exists, task.dump)
             partners = task.pixels_of(partner, line.partner, first, exists, task.zeros)
             task.list_sources(first)
-            with b.loop(filters.vectors) as vector:
-                channel = filters.first_channel(vector)
-                weights, totals = filters.weights(vector), filters.totals(vector)
-                task.prefetch(
-                    channel, [(task.target, targets)] * FOR_X + [(partner, partners)] * FOR_WEIGHT
-                )
-                sums = [b.variable(zero) for _ in targets]
-                others = [each.load(channel, lanes) for each in partners]
-                for tap, pairs in task.meetings(channel):
-                    weight, total = weights.load(tap, lanes), b.variable(totals.load(tap, lanes))
+            with task.vectors() as vectors:
+                channels = [channel for _, channel in vectors]
+                weights = [filters.weights(vector) for vector, _ in vectors]
+                totals = [filters.totals(vector) for vector, _ in vectors]
+                fetched = [(task.target, targets)] * FOR_X + [(partner, partners)] * FOR_WEIGHT
+                task.prefetch(channels[0], fetched)
+                sums = [[b.variable(zero) for _ in targets] for _ in vectors]
+                for r, pixel in enumerate(partners if FOR_WEIGHT else ()):
+                    for which, channel in enumerate(channels):
+                        others.store((r * TOGETHER + which) * lanes, pixel.load(channel, lanes))
+                for which, tap, pairs in task.meetings(channels):
+                    weight = weights[which].load(tap, lanes)
+                    total = b.variable(totals[which].load(tap, lanes))
                     for r, value in pairs:
-                        sums[r].add_product(value, weight)
-                        total.add_product(value, others[r])
+                        sums[which][r].add_product(value, weight)
+                        total.add_product(value, others.load((r * TOGETHER + which) * lanes, lanes))
                     if FOR_WEIGHT:
-                        totals.store(tap, total)
-                for target, total in zip(targets, sums, strict=True) if FOR_X else ():
-                    target.store(channel, total)
+                        totals[which].store(tap, total)
+                for r, target in enumerate(targets if FOR_X else ()):
+                    for channel, results in zip(channels, sums, strict=True):
+                        target.store(channel, results[r])
 
 
 def _sum_own_sources(task: _Task) -> None:

@@ -16,10 +16,12 @@ class Filters:
     `weight` is dense [channel][tap], and packed as [vector][tap][lane] in `tap_order`, the bias
     last. A last vector that would pass the last channel is moved back if `OVERLAPS`; otherwise its
     spare lanes repeat that channel. Either way, lanes that share a channel compute the same.
+    A block has a `MULTIPLE` of vectors.
     """
 
-    def __init__(self, b: Builder, DTYPE: Type, OVERLAPS: bool) -> None:
+    def __init__(self, b: Builder, DTYPE: Type, OVERLAPS: bool, MULTIPLE: int = 1) -> None:
         self._b, self._overlaps, self._lanes, WIDE = b, OVERLAPS, b.lanes(DTYPE), DTYPE.widened
+        self._multiple = MULTIPLE
         self._weight, self._bias = b.pointer("weight", DTYPE), b.pointer("bias", DTYPE)
         self._grad_weight, self._grad_bias = (
             b.pointer("grad_weight", WIDE),
@@ -59,7 +61,8 @@ class Filters:
         blocks = ceil_div(self.channels, self._block_vectors * lanes)
         with b.tasks() as task:
             self.first = task % blocks * self._block_vectors * lanes
-            self.vectors = minimum(ceil_div(self.channels - self.first, lanes), self._block_vectors)
+            remaining = ceil_div(self.channels - self.first, lanes * self._multiple)
+            self.vectors = minimum(remaining * self._multiple, self._block_vectors)
             self._pack()
             if with_sums:
                 clear(b, self._totals, self.vectors * (self._taps + 1) * lanes)
