@@ -1,0 +1,1 @@
+"""Whole, unmodified models."""

@@ -1,0 +1,160 @@
+"""Layers that store, multiply by and train only the weights that pruning has left.
+
+A new one has no weights. They come from `from_dense`, `set_weight` or `load_state_dict`.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.types import Device
+
+from skimconv.nn.conv import Conv, ConvTranspose
+from skimconv.nn.pruned_layer import PrunedLayer
+from skimconv.ops.arguments import Ints, Padding, integer
+from skimconv.ops.checks import check_is_tensor
+from skimconv.ops.conv import conv, conv_transpose
+
+
+def _arguments(layer: Any) -> dict[str, Any]:
+    """Those that would build a convolution like `layer`, which may be PyTorch's."""
+    names = "in_channels", "out_channels", "kernel_size", "stride", "padding", "dilation", "groups"
+    found = {name: getattr(layer, name) for name in (*names, "padding_mode")}
+    if layer.transposed:
+        found["output_padding"] = layer.output_padding
+    return found | {"bias": layer.bias is not None}
+
+
+class PrunedConv(PrunedLayer, Conv):  # type: ignore[misc]
+    """`Conv` with a `PrunedWeight`."""
+
+    dense_kinds = Conv, nn.Conv1d, nn.Conv2d, nn.Conv3d
+
+    def __init__(
+        self,
+        in_channels: int,
+        out_channels: int,
+        kernel_size: Ints,
+        stride: Ints = 1,
+        padding: Padding = 0,
+        dilation: Ints = 1,
+        groups: int = 1,
+        bias: bool = True,
+        padding_mode: str = "zeros",
+        device: Device = None,
+        dtype: torch.dtype | None = None,
+        *,
+        ndim: int | None = None,
+    ) -> None:
+        settings = kernel_size, stride, padding, dilation, groups, bias, padding_mode
+        dense = Conv(in_channels, out_channels, *settings, "meta", dtype, ndim=ndim)
+        self._start_empty(dense, device)
+
+    @classmethod
+    def shaped_like(cls, layer: Any, device: Device, dtype: torch.dtype) -> "PrunedConv":
+        return cls(**_arguments(layer), device=device, dtype=dtype)
+
+    def _new_dense(self) -> Conv:
+        return Conv(**_arguments(self), device="meta")
+
+    def forward(self, x: Tensor, mask: Tensor | None = None) -> Tensor:
+        """The result at the output positions in `mask`, and 0 elsewhere."""
+        settings = self.bias, self.stride, self.padding, self.dilation, self.groups
+        return conv(x, self.pruned_weight, *settings, padding_mode=self.padding_mode, mask=mask)
+
+    def extra_repr(self) -> str:
+        return f"{Conv.extra_repr(self)}, {super().extra_repr()}"
+
+
+class PrunedConvTranspose(PrunedLayer, ConvTranspose):  # type: ignore[misc]
+    """`ConvTranspose` with a `PrunedWeight`."""
+
+    dense_kinds = ConvTranspose, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d
+
+    def __init__(
+        self,
+        in_channels: int,
+        out_channels: int,
+        kernel_size: Ints,
+        stride: Ints = 1,
+        padding: Padding = 0,
+        output_padding: Ints = 0,
+        groups: int = 1,
+        bias: bool = True,
+        dilation: Ints = 1,
+        padding_mode: str = "zeros",
+        device: Device = None,
+        dtype: torch.dtype | None = None,
+        *,
+        ndim: int | None = None,
+    ) -> None:
+        settings = kernel_size, stride, padding, output_padding, groups, bias, dilation
+        dense = ConvTranspose(
+            in_channels, out_channels, *settings, padding_mode, "meta", dtype, ndim=ndim
+        )
+        self._start_empty(dense, device)
+
+    @classmethod
+    def shaped_like(cls, layer: Any, device: Device, dtype: torch.dtype) -> "PrunedConvTranspose":
+        return cls(**_arguments(layer), device=device, dtype=dtype)
+
+    def _new_dense(self) -> ConvTranspose:
+        return ConvTranspose(**_arguments(self), device="meta")
+
+    def forward(
+        self,
+        x: Tensor,
+        mask: Tensor | Sequence[int] | None = None,
+        output_size: Sequence[int] | None = None,
+    ) -> Tensor:
+        """As `ConvTranspose.forward`."""
+        if isinstance(mask, (tuple, list)) and output_size is None:
+            mask, output_size = None, mask
+        extra = self.output_padding if output_size is None else self._padding_for(x, output_size)
+        settings = self.bias, self.stride, self.padding, extra, self.groups, self.dilation
+        return conv_transpose(x, self.pruned_weight, *settings, mask=mask)  # type: ignore[arg-type]
+
+    def extra_repr(self) -> str:
+        return f"{ConvTranspose.extra_repr(self)}, {super().extra_repr()}"
+
+
+class PrunedLinear(PrunedLayer):
+    """`torch.nn.Linear` with a `PrunedWeight`: a convolution of one tap along the rows of `x`."""
+
+    dense_kinds = (nn.Linear,)
+    _added_axes = (1,)
+    in_features: int
+    out_features: int
+
+    def __init__(
+        self,
+        in_features: int,
+        out_features: int,
+        bias: bool = True,
+        device: Device = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        sizes = integer("in_features", in_features, 0), integer("out_features", out_features, 0)
+        self._start_empty(nn.Linear(*sizes, bias, "meta", dtype), device)
+
+    @classmethod
+    def shaped_like(cls, layer: Any, device: Device, dtype: torch.dtype) -> "PrunedLinear":
+        return cls(layer.in_features, layer.out_features, layer.bias is not None, device, dtype)
+
+    def _new_dense(self) -> nn.Linear:
+        return nn.Linear(self.in_features, self.out_features, self.bias is not None, "meta")
+
+    def forward(self, x: Tensor) -> Tensor:
+        """`[*, in_features]` to `[*, out_features]`."""
+        check_is_tensor("x", x)
+        if x.shape[-1:] != (self.in_features,):
+            raise ValueError(f"x has shape {list(x.shape)}, but must end in {self.in_features}")
+        rows = x.shape[:-1].numel()
+        lines = (1, rows) if rows else (0, 1)  # a batch may be empty, but a line may not
+        y = conv(x.reshape(*lines, self.in_features).mT, self.pruned_weight, self.bias)
+        return y.mT.contiguous().view(*x.shape[:-1], self.out_features)
+
+    def extra_repr(self) -> str:
+        sizes = f"in_features={self.in_features}, out_features={self.out_features}"
+        return f"{sizes}, bias={self.bias is not None}, {super().extra_repr()}"

@@ -1,0 +1,93 @@
+"""Reads layers that were pruned with PyTorch's hooks or parametrizations, and changes nothing."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.utils import parametrize, prune
+
+from skimconv.operands.pattern import Pattern
+from skimconv.operands.pruned import PrunedWeight
+
+
+def pruning_hooks(layer: nn.Module, name: str) -> dict[int, Any]:
+    """By their keys among the layer's forward pre-hooks."""
+    return {
+        key: hook
+        for key, hook in layer._forward_pre_hooks.items()
+        if isinstance(hook, prune.BasePruningMethod) and hook._tensor_name == name
+    }
+
+
+def sources(layer: nn.Module, name: str) -> list[nn.Parameter]:
+    """The parameters from which the tensor `name` is computed, where that is known."""
+    if parametrize.is_parametrized(layer, name):
+        return list(_chain(layer, name).parameters())
+    found = layer._parameters.get(f"{name}_orig" if pruning_hooks(layer, name) else name)
+    return [] if found is None else [found]
+
+
+def is_trained(layer: nn.Module, name: str) -> bool:
+    return any(each.requires_grad for each in sources(layer, name))
+
+
+@torch.no_grad()
+def current(layer: nn.Module, name: str) -> Tensor:
+    """What the next call would use. The attribute that a hook sets is that of the last call."""
+    if parametrize.is_parametrized(layer, name):
+        with _evaluating(_chain(layer, name)) as chain:
+            found = chain()
+    elif hooks := pruning_hooks(layer, name):
+        found = hooks.popitem()[1].apply_mask(layer)
+    elif name in vars(layer):
+        raise ValueError(
+            f"layer's {name} is set by a hook and may be out of date, but must be a parameter, "
+            "pruned or parametrized: remove that hook first"
+        )
+    else:
+        found = getattr(layer, name)
+    return Tensor.detach(found)
+
+
+@torch.no_grad()
+def attached_mask(layer: nn.Module) -> Tensor | None:
+    """The elements kept, if a hook or parametrization only multiplies the weight by a mask."""
+    if pruning_hooks(layer, "weight"):
+        return layer.get_buffer("weight_mask") != 0
+    if not parametrize.is_parametrized(layer, "weight") or len(sources(layer, "weight")) != 1:
+        return None
+    (original,), weight = sources(layer, "weight"), current(layer, "weight")
+    if original.shape != weight.shape:
+        return None
+    mask = torch.ones_like(original)
+    with _evaluating(_chain(layer, "weight")) as chain:
+        for step in chain:
+            mask = step(mask)
+    is_mask = ((mask == 0) | (mask == 1)).all() and torch.equal(weight, original * mask)
+    return mask != 0 if is_mask else None
+
+
+def kept_weight(layer: nn.Module) -> PrunedWeight:
+    """The elements that a mask keeps, even those that are 0 just now; or else the non-zeros."""
+    weight, mask = current(layer, "weight"), attached_mask(layer)
+    if mask is None:
+        return PrunedWeight.from_dense(weight)
+    pattern = Pattern.of_nonzeros(mask)
+    return PrunedWeight(pattern, weight.take(pattern.positions))
+
+
+def _chain(layer: nn.Module, name: str) -> Any:
+    return layer.get_submodule(f"parametrizations.{name}")
+
+
+@contextlib.contextmanager
+def _evaluating(chain: Any) -> Iterator[Any]:
+    """In training mode a parametrization may update its state or draw random numbers."""
+    flags = {module: module.training for module in chain.modules()}
+    try:
+        yield chain.eval()
+    finally:
+        for module, training in flags.items():
+            module.training = training
