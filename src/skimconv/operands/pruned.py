@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -47,6 +47,8 @@ class PrunedWeight:
     @classmethod
     def from_dense(cls, weight: Tensor) -> PrunedWeight:
         """The non-zeros of `weight`, copied in row-major order. Gradients flow back to `weight`."""
+        if torch.compiler.is_dynamo_compiling():  # a pattern depends on data, so no graph holds it
+            return cast("PrunedWeight", torch.compiler.disable(cls.from_dense)(weight))
         _check_floats("weight", weight)
         if weight.ndim == 0 or weight.is_meta:
             raise ValueError(
