@@ -1,6 +1,8 @@
 """D: depthwise convolution, forward and backward."""
 
 from benchmarks.case import Case, Layout, Point, Target
+from benchmarks.workloads import depthwise_networks
+from benchmarks.workloads.converted import ConvertedTraining
 from benchmarks.workloads.dense import Dense
 from benchmarks.workloads.layer import Layer
 
@@ -75,4 +77,12 @@ D4 = [
     for kernel in (3, 5, 7, 13, 31)
 ]
 
-CASES = (*D1, *D2_AND_D3, *D4)
+D5 = [
+    Case("D5", f"{name} training step, batch {batch}", ConvertedTraining(build, batch), Target())
+    for name, build, batch in [
+        ("MobileNetV1", depthwise_networks.mobilenet_v1, 8),
+        ("ConvNeXt-T", depthwise_networks.convnext_t, 4),
+    ]
+]
+
+CASES = (*D1, *D2_AND_D3, *D4, *D5)
