@@ -12,6 +12,7 @@ from torch.types import Device
 
 from skimconv.nn.conv import Conv, ConvTranspose
 from skimconv.nn.pruned_layer import PrunedLayer
+from skimconv.operands.sparse import Map, SparseTensor
 from skimconv.ops.arguments import Ints, Padding, integer
 from skimconv.ops.checks import check_is_tensor
 from skimconv.ops.conv import conv, conv_transpose
@@ -58,10 +59,14 @@ class PrunedConv(PrunedLayer, Conv):  # type: ignore[misc]
     def _new_dense(self) -> Conv:
         return Conv(**_arguments(self), device="meta")
 
-    def forward(self, x: Tensor, mask: Tensor | None = None) -> Tensor:
-        """The result at the output positions in `mask`, and 0 elsewhere."""
+    def forward(
+        self, x: Map, mask: Tensor | None = None, *, sites: SparseTensor | None = None
+    ) -> Map:
+        """As `Conv.forward`."""
         settings = self.bias, self.stride, self.padding, self.dilation, self.groups
-        return conv(x, self.pruned_weight, *settings, padding_mode=self.padding_mode, mask=mask)
+        return conv(
+            x, self.pruned_weight, *settings, padding_mode=self.padding_mode, mask=mask, sites=sites
+        )
 
     def extra_repr(self) -> str:
         return f"{Conv.extra_repr(self)}, {super().extra_repr()}"
@@ -104,16 +109,18 @@ class PrunedConvTranspose(PrunedLayer, ConvTranspose):  # type: ignore[misc]
 
     def forward(
         self,
-        x: Tensor,
+        x: Map,
         mask: Tensor | Sequence[int] | None = None,
         output_size: Sequence[int] | None = None,
-    ) -> Tensor:
+        *,
+        sites: SparseTensor | None = None,
+    ) -> Map:
         """As `ConvTranspose.forward`."""
         if isinstance(mask, (tuple, list)) and output_size is None:
             mask, output_size = None, mask
         extra = self.output_padding if output_size is None else self._padding_for(x, output_size)
         settings = self.bias, self.stride, self.padding, extra, self.groups, self.dilation
-        return conv_transpose(x, self.pruned_weight, *settings, mask=mask)  # type: ignore[arg-type]
+        return conv_transpose(x, self.pruned_weight, *settings, mask=mask, sites=sites)  # type: ignore[arg-type]
 
     def extra_repr(self) -> str:
         return f"{ConvTranspose.extra_repr(self)}, {super().extra_repr()}"
