@@ -1,0 +1,128 @@
+"""The best dense peer for a whole model: PyTorch, ONNX Runtime or OpenVINO, all in float32."""
+
+from __future__ import annotations
+
+import copy
+import functools
+import io
+import os
+import sys
+import time
+import warnings
+from collections.abc import Callable
+from importlib.util import find_spec
+
+import torch
+from torch import Tensor, nn
+
+from benchmarks.case import Layout, Trial
+from benchmarks.check import check_trial
+from benchmarks.timing import Budget, time_call
+from benchmarks.workloads.layer import random
+from benchmarks.workloads.networks import Model
+
+Peer = Callable[[], Tensor]
+
+_HEATS = Budget(seconds=0.3, min_rounds=2, max_rounds=30)
+# Idle OpenMP workers spin for a few milliseconds before they sleep.
+_SPIN_SECONDS = 0.02
+
+
+def _in_torch(network: nn.Module, x: Tensor, memory_format: torch.memory_format) -> Peer:
+    network = copy.deepcopy(network).to(memory_format=memory_format)
+    return functools.partial(network, x.contiguous(memory_format=memory_format))
+
+
+def _in_onnx_runtime(exported: bytes, x: Tensor) -> Peer:
+    os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+    import onnxruntime
+
+    onnxruntime.disable_telemetry_events()
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = torch.get_num_threads()
+    # Its workers spin during a call, as they do by default, but not on into ours.
+    options.add_session_config_entry("session.force_spinning_stop", "1")
+    session = onnxruntime.InferenceSession(exported, options, ["CPUExecutionProvider"])
+    return lambda: torch.from_numpy(session.run(None, {"x": x.numpy()})[0])
+
+
+def _in_openvino(exported: bytes, x: Tensor) -> Peer:
+    # Importing OpenVINO reports to its makers, unless this package seems to be absent.
+    sys.modules["openvino_telemetry"] = None
+    import openvino
+
+    core = openvino.Core()
+    settings = {
+        "PERFORMANCE_HINT": "LATENCY",
+        "INFERENCE_PRECISION_HINT": "f32",
+        "INFERENCE_NUM_THREADS": torch.get_num_threads(),
+        "ENABLE_HYPER_THREADING": True,  # or it may use fewer threads than it is given
+        "ENABLE_CPU_PINNING": False,  # it would pin the calling thread, which is ours too
+    }
+    compiled = core.compile_model(core.read_model(exported), "CPU", settings)
+    return lambda: torch.from_numpy(compiled(x.numpy(), share_inputs=True, share_outputs=True)[0])
+
+
+_RUNTIMES = {
+    "ONNX Runtime": ("onnxruntime", _in_onnx_runtime),
+    "OpenVINO": ("openvino", _in_openvino),
+}
+
+
+def installed_runtimes() -> list[str]:
+    """Both read the model as ONNX, which PyTorch needs the onnx package to write."""
+    return [name for name, (its, _) in _RUNTIMES.items() if find_spec(its) and find_spec("onnx")]
+
+
+def describe_peers() -> str:
+    """Which peers run here, and which are missing."""
+    present = installed_runtimes()
+    missing = [name for name in _RUNTIMES if name not in present]
+    described = "against " + ", ".join(["Torch", *present])
+    return f"{described} (missing: {', '.join(missing)})" if missing else described
+
+
+def let_workers_sleep() -> None:
+    """So that no idle thread of the last call takes a core from the next."""
+    time.sleep(_SPIN_SECONDS)
+
+
+def all_peers(model: Model) -> dict[str, Peer]:
+    """Each runs the model on one input, and has been seen to give PyTorch's result."""
+    network, x = model.build(), random(model.input_shape, Layout.CONTIGUOUS, seed=0)
+    peers = {"Torch channels-last": _in_torch(network, x, torch.channels_last)}
+    if runtimes := installed_runtimes():
+        exported = _export(network, x)
+        peers |= {name: _RUNTIMES[name][1](exported, x) for name in runtimes}
+    expected = network(x)
+    for peer in peers.values():
+        check_trial(Trial(ours=lambda run: (run(),), peer=lambda _: (expected,)), peer)
+    return {"Torch contiguous": functools.partial(network, x), **peers}
+
+
+@functools.lru_cache(maxsize=1)
+def best_peer(model: Model) -> Peer:
+    """The winner of a short race, whose times go to the log."""
+    peers = all_peers(model)
+    seconds = {name: _best_time(peer) for name, peer in peers.items()}
+    ranking = sorted(seconds, key=seconds.__getitem__)
+    times = ", ".join(f"{name} {seconds[name] * 1e3:.1f} ms" for name in ranking)
+    print(f"Peers, best first: {times}", file=sys.stderr)
+    return peers[ranking[0]]
+
+
+def _best_time(peer: Peer) -> float:
+    let_workers_sleep()
+    seconds: list[float] = []
+    while _HEATS.allows(len(seconds), sum(seconds)):
+        seconds.append(time_call(peer))
+    return min(seconds)
+
+
+def _export(network: nn.Module, x: Tensor) -> bytes:
+    stream = io.BytesIO()
+    # The tracing exporter is deprecated, but needs no further package and takes a second.
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", DeprecationWarning)
+        torch.onnx.export(network, (x,), stream, input_names=["x"], dynamo=False)
+    return stream.getvalue()
