@@ -48,6 +48,8 @@ class Operator(Generic[P, R]):
 
         def forward(ctx: Any, *arguments: Any) -> R:
             output = self._run(*arguments)  # type: ignore[call-arg]
+            if isinstance(output, Tensor) and output._is_view():
+                output = output.detach()  # type: ignore[assignment]  # or it could not be changed in place
             save(ctx, arguments, output)
             return output
 
@@ -56,7 +58,7 @@ class Operator(Generic[P, R]):
         self._record = function.apply
 
     def __call__(self, *arguments: P.args, **named: P.kwargs) -> R:
-        if torch.compiler.is_compiling() or _needs_dispatcher(arguments):
+        if torch.compiler.is_compiling() or needs_dispatcher(arguments):
             result: R = self._overload(*arguments, **named)
             return result
         if torch.is_grad_enabled() and torch._C._any_requires_grad(*arguments):
@@ -64,7 +66,7 @@ class Operator(Generic[P, R]):
         return self._run(*arguments, **named)
 
 
-def _needs_dispatcher(arguments: tuple[object, ...]) -> bool:
+def needs_dispatcher(arguments: tuple[object, ...]) -> bool:
     for each in arguments:
         if isinstance(each, Tensor) and (
             type(each) not in _PLAIN_TYPES

@@ -9,7 +9,7 @@ from skimconv.operands.pruned import PrunedWeight
 from skimconv.ops import pruned_operators, pruned_routes
 from skimconv.ops.checks import check_memory
 from skimconv.ops.conv_rules import Problem, Settings
-from skimconv.ops.library import _needs_dispatcher, backend_argument, is_transformed
+from skimconv.ops.library import needs_dispatcher, backend_argument, is_transformed
 from skimconv.ops.modes import autocast, check_no_gradient
 
 _REMEMBERED = 1024
@@ -53,7 +53,7 @@ def _is_plain_inference(x: Tensor, values: Tensor, bias: Tensor | None) -> bool:
     return (
         x.is_cpu
         and not (torch.is_grad_enabled() and torch._C._any_requires_grad(*tensors))
-        and not _needs_dispatcher(tensors)
+        and not needs_dispatcher(tensors)
         and not is_transformed()
     )
 

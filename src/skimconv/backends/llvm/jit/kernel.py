@@ -102,6 +102,10 @@ class Launch:
         words[Header.SCRATCH_BYTES_PER_THREAD] = self._scratch_bytes
         self._words = array("q", words)
 
+    def fixing(self, **more: Any) -> "Launch":
+        """The same with more arguments fixed. Names that the kernel does not have are ignored."""
+        return Launch(self._variant, self._fixed | {n: more[n] for n in self._open if n in more})
+
     def __call__(self, tasks: int, **arguments: Any) -> None:
         """Run `tasks` tasks and wait. The caller has checked all sizes, dtypes and devices."""
         if tasks == 0:

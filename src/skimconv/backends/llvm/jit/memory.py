@@ -36,6 +36,10 @@ class Pointer:
     def view(self, element: Type) -> Pointer:
         return Pointer(self.code, element, self.name)
 
+    def opaque(self) -> Pointer:
+        """The same address, held in a register instead of being derived inside each access."""
+        return Pointer.at(self.address.opaque(), self.element)
+
     def __add__(self, offset: Value | int) -> Pointer:
         if isinstance(offset, int) and offset == 0:
             return self

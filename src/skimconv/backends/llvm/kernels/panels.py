@@ -18,7 +18,7 @@ from skimconv.backends.llvm.jit.memory import Pointer
 from skimconv.backends.llvm.jit.types import I64, Type
 from skimconv.backends.llvm.jit.values import Value, ceil_div, minimum, vector_of, where
 from skimconv.backends.llvm.kernels.tiles import clear, copy_channels
-from skimconv.backends.llvm.kernels.transpose import transposed
+from skimconv.backends.llvm.kernels.transpose import adjacent_from, transposed
 from skimconv.operands.layout import Form
 
 _SQUARE = 8  # the side of the squares that are transposed in registers, where vectors allow
@@ -44,11 +44,9 @@ def describe_weight(
     ):
         offsets = np.add.outer(offsets, np.array(coordinates, np.int64) * stride).ravel()
     places = np.argsort(offsets, kind="stable")
-    offsets, numbers = offsets[places], np.arange(len(places))
-    run_ends = np.flatnonzero(np.diff(offsets, append=-1) != 1)
-    adjacent = run_ends[np.searchsorted(run_ends, numbers)] - numbers + 1
+    offsets = offsets[places]
     return {
-        "order": table(np.stack([offsets, places, adjacent], 1)),
+        "order": table(np.stack([offsets, places, adjacent_from(offsets)], 1)),
         "inputs": inputs,
         "outputs": outputs,
         "weight_group_stride": shape[0] // groups * strides[0],

@@ -69,8 +69,8 @@ class Groups:
 class Patch:
     """Where each slot of each lane lies in one tensor, and whether it counts.
 
-    `<name>_slots` has for each slot its shift along every axis, and then how many slots from it
-    on are adjacent in memory.
+    `<name>_slots` has for each slot its shift along every axis, how many slots from it on are
+    adjacent in memory, and its offset from the corner.
     """
 
     def __init__(self, groups: Groups, name: str, DTYPE: Type, ADJACENT: Adjacent) -> None:
@@ -82,6 +82,7 @@ class Patch:
             b.integer(f"{name}_{part}") for part in ("slot_count", "channel", "span", "ahead")
         )
         self._offsets = b.scratch(f"{name}_offsets", I64)
+        self._room = b.scratch(f"{name}_room", I64)  # from each corner to either end of each axis
         self._counts = b.scratch(f"{name}_counts", INTEGER_OF_BITS[DTYPE.widened.bits])
 
     def over(self, data: Pointer) -> "Patch":
@@ -91,24 +92,26 @@ class Patch:
         return other
 
     def _shifts(self, slot: Value) -> Pointer:
-        return self._table + slot * (self._groups.axes + 1)
+        return self._table + slot * (self._groups.axes + 2)
 
     def locate(self, *, only_own: bool = False) -> None:
         """A slot counts if it is inside the tensor; with `only_own`, for just one lane of all."""
         b, groups, lanes = self._b, self._groups, self._lanes
+        corner_offsets = b.variable(0, I64 * lanes)
+        with b.loop(groups.axes) as axis:
+            side = _Side(*(self._sides[axis * 3 + field] for field in range(3)))
+            corner = groups.corners.load(axis * lanes, lanes) * side.step
+            corner_offsets += corner * side.stride
+            low = groups.own_from.load(axis * lanes, lanes) * side.step if only_own else 0
+            self._room.store(axis * 2 * lanes, corner - low)
+            self._room.store((axis * 2 + 1) * lanes, side.size - 1 - corner)
         with b.loop(self.slots) as slot:
-            offset = b.variable(0, I64 * lanes)
+            shifts = self._shifts(slot)
             outside = b.variable(where(groups.exists, 0, -1 if only_own else 0))
             with b.loop(groups.axes) as axis:
-                side = _Side(*(self._sides[axis * 3 + field] for field in range(3)))
-                corner = groups.corners.load(axis * lanes, lanes)
-                at = corner * side.step + self._shifts(slot)[axis]
-                offset += at * side.stride
-                outside.set(outside | at | (side.size - 1 - at))
-                if only_own:
-                    own_from = groups.own_from.load(axis * lanes, lanes)
-                    outside.set(outside | (at - own_from * side.step))
-            self._offsets.store(slot * lanes, offset)
+                before, after = (self._room.load((axis * 2 + n) * lanes, lanes) for n in (0, 1))
+                outside.set(outside | (before + shifts[axis]) | (after - shifts[axis]))
+            self._offsets.store(slot * lanes, corner_offsets + shifts[groups.axes + 1])
             self._counts.store(slot * lanes, where(outside < 0, 0, -1).to(self._counts.element))
 
     def counts(self, slot: Value | int) -> Value:
@@ -143,64 +146,79 @@ class Patch:
     ) -> Iterator[tuple[Value, Pointer]]:
         """Each channel's offset in the tensor, and its place in scratch."""
         with self._b.loop(count) as channel:
-            yield (first + channel) * self._channel, packed + channel * self.slots * self._lanes
+            yield (
+                ((first + channel) * self._channel).opaque(),
+                packed + channel * self.slots * self._lanes,
+            )
 
-    def read(self, first: Value, count: Value, packed: Pointer) -> None:
-        """Copy `count` channels from the `first`. Slots that do not count become 0."""
+    def _kept(self, slot: Value, values: Value) -> Value:
+        """`values`, with 0 in the lanes for which the slot does not count."""
+        counts = self._counts.load(slot * self._lanes, self._lanes)
+        return (values.view(counts.type * 1) & counts).view(values.type * 1)
+
+    def read(self, first: Value, count: Value, packed: Pointer, WIDTH: int) -> None:
+        """Copy `count` channels from the `first`, of a patch with rows of `WIDTH` slots.
+
+        Slots that do not count become 0.
+        """
         b, lanes, slot = self._b, self._lanes, self._b.variable(0)
+        lengths = {min(WIDTH, lanes), WIDTH % lanes} if self._adjacent is Adjacent.SLOTS else ()
         with b.repeat() as loop:
             loop.only_while(slot < self.slots)
             start = slot.get()
             target = packed + start * lanes
-            if self._adjacent is Adjacent.SLOTS:
-                slot += self._read_squares(start, first, count, target)
-            elif self._adjacent is Adjacent.LANES:
+            for length in sorted(lengths, reverse=True):
+                if length >= _FEWEST_IN_SQUARE:
+                    with b.when((slot == start) & self._can_read(start, length, first, count)):
+                        self._read_slots(start, length, first, count, target)
+                        slot += length
+            if self._adjacent is Adjacent.LANES:
                 with b.when(self._is_vector(start)):
                     source = self.data + self._offsets[start * lanes]
                     with self._channels(first, count, target) as (offset, place):
                         source.prefetch(offset + self._ahead)
                         place.store(0, source.load(offset, lanes))
                     slot += 1
+            if self._adjacent is Adjacent.CHANNELS:
+                with b.when(count >= lanes):
+                    self._read_channels(start, first, count, target)
+                    slot += 1
             with b.when(slot == start):
-                sources, counts = self._places(start), self.counts(start)
-                is_square = (count >= lanes) & int(self._adjacent is Adjacent.CHANNELS)
-                with b.when(is_square):
-                    for channel, _ in b.cover(count, [lanes]):
-                        for source in sources:
-                            source.prefetch(first + channel + self._ahead)
-                        square = transposed([each.load(first + channel, lanes) for each in sources])
-                        for step, values in enumerate(square):
-                            target.store(
-                                (channel + step) * self.slots * lanes, where(counts, values, 0.0)
-                            )
-                with b.when(~is_square), self._channels(first, count, target) as (offset, place):
-                    place.store(
-                        0, where(counts, vector_of([each[offset] for each in sources]), 0.0)
-                    )
+                sources = self._places(start)
+                with self._channels(first, count, target) as (offset, place):
+                    place.store(0, self._kept(start, vector_of([each[offset] for each in sources])))
                 slot += 1
 
-    def _read_squares(self, slot: Value, first: Value, count: Value, packed: Pointer) -> Value:
-        """Copy up to a vector's worth of adjacent slots, and say how many; 0 if it cannot.
-
-        Whole vectors are loaded, whatever counts, so none may pass the tensor's ends.
-        """
-        b, lanes = self._b, self._lanes
-        length = minimum(self._shifts(slot)[self._groups.axes], lanes)
-        offsets = self._offsets.load(slot * lanes, lanes)
+    def _can_read(self, slot: Value, LENGTH: int, first: Value, count: Value) -> Value:
+        """Whole vectors are loaded, whatever counts, so none may pass the tensor's ends."""
+        offsets = self._offsets.load(slot * self._lanes, self._lanes)
         low, high = offsets + first * self._channel, offsets + (first + count - 1) * self._channel
-        is_safe = ((low >= 0) & (high + lanes <= self._span)).all()
-        works = is_safe & (length >= _FEWEST_IN_SQUARE)
-        with b.when(works):
-            sources = [self.data + self._offsets[slot * lanes + lane] for lane in range(lanes)]
-            with self._channels(first, count, packed) as (offset, place):
-                for source in sources[:: _FEWEST_IN_SQUARE - 1]:
-                    source.prefetch(offset + self._ahead)
-                square = transposed([source.load(offset, lanes) for source in sources])
-                # Slots beyond the run land on its first, which comes last.
-                for step, values in list(enumerate(square))[::-1]:
-                    at = where(length > step, step, 0)
-                    place.store(at * lanes, where(self.counts(slot + at), values, 0.0))
-        return where(works, length, 0)
+        is_safe = ((low >= 0) & (high + self._lanes <= self._span)).all()
+        return is_safe & (self._shifts(slot)[self._groups.axes] >= LENGTH)
+
+    def _read_slots(
+        self, slot: Value, LENGTH: int, first: Value, count: Value, packed: Pointer
+    ) -> None:
+        lanes = self._lanes
+        sources = [(self.data + self._offsets[slot * lanes + n]).opaque() for n in range(lanes)]
+        with self._channels(first, count, packed) as (offset, place):
+            later = (offset + self._ahead).opaque()
+            for source in sources[::2]:
+                source.prefetch(later)
+            square = transposed([source.load(offset, lanes) for source in sources])
+            for step in range(LENGTH):
+                place.store(step * lanes, self._kept(slot + step, square[step]))
+
+    def _read_channels(self, slot: Value, first: Value, count: Value, packed: Pointer) -> None:
+        lanes, sources = self._lanes, [each.opaque() for each in self._places(slot)]
+        for channel, _ in self._b.cover(count, [lanes]):
+            at, later = (first + channel).opaque(), (first + channel + self._ahead).opaque()
+            for source in sources:
+                source.prefetch(later)
+            place = packed + channel * self.slots * lanes
+            for values in transposed([each.load(at, lanes) for each in sources]):
+                place.store(0, self._kept(slot, values))
+                place = (place + self.slots * lanes).opaque()
 
     def write(
         self,
@@ -218,15 +236,19 @@ class Patch:
             source, is_done = packed + slot * lanes, b.variable(0)
             if self._adjacent is Adjacent.CHANNELS:
                 with b.when(count >= lanes):
-                    targets = self._places(slot, dump)
+                    targets = [each.opaque() for each in self._places(slot, dump)]
                     for channel, _ in b.cover(count, [lanes]):
-                        square = [
-                            source.load((channel + c) * self.slots * lanes, lanes)
-                            for c in range(lanes)
-                        ]
+                        place, square = source + channel * self.slots * lanes, []
+                        for _ in range(lanes):
+                            square.append(finish(place.load(0, lanes)))
+                            place = (place + self.slots * lanes).opaque()
+                        at, later = (
+                            (first + channel).opaque(),
+                            (first + channel + self._ahead).opaque(),
+                        )
                         for target, values in zip(targets, transposed(square), strict=True):
-                            target.prefetch(first + channel + self._ahead, write=True)
-                            target.store(first + channel, finish(values))
+                            target.prefetch(later, write=True)
+                            target.store(at, values)
                     is_done.set(1)
             elif self._adjacent is Adjacent.LANES:
                 with b.when(self._is_vector(slot)):

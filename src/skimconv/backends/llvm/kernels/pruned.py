@@ -18,13 +18,15 @@ from contextlib import contextmanager
 from typing import NamedTuple
 
 from skimconv.backends.llvm.jit.builder import Builder
-from skimconv.backends.llvm.jit.kernel import kernel
+from skimconv.backends.llvm.jit.kernel import CACHE_LINE, kernel
 from skimconv.backends.llvm.jit.memory import Pointer
 from skimconv.backends.llvm.jit.types import I8, I16, I32, I64, Type
-from skimconv.backends.llvm.jit.values import Value, fma, minimum
+from skimconv.backends.llvm.jit.values import Value, fma, minimum, where
 from skimconv.backends.llvm.kernels.activation import activate
 from skimconv.backends.llvm.kernels.patches import Adjacent, Groups, Patch
 from skimconv.operands.activation import Activation
+
+VISITS_AHEAD = 6
 
 
 class Shape(NamedTuple):
@@ -32,6 +34,7 @@ class Shape(NamedTuple):
 
     slots: tuple[int, ...]
     width: int
+    patch_width: int  # the slots in a row of its patch
 
 
 class _Task:
@@ -39,7 +42,8 @@ class _Task:
 
     `slices`: first output channel, first block, first non-zero; and a last row that ends them.
     `blocks`: first input channel, channels, first visit, end of the visits.
-    `visits`: output channel within the slice, end of its non-zeros; after a row that starts them.
+    `visits`: first non-zero, output channel within the slice, and the first's place in `values`;
+    then rows that end them.
     `offsets`: each non-zero's byte offset in the block's patches. `order`: its place in `values`.
     """
 
@@ -87,15 +91,16 @@ class _Task:
         """Each visit's tile in scratch and its range of non-zeros, with its block copied."""
         with self._b.span(*self._block_range) as number:
             block = self._blocks + number * 4
-            self._x.read(block[0], block[1], self._patches)
+            self._x.read(block[0], block[1], self._patches, self._shape.patch_width)
             with self._b.span(block[2], block[3]) as visit:
-                first, channel, stop = (self._visits[visit * 2 + n].to(I64) for n in (1, 2, 3))
+                self.visit = self._visits + visit * 3
+                first, channel, stop = (self.visit[n].to(I64) for n in (0, 1, 3))
                 yield self.tiles + channel * self.tile_size, (first, stop)
 
     def inputs(self, entry: Value) -> Iterator[Value]:
         """What a non-zero multiplies at each position."""
         patch = (self._patches.view(I8) + self._offsets[entry].to(I64)).view(self._patches.element)
-        start = Pointer.at(patch.address.opaque(), patch.element)
+        start = patch.opaque()
         for slot in self._shape.slots:
             yield start.load(slot * self.lanes, self.lanes)
 
@@ -112,16 +117,20 @@ def pruned(
     task, lanes, positions = _Task(b, DTYPE, SHAPE, ADJACENT), b.lanes(DTYPE), len(SHAPE.slots)
     values, bias = b.pointer("values", DTYPE), b.pointer("bias", DTYPE)
     residual = b.pointer("residual", DTYPE)
+    # Whether each visit's values are adjacent, wide, and used too seldom to repay packing.
+    in_place = b.integer("in_place") != 0
     packed, packed_slice = b.scratch("packed", DTYPE.widened), b.variable(-1)
     finish = functools.partial(activate, activation=ACTIVATION)
     with task.tasks():
-        own_values = packed + -task.entries[0]
-        with b.when(packed_slice != task.slice), b.span(*task.entries) as entry:
-            own_values[entry] = values[task.order[entry].to(I64)]
+        ordered = packed + -task.entries[0]
+        with b.when((packed_slice != task.slice) & ~in_place), b.span(*task.entries) as entry:
+            ordered[entry] = values[task.order[entry].to(I64)]
         packed_slice.set(task.slice)
         with task.groups(only_own=False):
             if RESIDUAL:
-                task.out.over(residual).read(task.first_channel, task.channels, task.tiles)
+                task.out.over(residual).read(
+                    task.first_channel, task.channels, task.tiles, SHAPE.width
+                )
             with b.loop(task.channels) as channel:
                 start = b.variable(0.0, DTYPE.widened)
                 with b.when(bias.is_given):
@@ -131,6 +140,13 @@ def pruned(
                     (tile.add if RESIDUAL else tile.store)(position * lanes, filled)
             with task.visits() as (tile, entries):
                 sums = [b.variable(tile.load(n * lanes, lanes)) for n in range(positions)]
+                own = values + (task.visit[2].to(I64) - entries[0])
+                own_values = Pointer.at(
+                    where(in_place, own.address, ordered.address), DTYPE.widened
+                )
+                with b.when(in_place):
+                    for ahead in 0, CACHE_LINE // DTYPE.size:
+                        values.prefetch(task.visit[3 * VISITS_AHEAD + 2].to(I64) + ahead)
                 with b.span(*entries) as entry:
                     value = own_values.load(entry, 1, broadcast=lanes)
                     for total, inputs in zip(sums, task.inputs(entry), strict=True):
@@ -153,7 +169,7 @@ def pruned_gradient(
         with b.span(*task.entries) as entry:
             totals[entry] = 0.0
         with task.groups(only_own=True):
-            task.out.read(task.first_channel, task.channels, task.tiles)
+            task.out.read(task.first_channel, task.channels, task.tiles, SHAPE.width)
             with task.visits() as (tile, entries):
                 held = [tile.load(n * lanes, lanes) for n in range(len(SHAPE.slots))]
                 with b.span(*entries) as entry:

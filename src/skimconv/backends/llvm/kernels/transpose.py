@@ -1,9 +1,19 @@
 """Transposition, of registers and of a batch of matrices."""
 
+import numpy as np
+
 from skimconv.backends.llvm.jit.builder import Builder
 from skimconv.backends.llvm.jit.kernel import kernel
 from skimconv.backends.llvm.jit.types import Type
 from skimconv.backends.llvm.jit.values import Value, ceil_div, minimum
+from skimconv.geometry.pooling import Integers
+
+
+def adjacent_from(offsets: Integers) -> Integers:
+    """For each offset, how many from it on are consecutive: where a square can be loaded."""
+    numbers = np.arange(len(offsets))
+    ends = np.flatnonzero(np.diff(offsets, append=offsets[-1:]) != 1)
+    return ends[np.searchsorted(ends, numbers)] - numbers + 1
 
 
 def transposed(vectors: list[Value]) -> list[Value]:

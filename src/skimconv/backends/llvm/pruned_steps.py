@@ -1,0 +1,191 @@
+"""Prepared launches of the pruned kernels, one for each walk, kept with the pattern."""
+
+import functools
+import math
+import sys
+from collections.abc import Callable, Hashable
+from typing import Any, TypeAlias, TypeVar
+
+import torch
+from torch import Tensor
+
+from skimconv.backends.llvm import plan, pruned_packing, pruned_plan
+from skimconv.backends.llvm.jit import threads
+from skimconv.backends.llvm.jit.kernel import Launch
+from skimconv.backends.llvm.jit.target import current_target
+from skimconv.backends.llvm.jit.types import F32, TYPE_OF
+from skimconv.backends.llvm.kernels import pruned as kernels
+from skimconv.backends.llvm.kernels.patches import Adjacent, mark_tiles
+from skimconv.backends.llvm.pruned_plan import describe_groups, describe_patch
+from skimconv.backends.llvm.rows import ActiveRows
+from skimconv.geometry import Axis, Geometry, Walk
+from skimconv.operands.activation import Activation
+from skimconv.operands.layout import Form, dense_form
+from skimconv.operands.pattern import Pattern
+
+T = TypeVar("T")
+# The activation and whether there is a residual; None for the gradient of the values.
+_Finish: TypeAlias = tuple[Activation, bool] | None
+
+_KEPT_PLANS = 24  # for each pattern; each is about as large as the pattern
+_GROUPS_WORTH_PACKING = 4  # for each thread
+_MARK_PRODUCTS = 1 << 15  # the time of marking one group's tiles
+
+
+def kept(pattern: Pattern, key: Hashable, make: Callable[[], T]) -> T:
+    found: T | None = pattern.cache.get(key)
+    if found is None:
+        if len(pattern.cache) >= _KEPT_PLANS:
+            pattern.cache.clear()
+        found = pattern.cache[key] = make()
+    return found
+
+
+def _is_pointwise(geometry: Geometry) -> bool:
+    return all(
+        a.kernel == a.stride == 1 and a.before == 0 and a.input == a.output for a in geometry.axes
+    )
+
+
+def _flattened(tensor: Form) -> Form | None:
+    """The same with its spatial axes as one, if they can be."""
+    shape, strides, dtype = tensor
+    axes = [(size, stride) for size, stride in zip(shape[2:], strides[2:], strict=True) if size > 1]
+    if any(
+        outer != size * inner for (_, outer), (size, inner) in zip(axes, axes[1:], strict=False)
+    ):
+        return None
+    return Form(
+        (*shape[:2], math.prod(shape[2:])), (*strides[:2], axes[-1][1] if axes else 1), dtype
+    )
+
+
+def _adjacent(tensor: Form, is_flat: bool) -> Adjacent:
+    if is_flat:
+        return Adjacent.LANES
+    return Adjacent.CHANNELS if tensor.strides[1] == 1 and tensor.shape[1] > 1 else Adjacent.SLOTS
+
+
+class Step:
+    def __init__(
+        self, x: Form, out: Form, pattern: Pattern, geometry: Geometry, walk: Walk, finish: _Finish
+    ) -> None:
+        dtype, (batch, inputs), outputs = TYPE_OF[x.dtype], x.shape[:2], out.shape[1]
+        lanes, entries = (
+            current_target().lanes(dtype),
+            pruned_packing.entries_of(pattern, geometry, walk),
+        )
+        source, is_flat = (geometry.transposed, geometry.groups, walk.kernel_coordinates), False
+        if _is_pointwise(geometry) and (flat_x := _flattened(x)) and (flat_out := _flattened(out)):
+            x, out, size = flat_x, flat_out, flat_x.shape[2]
+            (walk,) = Geometry((Axis(size, size, 1, 1, 1, 0),)).walks()
+            entries = entries._replace(shifts=entries.shifts[:, :1])
+            is_flat = x.strides[2] == out.strides[2] == 1 and size >= 4 * lanes
+        counts = inputs, outputs, len(entries.order)
+        tiling = pruned_plan.choose_tiling(
+            walk, batch, lanes, is_flat, *counts, len(entries.shifts)
+        )
+        slots = pruned_plan.slots_of(walk, tiling, entries.shifts)
+        tile_bytes, groups = (
+            tiling.positions * current_target().vector_bytes,
+            plan.ceil_div(tiling.tiles, lanes),
+        )
+        slices = pruned_packing.slice_count(outputs, tile_bytes, groups, threads.count())
+        sizes = slices, lanes, dtype.widened.size
+        packing = kept(
+            pattern,
+            (*source, len(slots.tile), len(slots.patch), slots.of_taps.tobytes(), *sizes),
+            lambda: pruned_packing.pack(entries, slots, inputs, outputs, *sizes),
+        )
+        self._walk, self._tiling, self._lanes, self._slices = walk, tiling, lanes, packing.slices
+        self._tile = slots.tile * [leg.rows.step for leg in walk.legs] + [
+            leg.rows.start for leg in walk.legs
+        ]
+        self._mask = dense_form((batch, 1, *out.shape[2:]), False, torch.bool)
+        self._group_products = 16 * int(
+            pruned_plan.cycles(tiling._replace(tiles=1), lanes, *counts)
+        )
+        self._reads_in_place = packing.values_are_adjacent and dtype == dtype.widened
+        self._tables: list[object] = []  # that the arguments point to
+
+        patch, steps = (
+            slots.patch + [leg.origin for leg in walk.legs],
+            [leg.step for leg in walk.legs],
+        )
+        arguments = packing.arguments | self._describe_groups(lanes)
+        arguments |= describe_patch("x", x, steps, patch, tiling.positions, lanes)
+        arguments |= self._describe_tile("out", out, lanes)
+        fixed = dtype, slots.shape, (_adjacent(x, is_flat), _adjacent(out, is_flat))
+        if finish is None:
+            row_size = len(pattern.positions)
+            self._launch = kernels.pruned_gradient(*fixed).prepare(row_size=row_size, **arguments)
+        else:
+            self._launch = kernels.pruned(*fixed, *finish).prepare(dump=outputs, **arguments)
+        self._most_tasks = 4 * threads.count() if finish is None else sys.maxsize
+        self._unmasked = self._split(tiling.tiles) | {"mask": None, "listed": None}
+        self._launch_unmasked = self._launch.fixing(**self._unmasked)
+
+    def _describe_tile(self, name: str, tensor: Form, lanes: int) -> dict[str, Any]:
+        steps = [leg.rows.step for leg in self._walk.legs]
+        return describe_patch(name, tensor, steps, self._tile, self._tiling.positions, lanes)
+
+    def _describe_groups(self, lanes: int) -> dict[str, Any]:
+        arguments, tables = describe_groups(self._walk, self._mask.shape[0], self._tiling, lanes)
+        self._tables.append(tables)
+        return arguments | self._describe_tile("mask", self._mask, lanes)
+
+    @functools.cached_property
+    def _mark(self) -> Launch:
+        arguments = self._describe_groups(current_target().lanes(F32))
+        return mark_tiles().prepare(listed=None, tiles=self._tiling.tiles, **arguments)
+
+    def active_tiles(self, active: ActiveRows) -> ActiveRows:
+        lanes, tiles = current_target().lanes(F32), self._tiling.tiles
+        flags, groups = active.flags.new_empty(tiles + lanes), plan.ceil_div(tiles, lanes)
+        task_groups = plan.ceil_div(
+            groups, plan.task_count(groups * _MARK_PRODUCTS, threads.count())
+        )
+        self._mark(
+            plan.ceil_div(groups, task_groups),
+            mask=active.flags,
+            flags=flags,
+            task_groups=task_groups,
+        )
+        return ActiveRows(flags[:tiles])
+
+    def _split(self, tiles: int) -> dict[str, Any]:
+        groups = plan.ceil_div(tiles, self._lanes)
+        tasks = min(
+            plan.task_count(groups * self._group_products, threads.count()), self._most_tasks
+        )
+        return {
+            "tiles": tiles,
+            "group_count": groups,
+            "parts": min(plan.ceil_div(tasks, self._slices), groups),
+            "in_place": int(
+                self._reads_in_place and groups < _GROUPS_WORTH_PACKING * threads.count()
+            ),
+        }
+
+    def split(self, active: ActiveRows | None) -> dict[str, Any]:
+        """The arguments that depend on the mask, among them the number of `parts`."""
+        if active is None:
+            return self._unmasked
+        tiles = self.active_tiles(active)
+        return self._split(tiles.count) | {"mask": active.flags, "listed": tiles.listed()}
+
+    def run(self, split: dict[str, Any], **tensors: Tensor | None) -> None:
+        if split is self._unmasked:
+            self._launch_unmasked(self._slices * split["parts"], **tensors)
+        else:
+            self._launch(self._slices * split["parts"], **tensors, **split)
+
+
+def steps_of(
+    x: Form, out: Form, pattern: Pattern, geometry: Geometry, finish: _Finish
+) -> list[Step]:
+    return kept(
+        pattern,
+        (x, out, geometry, finish, current_target(), threads.count()),
+        lambda: [Step(x, out, pattern, geometry, walk, finish) for walk in geometry.walks()],
+    )
