@@ -152,8 +152,10 @@ class PrunedLinear(PrunedLayer):
     def _new_dense(self) -> nn.Linear:
         return nn.Linear(self.in_features, self.out_features, self.bias is not None, "meta")
 
-    def forward(self, x: Tensor) -> Tensor:
+    def forward(self, x: Map) -> Map:
         """`[*, in_features]` to `[*, out_features]`."""
+        if isinstance(x, SparseTensor):
+            return x.with_features(self.forward(x.features))
         check_is_tensor("x", x)
         if x.shape[-1:] != (self.in_features,):
             raise ValueError(f"x has shape {list(x.shape)}, but must end in {self.in_features}")

@@ -7,6 +7,7 @@ import operator
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeAlias, TypeVar
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -15,6 +16,7 @@ from skimconv.operands.eager import eager
 from skimconv.operands.mask import as_flags, check_mask_shape
 from skimconv.operands.pattern import check_strided
 from skimconv.operands.reduce import check_reduce, reduce_rows
+from skimconv.operands.site_sets import are_equal, check_distinct, row_numbers, union
 from skimconv.operands.sites import (
     Sites,
     check_cells,
@@ -22,7 +24,6 @@ from skimconv.operands.sites import (
     checked_keys,
     checked_shape,
     first_appearances,
-    first_true,
     unravel,
 )
 
@@ -154,16 +155,16 @@ class SparseTensor:
     @eager
     def select(self, rows: Tensor) -> SparseTensor:
         """The rows where booleans `[n]` are set, or those with the given numbers in that order."""
-        numbers = _row_numbers(rows, self.sites)
+        numbers = row_numbers(rows, self.sites)
         if rows.dtype != torch.bool:
-            _check_distinct(numbers)
+            check_distinct(numbers)
         return at_sites(self.features[numbers], self.sites.with_keys(self.sites.keys[numbers]))
 
     @eager
     def drop(self, rows: Tensor) -> SparseTensor:
         """Without the rows that `select` would keep."""
         kept = torch.ones_like(self.sites.keys, dtype=torch.bool)
-        return self.select(kept.index_fill_(0, _row_numbers(rows, self.sites), False))
+        return self.select(kept.index_fill_(0, row_numbers(rows, self.sites), False))
 
     @eager
     def at(self, sites: SparseTensor) -> SparseTensor:
@@ -300,53 +301,18 @@ def _from_sparse(x: Tensor) -> SparseTensor:
     return SparseTensor(x.values(), x.indices().T, x.shape[1:-1], len(x))
 
 
-def _row_numbers(rows: Tensor, sites: Sites) -> Tensor:
-    check_strided("rows", rows)
-    check_readable("rows", rows)
-    if rows.is_floating_point() or rows.is_complex():
-        raise TypeError(f"rows is {rows.dtype}, but must hold booleans or integers")
-    if rows.ndim != 1 or (rows.dtype == torch.bool and len(rows) != len(sites)):
-        raise ValueError(
-            f"rows has shape {list(rows.shape)}, but must be {len(sites)} booleans or a vector of "
-            "row numbers"
-        )
-    if rows.dtype == torch.bool:
-        return rows.to(sites.keys.device).nonzero().flatten()
-    numbers = rows.to(sites.keys.device, torch.int64)
-    if (outside := (numbers < 0) | (numbers >= len(sites))).any():
-        at = first_true(outside)
-        raise ValueError(f"rows[{at}] is {int(numbers[at])}, but must be in range({len(sites)})")
-    return numbers
-
-
-def _check_distinct(numbers: Tensor) -> None:
-    distinct, places = first_appearances(numbers)
-    if len(distinct) < len(numbers):
-        at = first_true(places != torch.arange(len(numbers), device=numbers.device))
-        raise ValueError(f"rows[{at}] is {int(numbers[at])} again, but sites must be distinct")
-
-
-def _are_equal(first: Sites, second: Sites) -> bool:
-    return first is second or torch.equal(first.keys, second.keys)
-
-
 def _features_at(x: SparseTensor, sites: Sites) -> Tensor:
-    if _are_equal(x.sites, sites):
+    if are_equal(x.sites, sites):
         return x.features
     padded = torch.cat([x.features.new_zeros(1, x.features.shape[1]), x.features])
     return padded.index_select(0, x.sites.rows_of(sites.keys) + 1)
 
 
 def _union(tensors: Sequence[SparseTensor]) -> Sites:
-    """The first operand's sites that hold all others, and with them their maps; else ascending."""
     first = tensors[0].sites
     for other in tensors[1:]:
         check_same_grid("another operand", other, first.grid, first.keys.device)
-    if all(_are_equal(first, other.sites) for other in tensors[1:]):
-        return first
-    keys = torch.cat([each.sites.keys for each in tensors]).unique()
-    complete = (each.sites for each in tensors if len(each.sites) == len(keys))
-    return next(complete, first.with_keys(keys))
+    return union([each.sites for each in tensors])
 
 
 @eager
@@ -356,8 +322,8 @@ def _combine(operation: Callable[..., Tensor], *operands: Operand, **named: Any)
     rows = [_features_at(x, sites) if isinstance(x, SparseTensor) else x for x in operands]
     shapes = [each.shape for each in rows if isinstance(each, Tensor)]
     try:
-        fits = torch.broadcast_shapes(*shapes)[:-1] == (len(sites),)
-    except RuntimeError:
+        fits = np.broadcast_shapes(*shapes)[:-1] == (len(sites),)  # PyTorch's imports SymPy
+    except ValueError:
         fits = False
     if not fits:
         shown = " and ".join(str(list(shape)) for shape in shapes)
@@ -396,8 +362,8 @@ def _torch_function(
     if function in rowwise.ARITHMETIC:
         return _combine(function, *arguments, **named)
     if function in rowwise.ROW_WISE and arguments and isinstance(arguments[0], SparseTensor):
-        x, *others = arguments
-        return x.with_features(function(x.features, *others, **named))
+        x = arguments[0]
+        return x.with_features(function(x.features, *arguments[1:], **named))
     raise TypeError(
         f"{getattr(function, '__name__', function)} is not known to work row by row, so it takes "
         "no SparseTensor: give it x.features or x.to_dense()"

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 
 from skimconv.backends import current_backend
+from skimconv.backends.llvm import sparse as llvm_sparse
 from skimconv.backends.torch import sparse as torch_sparse
 from skimconv.geometry import Geometry
 from skimconv.operands.pairs import PairMap
@@ -65,9 +66,7 @@ class Link(NamedTuple):
 def link_from(source: Sites, geometry: Geometry, target: Sites | None = None) -> Link:
     """On the current backend, to `target` or else to every output whose window holds a source."""
     plain = is_transformed() or resolve_backend(current_backend(), source.keys) == "torch"
-    kernels, geometry = torch_sparse, geometry._replace(groups=1)
-    if not plain:
-        from skimconv.backends.llvm import sparse as kernels
+    kernels, geometry = torch_sparse if plain else llvm_sparse, geometry._replace(groups=1)
     if target is None:
         key = "reached", geometry
         found = remembered(source.cache, key, lambda: _reached(source, geometry, kernels))

@@ -71,7 +71,7 @@ def neighbours(source: Sites, target: Sites, geometry: Geometry, taps: Tensor | 
 
 
 def _chunks(items: Tensor, elements_each: int) -> tuple[Tensor, ...]:
-    return items.split(max(_CHUNK_ELEMENTS // max(elements_each, 1), 1))
+    return torch.split(items, max(_CHUNK_ELEMENTS // max(elements_each, 1), 1))
 
 
 def _each_tap(pairs: PairMap) -> Iterator[tuple[int, Tensor, Tensor]]:
@@ -90,7 +90,7 @@ def _widened(tensor: Tensor) -> Tensor:
 
 def _by_group(rows: Tensor, groups: int) -> Tensor:
     """[n, C] as [groups, n, C / groups]."""
-    return rows.unflatten(1, (groups, -1)).transpose(0, 1)
+    return torch.unflatten(rows, 1, (groups, -1)).transpose(0, 1)
 
 
 def _finished(total: Tensor, bias: Tensor | None, dtype: torch.dtype) -> Tensor:

@@ -1,0 +1,123 @@
+"""Sparse input in whole models, with the rest of PyTorch."""
+
+import logging
+import os
+import subprocess
+import sys
+
+import pytest
+import torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+import skimconv as sc
+from sparse import network
+from sparse.checks import random_sparse, rows_at, with_grad
+from support.tensors import integers
+
+LOOPBACK = {"linux": "lo", "darwin": "lo0"}.get(sys.platform)
+
+
+def result_and_gradients(run, model, x):
+    y = run(x).features
+    return y, torch.autograd.grad(y.square().sum(), list(model.parameters()))
+
+
+@pytest.mark.parametrize("name", ["SubmanifoldConv", "SubmanifoldConv3d"])
+def test_a_submanifold_layer_has_pytorchs_parameters(name, backend):
+    torch.manual_seed(1)
+    layer = getattr(sc.nn, name)(4, 6, (3, 1, 5), dilation=2, groups=2)
+    torch.manual_seed(1)
+    twin, x = nn.Conv3d(4, 6, (3, 1, 5), 1, "same", 2, 2), random_sparse((6, 5, 9), 4)
+    torch.testing.assert_close(layer.state_dict(), twin.state_dict(), rtol=0, atol=0)
+    torch.testing.assert_close(layer(x).features, rows_at(twin(x.to_dense()), x))
+
+
+def test_pruned_layers(backend):
+    x, linear = random_sparse((7, 8), 4), nn.Linear(4, 2)
+    down, up = sc.nn.Conv2d(4, 4, 3, 2), sc.nn.ConvTranspose2d(4, 4, 3, 2)
+    for layer in down, up, linear:
+        layer.weight.data *= torch.rand_like(layer.weight) < 0.6
+    coarse = sc.nn.PrunedConv.from_dense(down)(x, sites=down(x))
+    y = sc.nn.PrunedConvTranspose.from_dense(up)(coarse, sites=x)
+    y = sc.nn.PrunedLinear.from_dense(linear)(y)
+    torch.testing.assert_close(y.features, linear(up(down(x), sites=x)).features)
+
+
+def test_output_size_of_a_transposed_layer():
+    layer, x = sc.nn.ConvTranspose2d(2, 3, 3, 2, bias=False), random_sparse((4, 5), 2)
+    y = layer(x, output_size=(10, 11))
+    torch.testing.assert_close(y.to_dense(), layer(x.to_dense(), output_size=(10, 11)))
+
+
+def test_backends_and_checkpointing_agree():
+    model, x = network.seeded_network(norm=nn.BatchNorm1d), random_sparse((8, 8, 8), 2)
+    model, x = model.double(), x.to(torch.float64)
+    with sc.backend("torch"):
+        expected = result_and_gradients(model, model, x)
+    for run in model, lambda x: checkpoint(model, x, use_reentrant=False):
+        torch.testing.assert_close(result_and_gradients(run, model, x), expected)
+
+
+def test_compiling_breaks_the_graph_quietly(caplog, monkeypatch):
+    monkeypatch.setattr(logging.getLogger("torch._dynamo"), "propagate", True)
+    model, points = network.seeded_network(), torch.randn(200, 3)
+
+    def run(points):
+        return model(sc.voxelize(points * 2, 1, features=points[:, :2], bounds=(-4, 4))[0])
+
+    torch.compiler.reset()
+    compiled = torch.compile(run, backend="aot_eager")
+    for some in points, points[:100]:
+        found, expected = (result_and_gradients(each, model, some) for each in (compiled, run))
+        torch.testing.assert_close(found, expected)
+    assert not [record.message for record in caplog.records if record.levelno >= logging.WARNING]
+
+
+def test_sites_first_used_in_inference_mode_can_train(backend):
+    model, weight = network.seeded_network(), sc.PrunedWeight.from_dense(integers(2, 2, 1, 1, 2))
+    with torch.inference_mode():
+        x = random_sparse((8, 8, 8), 2)
+        expected = sc.conv(model(x), weight).to_dense()
+    x = with_grad(x.with_features(x.features.clone()))
+    y = sc.conv(model(x), weight).to_dense()
+    y.sum().backward()
+    torch.testing.assert_close(y, expected)
+    assert x.features.grad.any()
+
+
+def test_function_transforms():
+    model, x = network.seeded_network().double(), random_sparse((6, 6, 6), 2, dtype=torch.float64)
+
+    def loss(features):
+        return sc.global_pool(model(x.with_features(features))).square().sum()
+
+    gradient, direction = torch.func.grad(loss)(x.features), torch.randn_like(x.features)
+    _, slope = torch.func.jvp(loss, (x.features,), (direction,))
+    features = x.features.clone().requires_grad_()
+    loss(features).backward()
+    torch.testing.assert_close(
+        (gradient, slope), (features.grad, (features.grad * direction).sum())
+    )
+
+
+@pytest.mark.skipif(
+    not (LOOPBACK and torch.distributed.is_available() and torch.distributed.is_gloo_available()),
+    reason="needs gloo and a named loopback interface",
+)
+def test_two_processes_one_without_sites_match_one_process(tmp_path):
+    expected = network.train(network.seeded_network(), slice(None))
+    assert all(gradient.any() for step in expected for gradient in step)
+    environment = {**os.environ, "GLOO_SOCKET_IFNAME": LOOPBACK}
+    workers = [
+        subprocess.Popen([sys.executable, network.__file__, rank, tmp_path], env=environment)
+        for rank in "01"
+    ]
+    try:
+        assert [worker.wait(180) for worker in workers] == [0, 0]
+    finally:
+        for worker in workers:
+            worker.kill()
+            worker.wait()
+    for rank in "01":
+        torch.testing.assert_close(torch.load(tmp_path / f"{rank}.pt"), [expected] * 3)
