@@ -8,6 +8,7 @@ from skimconv.backends import backend
 from skimconv.models.convert import convert, dense_state_dict
 from skimconv.operands.pruned import PrunedWeight
 from skimconv.operands.sparse import SparseTensor
+from skimconv.ops.blocks import Blocks
 from skimconv.ops.conv import conv, conv_transpose
 from skimconv.ops.pool import adaptive_avg_pool, adaptive_max_pool, avg_pool, global_pool, max_pool
 from skimconv.ops.voxelize import voxelize
@@ -15,6 +16,7 @@ from skimconv.ops.voxelize import voxelize
 __version__ = "0.1.0"
 
 __all__ = [
+    "Blocks",
     "PrunedWeight",
     "SparseTensor",
     "__version__",

@@ -1,0 +1,1 @@
+"""The interfaces of other sparse-convolution libraries, on skimconv's kernels."""
