@@ -16,7 +16,7 @@ from skimconv.operands.pattern import Pattern
 
 _BLOCK_BYTES = 24 << 10  # of patches, in L1
 _LARGEST_BLOCK_BYTES = 128 << 10  # in L2, for patterns so sparse that visits would dominate
-_ENTRIES_PER_VISIT = 6
+_ENTRIES_PER_VISIT = 8
 _SLICE_BYTES = 192 << 10  # of a slice's tiles, in L2
 
 

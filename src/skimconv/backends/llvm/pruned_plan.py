@@ -20,6 +20,7 @@ from skimconv.operands.layout import Form, span
 _TILES = ((2, 7), (3, 4), (1, 14), (1, 8), (1, 7), (2, 2), (1, 4), (1, 1))
 
 
+_CACHED_BYTES = 4 << 20  # prefetching a smaller tensor costs up to a tenth, and gains nothing
 _VISIT_CYCLES, _COPY_CYCLES = 1.5, 3.0  # for each vector
 
 
@@ -151,8 +152,9 @@ def describe_patch(
 
     The next group, which is prefetched, lies about a vector of tiles of `positions` further on.
     """
-    shape, strides, _ = tensor
+    shape, strides, dtype = tensor
     sides = [(1, shape[0], strides[0]), *zip(steps, shape[2:], strides[2:], strict=True)]
+    is_cached = span(shape, strides) * dtype.itemsize < _CACHED_BYTES
     offsets = shifts @ np.array(strides[2:])
     slots = np.column_stack([shifts[:, ::-1], offsets * 0, adjacent_from(offsets), offsets])
     return {
@@ -161,7 +163,7 @@ def describe_patch(
         f"{name}_slot_count": len(shifts),
         f"{name}_channel": strides[1],
         f"{name}_span": span(shape, strides),
-        f"{name}_ahead": positions * lanes * math.prod(steps) * strides[-1],
+        f"{name}_ahead": 0 if is_cached else positions * lanes * math.prod(steps) * strides[-1],
         f"{name}_room": 2 * len(sides) * lanes,
         f"{name}_offsets": len(shifts) * lanes,
         f"{name}_counts": len(shifts) * lanes,

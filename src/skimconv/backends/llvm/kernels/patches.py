@@ -213,8 +213,9 @@ class Patch:
         lanes, sources = self._lanes, [each.opaque() for each in self._places(slot)]
         for channel, _ in self._b.cover(count, [lanes]):
             at, later = (first + channel).opaque(), (first + channel + self._ahead).opaque()
-            for source in sources:
-                source.prefetch(later)
+            with self._b.when(self._ahead != 0):
+                for source in sources:
+                    source.prefetch(later)
             place = packed + channel * self.slots * lanes
             for values in transposed([each.load(at, lanes) for each in sources]):
                 place.store(0, self._kept(slot, values))
@@ -247,8 +248,10 @@ class Patch:
                             (first + channel + self._ahead).opaque(),
                         )
                         for target, values in zip(targets, transposed(square), strict=True):
-                            target.prefetch(later, write=True)
                             target.store(at, values)
+                        with b.when(self._ahead != 0):
+                            for target in targets:
+                                target.prefetch(later, write=True)
                     is_done.set(1)
             elif self._adjacent is Adjacent.LANES:
                 with b.when(self._is_vector(slot)):
