@@ -2,8 +2,9 @@
 
 from benchmarks.case import Case, Layout, Target
 from benchmarks.workloads import networks
+from benchmarks.workloads.blocks import Corner
 from benchmarks.workloads.clips import Noise, Video
-from benchmarks.workloads.masks import Blocks, Corner
+from benchmarks.workloads.masks import Blocks
 from benchmarks.workloads.networks import Model
 from benchmarks.workloads.runtimes import describe_peers
 from benchmarks.workloads.whole_models import MaskedModel, Optimized, Streamed
