@@ -6,6 +6,10 @@ The names in `__all__` are the public interface. Every other name and module is 
 from skimconv import nn
 from skimconv.backends import backend
 from skimconv.models.convert import convert, dense_state_dict
+from skimconv.models.masked import Masked
+from skimconv.models.optimized import optimize
+from skimconv.models.profiling.measure import profile
+from skimconv.models.stream import Stream
 from skimconv.operands.pruned import PrunedWeight
 from skimconv.operands.sparse import SparseTensor
 from skimconv.ops.blocks import Blocks
@@ -17,8 +21,10 @@ __version__ = "0.1.0"
 
 __all__ = [
     "Blocks",
+    "Masked",
     "PrunedWeight",
     "SparseTensor",
+    "Stream",
     "__version__",
     "adaptive_avg_pool",
     "adaptive_max_pool",
@@ -31,5 +37,7 @@ __all__ = [
     "global_pool",
     "max_pool",
     "nn",
+    "optimize",
+    "profile",
     "voxelize",
 ]

@@ -1,0 +1,44 @@
+"""`optimize`."""
+
+from typing import Any
+
+from torch import nn
+
+from skimconv.models.graph import Graph
+from skimconv.models.runtime import outputs
+from skimconv.models.runtime.program import Mode, Program
+from skimconv.models.wrapper import Request, Wrapper, checked
+
+
+class Optimized(Wrapper):
+    """What `optimize` returns."""
+
+    def __call__(self, *inputs: Any, out: Any = None, **named: Any) -> Any:
+        """The model's result. `out` mirrors its structure, and receives it."""
+        return self._call(inputs, named, None, out)
+
+    def _planned(self, graph: Graph, backend: str) -> Program:
+        return Program(graph, backend, Mode.WHOLE)
+
+    def _answer(self, request: Request, mask: object, out: object) -> Any:
+        inputs, _, capture, backend, watcher = request
+        if capture is None:
+            return self._answer_in_pytorch(request, None, out)
+        values, structure = capture.graph.outputs, capture.trace.results
+        _, outs = checked(structure, values, inputs, None, out)
+        program: Program = self._program(capture, backend)
+        tensors = program.start(inputs)
+        outs = outputs.bind(program, tensors, outs, [None] * len(outs), inputs)
+        program.run(tensors, None, watcher)
+        for value, target in zip(values, outs, strict=True):
+            outputs.deliver(tensors[value], None, target, backend)
+        return structure.filled(outs)
+
+
+def optimize(model: nn.Module) -> Optimized:
+    """`model` for inference: fused, with each layer on its best route and memory planned once.
+
+    The weights are copied now, and `model`, which must be in evaluation mode, is never changed.
+    The first call with each combination of input shapes captures the model.
+    """
+    return Optimized(model)

@@ -1,0 +1,99 @@
+"""`profile`."""
+
+import statistics
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+
+from skimconv.models.masked import Masked
+from skimconv.models.optimized import optimize
+from skimconv.models.profiling.clocks import Clock
+from skimconv.models.profiling.layers import described, global_causes
+from skimconv.models.profiling.report import Layer, Profile
+from skimconv.models.stream import Stream
+from skimconv.models.wrapper import Request, Wrapper
+from skimconv.ops.arguments import integer
+
+_OURS, _WATCHED, _DENSE = object(), object(), object()
+
+
+def profile(
+    model: Wrapper | nn.Module,
+    /,
+    *inputs: Any,
+    mask: Any = None,
+    out: Any = None,
+    repeats: int = 5,
+    **named: Any,
+) -> Profile:
+    """Time a call layer by layer, beside dense PyTorch. Print the result for a table.
+
+    Args:
+        model: From `optimize`, `Masked` or `Stream`; or a module, which is then optimized, or
+            masked if `mask` is given. A stream is timed on the step from its held frames to
+            `inputs`, and has taken that step afterwards.
+        inputs: The model's, as are further named arguments.
+        mask: For `Masked`.
+        out: Passed to the wrapper.
+        repeats: How many calls each median is of.
+    """
+    repeats = integer("repeats", repeats, 1)
+    if isinstance(model, Wrapper):
+        wrapper = model
+    else:
+        wrapper = optimize(model) if mask is None else Masked(model)
+    if mask is not None and not isinstance(wrapper, Masked):
+        raise TypeError(f"mask is given, but model is {type(wrapper).__name__} and not Masked")
+    with wrapper._lock, torch.no_grad():
+        request = wrapper._request(inputs, named)
+        clock = Clock(request.inputs)
+        rewind, watched = _rewinder(wrapper, request), request._replace(watcher=clock.watch)
+        wrapper._call(inputs, named, mask, out)
+        for _ in range(repeats):
+            rewind()
+            clock.timed(_OURS, wrapper._call, inputs, named, mask, out)
+            rewind()
+            clock.timed(_WATCHED, wrapper._answer, watched, mask, out)
+        for _ in range(repeats):
+            clock.timed(_DENSE, wrapper._in_pytorch, request.inputs, request.arguments)
+            if request.capture is not None:
+                clock.replay(request.capture.trace, request.inputs)
+        return _summary(wrapper, request, clock, mask is not None)
+
+
+def _rewinder(wrapper: Wrapper, request: Request) -> Callable[[], None]:
+    """A function that takes a stream back to the frames that it holds now."""
+    if not isinstance(wrapper, Stream):
+        return lambda: None
+    frames = wrapper._held_frames(request)
+
+    def rewind() -> None:
+        wrapper.reset()
+        if frames is not None:
+            wrapper._answer(request._replace(inputs=frames), None, None)
+
+    return rewind
+
+
+def _summary(wrapper: Wrapper, request: Request, clock: Clock, is_masked: bool) -> Profile:
+    capture, seconds, dense = request.capture, clock.median(_OURS), clock.median(_DENSE)
+    if capture is None:
+        name, reason = type(wrapper._model).__name__, f"not captured: {wrapper._failure}"
+        whole = Layer(name, (), "torch", reason, None, 1.0, 0, 0, seconds, dense)
+        return Profile((whole,), seconds, dense, 0.0, 0.0, 0.0)
+    program, causes = wrapper._program(capture, request.backend), {}
+    if is_masked or isinstance(wrapper, Stream):
+        causes = global_causes(program.graph.nodes, backward=is_masked)
+    layers = []
+    for step in program.steps:
+        node, computed, note = step.node, clock.computed.get(step, 0.0), ""
+        if computed == 1 and node.output in causes and not node.is_global:
+            note = f"in full {'before' if is_masked else 'after'} {causes[node.output]}"
+        unfused = sum(clock.median(name) for name, _ in node.origins)
+        layers.append(described(step, computed, note, clock.median(step), unfused))
+    calls = zip(clock.samples[_WATCHED], *(clock.samples[s] for s in clock.computed), strict=False)
+    handling = statistics.median(whole - sum(steps) for whole, *steps in calls)
+    compiling = max(capture.first_calls[request.backend] - seconds, 0.0)
+    return Profile(tuple(layers), seconds, dense, handling, capture.seconds, compiling)

@@ -1,0 +1,115 @@
+"""What `profile` returns, as a table, as JSON and as a plot."""
+
+from __future__ import annotations
+
+import dataclasses
+import io
+import json
+import os
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+    from rich.table import Table
+
+
+@dataclass(frozen=True)
+class Layer:
+    """One step, with all that was fused into it."""
+
+    name: str
+    operations: tuple[str, ...]
+    route: str
+    reason: str
+    density: float | None  # the share of non-zero weights
+    computed: float  # the share of output positions
+    multiply_adds: int
+    skipped_multiply_adds: int
+    seconds: float
+    dense_seconds: float  # of the same operations, unfused, in PyTorch
+
+
+@dataclass(frozen=True)
+class Profile:
+    """Times are medians. `seconds` and `dense_seconds` are of whole calls, timed on their own."""
+
+    layers: tuple[Layer, ...]
+    seconds: float
+    dense_seconds: float
+    handling_seconds: float  # in a call but in no layer: masks, held frames, checks and outputs
+    capture_seconds: float
+    compile_seconds: float  # what else the first call took: planning, kernels and fresh memory
+
+    def to_json(self) -> str:
+        return json.dumps(dataclasses.asdict(self), indent=2)
+
+    def table(self) -> Table:
+        """For `rich`, which also prints a `Profile` itself."""
+        from rich import box
+        from rich.table import Table
+        from rich.text import Text
+
+        caption = (
+            f"Once, in the first call: capture {self.capture_seconds:.2f} s, "
+            f"compilation and planning {self.compile_seconds:.2f} s."
+        )
+        table = Table(box=box.SIMPLE_HEAD, caption=caption, caption_justify="left", pad_edge=False)
+        for heading in "Layer", "Operations", "Route", "Why":
+            table.add_column(heading, overflow="fold")
+        for heading in "Density", "Computed", "MMAC done", "MMAC skipped", "ms", "PyTorch ms":
+            table.add_column(heading, justify="right")
+        for layer in self.layers:
+            table.add_row(
+                *map(Text, (layer.name, " + ".join(layer.operations), layer.route, layer.reason)),
+                "" if layer.density is None else f"{layer.density:.0%}",
+                f"{layer.computed:.0%}",
+                *_work(layer.multiply_adds, layer.skipped_multiply_adds),
+                *_milliseconds(layer.seconds, layer.dense_seconds),
+            )
+        table.add_section()
+        table.add_row("Masks and copies", *[""] * 7, *_milliseconds(self.handling_seconds))
+        done = sum(layer.multiply_adds for layer in self.layers)
+        skipped = sum(layer.skipped_multiply_adds for layer in self.layers)
+        times = _milliseconds(self.seconds, self.dense_seconds)
+        table.add_row("Whole call", *[""] * 5, *_work(done, skipped), *times, style="bold")
+        return table
+
+    __rich__ = table
+
+    def __str__(self) -> str:
+        from rich.console import Console
+
+        text = io.StringIO()
+        Console(file=text, width=240, force_jupyter=False, color_system=None).print(self.table())
+        return "\n".join(line.rstrip() for line in text.getvalue().splitlines() if line.strip())
+
+    def plot(self, path: str | os.PathLike[str] | None = None) -> Figure:
+        """Each layer's time beside PyTorch's, saved to `path` if one is given."""
+        try:
+            from matplotlib.figure import Figure
+        except ImportError as error:
+            raise ImportError("plot needs Matplotlib, from skimconv's 'plot' extra") from error
+        names = [f"{layer.name} ({layer.route})" for layer in self.layers] + ["masks and copies"]
+        ours = [layer.seconds for layer in self.layers] + [self.handling_seconds]
+        dense = [layer.dense_seconds for layer in self.layers] + [0.0]
+        figure = Figure(figsize=(9, 1.5 + 0.25 * len(names)), layout="constrained")
+        axes = figure.subplots()
+        bars = ("skimconv", ours, self.seconds, -0.2), ("PyTorch", dense, self.dense_seconds, 0.2)
+        for who, times, total, shift in bars:
+            places, label = [n + shift for n in range(len(names))], f"{who}: {1e3 * total:.2f} ms"
+            axes.barh(places, [1e3 * each for each in times], 0.4, label=label)
+        axes.set_yticks(range(len(names)), names, fontsize=8)
+        axes.set(xlabel="milliseconds", ylim=(len(names) - 0.4, -0.6))
+        axes.legend()
+        if path is not None:
+            figure.savefig(path)
+        return figure
+
+
+def _work(done: int, skipped: int) -> list[str]:
+    return [f"{count / 1e6:,.1f}" if done + skipped else "" for count in (done, skipped)]
+
+
+def _milliseconds(*seconds: float) -> list[str]:
+    return [f"{1e3 * each:.2f}" for each in seconds]

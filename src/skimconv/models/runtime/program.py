@@ -1,0 +1,80 @@
+"""The executor under all three wrappers."""
+
+import enum
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeAlias
+
+from torch import Tensor
+from torch.utils import _pytree as pytree
+
+from skimconv.models.graph import Graph, Value
+from skimconv.models.runtime import buffers
+from skimconv.models.runtime.regions import Region
+from skimconv.models.runtime.steps import Gathered, Step, step_of
+
+# Stands in for a step's call, to time or to label it.
+Watcher: TypeAlias = Callable[..., Any]
+
+
+class Mode(enum.Enum):
+    WHOLE = enum.auto()
+    MASKED = enum.auto()  # steps get regions
+    STREAM = enum.auto()  # and every value outlives the call
+
+
+class Program:
+    """The caller keeps a dictionary of tensors by value, which `run` reads and extends."""
+
+    def __init__(self, graph: Graph, backend: str, mode: Mode) -> None:
+        self.graph, self.backend = graph, backend
+        self.steps = [step_of(node, backend, mode is not Mode.WHOLE) for node in graph.nodes]
+        uses, is_kept = graph.uses(), mode is Mode.STREAM
+        filling = {step.node.output: step for step in self.steps if step.fills}
+        # The outputs that a kernel can write straight into the caller's tensor.
+        self.direct = {
+            value
+            for value in graph.outputs
+            if not is_kept and uses[value] == 1 and value in filling
+            if not isinstance(filling[value], Gathered)
+        }
+        self._released = buffers.last_reads(self.steps, uses if is_kept else graph.outputs)
+        planar = buffers.planar_values(self.steps) if mode is Mode.WHOLE else set()
+        wanted = filling.keys() - self.direct
+        self.buffers = buffers.allocated(self.steps, wanted, self._released, planar)
+        self._storages = {each.untyped_storage().data_ptr() for each in self.buffers.values()}
+
+    def start(self, inputs: Sequence[Tensor]) -> dict[Value, Any]:
+        return self.buffers | dict(zip(self.graph.inputs, inputs, strict=True))
+
+    def run(
+        self,
+        tensors: dict[Value, Any],
+        regions: Mapping[Value, Region] | None,
+        watcher: Watcher | None,
+    ) -> None:
+        """Compute the values that have a region, or with None all of them in full."""
+        for step, released in zip(self.steps, self._released, strict=True):
+            if regions is None:
+                self.run_step(step, tensors, None, watcher)
+            elif step.node.output in regions:
+                self.run_step(step, tensors, regions[step.node.output], watcher)
+            for value in released:
+                tensors.pop(value, None)
+
+    def run_step(
+        self, step: Step, tensors: dict[Value, Any], region: Region, watcher: Watcher | None
+    ) -> None:
+        if region is not None and step.fills and not region.count:
+            return
+        node = step.node
+        operands = tensors[node.output] if step.fills else None, *map(tensors.get, node.inputs)
+        result = step(region, *operands) if watcher is None else watcher(step, region, *operands)
+        if isinstance(result, Tensor):
+            tensors[node.output] = result if step.fills else self._apart(result)
+        else:
+            tensors[node.output] = pytree.tree_map_only(Tensor, self._apart, result)
+
+    def _apart(self, tensor: Tensor) -> Tensor:
+        """A view of a buffer would change when the buffer is next used."""
+        is_view = not tensor.is_sparse and tensor.untyped_storage().data_ptr() in self._storages
+        return tensor.clone() if is_view else tensor

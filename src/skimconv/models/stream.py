@@ -1,0 +1,177 @@
+"""`Stream`."""
+
+import math
+import numbers
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from skimconv.models.graph import Conv, Graph
+from skimconv.models.runtime import outputs
+from skimconv.models.runtime.holding import Held
+from skimconv.models.runtime.regions import Region
+from skimconv.models.runtime.streaming import StreamProgram
+from skimconv.models.structure import is_ordinary
+from skimconv.models.tuning import tuned_thresholds
+from skimconv.models.wrapper import Request, Wrapper, checked
+
+
+class _State(NamedTuple):
+    kind: tuple[Any, ...]
+    frames: list[Held]
+
+
+class Stream(Wrapper):
+    """`model` for video, recomputing only what has changed since the last frame.
+
+    It holds a frame, in which a pixel is replaced whenever any of its channels differs from the
+    held value by more than `threshold`, and returns `model(held)` to rounding. The weights are
+    copied now, and `model`, which must be in evaluation mode, is never changed.
+
+    Args:
+        threshold: In the units of the frames.
+        layer_thresholds: By the names of convolutions, whose inputs are then held likewise. These
+            trade accuracy for speed; `tune` finds them.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        threshold: float = 0.02,
+        *,
+        layer_thresholds: Mapping[str, float] | None = None,
+    ) -> None:
+        self._threshold = _checked_number("threshold", threshold)
+        super().__init__(model)
+        self.layer_thresholds = {} if layer_thresholds is None else layer_thresholds
+
+    def _start(self) -> None:
+        super()._start()
+        self._state: _State | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"_threshold": self._threshold, "_layers": self._layers}
+
+    @property
+    def threshold(self) -> float:
+        return self._threshold
+
+    @threshold.setter
+    def threshold(self, threshold: float) -> None:
+        self._threshold = _checked_number("threshold", threshold)
+
+    @property
+    def layer_thresholds(self) -> Mapping[str, float]:
+        """A copy. Assigning to it resets the stream."""
+        return dict(self._layers)
+
+    @layer_thresholds.setter
+    def layer_thresholds(self, thresholds: Mapping[str, float]) -> None:
+        if not isinstance(thresholds, Mapping):
+            kind = type(thresholds).__name__
+            raise TypeError(f"layer_thresholds is a {kind}, but must map layer names to numbers")
+        layers = {k: _checked_number(f"layer_thresholds[{k!r}]", v) for k, v in thresholds.items()}
+        with self._lock:
+            self._layers = layers
+            self._drop_programs()
+
+    def __call__(self, *frames: Any, out: Any = None, **named: Any) -> Any:
+        """The model's result for the held frames. `out` mirrors its structure, and receives it."""
+        return self._call(frames, named, None, out)
+
+    def reset(self) -> None:
+        """Forget the held frames: the next call takes its own whole."""
+        with self._lock:
+            self._state = None
+
+    def tune(self, frames: Iterable[Any], max_error: float) -> Mapping[str, float]:
+        """Set and return `layer_thresholds` that save work within `max_error`, and reset.
+
+        Args:
+            frames: Consecutive samples; each is an input, or a tuple of inputs.
+            max_error: The most that any output element may differ, on these frames, from what
+                this stream gives without layer thresholds.
+        """
+        max_error = _checked_number("max_error", max_error)
+        samples = [frame if isinstance(frame, tuple) else (frame,) for frame in frames]
+        if len(samples) < 2:
+            raise ValueError(f"frames has {len(samples)} entries, but tuning needs at least 2")
+        with self._lock, torch.no_grad():
+            requests = [self._request(sample, {}) for sample in samples]
+            if requests[0].capture is None:
+                raise ValueError(f"model must be captured to be tuned, but {self._failure}")
+            if any(each.capture is not requests[0].capture for each in requests):
+                raise ValueError("frames differ in shape or dtype, but must be of one video")
+            self.layer_thresholds = tuned_thresholds(requests, self._threshold, max_error)
+            return self.layer_thresholds
+
+    def _answer(self, request: Request, mask: object, out: object) -> Any:
+        inputs, _, capture, backend, watcher = request
+        if capture is None:
+            if all(map(is_ordinary, inputs)):
+                self._state, _ = self._held(request)
+                inputs = [frame.tensor.contiguous().clone() for frame in self._state.frames]
+            return self._answer_in_pytorch(request._replace(inputs=inputs), None, out)
+        values, structure = capture.graph.outputs, capture.trace.results
+        _, outs = checked(structure, values, inputs, None, out)
+        program: StreamProgram = self._program(capture, backend)
+        state, changes = self._held(request)
+        if changes is None:
+            program.restart([frame.tensor for frame in state.frames], watcher)
+        else:
+            program.advance({capture.graph.inputs[n]: changes[n] for n in changes}, watcher)
+        self._state = state
+        outs = outputs.bind(program, program.tensors, outs, [None] * len(outs), inputs)
+        for value, target in zip(values, outs, strict=True):
+            outputs.deliver(program.tensors[value], None, target, backend)
+        return structure.filled(outs)
+
+    def _held(self, request: Request) -> tuple[_State, dict[int, Region] | None]:
+        """The state with the frames taken in, and the changed ones by number; None for a new one.
+
+        The caller puts the state back when all else agrees with it, so an interruption resets.
+        """
+        inputs, backend, kind = request.inputs, request.backend, _kind(request)
+        state, self._state = self._state, None
+        if state is None or state.kind != kind:
+            return _State(kind, [Held(x) for x in inputs]), None
+        found = [
+            frame.follow(x, None, self._threshold, backend)
+            for frame, x in zip(state.frames, inputs, strict=True)
+        ]
+        return state, {n: region for n, (has_changed, region) in enumerate(found) if has_changed}
+
+    def _held_frames(self, request: Request) -> list[Tensor] | None:
+        """Copies of those that `request` would continue from."""
+        if self._state is None or self._state.kind != _kind(request):
+            return None
+        return [frame.tensor.clone() for frame in self._state.frames]
+
+    def _planned(self, graph: Graph, backend: str) -> StreamProgram:
+        names = [node.name for node in graph.nodes if isinstance(node, Conv)]
+        if unknown := [name for name in self._layers if name not in names]:
+            raise ValueError(
+                f"layer_thresholds names {unknown}, but the model's convolutions are {names}"
+            )
+        self._drop_programs()  # each holds every activation, so only the latest is kept
+        return StreamProgram(graph, backend, self._layers)
+
+    def _drop_programs(self) -> None:
+        self._state = None
+        for capture in filter(None, self._captures.values()):
+            capture.programs.clear()
+
+
+def _kind(request: Request) -> tuple[Any, ...]:
+    """Calls of one kind continue from each other."""
+    return request.capture, request.backend, *((x.shape, x.dtype, x.device) for x in request.inputs)
+
+
+def _checked_number(name: str, number: object) -> float:
+    if isinstance(number, bool) or not isinstance(number, numbers.Real):
+        raise TypeError(f"{name} is {number!r}, but must be a number")
+    if not 0 <= float(number) < math.inf:
+        raise ValueError(f"{name} is {number}, but must be finite and not negative")
+    return float(number)

@@ -1,0 +1,76 @@
+"""Separates the tensors in nested arguments or results from the containers around them."""
+
+import enum
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.utils import _pytree as pytree
+
+_PLAIN = (type(None), int, float, complex, str, bytes, enum.Enum, torch.dtype, torch.device)
+
+
+class Structure(NamedTuple):
+    """Hashable, unless `foreign` names the type of a leaf that a graph cannot stand for."""
+
+    spec: pytree.TreeSpec
+    leaves: tuple[tuple[type, Any], ...]  # with their types, since 1 == 1.0 == True
+    foreign: str | None
+
+    def filled(self, tensors: Sequence[Tensor]) -> Any:
+        remaining = iter(tensors)
+        leaves = [next(remaining) if kind is Tensor else leaf for kind, leaf in self.leaves]
+        return pytree.tree_unflatten(leaves, self.spec)
+
+    def matched(self, name: str, given: object) -> list[Any]:
+        """The entry of `given` for each tensor. None, or a missing key, stands for all below it."""
+        count = sum(kind is Tensor for kind, _ in self.leaves)
+        if given is None or (count == 1 and isinstance(given, Tensor)):
+            return [given] * count
+        marks, found = [torch.empty(0) for _ in range(count)], dict[int, Any]()
+        _match(name, self.filled(marks), given, found)
+        return [found.get(id(mark)) for mark in marks]
+
+
+def split(nested: object) -> tuple[list[Tensor], Structure]:
+    found, spec = pytree.tree_flatten(nested)
+    tensors, foreign = [], None
+    leaves: list[tuple[type, Any]] = []
+    for leaf in found:
+        if isinstance(leaf, Tensor):
+            tensors.append(leaf)
+            leaves.append((Tensor, None))
+        else:
+            leaves.append((type(leaf), leaf))
+            foreign = foreign if isinstance(leaf, _PLAIN) else type(leaf).__name__
+    return tensors, Structure(spec, tuple(leaves), foreign)
+
+
+def is_ordinary(tensor: Tensor) -> bool:
+    is_strided = tensor.layout == torch.strided and not tensor.is_nested
+    return is_strided and type(tensor) in (Tensor, nn.Parameter)
+
+
+def _match(name: str, result: object, given: object, found: dict[int, Any]) -> None:
+    if given is None:
+        return
+    if isinstance(result, Tensor):
+        found[id(result)] = given
+        return
+    if isinstance(result, Mapping) and isinstance(given, Mapping):
+        for key in given:
+            if key not in result:
+                raise ValueError(f"{name} has the key {key!r}, but the outputs are {list(result)}")
+            _match(f"{name}[{key!r}]", result[key], given[key], found)
+        return
+    parts = pytree.tree_leaves(result, lambda part: part is not result)
+    is_listed = isinstance(given, (tuple, list)) or type(given) is type(result)
+    entries = pytree.tree_leaves(given, lambda entry: entry is not given)
+    if not is_listed or len(entries) != len(parts) or any(part is result for part in parts):
+        raise ValueError(
+            f"{name} is a {type(given).__name__} with {len(entries)} entries, but must mirror the "
+            f"model's output there, a {type(result).__name__} with {len(parts)}"
+        )
+    for number, (part, entry) in enumerate(zip(parts, entries, strict=True)):
+        _match(f"{name}[{number}]", part, entry, found)

@@ -1,0 +1,68 @@
+"""Finds per-layer thresholds for a stream that keep its error on sample frames within a bound."""
+
+from collections.abc import Iterator, Mapping, Sequence
+
+from torch import Tensor
+
+from skimconv.models.graph import Conv
+from skimconv.models.runtime.holding import Held
+from skimconv.models.runtime.streaming import StreamProgram
+from skimconv.models.wrapper import Request
+
+_OCTAVES = 12  # of thresholds below a layer's largest input
+_TRIALS = 5  # for each layer, each halving the octaves left
+
+
+def tuned_thresholds(
+    requests: Sequence[Request], threshold: float, max_error: float
+) -> dict[str, float]:
+    """Front to back, each layer gets the largest threshold that its share of the error allows.
+
+    Only layers with a window get one, since only they spread a change.
+    """
+    expected, sizes = [], {}
+    for program in _replay(requests, threshold, {}):
+        expected.append([program.tensors[value].clone() for value in program.graph.outputs])
+    for node in program.graph.nodes:
+        if isinstance(node, Conv) and node.geometry.taps > 1:
+            if node.inputs[0] not in program.graph.inputs:
+                sizes[node.name] = float(program.tensors[node.inputs[0]].float().abs().max())
+
+    def error(thresholds: Mapping[str, float]) -> Iterator[float]:
+        for trial, wanted in zip(_replay(requests, threshold, thresholds), expected, strict=True):
+            yield from map(_distance, map(trial.tensors.__getitem__, trial.graph.outputs), wanted)
+
+    chosen: dict[str, float] = {}
+    for number, (name, size) in enumerate(sizes.items(), 1):
+        allowed, low, high = max_error * number / len(sizes), -float(_OCTAVES), 0.0
+        for _ in range(_TRIALS):
+            middle = (low + high) / 2
+            candidate = chosen | {name: size * 2**middle}
+            if all(each <= allowed for each in error(candidate)):
+                chosen, low = candidate, middle
+            else:
+                high = middle
+    return chosen
+
+
+def _distance(result: Tensor, expected: Tensor) -> float:
+    return float((result.double() - expected.double()).abs().max()) if result.numel() else 0.0
+
+
+def _replay(
+    requests: Sequence[Request], threshold: float, layers: Mapping[str, float]
+) -> Iterator[StreamProgram]:
+    """The program after each frame."""
+    inputs, _, capture, backend, _ = requests[0]
+    assert capture is not None
+    program, frames = StreamProgram(capture.graph, backend, layers), [Held(x) for x in inputs]
+    program.restart([frame.tensor for frame in frames], None)
+    yield program
+    for request in requests[1:]:
+        changed = {}
+        for value, frame, x in zip(capture.graph.inputs, frames, request.inputs, strict=True):
+            has_changed, region = frame.follow(x, None, threshold, backend)
+            if has_changed:
+                changed[value] = region
+        program.advance(changed, None)
+        yield program

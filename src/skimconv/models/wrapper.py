@@ -1,0 +1,196 @@
+"""What `optimize`, `Masked` and `Stream` share: a snapshot of the model and its captured graphs."""
+
+import functools
+import threading
+import time
+import warnings
+from collections import OrderedDict
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from skimconv.backends import current_backend
+from skimconv.models.capture.fusion import fuse
+from skimconv.models.capture.lowering import lower
+from skimconv.models.capture.tracing import CaptureError, Trace, trace
+from skimconv.models.copying import independent_copy
+from skimconv.models.graph import Graph, Value
+from skimconv.models.runtime import outputs
+from skimconv.models.runtime.program import Program, Watcher
+from skimconv.models.runtime.regions import Region
+from skimconv.models.runtime.steps import Step
+from skimconv.models.structure import Structure, is_ordinary, split
+from skimconv.ops.checks import check_memory
+from skimconv.ops.library import resolve_backend
+
+_KEPT_CAPTURES = 8
+
+
+@dataclass(eq=False)
+class Capture:
+    trace: Trace
+    graph: Graph
+    seconds: float
+    programs: dict[str, Any] = field(default_factory=dict)  # by backend
+    first_calls: dict[str, float] = field(default_factory=dict)  # their seconds, likewise
+
+    @functools.cached_property
+    def is_on_cpu(self) -> bool:
+        devices = {node.output.device for node in self.graph.nodes}
+        return devices <= {None, torch.device("cpu")}
+
+
+class Request(NamedTuple):
+    """One call. Without a capture it goes to the model itself."""
+
+    inputs: list[Tensor]
+    arguments: Structure
+    capture: Capture | None
+    backend: str
+    watcher: Watcher | None = None
+
+
+class Wrapper:
+    def __init__(self, model: nn.Module) -> None:
+        if not isinstance(model, nn.Module):
+            raise TypeError(f"model is a {type(model).__name__}, but must be a torch.nn.Module")
+        _check_is_evaluating(model)
+        self._model = independent_copy(model)
+        self._start()
+
+    def _start(self) -> None:
+        self._lock = threading.RLock()
+        self._captures: OrderedDict[Hashable, Capture | None] = OrderedDict()
+        self._failure: str | None = None  # why the model could not be captured
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy captures the model anew."""
+        return {"_model": independent_copy(self._model)}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._start()
+
+    def _call(self, positional: Any, named: dict[str, Any], mask: object, out: object) -> Any:
+        with self._lock, torch.no_grad():
+            request, started = self._request(positional, named), time.perf_counter()
+            if torch._C._autograd._profiler_enabled():
+                with torch.profiler.record_function(f"skimconv::{type(self).__name__}"):
+                    result = self._answer(request._replace(watcher=_labelled), mask, out)
+            else:
+                result = self._answer(request, mask, out)
+            if request.capture is not None:
+                elapsed = time.perf_counter() - started
+                request.capture.first_calls.setdefault(request.backend, elapsed)
+            return result
+
+    def _program(self, capture: Capture, backend: str) -> Any:
+        if backend not in capture.programs:
+            with torch.inference_mode(False):
+                capture.programs[backend] = self._planned(capture.graph, backend)
+        return capture.programs[backend]
+
+    def _planned(self, graph: Graph, backend: str) -> Program:
+        raise NotImplementedError
+
+    def _answer(self, request: Request, mask: object, out: object) -> Any:
+        raise NotImplementedError
+
+    def _request(self, positional: Any, named: dict[str, Any]) -> Request:
+        inputs, arguments = split((positional, named))
+        backend = current_backend()
+        if not all(map(is_ordinary, inputs)):
+            arguments = arguments._replace(foreign="sparse, nested or subclassed tensor")
+        else:
+            for x in inputs:
+                check_memory(input=x)
+                backend = resolve_backend(backend, x)
+            inputs = [x.resolve_neg() for x in inputs]
+        capture = self._capture(inputs, arguments)
+        if capture and not capture.is_on_cpu:
+            backend = "torch"
+        return Request(inputs, arguments, capture, backend)
+
+    def _capture(self, inputs: list[Tensor], arguments: Structure) -> Capture | None:
+        is_cast = torch._C._is_any_autocast_enabled()
+        key: Hashable = is_cast, arguments.foreign
+        if arguments.foreign is None:
+            key = is_cast, arguments, *((x.shape, x.dtype, x.device) for x in inputs)
+        if key not in self._captures:
+            self._captures[key] = self._captured(inputs, arguments)
+            if len(self._captures) > _KEPT_CAPTURES:
+                self._captures.popitem(last=False)
+        self._captures.move_to_end(key)
+        return self._captures[key]
+
+    def _captured(self, inputs: list[Tensor], arguments: Structure) -> Capture | None:
+        started = time.perf_counter()
+        try:
+            if torch._C._is_any_autocast_enabled():
+                raise CaptureError("autocast is on; convert the model's dtype instead")
+            with torch.inference_mode(False), torch.no_grad():
+                traced = trace(self._model, inputs, arguments)
+                graph = fuse(lower(traced))
+        except Exception as error:  # noqa: BLE001  (export raises whatever the model's code does)
+            # Inputs that the model itself refuses get its own error, and no warning.
+            self._in_pytorch([x.clone() for x in inputs], arguments)
+            self._warn(error)
+            return None
+        return Capture(traced, graph, time.perf_counter() - started)
+
+    def _warn(self, error: Exception) -> None:
+        reason = str(error).strip().partition("\n")[0]
+        if not isinstance(error, CaptureError):
+            reason = f"{type(error).__name__}: {reason}"
+        is_first, self._failure = self._failure is None, reason
+        if is_first:
+            name = type(self._model).__name__
+            message = f"{name} cannot be captured, so it runs in full in PyTorch: {reason}"
+            warnings.warn(message, RuntimeWarning, stacklevel=7)
+
+    def _in_pytorch(self, inputs: Sequence[Tensor], arguments: Structure) -> Any:
+        positional, named = arguments.filled(inputs)
+        return self._model(*positional, **named)
+
+    def _answer_in_pytorch(self, request: Request, mask: object, out: object) -> Any:
+        whole = self._in_pytorch(request.inputs, request.arguments)
+        if mask is None and out is None:
+            return whole
+        results, structure = split(whole)
+        values = [Value.like(result) for result in results]
+        masks, outs = checked(structure, values, request.inputs, mask, out)
+        for number, (result, flags) in enumerate(zip(results, masks, strict=True)):
+            if outs[number] is None:
+                outs[number] = outputs.fresh(values[number], request.inputs, flags is not None)
+            outputs.deliver(result, flags, outs[number], "torch")
+        return structure.filled(outs)
+
+
+def checked(
+    structure: Structure, values: list[Value], inputs: list[Tensor], mask: object, out: object
+) -> tuple[list[Tensor | None], list[Any]]:
+    """For each output, its mask as booleans and the tensor to write; either may be None."""
+    masks = list(map(outputs.checked_flags, structure.matched("mask", mask), values))
+    outs = structure.matched("out", out)
+    if out is not None:
+        outputs.check_outs(outs, values, [*filter(is_ordinary, inputs), *masks])
+    return masks, outs
+
+
+def _check_is_evaluating(model: nn.Module) -> None:
+    if isinstance(model, torch.fx.GraphModule) and "eval" in vars(model):
+        return  # from `ExportedProgram.module()`: its mode was fixed when it was exported
+    for name, module in model.named_modules():
+        if module.training:
+            raise ValueError(
+                f"{f'model.{name}' if name else 'model'} is in training mode, but this is for "
+                "inference: call model.eval() first, or use skimconv.convert(model) to train"
+            )
+
+
+def _labelled(step: Step, region: Region, *operands: Any) -> Any:
+    with torch.profiler.record_function(f"skimconv::{step.route} {step.node.name}"):
+        return step(region, *operands)
