@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import math
 from typing import NamedTuple
 
@@ -118,13 +117,25 @@ class Geometry(NamedTuple):
         A convolution is one walk. A transposed one has a walk for each phase of its stride, with
         only the taps that meet an input there, so nothing is spent on inserted zeros.
         """
-        choices = itertools.product(*map(_phases if self.transposed else _whole, self.axes))
-        return tuple(Walk(legs, self.padding_mode) for legs in choices)
+        if not self.transposed:
+            return (Walk(tuple(map(_whole, self.axes)), self.padding_mode),)
+        return tuple(map(Walk, _combined_phases(self.axes)))
 
 
-def _whole(axis: Axis) -> list[Leg]:
+def _whole(axis: Axis) -> Leg:
     rows, taps = range(axis.output), range(axis.kernel)
-    return [Leg(rows, taps, axis.input, -axis.before, axis.stride, axis.dilation)]
+    return Leg(rows, taps, axis.input, -axis.before, axis.stride, axis.dilation)
+
+
+def _combined_phases(axes: tuple[Axis, ...]) -> list[tuple[Leg, ...]]:
+    """A phase without taps has none whatever the later axes do, so there they are not split."""
+    if not axes:
+        return [()]
+    split = _combined_phases(axes[1:])
+    whole = tuple(
+        Leg(range(a.output), range(a.kernel, a.kernel), a.input, 0, 1, 1) for a in axes[1:]
+    )
+    return [(leg, *rest) for leg in _phases(axes[0]) for rest in (split if leg.taps else [whole])]
 
 
 def _phases(axis: Axis) -> list[Leg]:

@@ -6,7 +6,7 @@ from torch import Tensor
 
 
 class PairMap(NamedTuple):
-    """Pairs are grouped by block of `block_rows` target rows, then by tap; targets ascend in a group.
+    """Pairs are grouped by block of `block_rows` targets, then by tap, and there ascend by target.
 
     A tap connects a target to at most one source, and a source to at most one target. Kernels
     trust a map, so only backends make one, and nothing changes it.

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from skimconv.backends.llvm import depthwise
+from skimconv.backends.llvm.jit import threads
 from skimconv.backends.torch.conv import NATIVE_RANK
 from skimconv.ops.conv_rules import Problem
 
@@ -31,24 +32,37 @@ _DEPTHWISE_LEAST_SHARE = 0.02
 
 def choose(problem: Problem, x: Tensor, share: float, backend: str, backward: bool) -> Route:
     """`backend` is "auto" or "llvm", and no operand is empty."""
-    own, break_even = _own_route(
-        problem, x.dtype, x.stride(1) != 1, backward, torch.get_num_threads()
-    )
-    if share < _DEPTHWISE_LEAST_SHARE:
-        own = Route.GATHER
+    planar, few_active = x.stride(1) != 1, share < _DEPTHWISE_LEAST_SHARE
+    own, break_even = _own_route(problem, x.dtype, planar, few_active, backward, threads.count())
     return own if backend == "llvm" or share <= break_even else Route.TORCH
+
+
+def _depthwise_is_faster(problem: Problem, planar: bool, backward: bool) -> bool:
+    """Its lanes are channels and its tiles run along the last axis, so it needs enough of both."""
+    line = problem.geometry.axes[-1]
+    copies_singly = problem.out_channels >= 8 * problem.in_channels and not planar and not backward
+    return problem.out_channels >= 8 and max(line.input, line.output) >= 4 and not copies_singly
 
 
 @functools.lru_cache(maxsize=1024)
 def _own_route(
-    problem: Problem, dtype: torch.dtype, planar: bool, backward: bool, threads: int
+    problem: Problem,
+    dtype: torch.dtype,
+    planar: bool,
+    few_active: bool,
+    backward: bool,
+    threads: int,
 ) -> tuple[Route, float]:
     """Our kernel for this problem, and the share of active outputs up to which it is faster."""
     geometry = problem.geometry
-    # One channel would leave all lanes but one idle, where the gather kernel fills them with outputs.
-    if problem.in_channels > 1 and depthwise.suits(geometry, problem.in_channels):
-        is_faster = problem.out_channels >= 8 or geometry.rank > NATIVE_RANK
-        return Route.DEPTHWISE, 1 if is_faster else 0.1
+    # With one input channel the gather kernel is better: it fills its lanes with outputs.
+    if (
+        problem.in_channels > 1
+        and not few_active
+        and depthwise.suits(geometry, problem.in_channels)
+    ):
+        is_faster = geometry.rank > NATIVE_RANK or _depthwise_is_faster(problem, planar, backward)
+        return Route.DEPTHWISE, 1 if is_faster else 0
     inputs, outputs = math.prod(geometry.input_shape), math.prod(geometry.output_shape)
     pairs = (inputs if geometry.transposed else outputs) * geometry.taps * problem.in_channels
     products = pairs * problem.out_channels / geometry.groups
@@ -68,10 +82,8 @@ def _own_route(
 def _slowness(problem: Problem, dtype: torch.dtype, planar: bool, backward: bool) -> float:
     """The gather kernel's time for a row over PyTorch's, erring on the slow side."""
     narrowest = min(problem.in_channels, problem.out_channels) // problem.geometry.groups
-    if narrowest >= 32:
-        slowness = 0.95 if backward else 1.1
-    else:
-        slowness = 1.3 if narrowest >= 16 else 2.0
+    when_wide = 0.95 if backward else 1.1
+    slowness = when_wide if narrowest >= 32 else 1.3 if narrowest >= 16 else 2.0
     if problem.geometry.groups == problem.in_channels > 1:
         slowness *= 8
     if dtype != torch.float32:  # where PyTorch is slow, unless the CPU multiplies that type itself

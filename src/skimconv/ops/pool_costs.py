@@ -6,6 +6,7 @@ The limits come from timing both on two x86 cores with PyTorch 2.13, in 1 to 4 d
 import functools
 import math
 
+from skimconv.backends.llvm.pool import LONG_AXIS
 from skimconv.backends.torch.pool import is_global, is_native
 from skimconv.geometry import Pooling
 
@@ -25,6 +26,8 @@ def llvm_is_faster(
         return channels_last and not average  # PyTorch's reductions are slow only there
     if not is_native(pooling, average):
         return True
+    if max(pooling.input_shape) > LONG_AXIS:  # whose lengths vary, and take long to plan for
+        return False
     rank, inputs = len(pooling.axes), math.prod(pooling.input_shape)
     taps = math.prod(int(axis.windows().count.sum()) for axis in pooling.axes)
     if batch * channels * taps < (_FEWEST_TRAINING_TAPS if training else _FEWEST_TAPS):

@@ -32,10 +32,11 @@ def gradients(
     """Those of `x`, `weight` and the bias that are wanted."""
     for_x, for_weight, for_bias = wanted
     grad_x = _for_input(grad, x, weight, geometry, active) if for_x else None
-    if not (for_weight or for_bias):
-        return grad_x, None, None
+    if not for_weight:
+        counted = grad if active is None or not for_bias else torch.where(active.flags, grad, 0)
+        return grad_x, None, counted.sum([0, *range(2, grad.ndim)]) if for_bias else None
     grad_weight, grad_bias = _for_parameters(grad, x, weight, geometry, active)
-    return grad_x, grad_weight if for_weight else None, grad_bias if for_bias else None
+    return grad_x, grad_weight, grad_bias if for_bias else None
 
 
 def _for_input(

@@ -3,12 +3,10 @@
 Padding is zeros.
 """
 
-import math
 from collections import ChainMap
 from collections.abc import Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from skimconv.backends.llvm import depthwise_plan
@@ -30,7 +28,7 @@ from skimconv.operands.activation import IDENTITY, Activation
 from skimconv.operands.layout import Form, dense_form, form_of, is_channels_last
 
 _MOST_STRIDE = 8
-_MOST_SPAN = 1 << 16
+_MOST_PADDING = 256  # or a few lines' worth
 _PLANAR_AHEAD = 128  # elements
 
 
@@ -40,7 +38,7 @@ def suits(geometry: Geometry, in_channels: int) -> bool:
     return (
         geometry.groups == in_channels
         and last.stride <= _MOST_STRIDE
-        and last.window + last.before <= _MOST_SPAN
+        and max(last.window, last.before) <= _MOST_PADDING + 4 * min(last.input, last.output)
     )
 
 
@@ -62,17 +60,18 @@ def _lane_tensor(name: str, tensor: Form, made: Plan) -> dict[str, Any]:
     }
 
 
-def _operands(source: Form, target: Form, partner: Form, geometry: Geometry) -> Operands:
-    return Operands(
-        source, target, partner, geometry, current_target().lanes(TYPE_OF[source.dtype])
-    )
+def _operands(
+    source: Form, target: Form, partner: Form, geometry: Geometry, masked: Form
+) -> Operands:
+    lanes = current_target().lanes(TYPE_OF[source.dtype])
+    return Operands(source, target, partner, geometry, lanes, masked.shape[2:])
 
 
 @planned
 def _plan_forward(
     x: Form, out: Form, geometry: Geometry, masked: bool, activation: Activation
 ) -> tuple[Launch, Plan]:
-    dtype, operands = TYPE_OF[x.dtype], _operands(x, out, out, geometry)
+    dtype, operands = TYPE_OF[x.dtype], _operands(x, out, out, geometry, out)
     if depthwise_plan.suits_direct(operands):
         stencil, made = depthwise_plan.direct(operands, threads.count())
         variant = depthwise_direct(dtype, stencil, activation)
@@ -81,7 +80,7 @@ def _plan_forward(
         slide, made = depthwise_plan.packed(operands, masked, current_target(), threads.count())
         variant = depthwise(dtype, slide, (x.strides[-1] == 1, out.strides[-1] == 1), activation)
         tensors = _lane_tensor("source", x, made) | _lane_tensor("target", out, made)
-    fixed = {"mask_sample": math.prod(out.shape[2:]), "grad_weight": None, "grad_bias": None}
+    fixed = {"grad_weight": None, "grad_bias": None}
     return variant.prepare(**fixed, **made.arguments, **tensors), made
 
 
@@ -108,11 +107,17 @@ def conv(
 
 @planned
 def _plan_backward(
-    grad: Form, x: Form, channels_last: bool, geometry: Geometry, for_x: bool, for_weight: bool
+    grad: Form,
+    x: Form,
+    channels_last: bool,
+    geometry: Geometry,
+    masked: bool,
+    for_x: bool,
+    for_weight: bool,
 ) -> tuple[Launch, Plan, Form]:
     # With a multiplier each output channel first gets an input gradient of its own.
     grad_x = dense_form((*grad.shape[:2], *x.shape[2:]), channels_last, x.dtype)
-    dtype, operands = TYPE_OF[x.dtype], _operands(grad, grad_x, x, geometry.adjoint())
+    dtype, operands = TYPE_OF[x.dtype], _operands(grad, grad_x, x, geometry.adjoint(), grad)
     forms = {"source": grad, "target": grad_x, "partner": x}
     if depthwise_plan.suits_direct(operands):
         stencil, made = depthwise_plan.direct(operands, threads.count())
@@ -120,7 +125,7 @@ def _plan_backward(
         tensors = [_strides(*named) for named in forms.items()]
         tensors.append({"others": stencil.pixels * TOGETHER * operands.lanes})
     else:
-        slide, made = depthwise_plan.packed(operands, False, current_target(), threads.count())
+        slide, made = depthwise_plan.packed(operands, masked, current_target(), threads.count())
         variant = depthwise_backward(dtype, slide, (grad.strides[-1] == 1, x.strides[-1] == 1))
         tensors = [_lane_tensor(*named, made) for named in forms.items()]
     return variant.prepare(bias=None, **ChainMap(made.arguments, *tensors)), made, grad_x
@@ -136,11 +141,14 @@ def gradients(
 ) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
     """Those of `x`, `weight` and the bias that are wanted."""
     for_x, for_weight, for_bias = wanted
-    if active is not None:
-        grad = torch.where(active.flags, grad, 0)
+    if x.itemsize == 2 and for_x and grad.shape[1] != x.shape[1]:
+        # The outputs of one input are added outside the kernel, and must not be rounded before.
+        found = gradients(grad.float(), x.float(), weight.float(), geometry, active, wanted)
+        of_x, of_weight, of_bias = (None if each is None else each.to(x.dtype) for each in found)
+        return of_x, of_weight, of_bias
     channels_last, wide = is_channels_last(x), allocate.wide_dtype(x)
     launch, made, result = _plan_backward(
-        form_of(grad), form_of(x), channels_last, geometry, for_x, for_weight
+        form_of(grad), form_of(x), channels_last, geometry, active is not None, for_x, for_weight
     )
     parts = (made.parts,) if made.parts > 1 else ()
     grad_x = allocate.empty(x, result.shape, channels_last) if for_x else None
@@ -151,6 +159,7 @@ def gradients(
         source=grad,
         target=grad_x,
         partner=x,
+        mask=None if active is None else active.flags,
         weight=weight.contiguous(),
         grad_weight=grad_weight,
         grad_bias=grad_bias,

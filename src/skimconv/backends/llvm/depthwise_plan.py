@@ -1,14 +1,13 @@
 """Cuts a depthwise convolution into boxes that fit L2, and its last axis into runs of taps."""
 
 import math
-from array import array
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from skimconv.backends.llvm import plan
 from skimconv.backends.llvm.conv import zero_row
-from skimconv.backends.llvm.jit.kernel import table
+from skimconv.backends.llvm.jit.kernel import Table, linked, table
 from skimconv.backends.llvm.jit.target import Target
 from skimconv.backends.llvm.kernels.boxes import BOX_FIELDS
 from skimconv.backends.llvm.kernels.depthwise import TILE, Slide
@@ -43,12 +42,15 @@ class _Line(NamedTuple):
 def _line(axis: Axis, transposed: bool, longest_run: int) -> _Line:
     legs = [walk.legs[0] for walk in Geometry((axis,), transposed=transposed).walks()]
     step, reach, phases = legs[0].step, abs(legs[0].reach), axis.stride if transposed else 1
-    starts, runs, order = [0], [], []
+    starts, order = [0], list[int]()
+    runs: list[tuple[int, int, int]] = []
     for leg in legs:
         met = sorted((leg.origin + n * leg.reach, tap) for n, tap in enumerate(leg.taps))
         length = plan.ceil_div(len(met), plan.ceil_div(len(met), longest_run)) if met else 1
-        for first in range(0, len(met), length):
-            runs.append((met[first][0], len(order) + first, min(length, len(met) - first)))
+        runs += [
+            (met[first][0], len(order) + first, min(length, len(met) - first))
+            for first in range(0, len(met), length)
+        ]
         order += [tap for _, tap in met]
         starts.append(len(runs))
     starts += starts[-1:] * (phases - len(legs))
@@ -128,7 +130,6 @@ class Plan(NamedTuple):
     parts: int
     block_channels: int
     arguments: dict[str, Any]
-    tables: list["array[int]"]  # that the arguments point to
 
 
 class Operands(NamedTuple):
@@ -137,6 +138,7 @@ class Operands(NamedTuple):
     partner: Form
     geometry: Geometry
     lanes: int
+    mask: tuple[int, ...]  # the spatial shape that a mask would have
 
     def task_count(self, threads: int) -> int:
         products = math.prod(self.target.shape) * (self.geometry.taps + _COPY_PRODUCTS)
@@ -159,32 +161,37 @@ def _shared_plan(
 
     Without a `line_size`, lines are found in the source itself and not in scratch.
     """
-    source, target, partner, geometry, lanes = operands
+    source, target, partner, geometry, lanes, _ = operands
     last, packed_stride = geometry.axes[-1], line_size or 0
-    sides, tables, places = [], [], target.shape[0] * pieces
-    weight_stride, mask_stride = last.kernel * lanes, last.output
+    sides: list[int | Table] = []
+    places = target.shape[0] * pieces
+    weight_stride, mask_stride = last.kernel * lanes, operands.mask[-1]
     for dim in range(geometry.rank, 1, -1):
         axis = geometry.axes[dim - 2]
         outer = _outer(axis, geometry.transposed)
         boxes = _boxes(outer, axis.input, extents[dim - 2])
         taps = np.stack([outer.first, outer.sources, outer.tap * weight_stride], 1)
-        tables += [table(boxes), table(taps)]
-        sides += [len(boxes), *(each.buffer_info()[0] for each in tables[-2:])]
+        sides += [len(boxes), table(boxes), table(taps)]
         sides += [outer.source_step, outer.tap_step * weight_stride]
         sides += [source.strides[dim] if line_size is None else packed_stride]
         sides += [source.strides[dim], target.strides[dim], partner.strides[dim], mask_stride]
         packed_stride *= int(boxes[:, 3].max())
-        weight_stride, mask_stride = weight_stride * axis.kernel, mask_stride * axis.output
+        weight_stride, mask_stride = (
+            weight_stride * axis.kernel,
+            mask_stride * operands.mask[dim - 2],
+        )
         places *= len(boxes)
     blocks, outer_taps = operands.blocks(vectors), geometry.taps // last.kernel
     task_places = plan.ceil_div(places, plan.ceil_div(tasks, blocks))
     parts = plan.ceil_div(places, task_places)
     arguments = {
-        "sides": table(sides),
+        "sides": linked(sides),
         "rank": geometry.rank - 1,
         "extents": geometry.rank * BOX_FIELDS,
         "tap_lines": outer_taps,
         "tap_weights": outer_taps,
+        "tap_flags": outer_taps,
+        "mask_sample": mask_stride,
         "tap_order": table(np.add.outer(np.arange(outer_taps) * last.kernel, tap_order)),
         "taps": geometry.taps,
         "channels": target.shape[1],
@@ -197,12 +204,12 @@ def _shared_plan(
         "source_size": last.input,
         "target_size": last.output,
     }
-    return Plan(blocks * parts, parts, vectors * lanes, arguments, tables), packed_stride
+    return Plan(blocks * parts, parts, vectors * lanes, arguments), packed_stride
 
 
 def packed(operands: Operands, masked: bool, machine: Target, threads: int) -> tuple[Slide, Plan]:
     """For the kernels that copy each box."""
-    source, target, _, geometry, lanes = operands
+    source, target, _, geometry, lanes, _ = operands
     last, tasks = geometry.axes[-1], operands.task_count(threads)
     line = _line(last, geometry.transposed, machine.registers - TILE - 1)
     step, _, phases, _ = line.slide
@@ -244,7 +251,7 @@ def packed(operands: Operands, masked: bool, machine: Target, threads: int) -> t
 
 
 def suits_direct(operands: Operands) -> bool:
-    source, target, partner, geometry, lanes = operands
+    source, target, partner, geometry, lanes, _ = operands
     last, channels = geometry.axes[-1], target.shape[1]
     return (
         all(
@@ -278,7 +285,7 @@ def _stencil(axis: Axis, transposed: bool) -> tuple[Stencil, int]:
 
 def direct(operands: Operands, threads: int) -> tuple[Stencil, Plan]:
     """For the kernels that read channels-last memory as it is."""
-    source, target, _, geometry, lanes = operands
+    source, target, _, geometry, lanes, _ = operands
     last, tasks = geometry.axes[-1], operands.task_count(threads)
     stencil, origin = _stencil(last, geometry.transposed)
     # Few places are shared out by channels, so that weights are packed and sums stored only once.

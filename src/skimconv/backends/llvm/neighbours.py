@@ -1,5 +1,6 @@
 """Index work for sparse input: the sites that a convolution reaches, and its neighbour map."""
 
+import functools
 import math
 from array import array
 from typing import Any
@@ -11,16 +12,18 @@ from torch import Tensor
 from skimconv.backends.llvm.jit.kernel import Variant, table
 from skimconv.backends.llvm.kernels.neighbours import (
     BUCKET_WORDS,
+    RECENT_KEYS,
     find_keys,
     find_pairs,
     hash_sites,
 )
 from skimconv.backends.llvm.plan import ceil_div
 from skimconv.geometry import Geometry
+from skimconv.geometry.pooling import Integers
 from skimconv.operands.pairs import PairMap
 from skimconv.operands.sites import Sites
 
-_BLOCK_ROWS = 256  # enough that most taps fill several tiles; a multiple of the kernel's CHUNK
+_BLOCK_ROWS = 256  # enough that most taps fill several tiles; a multiple of 64
 _EXPECTED_TAPS = 32  # of a site. Pages that stay unused cost nothing, and more costs a second pass
 
 
@@ -39,9 +42,13 @@ def _hashed(sites: Sites) -> dict[str, Any]:
     return found
 
 
-def _windows(geometry: Geometry, taps: Tensor | None) -> dict[str, Any]:
+@functools.lru_cache(maxsize=256)
+def _all_windows(geometry: Geometry) -> dict[str, Any]:
+    return _windows(geometry, np.arange(geometry.taps))
+
+
+def _windows(geometry: Geometry, numbers: Integers) -> dict[str, Any]:
     """How the geometry's outputs find their inputs, as `_Windows` reads it."""
-    numbers = np.arange(geometry.taps) if taps is None else taps.numpy()
     coordinates = np.unravel_index(numbers, [axis.kernel for axis in geometry.axes])
     axes, columns, key_shifts, stride = [], [], np.zeros(len(numbers), np.int64), 1
     for axis, tap in zip(geometry.axes[::-1], coordinates[::-1], strict=True):
@@ -78,20 +85,25 @@ def _collect(variant: Variant, keys: Tensor, **arguments: Any) -> Tensor:
         )
         if used[0] <= capacity:
             return pool[: used[0]]
-        capacity = used[0]
+        capacity = used[0] + used[0] // 8  # the number of repeated keys varies a little
 
 
 def reached_keys(source: Sites, geometry: Geometry) -> Tensor:
     """The ascending keys of every output whose window holds a source site."""
-    keys = _collect(find_keys(), source.keys, **_windows(geometry.adjoint(), None)).numpy()
+    keys = _collect(
+        find_keys(), source.keys, recent=RECENT_KEYS, **_all_windows(geometry.adjoint())
+    ).numpy()
     keys.sort()
     return torch.from_numpy(keys[np.diff(keys, prepend=-1) != 0])
 
 
 def neighbours(source: Sites, target: Sites, geometry: Geometry, taps: Tensor | None) -> PairMap:
     """`taps` are the flat kernel indices to use; None means all."""
-    windows, targets = _windows(geometry, taps), len(target.keys)
+    windows = _all_windows(geometry) if taps is None else _windows(geometry, taps.numpy())
+    targets, per_site = len(target.keys), dict.fromkeys(("tags", "bits", "ends"), _BLOCK_ROWS)
     starts = target.keys.new_empty((ceil_div(targets, _BLOCK_ROWS), windows["taps"] + 1))
-    words = _collect(find_pairs(), target.keys, starts=starts, **windows, **_hashed(source))
+    words = _collect(
+        find_pairs(), target.keys, starts=starts, **per_site, **windows, **_hashed(source)
+    )
     pairs = words.view(torch.int32).view(len(words), 2)
     return PairMap(pairs, starts, _BLOCK_ROWS, len(source.keys), targets)

@@ -69,7 +69,7 @@ class Tiling(NamedTuple):
     fitting: int  # the most panels in a slab
 
     def split(self, rows: int, threads: int) -> Split:
-        """Split rows where there are plenty, and panels on small maps, where packing would repeat."""
+        """Split rows where there are plenty; on small maps, where packing would repeat, panels."""
         tasks = task_count(rows * self.panels * self.panel_size, threads)
         chunks = min(max(rows // _ROWS_WORTH_PACKING, 1), tasks)
         slabs = self._slabs(tasks, chunks)

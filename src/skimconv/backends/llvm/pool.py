@@ -1,7 +1,6 @@
 """Launches the pooling kernels. Operands are [N, C, *spatial] and not empty."""
 
 import math
-from array import array
 from typing import NamedTuple
 
 import numpy as np
@@ -10,7 +9,7 @@ from torch import Tensor
 
 from skimconv.backends.llvm import plan
 from skimconv.backends.llvm.jit import threads
-from skimconv.backends.llvm.jit.kernel import Launch, planned, table
+from skimconv.backends.llvm.jit.kernel import Launch, Table, linked, planned, table
 from skimconv.backends.llvm.jit.types import TYPE_OF
 from skimconv.backends.llvm.kernels.pool import Reduction, Types, pool, unpool
 from skimconv.geometry import Pooling, Spans
@@ -18,6 +17,7 @@ from skimconv.geometry.pooling import Integers
 from skimconv.operands import allocate
 from skimconv.operands.layout import in_layout
 
+LONG_AXIS = 1 << 13
 _PIECE = 2048  # input elements of a line that are reduced together, in L1
 _BAND = 1 << 16  # elements of a gradient that are cleared and then filled, in L2
 _PASS_COST = 8  # writing an element and reading it back, in taps
@@ -75,7 +75,6 @@ class _Pass(NamedTuple):
     shape: tuple[int, ...]
     dtype: torch.dtype
     index_dtype: torch.dtype | None
-    tables: list["array[int]"]  # that the launch's arguments point to
 
 
 def _pieces(line: _Axis, inner: int) -> tuple[int, Integers]:
@@ -96,8 +95,8 @@ def _prepare(
     planes: int,
     inner: int,
     divisor: int,
-) -> tuple[Launch, int, list["array[int]"]]:
-    """Pool the `pooled` axes. Those after them already are, and those before them join the planes."""
+) -> tuple[Launch, int]:
+    """Pool the `pooled` axes. Later ones already are, and earlier ones join the planes."""
     pools_line = pooled.stop == len(axes)
     planes *= math.prod(axis.inputs for axis in axes[: pooled.start])
     if pools_line:
@@ -109,13 +108,13 @@ def _prepare(
         line_inputs = line_outputs = inner * math.prod(axis.outputs for axis in axes[pooled.stop :])
         inner, piece, starts = 1, _PIECE, np.arange(0, line_inputs, _PIECE)
         pieces = np.stack([starts, np.minimum(line_inputs - starts, piece)], 1)
-    sides, tables, stride = [], [], line_inputs * inner
+    sides: list[int | Table] = []
+    stride = line_inputs * inner
     index_stride = math.prod(axis.inputs for axis in axes[pooled.start + len(outer) :])
     plane_stride = stride * math.prod(axis.inputs for axis in outer)
     for axis in (*outer[::-1], line):
-        tables += [table(np.stack(axis.spans[:2], 1)), table(axis.divisors)]
         sides += [axis.outputs, stride, index_stride, axis.spans.step]
-        sides += [each.buffer_info()[0] for each in tables[-2:]]
+        sides += [table(np.stack(axis.spans[:2], 1)), table(axis.divisors)]
         stride, index_stride = stride * axis.inputs, index_stride * axis.inputs
     window = math.prod(max(int(axis.spans.count.max()), 1) for axis in outer)
     plane_lines = math.prod(axis.outputs for axis in outer)
@@ -125,7 +124,7 @@ def _prepare(
     )
     task_pieces = plan.ceil_div(piece_count, tasks)
     launch = pool(reduction, types, pools_line).prepare(
-        sides=table(sides),
+        sides=linked(sides),
         pieces=table(pieces),
         rank=len(outer),
         plane_stride=plane_stride,
@@ -143,14 +142,13 @@ def _prepare(
         held=held,
         held_indices=held,
     )
-    return launch, plan.ceil_div(piece_count, task_pieces), tables
+    return launch, plan.ceil_div(piece_count, task_pieces)
 
 
 def _planes_and_inner(shape: tuple[int, ...], channels_last: bool) -> tuple[int, int]:
     return (shape[0], shape[1]) if channels_last else (shape[0] * shape[1], 1)
 
 
-@planned
 def _plan(
     reduction: Reduction,
     with_indices: bool,
@@ -177,22 +175,27 @@ def _plan(
         if stored is not None:
             types = types._replace(indices=TYPE_OF[index_dtype], index_out=TYPE_OF[stored])
         divisor = (pooling.divisor or 1) if is_last else 1
-        launch, tasks, tables = _prepare(reduction, types, axes, pooled, planes, inner, divisor)
+        launch, tasks = _prepare(reduction, types, axes, pooled, planes, inner, divisor)
         sizes = [axis.inputs if n < pooled.start else axis.outputs for n, axis in enumerate(axes)]
-        passes.append(_Pass(launch, tasks, (*shape[:2], *sizes), result, stored, tables))
+        passes.append(_Pass(launch, tasks, (*shape[:2], *sizes), result, stored))
         source = result
     return passes
+
+
+# A plan holds three numbers for each output of each axis, so few plans for long axes are kept.
+_planned, _planned_briefly = planned(_plan), planned(_plan, most=4)
 
 
 def _pool(
     reduction: Reduction, with_indices: bool, x: Tensor, pooling: Pooling, channels_last: bool
 ) -> tuple[Tensor, Tensor | None]:
     x, carried = in_layout(x, channels_last), None
-    for step in _plan(reduction, with_indices, x.shape, x.dtype, pooling, channels_last):
+    passes = _planned_briefly if max(pooling.input_shape) > LONG_AXIS else _planned
+    for step in passes(reduction, with_indices, x.shape, x.dtype, pooling, channels_last):
         out = allocate.empty(x, step.shape, channels_last, step.dtype)
-        indices = step.index_dtype and allocate.empty(
-            x, step.shape, channels_last, step.index_dtype
-        )
+        indices = None
+        if step.index_dtype is not None:
+            indices = allocate.empty(x, step.shape, channels_last, step.index_dtype)
         step.launch(step.tasks, x=x, out=out, carried=carried, indices=indices)
         x, carried = out, indices
     return x, carried

@@ -2,13 +2,12 @@
 
 import functools
 import math
-from array import array
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from skimconv.backends.llvm.jit.kernel import table
+from skimconv.backends.llvm.jit.kernel import linked, table
 from skimconv.backends.llvm.kernels.pruned import Shape
 from skimconv.backends.llvm.kernels.transpose import adjacent_from
 from skimconv.backends.llvm.plan import ceil_div
@@ -120,10 +119,8 @@ def slots_of(walk: Walk, tiling: Tiling, shifts: Integers) -> Slots:
     return Slots(tile, _grid(list(coordinates)), of_taps @ pitches, shape)
 
 
-def describe_groups(
-    walk: Walk, batch: int, tiling: Tiling, lanes: int
-) -> tuple[dict[str, Any], list["array[int]"]]:
-    """The arguments of `Groups` but for `listed` and `tiles`, and the tables that they point to."""
+def describe_groups(walk: Walk, batch: int, tiling: Tiling, lanes: int) -> dict[str, Any]:
+    """The arguments of `Groups` but for `listed` and `tiles`."""
     tables = []
     for size, extent in zip(
         [batch, *(len(leg.rows) for leg in walk.legs)], (1, *tiling.extents), strict=True
@@ -135,14 +132,14 @@ def describe_groups(
             np.arange(0, size, extent * tiling.spread), np.arange(tiling.spread)
         ).ravel()
         tables[-1] = table(np.stack([starts, starts], 1))
-    corners = table([(len(each) // 2, each.buffer_info()[0]) for each in tables[::-1]])
+    corners = linked([entry for each in tables[::-1] for entry in (len(each) // 2, each)])
     axes = len(tables)
     return {
         "corners": corners,
         "axes": axes,
         "corner": axes * lanes,
         "own_from": axes * lanes,
-    }, tables
+    }
 
 
 def describe_patch(

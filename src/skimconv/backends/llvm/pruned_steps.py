@@ -6,6 +6,7 @@ import sys
 from collections.abc import Callable, Hashable
 from typing import Any, TypeAlias, TypeVar
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -98,7 +99,7 @@ class Step:
             lambda: pruned_packing.pack(entries, slots, inputs, outputs, *sizes),
         )
         self._walk, self._tiling, self._lanes, self._slices = walk, tiling, lanes, packing.slices
-        self._tile = slots.tile * [leg.rows.step for leg in walk.legs] + [
+        self._tile = slots.tile * np.array([leg.rows.step for leg in walk.legs]) + [
             leg.rows.start for leg in walk.legs
         ]
         self._mask = dense_form((batch, 1, *out.shape[2:]), False, torch.bool)
@@ -106,7 +107,6 @@ class Step:
             pruned_plan.cycles(tiling._replace(tiles=1), lanes, *counts)
         )
         self._reads_in_place = packing.values_are_adjacent and dtype == dtype.widened
-        self._tables: list[object] = []  # that the arguments point to
 
         patch, steps = (
             slots.patch + [leg.origin for leg in walk.legs],
@@ -130,8 +130,7 @@ class Step:
         return describe_patch(name, tensor, steps, self._tile, self._tiling.positions, lanes)
 
     def _describe_groups(self, lanes: int) -> dict[str, Any]:
-        arguments, tables = describe_groups(self._walk, self._mask.shape[0], self._tiling, lanes)
-        self._tables.append(tables)
+        arguments = describe_groups(self._walk, self._mask.shape[0], self._tiling, lanes)
         return arguments | self._describe_tile("mask", self._mask, lanes)
 
     @functools.cached_property

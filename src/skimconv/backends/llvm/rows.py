@@ -57,7 +57,9 @@ class ActiveRows:
     def of(self, walk: Walk) -> "ActiveRows":
         """Those that are rows of `walk`, in its numbering."""
         is_whole = self.flags.shape[0] * walk.rows == self.flags.numel()
-        return self if is_whole else ActiveRows(self.flags[(..., *walk.slices)])
+        return (
+            self if is_whole else ActiveRows(self.flags[(slice(None), slice(None), *walk.slices)])
+        )
 
 
 def by_border(walk: Walk, batch: int) -> Tensor | None:

@@ -108,7 +108,13 @@ def weight_gradient(grad: Tensor, features: Tensor, pairs: PairMap, groups: int)
         parts = _parts(pairs, outputs * _ELEMENT_PRODUCTS, most_per_thread=4)
         sums = x.new_zeros((parts, pairs.taps, outputs), dtype=wide)
         sparse_channels.sparse_depthwise_gradient(dtype).launch(
-            parts, x=x, grad=grad, sums=sums, channels=outputs, **_map(pairs, parts)
+            parts,
+            x=x,
+            grad=grad,
+            sums=sums,
+            channels=outputs,
+            cursors=pairs.taps,
+            **_map(pairs, parts),
         )
         return sums.sum(0).T.unsqueeze(1).to(x.dtype).contiguous()
     tiling, slabs = _tiling(x, outputs, groups, pairs)
@@ -148,6 +154,7 @@ def _per_channel(
         out=out,
         channels=channels,
         held=pairs.block_rows * channels,
+        cursors=pairs.taps,
         **_map(pairs, parts),
     )
     return out

@@ -7,7 +7,7 @@ import sys
 import threading
 from array import array
 from collections import Counter
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, Concatenate, Generic, ParamSpec, TypeVar
 
 import numpy as np
@@ -69,9 +69,22 @@ class Variant:
         Launch(self, arguments)(tasks)
 
 
-def table(numbers: ArrayLike) -> "array[int]":
-    """Integers of any shape, flattened, as a pointer argument."""
-    return array("q", np.asarray(numbers, np.int64).tobytes())
+class Table(array):  # type: ignore[type-arg]
+    """64-bit integers as a pointer argument."""
+
+    linked: Sequence[object] = ()
+
+
+def table(numbers: ArrayLike) -> Table:
+    """Integers of any shape, flattened."""
+    return Table("q", np.asarray(numbers, np.int64).tobytes())
+
+
+def linked(entries: Sequence[int | Table]) -> Table:
+    """Integers and the addresses of other tables, which live as long as this one."""
+    result = Table("q", [_word(each) if isinstance(each, Table) else each for each in entries])
+    result.linked = entries
+    return result
 
 
 def _word(value: Any) -> int:
@@ -170,10 +183,10 @@ def kernel(generate: Callable[Concatenate[Builder, P], None]) -> Kernel[P]:
     return Kernel(generate)
 
 
-def planned(make: Callable[P, R]) -> Callable[P, R]:
+def planned(make: Callable[P, R], most: int = 256) -> Callable[P, R]:
     """Remember a plan by its hashable arguments, the target and the number of threads."""
 
-    @functools.lru_cache(maxsize=256)
+    @functools.lru_cache(maxsize=most)
     def remembered(_target: Target, _threads: int, *arguments: Any) -> R:
         return make(*arguments)  # type: ignore[call-arg]
 

@@ -28,7 +28,16 @@ class Side(NamedTuple):
     source_stride: Value
     target_stride: Value
     partner_stride: Value
-    mask_stride: Value
+    mask_stride: Value  # the mask is the target's going forward, and the source's going back
+
+
+class SourceLine(NamedTuple):
+    """Its offset in the source, in scratch and in a mask of the source."""
+
+    source: Value
+    packed: Value
+    mask: Value
+    is_own: Value  # no later box has it
 
 
 class TargetLine(NamedTuple):
@@ -44,7 +53,7 @@ class Box:
         self._b, self._sides, self._rank = b, b.pointer("sides", I64), b.integer("rank")
         self._extents = b.scratch("extents", I64)
         self._packed, self._weights = b.scratch("tap_lines", I64), b.scratch("tap_weights", I64)
-        self._taps = b.variable(0)
+        self._flags, self._taps = b.scratch("tap_flags", I64), b.variable(0)
 
     @contextmanager
     def _axes(self) -> Iterator[tuple[Side, Pointer]]:
@@ -91,23 +100,23 @@ class Box:
             yield side, extent, step.get()
 
     @contextmanager
-    def source_lines(self) -> Iterator[tuple[Value, Value, Value]]:
-        """Each one's offset in the source and in scratch, and whether no later box has it."""
+    def source_lines(self) -> Iterator[SourceLine]:
         b = self._b
         with self._lines(3) as line:
-            source, packed, shared = b.variable(0), b.variable(0), b.variable(0)
+            source, packed, mask, shared = (b.variable(0) for _ in range(4))
             with self._steps(line, 3) as (side, extent, step):
                 source += (extent[2] + step) * side.source_stride
+                mask += (extent[2] + step) * side.mask_stride
                 packed += step * side.packed_stride
                 shared += (step >= extent[4]).to(I64)
-            yield source.get(), packed.get(), shared == 0
+            yield SourceLine(source.get(), packed.get(), mask.get(), shared == 0)
 
     @contextmanager
     def target_lines(self, *, with_taps: bool) -> Iterator[TargetLine]:
         b = self._b
         with self._lines(1) as line:
             offsets = TargetLine(b.variable(0), b.variable(0), b.variable(0))
-            self._packed[0], self._weights[0] = 0, 0
+            self._packed[0], self._weights[0], self._flags[0] = 0, 0, 0
             self._taps.set(1)
             with self._steps(line, 1) as (side, extent, step):
                 at = extent[0] + step
@@ -126,10 +135,15 @@ class Box:
             copy, line = tap * self._taps + entry, first + tap * side.source_step
             self._packed[copy] = self._packed[entry] + line * side.packed_stride
             self._weights[copy] = self._weights[entry] + weight + tap * side.weight_step
+            self._flags[copy] = self._flags[entry] + (first_source + line) * side.mask_stride
         self._taps.set(self._taps * count)
 
     @contextmanager
     def taps(self) -> Iterator[tuple[Value, Value]]:
         """For the current target line: each source line in scratch, and its line of weights."""
-        with self._b.loop(self._taps) as entry:
-            yield self._packed[entry], self._weights[entry]
+        with self._b.loop(self._taps) as self._entry:
+            yield self._packed[self._entry], self._weights[self._entry]
+
+    def tap_in_mask(self) -> Value:
+        """The current tap's line in a mask of the source."""
+        return self._flags[self._entry]

@@ -27,7 +27,7 @@ from skimconv.backends.llvm.jit.memory import Pointer
 from skimconv.backends.llvm.jit.types import I8, I64, Type
 from skimconv.backends.llvm.jit.values import Value, ceil_div, maximum, minimum, where
 from skimconv.backends.llvm.kernels.activation import activate
-from skimconv.backends.llvm.kernels.boxes import Box
+from skimconv.backends.llvm.kernels.boxes import Box, SourceLine
 from skimconv.backends.llvm.kernels.filters import Filters
 from skimconv.backends.llvm.kernels.lanes import LaneTensor
 from skimconv.backends.llvm.kernels.tiles import clear
@@ -100,21 +100,24 @@ class _Task:
             yield
 
     @contextmanager
-    def pack_source(self) -> Iterator[tuple[Pointer, Value]]:
-        """Yields each line once it is packed, and whether no later box has it."""
+    def pack_source(self) -> Iterator[tuple[Pointer, SourceLine]]:
+        """Yields each line once it is packed."""
         b, source, lanes = self.b, self.source, self.lanes
         start = source.data + self.sample * source.sample
         start = start + (self.first_source + self.low) * source.pixel
-        with self.box.source_lines() as (offset, packed_offset, is_own):
-            line = self.packed + packed_offset
+        with self.box.source_lines() as where_from:
+            line = self.packed + where_from.packed
             with b.loop(self.filters.vectors) as vector:
                 padded = line + vector * self.source_pitch
                 clear(b, padded, self.low * lanes)
                 clear(b, padded + self.high * lanes, self.source_pitch - self.high * lanes)
             source.read(
-                start + offset, self.high - self.low, line + self.low * lanes, self.source_pitch
+                start + where_from.source,
+                self.high - self.low,
+                line + self.low * lanes,
+                self.source_pitch,
             )
-            yield line, is_own
+            yield line, where_from
 
     def line_of(self, tensor: LaneTensor, offset: Value) -> Pointer:
         return tensor.data + self.sample * tensor.sample + offset + self.first_target * tensor.pixel
@@ -242,25 +245,37 @@ def _write_active(
 
 @kernel
 def depthwise_backward(b: Builder, DTYPE: Type, SLIDE: Slide, PLANAR: tuple[bool, bool]) -> None:
-    """The gradient of `x` goes to `target`, and those of weight and bias to each part's sums."""
+    """The gradient of `x` goes to `target`, and those of weight and bias to each part's sums.
+
+    With a `mask`, only active source pixels count, and a box that meets none is just cleared.
+    """
     task = _Task(b, DTYPE, SLIDE, PLANAR)
     partner, filters, lanes = LaneTensor(b, "partner", DTYPE, PLANAR[1]), task.filters, task.lanes
+    mask, mask_sample = b.pointer("mask", I8), b.integer("mask_sample")
     with task.tasks(with_sums=True) as part:
         partner.select(filters)
         with task.places(part):
-            own_pixels = where(task.is_last_piece, task.high, minimum(task.advance, task.high))
-            with task.pack_source() as (packed, is_own), b.when(is_own & filters.wants_bias):
-                with b.loop(filters.vectors) as vector:
-                    total = b.variable(task.zero)
-                    with b.span(task.low, own_pixels) as pixel:
-                        total += packed.load(vector * task.source_pitch + pixel * lanes, lanes)
-                    filters.add_to_bias(vector, total)
+            flags = mask + task.sample * mask_sample + task.first_source
+            active = b.variable((~mask.is_given).to(I64))
+            with b.when(mask.is_given), task.box.source_lines() as source, b.when(active == 0):
+                active.set(_count_active(b, flags + source.mask + task.low, task.high - task.low))
+            with b.when(active > 0), task.pack_source() as (packed, source):
+                with b.when(mask.is_given), b.span(task.low, task.high) as pixel:
+                    is_active = flags[source.mask + pixel] != 0
+                    with b.loop(filters.vectors) as vector:
+                        place = packed + vector * task.source_pitch + pixel * lanes
+                        place.store(0, where(is_active, place.load(0, lanes), 0.0))
+                with b.when(source.is_own & filters.wants_bias):
+                    _add_to_biases(task, packed)
+            with b.when(active == 0):
+                clear(b, task.line, filters.vectors * task.line_pitch)
             with task.box.target_lines(with_taps=True) as line:
                 with b.when(task.target.data.is_given):
-                    task.convolve_line()
+                    with b.when(active > 0):
+                        task.convolve_line()
                     target = task.line_of(task.target, line.target)
                     task.target.write(task.line, task.line_pitch, target, task.targets)
-                with b.when(filters.wants_weight):
+                with b.when(filters.wants_weight & (active > 0)):
                     used = ceil_div(task.positions, TILE) * TILE * SLIDE.phases
                     with b.loop(filters.vectors) as vector:
                         end = task.line + vector * task.line_pitch + task.targets * lanes
@@ -268,3 +283,13 @@ def depthwise_backward(b: Builder, DTYPE: Type, SLIDE: Slide, PLANAR: tuple[bool
                     pixels = task.line_of(partner, line.partner)
                     partner.read(pixels, task.targets, task.line, task.line_pitch)
                     task.correlate_line()
+
+
+def _add_to_biases(task: _Task, packed: Pointer) -> None:
+    """The pixels of a packed line that no later piece has."""
+    b, stop = task.b, where(task.is_last_piece, task.high, minimum(task.advance, task.high))
+    with b.loop(task.filters.vectors) as vector:
+        total = b.variable(task.zero)
+        with b.span(task.low, stop) as pixel:
+            total += packed.load(vector * task.source_pitch + pixel * task.lanes, task.lanes)
+        task.filters.add_to_bias(vector, total)

@@ -18,8 +18,8 @@ from typing import NamedTuple
 from skimconv.backends.llvm.jit.builder import Builder
 from skimconv.backends.llvm.jit.kernel import kernel
 from skimconv.backends.llvm.jit.memory import Pointer
-from skimconv.backends.llvm.jit.types import I8, I64, Type
-from skimconv.backends.llvm.jit.values import Value, maximum, minimum, where
+from skimconv.backends.llvm.jit.types import BOOL, I8, I64, Type
+from skimconv.backends.llvm.jit.values import Value, maximum, minimum, vector_of, where
 from skimconv.backends.llvm.kernels.activation import activate
 from skimconv.backends.llvm.kernels.boxes import Box
 from skimconv.backends.llvm.kernels.filters import Filters
@@ -55,6 +55,7 @@ class _Task:
         self.pieces, self.piece_tiles, self._origin = b.integers("pieces piece_tiles origin")
         self.source_size, self._target_size = b.integers("source_size target_size")
         self._ahead = b.integer("tiles_ahead")
+        self.mask, self._mask_sample = b.pointer("mask", I8), b.integer("mask_sample")
         self._addresses = b.scratch("addresses", I64)
         self._line_size = -(-len(STENCIL.sources) // 4) * 4
 
@@ -67,6 +68,7 @@ class _Task:
             self._start = (
                 self.source.data + self.sample * self.source.sample + self.box.first_source()
             )
+            self.flags = self.mask + self.sample * self._mask_sample
             yield
 
     @contextmanager
@@ -86,25 +88,33 @@ class _Task:
             for r, is_wanted in enumerate(wanted)
         ]
 
-    def list_sources(self, first_target: Value) -> None:
+    def list_sources(self, first_target: Value, *, masked: bool = False) -> Value:
+        """Also says whether any is neither padding nor, if the source is `masked`, inactive."""
         b, stencil, entry = self.b, self.stencil, self.b.variable(0)
         first = first_target // stencil.pixels * stencil.advance + self._origin
-        shifts = b.constant(
-            I64, [*stencil.sources, *[0] * (self._line_size - len(stencil.sources))]
-        )
+        padded = [*stencil.sources, *[0] * (self._line_size - len(stencil.sources))]
+        shifts, is_used = b.constant(I64, padded), b.variable(0, BOOL)
         pixel_bytes = self.source.pixel * self.dtype.size
         offsets = shifts * pixel_bytes + first * pixel_bytes
         inside = (shifts >= -first) & (shifts < self.source_size - first)
         newest = b.variable(0)
         with self.box.taps() as (line, _):
             start = (self._start + line).address
-            self._addresses.store(entry, where(inside, offsets + start, self.zeros))
+            counts = b.variable(inside)
+            if masked:
+                with b.when(self.mask.is_given):
+                    flags, last = self.flags + self.box.tap_in_mask(), self.source_size - 1
+                    places = [minimum(maximum(first + shift, 0), last) for shift in padded]
+                    counts.set(inside & (vector_of([flags[at] for at in places]) != 0))
+            self._addresses.store(entry, where(counts, offsets + start, self.zeros))
+            is_used.set(is_used | counts.any())
             entry += self._line_size
             newest.set(maximum(newest, start))
         self._upcoming = (
             Pointer.at(newest.get(), self.dtype)
             + (first + self._ahead * stencil.advance) * self.source.pixel
         )
+        return is_used.get()
 
     def prefetch(self, channel: Value, others: list[tuple[_Pixels, list[Pointer]]]) -> None:
         """A later tile's pixels. All source lines but the newest have been read before."""
@@ -122,7 +132,9 @@ class _Task:
             numbers = [first + n for n in range(TOGETHER)]
             yield [(vector, self.filters.first_channel(vector)) for vector in numbers]
 
-    def meetings(self, channels: list[Value]) -> Iterator[tuple[int, Value, list[tuple[int, Value]]]]:
+    def meetings(
+        self, channels: list[Value]
+    ) -> Iterator[tuple[int, Value, list[tuple[int, Value]]]]:
         """Use with `for`: which channel, a tap's offset among weights, and each (target, source)."""
         entry = self.b.variable(0)
         with self.box.taps() as (_, row):
@@ -142,14 +154,13 @@ class _Task:
 def depthwise_direct(b: Builder, DTYPE: Type, STENCIL: Stencil, ACTIVATION: Activation) -> None:
     """With a `mask`, only active pixels are written, and a tile without any costs nothing."""
     task = _Task(b, DTYPE, STENCIL)
-    filters, lanes, mask = task.filters, task.lanes, b.pointer("mask", I8)
-    mask_sample = b.integer("mask_sample")
+    filters, lanes = task.filters, task.lanes
     with filters.tasks() as part, task.places(part), task.box.target_lines(with_taps=True) as line:
         with task.tiles() as (first, count):
             wanted = [b.variable(count > r) for r in range(STENCIL.pixels)]
             is_empty = b.variable(count == 0)
-            with b.when(mask.is_given):
-                flags = mask + task.sample * mask_sample + line.mask + first
+            with b.when(task.mask.is_given):
+                flags = task.flags + line.mask + first
                 is_empty.set(count > 0)
                 for r, is_wanted in enumerate(wanted):
                     is_wanted.set(is_wanted & (flags[minimum(count - 1, r)] != 0))
@@ -175,7 +186,10 @@ def depthwise_direct(b: Builder, DTYPE: Type, STENCIL: Stencil, ACTIVATION: Acti
 def depthwise_direct_backward(
     b: Builder, DTYPE: Type, STENCIL: Stencil, FOR_X: bool, FOR_WEIGHT: bool
 ) -> None:
-    """The gradient of `x` goes to `target`, and those of weight and bias to each part's sums."""
+    """The gradient of `x` goes to `target`, and those of weight and bias to each part's sums.
+
+    With a `mask`, only active source pixels are read, and a tile that meets none is just cleared.
+    """
     task = _Task(b, DTYPE, STENCIL)
     filters, lanes, partner = task.filters, task.lanes, _Pixels(b, "partner", DTYPE)
     zero = b.constant(DTYPE.widened * lanes, 0.0)
@@ -187,8 +201,11 @@ def depthwise_direct_backward(
             exists = [count > r for r in range(STENCIL.pixels)]
             targets = task.pixels_of(task.target, line.target, first, exists, task.dump)
             partners = task.pixels_of(partner, line.partner, first, exists, task.zeros)
-            task.list_sources(first)
-            with task.vectors() as vectors:
+            is_used = task.list_sources(first, masked=True)
+            with b.when(~is_used), b.loop(filters.vectors) as vector:
+                for target in targets if FOR_X else ():
+                    target.store(filters.first_channel(vector), zero)
+            with b.when(is_used), task.vectors() as vectors:
                 channels = [channel for _, channel in vectors]
                 weights = [filters.weights(vector) for vector, _ in vectors]
                 totals = [filters.totals(vector) for vector, _ in vectors]
@@ -217,10 +234,16 @@ def _sum_own_sources(task: _Task) -> None:
     length = task.piece_tiles * task.stencil.advance
     first, stop = task.piece * length, minimum((task.piece + 1) * length, task.source_size)
     stop = where(task.piece + 1 == task.pieces, task.source_size, stop)
-    with task.box.source_lines() as (offset, _, is_own), b.when(is_own):
-        line = source.data + task.sample * source.sample + offset
+    with task.box.source_lines() as own, b.when(own.is_own):
+        line = source.data + task.sample * source.sample + own.source
         with b.blocks(first, stop, 16) as (block, count), b.loop(filters.vectors) as vector:
             total = b.variable(0.0, task.dtype.widened * task.lanes)
             with b.span(block, block + count) as pixel:
-                total += line.load(pixel * source.pixel + filters.first_channel(vector), task.lanes)
+                is_active = b.variable(1, BOOL)
+                with b.when(task.mask.is_given):
+                    is_active.set(task.flags[own.mask + pixel] != 0)
+                with b.when(is_active):
+                    total += (line + pixel * source.pixel).load(
+                        filters.first_channel(vector), task.lanes
+                    )
             filters.add_to_bias(vector, total)

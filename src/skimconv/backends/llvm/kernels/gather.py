@@ -69,7 +69,7 @@ def gather(
                     added = table.outputs(residual + first_output * out_channel)
                     for source in added:
                         source.prefetch()
-                sums = Sums(b, DTYPE, *TILE, initial=packed)
+                sums = Sums(b, DTYPE, *TILE, initial=[packed] * TILE.rows)
                 with b.loop(table.entries) as entry:
                     # The panels share the work of fetching the next block's rows.
                     with b.span(index * CACHE_LINE, fetched_bytes, slab_count * CACHE_LINE) as at:

@@ -1,11 +1,11 @@
 """Neighbour maps: hash the source sites, then look up every tap of every target site.
 
 A site's key is its flat index in the grid. A bucket of the table serves 64 consecutive keys, with
-a bit for each, so the taps along the last axis and the next sites mostly share a cache line, and
-a miss, which most look-ups are, costs no more than a hit.
+a bit for each, so the taps along the last axis mostly share one look-up, and the misses, which
+most taps are, are found by testing bits of many sites at once.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from skimconv.backends.llvm.jit.builder import Builder
@@ -17,7 +17,9 @@ from skimconv.backends.llvm.jit.values import Value, intrinsic, minimum, where
 BUCKET_WORDS = 4
 _TAG, _BITS, _END = range(3)  # key // 64 + 1, or 0 if unused; its sites; the end of their rows
 _GOLDEN = 0x9E3779B97F4A7C15 - 2**64
-CHUNK = 16  # target rows that are tested against the grid's bounds at once
+_LANES, _WORD = 16, 64  # sites that are tested at once, and that share a word of results
+_RECENT_BITS = 12
+RECENT_KEYS = 1 << _RECENT_BITS
 
 
 class _Table:
@@ -38,10 +40,10 @@ class _Table:
             slot.set((slot + 1) & ((self._b.constant(I64, 1) << self._bits) - 1))
         return self._buckets + slot * BUCKET_WORDS
 
-    def place(self, bucket: Pointer, key: Value) -> tuple[Value, Value]:
-        """Where the key's row is in `rows`, and 1 if there is one; otherwise any place, and 0."""
-        from_key = bucket[_BITS] >> (key & 63)
-        return bucket[_END] - intrinsic("ctpop", from_key >> 1), from_key & 1
+
+def _place(bits: Value, end: Value, key: Value) -> Value:
+    """Where the row of a key of that bucket is in `rows`."""
+    return end - intrinsic("ctpop", bits >> (key & 63) >> 1)
 
 
 @kernel
@@ -59,7 +61,7 @@ def hash_sites(b: Builder) -> None:
             is_new = bucket[_END] == 0
             used += where(is_new, intrinsic("ctpop", bucket[_BITS]), 0)
             bucket[_END] = where(is_new, used, bucket[_END])
-            table.rows[table.place(bucket, keys[row])[0]] = row.to(I32)
+            table.rows[_place(bucket[_BITS], bucket[_END], keys[row])] = row.to(I32)
 
 
 class _Windows:
@@ -74,7 +76,7 @@ class _Windows:
     def __init__(self, b: Builder) -> None:
         self._b, self._keys = b, b.pointer("keys", I64)
         self._axes, self._tap_table = b.pointer("axes", I64), b.pointer("tap_table", I64)
-        self._count, self._block_rows, self._rank = b.integers("count block_rows rank")
+        self._count, self.block_rows, self._rank = b.integers("count block_rows rank")
         self.taps, self._sample_cells = b.integers("taps sample_cells")
         self._base_keys, self._coordinates = (
             b.scratch("base_keys", I64),
@@ -86,10 +88,10 @@ class _Windows:
 
     def move_to(self, block: Value) -> None:
         b = self._b
-        self._first = block * self._block_rows
-        self._rows = minimum(self._count - self._first, self._block_rows)
+        self.first = block * self.block_rows
+        self._rows = minimum(self._count - self.first, self.block_rows)
         with b.loop(self._rows) as row:
-            remaining, key = b.variable(self._keys[self._first + row]), b.variable(0)
+            remaining, key = b.variable(self._keys[self.first + row]), b.variable(0)
             with b.loop(self._rank) as axis:
                 size, scale, lead, divisor, _, stride = (self._axes[axis * 6 + n] for n in range(6))
                 base, rest = b.variable(remaining % size * scale + lead), b.variable(0)
@@ -103,27 +105,45 @@ class _Windows:
             self._base_keys[row] = key + remaining * self._sample_cells
 
     def _along(self, axis: Value) -> tuple[Pointer, Pointer]:
-        bases = self._coordinates + axis * 2 * self._block_rows
-        return bases, bases + self._block_rows
+        bases = self._coordinates + axis * 2 * self.block_rows
+        return bases, bases + self.block_rows
 
     @contextmanager
-    def met_by(self, tap: Value) -> Iterator[tuple[Value, Value]]:
-        """Each site whose tap falls inside the other grid: its row, and the key there."""
+    def words(self, tap: Value) -> Iterator[tuple[Value, Value]]:
+        """Each word of sites: the first, and a bit for each whose tap falls inside the grid."""
         b, entry = self._b, self._tap_table + tap * (1 + 2 * self._rank)
-        key_shift = entry[0]
-        with b.blocks(0, self._rows, CHUNK) as (first, count):
-            outside = b.variable(0, I64 * CHUNK)
-            with b.loop(self._rank) as axis:
-                bases, rests = self._along(axis)
-                at = bases.load(first, CHUNK) + entry[1 + axis * 2]
-                other_phase = -(rests.load(first, CHUNK) ^ entry[2 + axis * 2])
-                outside.set(outside | at | (self._axes[axis * 6 + 4] - 1 - at) | other_phase)
-            bits = b.variable((outside >= 0).lane_bits() & ((b.constant(I64, 1) << count) - 1))
-            with b.repeat() as loop:
-                loop.only_while(bits != 0)
-                row = first + intrinsic("cttz", bits, flag="true")
-                yield self._first + row, self._base_keys[row] + key_shift
-                bits.set(bits & (bits - 1))
+        self._key_shift = entry[0]
+        with b.blocks(0, self._rows, _WORD) as (word, count):
+
+            def is_inside(first: Value) -> Value:
+                outside = b.variable(0, I64 * _LANES)
+                with b.loop(self._rank) as axis:
+                    bases, rests = self._along(axis)
+                    at = bases.load(first, _LANES) + entry[1 + axis * 2]
+                    other_phase = -(rests.load(first, _LANES) ^ entry[2 + axis * 2])
+                    outside.set(outside | at | (self._axes[axis * 6 + 4] - 1 - at) | other_phase)
+                return outside >= 0
+
+            yield word, self.test(word, is_inside) & (b.constant(I64, -1) >> (_WORD - count))
+
+    def test(self, word: Value, holds: Callable[[Value], Value]) -> Value:
+        """A bit for each site of a word, from a condition on a vector of them."""
+        bits = self._b.variable(0)
+        with self._b.span(0, _WORD, _LANES) as first:
+            bits.set(bits | (holds(word + first).lane_bits() << first))
+        return bits.get()
+
+    def keys(self, site: Value, lanes: int = 1) -> Value:
+        """What the current tap meets."""
+        return self._base_keys.load(site, lanes) + self._key_shift
+
+    @contextmanager
+    def each(self, word: Value, chosen: Value) -> Iterator[Value]:
+        bits = self._b.variable(chosen)
+        with self._b.repeat() as loop:
+            loop.only_while(bits != 0)
+            yield word + intrinsic("cttz", bits, flag="true")
+            bits.set(bits & (bits - 1))
 
     def keep(self, count: Value) -> Value:
         """Move `found` to the pool, if there is room, and say where. `used` counts it anyway."""
@@ -136,18 +156,35 @@ class _Windows:
 
 @kernel
 def find_pairs(b: Builder) -> None:
-    """A task is a block of a `PairMap`."""
+    """A task is a block of a `PairMap`. Each site keeps its last bucket, which its next tap wants."""
     windows, table, starts = _Windows(b), _Table(b), b.pointer("starts", I64)
     pairs = windows.found.view(I32)
+    tags, bits, ends = (b.scratch(name, I64) for name in ("tags", "bits", "ends"))
+
+    def is_stale(first: Value) -> Value:
+        return windows.keys(first, _LANES) >> 6 != tags.load(first, _LANES)
+
+    def exists(first: Value) -> Value:
+        return bits.load(first, _LANES) << (~windows.keys(first, _LANES) & 63) < 0
+
     with b.tasks() as block:
         windows.move_to(block)
+        with b.loop(windows.block_rows) as site:
+            tags[site] = -1
         count, own_starts = b.variable(0), starts + block * (windows.taps + 1)
         with b.loop(windows.taps) as tap:
             own_starts[tap] = count
-            with windows.met_by(tap) as (target, key):
-                place, exists = table.place(table.bucket(key), key)
-                pairs[count * 2], pairs[count * 2 + 1] = table.rows[place], target.to(I32)
-                count += exists
+            with windows.words(tap) as (word, inside), b.when(inside != 0):
+                with windows.each(word, inside & windows.test(word, is_stale)) as site:
+                    bucket = table.bucket(windows.keys(site))
+                    tags[site] = windows.keys(site) >> 6
+                    bits[site], ends[site] = bucket[_BITS], bucket[_END]
+                with windows.each(word, inside & windows.test(word, exists)) as site:
+                    pairs[count * 2] = table.rows[
+                        _place(bits[site], ends[site], windows.keys(site))
+                    ]
+                    pairs[count * 2 + 1] = (windows.first + site).to(I32)
+                    count += 1
         own_starts[windows.taps] = count
         start = windows.keep(count)
         with b.loop(windows.taps + 1) as tap:
@@ -156,12 +193,17 @@ def find_pairs(b: Builder) -> None:
 
 @kernel
 def find_keys(b: Builder) -> None:
-    """Every key that some tap meets, in any order and as often as it is met."""
-    windows = _Windows(b)
+    """Every key that some tap meets, in any order. Most repeats are dropped, but not all."""
+    windows, recent = _Windows(b), b.scratch("recent", I64)
+    with b.loop(RECENT_KEYS) as slot:
+        recent[slot] = -1
     with b.tasks() as block:
         windows.move_to(block)
         count = b.variable(0)
-        with b.loop(windows.taps) as tap, windows.met_by(tap) as (_, key):
+        with b.loop(windows.taps) as tap, windows.words(tap) as word, windows.each(*word) as site:
+            key = windows.keys(site)
+            slot = (key * _GOLDEN) >> (64 - _RECENT_BITS)
             windows.found[count] = key
-            count += 1
+            count += (recent[slot] != key).to(I64)
+            recent[slot] = key
         windows.keep(count)

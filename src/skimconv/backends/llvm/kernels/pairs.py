@@ -5,7 +5,9 @@ from contextlib import contextmanager
 
 from skimconv.backends.llvm.jit.builder import Builder
 from skimconv.backends.llvm.jit.types import I32, I64
-from skimconv.backends.llvm.jit.values import Value, ceil_div, minimum
+from skimconv.backends.llvm.jit.values import Value, ceil_div, maximum, minimum
+
+_STRIPE_BYTES = 10 << 10
 
 
 class Pairs:
@@ -26,6 +28,7 @@ class Pairs:
                 self._starts + block * (self.taps + 1),
                 block * self.block_rows,
             )
+            self._rows = first, minimum(self._targets, first + self.block_rows)
             self.block_end = self._block_starts[self.taps]
             yield first, minimum(self._targets - first, self.block_rows)
 
@@ -36,6 +39,24 @@ class Pairs:
             start, stop = self._block_starts[tap], self._block_starts[tap + 1]
             with self._b.when(start < stop):
                 yield tap, start, stop
+
+    @contextmanager
+    def taps_by_stripes(self, row_bytes: Value) -> Iterator[tuple[Value, Value, Value]]:
+        """The same for one stripe of targets after another, whose rows stay in L1 between taps."""
+        b, cursors = self._b, self._b.scratch("cursors", I64)
+        stripe = maximum(b.constant(I64, _STRIPE_BYTES) // row_bytes, 16)
+        with b.loop(self.taps) as tap:
+            cursors[tap] = self._block_starts[tap]
+        with b.span(*self._rows, stripe) as first, b.loop(self.taps) as tap:
+            start, end = cursors[tap], self._block_starts[tap + 1]
+            stop = b.variable(start)
+            with b.repeat() as loop:
+                loop.only_while(stop < end)
+                loop.only_while(self.target(stop) < first + stripe)
+                stop += 1
+            cursors[tap] = stop
+            with b.when(start < stop):
+                yield tap, start, stop.get()
 
     def source(self, pair: Value) -> Value:
         return self._pairs[pair * 2].to(I64)

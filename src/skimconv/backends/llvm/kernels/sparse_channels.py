@@ -48,7 +48,7 @@ def sparse_depthwise(b: Builder, DTYPE: Type, ROUTED: bool) -> None:
             copy_channels(b, bias, one, channels, held + row * channels)
         with b.when(~bias.is_given):
             _fill(b, held, rows * channels, lanes, 0.0)
-        with pairs.taps_in_use() as (tap, start, stop):
+        with pairs.taps_by_stripes(channels * DTYPE.widened.size) as (tap, start, stop):
             for run in _channel_runs(b, channels, lanes):
                 weights = [] if ROUTED else [factors.load(tap * channels + c, n) for c, n in run]
                 with b.span(start, stop) as pair:
@@ -74,7 +74,11 @@ def sparse_depthwise_gradient(b: Builder, DTYPE: Type) -> None:
         b.pointer("sums", DTYPE.widened),
     )
     pairs, channels = Pairs(b), b.integer("channels")
-    with b.tasks() as part, pairs.blocks(part), pairs.taps_in_use() as (tap, start, stop):
+    with (
+        b.tasks() as part,
+        pairs.blocks(part),
+        pairs.taps_by_stripes(channels * DTYPE.widened.size) as (tap, start, stop),
+    ):
         for run in _channel_runs(b, channels, b.lanes(DTYPE)):
             totals = [b.variable(0.0, DTYPE.widened * n) for _, n in run]
             with b.span(start, stop) as pair:

@@ -54,13 +54,16 @@ def sparse_conv(b: Builder, DTYPE: Type, TILE: Tile) -> None:
                         for r in range(TILE.rows):
                             inputs.prefetch(pairs.source(later + r) * x_row + line)
                     tile = [minimum(pair + r, stop - 1) for r in range(TILE.rows)]
-                    sums = Sums(b, DTYPE, *TILE)
-                    sums.add_products(
-                        [inputs + pairs.source(p) * x_row for p in tile], panels.inputs, weights
-                    )
-                    for r, p in enumerate(tile):
-                        row = where(pair + r < stop, pairs.target(p) - first, pairs.block_rows)
-                        sums.add_row(r, totals + row * width)
+                    targets = [
+                        where(pair + r < stop, pairs.target(p) - first, pairs.block_rows)
+                        for r, p in enumerate(tile)
+                    ]
+                    rows_of_sums = [totals + target * width for target in targets]
+                    sums = Sums(b, DTYPE, *TILE, initial=rows_of_sums)
+                    sources = [inputs + pairs.source(p) * x_row for p in tile]
+                    sums.add_products(sources, panels.inputs, weights)
+                    for r, row_of_sums in enumerate(rows_of_sums):
+                        sums.store_row(r, row_of_sums)
             with b.loop(slab_count) as index:
                 _, first_output, columns = panels.locate(first_panel + index)
                 with b.loop(rows) as row:

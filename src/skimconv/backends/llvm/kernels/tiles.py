@@ -13,16 +13,16 @@ _UNROLL = 4
 
 
 class Sums:
-    """`ROWS` rows of `VECTORS` vectors in registers, starting from 0 or from one `initial` row."""
+    """`ROWS` rows of `VECTORS` vectors in registers, starting from 0 or from the `initial` rows."""
 
     def __init__(
-        self, b: Builder, DTYPE: Type, ROWS: int, VECTORS: int, initial: Pointer | None = None
+        self, b: Builder, DTYPE: Type, ROWS: int, VECTORS: int, initial: Sequence[Pointer] = ()
     ) -> None:
         self._b, self._vectors, self.lanes = b, VECTORS, b.lanes(DTYPE)
         self.width = VECTORS * self.lanes
         zero = b.constant(DTYPE.widened * self.lanes, 0.0)
-        start = [zero] * VECTORS if initial is None else self._load_row(initial)
-        self._rows = [[b.variable(each) for each in start] for _ in range(ROWS)]
+        starts = [self._load_row(row) for row in initial] or [[zero] * VECTORS] * ROWS
+        self._rows = [[b.variable(each) for each in start] for start in starts]
 
     def _load_row(self, row: Pointer) -> list[Value]:
         return [row.load(v * self.lanes, self.lanes) for v in range(self._vectors)]
@@ -69,7 +69,7 @@ class Sums:
             for cursor, step in zip(cursors, byte_steps, strict=True):
                 cursor.set(cursor + step)
 
-    def _store_row(self, row: int, target: Pointer) -> None:
+    def store_row(self, row: int, target: Pointer) -> None:
         for v, total in enumerate(self._rows[row]):
             target.store(v * self.lanes, total)
 
@@ -81,7 +81,7 @@ class Sums:
         stack = self._b.stack(element, len(self._rows) * self.width)
         rows = [stack + row * self.width for row in range(len(self._rows))]
         for row, target in enumerate(rows):
-            self._store_row(row, target)
+            self.store_row(row, target)
         return rows
 
     def add_from(self, sources: Sequence[Pointer], columns: Value, stride: Value) -> None:
@@ -109,7 +109,7 @@ class Sums:
         is_whole = (columns == self.width) & (stride == 1)
         with b.when(is_whole):
             for row, target in backwards:
-                self._store_row(row, target)
+                self.store_row(row, target)
         with b.when(~is_whole):
             spilled = self._spilled(targets[0].element)
             with b.loop(columns) as column:
