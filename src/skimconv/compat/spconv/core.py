@@ -1,0 +1,217 @@
+"""spconv's mutable tensor, and its passage to and from `skimconv.SparseTensor`."""
+
+from __future__ import annotations
+
+import copy
+import enum
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from skimconv.operands.pattern import check_strided
+from skimconv.operands.sites import checked_keys, checked_shape
+from skimconv.operands.sparse import SparseTensor, check_features
+from skimconv.ops.arguments import integer
+
+
+class ConvAlgo(enum.Enum):
+    """Accepted wherever spconv accepts it, and without effect."""
+
+    Native = 0
+    MaskImplicitGemm = 1
+    MaskSplitImplicitGemm = 2
+
+
+@dataclass(frozen=True, eq=False)
+class KnownSites:
+    """Checked sites, which hold the neighbour maps, and a private copy of their indices.
+
+    Programs assign `indices` and edit it in place, so only its values tell whether these still fit.
+    """
+
+    indices: Tensor
+    sites: SparseTensor  # without channels, so that no activation is kept alive
+
+    @classmethod
+    def of(cls, x: SparseTensor) -> KnownSites:
+        return cls(x.coords.int(), x.with_features(x.features.new_empty(len(x.features), 0)))
+
+    def fit(self, x: SparseConvTensor) -> bool:
+        return (
+            (self.sites.batch_size, *self.sites.spatial_shape) == (x.batch_size, *x.spatial_shape)
+            and self.indices.device == x.features.device == x.indices.device
+            and torch.equal(self.indices, x.indices)
+        )
+
+
+@dataclass(frozen=True, eq=False)
+class IndiceData:
+    """What a layer leaves under its `indice_key`."""
+
+    source: KnownSites
+    target: KnownSites
+    ksize: list[int]
+    stride: list[int]
+    padding: list[int]
+    dilation: list[int]
+    is_subm: bool = False
+    is_transposed: bool = False
+
+    @property
+    def indices(self) -> Tensor:
+        return self.source.indices.clone()
+
+    @property
+    def out_indices(self) -> Tensor:
+        return self.target.indices.clone()
+
+    @property
+    def spatial_shape(self) -> list[int]:
+        return list(self.source.sites.spatial_shape)
+
+    @property
+    def out_spatial_shape(self) -> list[int]:
+        return list(self.target.sites.spatial_shape)
+
+
+class SparseConvTensor:
+    """Features `[n, C]` at int32 `indices` `[n, 1 + D]`. Neither is copied.
+
+    As in spconv, the two may disagree for a while: the layers check them, not this class.
+    """
+
+    def __init__(
+        self,
+        features: Tensor,
+        indices: Tensor,
+        spatial_shape: Iterable[int],
+        batch_size: int,
+        grid: Tensor | None = None,
+        voxel_num: Tensor | None = None,
+        indice_dict: dict[str, IndiceData] | None = None,
+        benchmark: bool = False,
+        permanent_thrust_allocator: bool = False,
+        enable_timer: bool = False,
+        force_algo: ConvAlgo | None = None,
+    ) -> None:
+        check_strided("features", features)
+        check_strided("indices", indices)
+        self.spatial_shape = list(checked_shape(spatial_shape))
+        if features.ndim != 2:
+            raise ValueError(f"features has shape {list(features.shape)}, but must be [n, C]")
+        if indices.shape[1:] != (1 + len(self.spatial_shape),):
+            raise ValueError(
+                f"indices has shape {list(indices.shape)}, but must be "
+                f"[n, {1 + len(self.spatial_shape)}]: the batch index and the axes of spatial_shape"
+            )
+        if indices.dtype != torch.int32:
+            raise TypeError(f"indices is {indices.dtype}, but must be torch.int32")
+        self._features, self.indices = features, indices
+        count = batch_size.item() if isinstance(batch_size, Tensor) else batch_size
+        self.batch_size = integer("batch_size", count, 1)
+        self.indice_dict = {} if indice_dict is None else indice_dict
+        self.grid: Tensor | None = torch.empty(0) if grid is None else grid
+        self.voxel_num, self.force_algo = voxel_num, force_algo
+        self.benchmark = benchmark
+        self.benchmark_record: dict[str, Any] = {}
+        self._known: KnownSites | None = None
+
+    @classmethod
+    def from_dense(cls, x: Tensor) -> SparseConvTensor:
+        """The positions of channels-last `[B, *spatial, C]` with a non-zero channel, ascending."""
+        check_strided("x", x)
+        if x.ndim < 3:
+            raise ValueError(f"x has shape {list(x.shape)}, but must be [B, *spatial, C]")
+        found = SparseTensor.from_dense(x.movedim(-1, 1))
+        return cls(found.features, found.coords.int(), found.spatial_shape, found.batch_size)
+
+    @property
+    def features(self) -> Tensor:
+        return self._features
+
+    @features.setter
+    def features(self, value: Tensor) -> None:
+        raise ValueError("features cannot be assigned: write x = x.replace_feature(features)")
+
+    @property
+    def spatial_size(self) -> int:
+        return math.prod(self.spatial_shape)
+
+    def shadow_copy(self) -> SparseConvTensor:
+        """A new object with the same members."""
+        return copy.copy(self)
+
+    def replace_feature(self, feature: Tensor) -> SparseConvTensor:
+        """Other features, of any shape, with the same `indices` and `indice_dict`."""
+        result = self.shadow_copy()
+        result._features = feature
+        return result
+
+    def select_by_index(self, valid_indices: Tensor) -> SparseConvTensor:
+        """These rows, without the keys of earlier layers."""
+        result = self.replace_feature(self.features[valid_indices])
+        result.indices, result.indice_dict = self.indices[valid_indices], {}
+        return result
+
+    def find_indice_pair(self, key: str | None) -> IndiceData | None:
+        return None if key is None else self.indice_dict.get(key)
+
+    def dense(self, channels_first: bool = True) -> Tensor:
+        """Contiguous `[B, C, *spatial]` or `[B, *spatial, C]`. Of duplicate sites, one wins."""
+        check_features(self.features, len(self.indices), None, "indices")
+        keys, (batch, *shape) = checked_keys(self.indices, self.spatial_shape, self.batch_size)
+        channels, cells = self.features.shape[1], self.spatial_size
+        if channels_first:
+            dense = self.features.new_zeros(batch, channels, cells)
+            dense[keys // cells, :, keys % cells] = self.features
+            return dense.view(batch, channels, *shape)
+        dense = self.features.new_zeros(batch * cells, channels)
+        dense[keys] = self.features
+        return dense.view(batch, *shape, channels)
+
+    def minus(self) -> SparseConvTensor:
+        return self.replace_feature(-self.features)
+
+    def __add__(self, other: SparseConvTensor | Tensor) -> SparseConvTensor:
+        """Row by row: the sites are not compared."""
+        rows = other.features if isinstance(other, SparseConvTensor) else other
+        return self.replace_feature(self.features + rows)
+
+    __radd__ = __add__
+
+    def __repr__(self) -> str:
+        return f"SparseConvTensor[shape={self.features.shape}]"
+
+
+def check_is_spconv_tensor(name: str, value: object) -> None:
+    if not isinstance(value, SparseConvTensor):
+        raise TypeError(f"{name} is a {type(value).__name__}, but must be a SparseConvTensor")
+
+
+def known_sites(x: SparseConvTensor) -> KnownSites:
+    """The sites that `x` has now. They are checked when they are new, and then remembered."""
+    check_is_spconv_tensor("input", x)
+    check_features(x.features, len(x.indices), None, "indices")
+    # A tensor that is built anew around an earlier `indice_dict` shares that layer's maps.
+    candidates = [x._known, *(entry.target for entry in x.indice_dict.values())]
+    known = next((each for each in candidates if each and each.fit(x)), None)
+    x._known = known or KnownSites.of(
+        SparseTensor(x.features, x.indices, x.spatial_shape, x.batch_size)
+    )
+    return x._known
+
+
+def native(x: SparseConvTensor) -> SparseTensor:
+    return known_sites(x).sites.with_features(x.features)
+
+
+def moved(x: SparseConvTensor, features: Tensor, target: KnownSites) -> SparseConvTensor:
+    """`x` with features at other sites."""
+    result = x.replace_feature(features)
+    result.indices, result._known = target.indices.clone(), target
+    result.spatial_shape = list(target.sites.spatial_shape)
+    return result

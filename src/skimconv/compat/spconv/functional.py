@@ -1,0 +1,27 @@
+"""Sums of tensors with different sites."""
+
+import functools
+import operator
+
+from skimconv.compat.spconv.core import KnownSites, SparseConvTensor, moved, native
+from skimconv.operands.sparse import SparseTensor
+
+
+def sparse_add(*tensors: SparseConvTensor) -> SparseConvTensor:
+    """The sum by site, over the union of the sites in ascending order.
+
+    The keys of the largest operand are kept if it has all the sites.
+    """
+    if not tensors:
+        raise ValueError("sparse_add got no tensors, but needs at least one")
+    total: SparseTensor = functools.reduce(operator.add, map(native, tensors))
+    _, order = total.sites.ascending
+    total = total if order is None else total.select(order)
+    largest = max(tensors, key=lambda each: len(each.indices))
+    result = moved(largest, total.features, KnownSites.of(total))
+    if len(result.indices) > len(largest.indices):
+        result.indice_dict = {}
+    return result
+
+
+sparse_add_hash_based = sparse_add
