@@ -5,6 +5,7 @@ Boxes may pass the tensor's edges, and one whose sample does not exist lies whol
 
 import itertools
 import math
+from array import array
 
 from torch import Tensor
 
@@ -52,32 +53,31 @@ def _move(
     tensor: Tensor, corners: Tensor, stack: Tensor, move: Move, shares: list[tuple[int, ...]]
 ) -> None:
     block = Form((1, *stack.shape[1:]), stack.stride(), stack.dtype)
+    words = array("q", itertools.chain.from_iterable(shares))  # `table` takes longer, from cold
     launch = _plan(form_of(tensor), block, move)
-    launch(
-        len(shares), tensor=tensor, stack=stack, corners=corners.contiguous(), shares=table(shares)
-    )
+    launch(len(shares), tensor=tensor, stack=stack, corners=corners.contiguous(), shares=words)
 
 
-def _cuts(stack: Tensor, most: int) -> list[int]:
-    tasks = min(
-        plan.task_count(stack.numel() * _ELEMENT_PRODUCTS, threads.count()), len(stack), most
-    )
-    return [task * len(stack) // tasks for task in range(tasks + 1)]
+def _task_blocks(stack: Tensor, most_tasks: int) -> int:
+    tasks = min(plan.task_count(stack.numel() * _ELEMENT_PRODUCTS, threads.count()), most_tasks)
+    return plan.ceil_div(stack.shape[0], tasks)
 
 
 def gather(x: Tensor, corners: Tensor, stack: Tensor) -> None:
     """Fill the dense `stack` [blocks, C, *extents] from `x`, with zeros outside it."""
     if stack.numel():
-        ranges = itertools.pairwise(_cuts(stack, len(stack)))
-        _move(x, corners, stack, Move.GATHER, [(*blocks, 0, 0, len(x), 0) for blocks in ranges])
+        count, band = stack.shape[0], (0, 0, x.shape[0], 0)
+        ranges = itertools.pairwise([*range(0, count, _task_blocks(stack, count)), count])
+        _move(x, corners, stack, Move.GATHER, [(*blocks, *band) for blocks in ranges])
 
 
 def scatter(stack: Tensor, corners: Tensor, base: Tensor, add: bool) -> None:
     """Write or add each block to `base`, in order. An added stack may be of a narrower dtype."""
     if stack.numel() and base.numel():
-        bounds = {(0, 0), (len(base), 0)}
-        for sample, first in corners[_cuts(stack, 4 * threads.count())[1:-1], :2].tolist():
-            bounds.add((min(max(sample, 0), len(base)), min(max(first, 0), base.shape[2])))
-        bands = itertools.pairwise(sorted(bounds))
-        shares = [(0, len(stack), *low, *high) for low, high in bands]
+        count, (batch, _, size, *_) = stack.shape[0], base.shape
+        bounds, step = {(0, 0), (batch, 0)}, _task_blocks(stack, 4 * threads.count())
+        if step < count:  # cut where the blocks are, which evens out the bands of a sorted list
+            for sample, first, *_ in corners[step::step].tolist():
+                bounds.add((min(max(sample, 0), batch), min(max(first, 0), size)))
+        shares = [(0, count, *low, *high) for low, high in itertools.pairwise(sorted(bounds))]
         _move(base, corners, stack, Move.ADD if add else Move.SCATTER, shares)
