@@ -71,7 +71,7 @@ def test_every_tile_has_vector_fmas_and_no_spills(target, tile):
 @each_target
 @pytest.mark.parametrize("dtype", [F64, BF16, F16], ids=str)
 def test_the_best_tile_has_no_spills_in_other_dtypes(target, dtype):
-    tile = target.tiles[0]
+    tile = target.tiles_for(dtype)[0]
     assert_fills_the_tile_from_registers(hottest_loop(target, dtype, tile), tile)
 
 

@@ -31,7 +31,9 @@ def _hashed(sites: Sites) -> dict[str, Any]:
     found: dict[str, Any] | None = sites.cache.get("hash table")
     if found is None:
         keys = sites.keys
-        bits = max(2 * len(keys) - 1, 1).bit_length()
+        # Neighbouring rows mostly share a bucket, and a smaller table stays in cache.
+        most_buckets = int(np.count_nonzero(np.diff(keys.numpy() >> 6))) + 1
+        bits = (2 * most_buckets - 1).bit_length()
         found = {
             "buckets": keys.new_zeros(BUCKET_WORDS << bits),
             "rows": keys.new_zeros(len(keys) + 1, dtype=torch.int32),

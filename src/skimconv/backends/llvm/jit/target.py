@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import llvmlite.binding as llvm
 
-from skimconv.backends.llvm.jit.types import Type
+from skimconv.backends.llvm.jit.types import F16, Type
 
 
 class Machine(NamedTuple):
@@ -46,6 +46,14 @@ class Target(NamedTuple):
 
     def lanes(self, type: Type) -> int:
         return self.vector_bytes // type.widened.size
+
+    def tiles_for(self, type: Type) -> tuple[Tile, ...]:
+        """Widening float16 takes two more registers, so a tile that leaves none loses a row."""
+        spare = 3 if type == F16 else 1
+        return tuple(
+            Tile(min(rows, (self.registers - spare) // vectors - 1), vectors)
+            for rows, vectors in self.tiles
+        )
 
     def on_host(self) -> "Target":
         """This target's vector width and tiles in the host's instructions."""
