@@ -12,12 +12,13 @@ from enum import Enum, auto
 from typing import NamedTuple
 
 from skimconv.backends.llvm.jit.builder import Builder
-from skimconv.backends.llvm.jit.kernel import CACHE_LINE, kernel
+from skimconv.backends.llvm.jit.kernel import kernel
 from skimconv.backends.llvm.jit.memory import Pointer
 from skimconv.backends.llvm.jit.types import I64, Type
 from skimconv.backends.llvm.jit.values import Value, maximum, minimum, where
 
-_AHEAD_BYTES = 2048
+_SHORT_RUN_BYTES = 256
+_STACK_AHEAD_BYTES = 1024
 
 
 class Move(Enum):
@@ -61,14 +62,15 @@ def move_blocks(b: Builder, TENSOR: Type, STACK: Type, MOVE: Move) -> None:
     def move_plane(in_tensor: Pointer, in_stack: Pointer) -> None:
         run, rows, length, row_count = axis(0), axis(1), counts[0], counts[1]
         # Short runs are far apart, where the hardware does not prefetch: ask for a later one.
-        is_short = (length * TENSOR.size < _AHEAD_BYTES // 8) & (axis_count > 2)
+        is_short = (length * TENSOR.size < _SHORT_RUN_BYTES) & (axis_count > 2)
         ahead = where(is_short, axis(minimum(axis_count - 1, 2)).tensor_stride, rows.tensor_stride)
         is_adjacent = (run.tensor_stride == 1) & (run.stack_stride == 1) & (length >= lanes)
         with b.when(is_adjacent), b.loop(row_count) as row:
             here, there = in_tensor + row * rows.tensor_stride, in_stack + row * rows.stack_stride
-            with b.span(0, length + lanes, CACHE_LINE // TENSOR.size) as at:
-                here.prefetch(ahead + at, write=MOVE is not Move.GATHER)
+            here.prefetch(ahead + length - 1, write=MOVE is not Move.GATHER)
             with b.span(0, length - (lanes - 1), lanes) as at:
+                here.prefetch(ahead + at, write=MOVE is not Move.GATHER)
+                there.prefetch(at + _STACK_AHEAD_BYTES // STACK.size)
                 move(here + at, there + at, lanes)
             if MOVE is Move.ADD:
                 with b.span(length & -lanes, length) as at:
