@@ -15,7 +15,7 @@ from skimconv.models.runtime.regions import Region
 from skimconv.models.runtime.streaming import StreamProgram
 from skimconv.models.structure import is_ordinary
 from skimconv.models.tuning import tuned_thresholds
-from skimconv.models.wrapper import Request, Wrapper, checked
+from skimconv.models.wrapper import Capture, Request, Wrapper, checked
 
 
 class _State(NamedTuple):
@@ -112,7 +112,10 @@ class Stream(Wrapper):
         if capture is None:
             if all(map(is_ordinary, inputs)):
                 self._state, _ = self._held(request)
-                inputs = [frame.tensor.contiguous().clone() for frame in self._state.frames]
+                inputs = [
+                    frame.tensor.clone(memory_format=torch.contiguous_format)
+                    for frame in self._state.frames
+                ]
             return self._answer_in_pytorch(request._replace(inputs=inputs), None, out)
         values, structure = capture.graph.outputs, capture.trace.results
         _, outs = checked(structure, values, inputs, None, out)
@@ -160,8 +163,9 @@ class Stream(Wrapper):
 
     def _drop_programs(self) -> None:
         self._state = None
-        for capture in filter(None, self._captures.values()):
-            capture.programs.clear()
+        for capture in self._captures.values():
+            if isinstance(capture, Capture):
+                capture.programs.clear()
 
 
 def _kind(request: Request) -> tuple[Any, ...]:

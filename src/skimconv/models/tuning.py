@@ -24,9 +24,9 @@ def tuned_thresholds(
     for program in _replay(requests, threshold, {}):
         expected.append([program.tensors[value].clone() for value in program.graph.outputs])
     for node in program.graph.nodes:
-        if isinstance(node, Conv) and node.geometry.taps > 1:
-            if node.inputs[0] not in program.graph.inputs:
-                sizes[node.name] = float(program.tensors[node.inputs[0]].float().abs().max())
+        has_window = isinstance(node, Conv) and node.geometry.taps > 1
+        if has_window and node.inputs[0] not in program.graph.inputs:
+            sizes[node.name] = float(program.tensors[node.inputs[0]].float().abs().max())
 
     def error(thresholds: Mapping[str, float]) -> Iterator[float]:
         for trial, wanted in zip(_replay(requests, threshold, thresholds), expected, strict=True):

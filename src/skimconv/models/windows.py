@@ -39,6 +39,26 @@ class Ranges(NamedTuple):
         return _between(first, stop - 1)
 
 
+class _Circular(NamedTuple):
+    """As `Ranges` on a ring, so that a span may go on from an axis's end to its start."""
+
+    input: int
+    low: Integers
+    high: Integers
+
+    def windows(self) -> Spans:
+        return _on_ring(self.low, self.high, self.input)
+
+    def readers(self) -> Spans:
+        size, outputs = self.input, len(self.low)
+        # Three copies of the input: the first outputs read the one before, the last the one after.
+        found = Ranges(3 * size, self.low + size, self.high + size).readers()
+        first = found.first.reshape(3, size) + np.array([[outputs], [0], [-outputs]])
+        count = found.count.reshape(3, size)
+        low = np.where(count > 0, first, 2 * outputs).min(0)
+        return _on_ring(low, np.where(count > 0, first + count - 1, -outputs).max(0), outputs)
+
+
 class _Reversed(NamedTuple):
     axis: AxisWindows
 
@@ -51,6 +71,10 @@ class _Reversed(NamedTuple):
 
 def _between(first: Integers, last: Integers) -> Spans:
     return Spans(first, np.maximum(last - first + 1, 0), 1)
+
+
+def _on_ring(first: Integers, last: Integers, size: int) -> Spans:
+    return Spans(first % size, np.clip(last - first + 1, 0, size), 1)
 
 
 def of_convolution(geometry: Geometry) -> Windows:
@@ -67,8 +91,7 @@ def of_axis(axis: Axis, padding_mode: str) -> AxisWindows:
     if padding_mode == "reflect":
         return Ranges(axis.input, np.minimum(low, 2 * last - high), np.maximum(high, -low))
     if padding_mode == "circular":
-        wraps = (low < 0) | (high > last)
-        return Ranges(axis.input, np.where(wraps, 0, low), np.where(wraps, last, high))
+        return _Circular(axis.input, low, high)
     return Ranges(axis.input, np.minimum(low, last), np.maximum(high, 0))
 
 

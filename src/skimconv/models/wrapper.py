@@ -63,8 +63,9 @@ class Wrapper:
 
     def _start(self) -> None:
         self._lock = threading.RLock()
-        self._captures: OrderedDict[Hashable, Capture | None] = OrderedDict()
-        self._failure: str | None = None  # why the model could not be captured
+        self._captures: OrderedDict[Hashable, Capture | str] = OrderedDict()
+        self._failure = ""  # why the latest call without a capture has none
+        self._has_warned = False
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy captures the model anew."""
@@ -85,6 +86,8 @@ class Wrapper:
             if request.capture is not None:
                 elapsed = time.perf_counter() - started
                 request.capture.first_calls.setdefault(request.backend, elapsed)
+            elif not self._has_warned:  # only now: inputs that the model refuses deserve no warning
+                self._warn()
             return result
 
     def _program(self, capture: Capture, backend: str) -> Any:
@@ -124,9 +127,13 @@ class Wrapper:
             if len(self._captures) > _KEPT_CAPTURES:
                 self._captures.popitem(last=False)
         self._captures.move_to_end(key)
-        return self._captures[key]
+        if isinstance(found := self._captures[key], Capture):
+            return found
+        self._failure = found
+        return None
 
-    def _captured(self, inputs: list[Tensor], arguments: Structure) -> Capture | None:
+    def _captured(self, inputs: list[Tensor], arguments: Structure) -> Capture | str:
+        """The capture, or why there is none."""
         started = time.perf_counter()
         try:
             if torch._C._is_any_autocast_enabled():
@@ -134,22 +141,16 @@ class Wrapper:
             with torch.inference_mode(False), torch.no_grad():
                 traced = trace(self._model, inputs, arguments)
                 graph = fuse(lower(traced))
+        except CaptureError as error:
+            return str(error)
         except Exception as error:  # noqa: BLE001  (export raises whatever the model's code does)
-            # Inputs that the model itself refuses get its own error, and no warning.
-            self._in_pytorch([x.clone() for x in inputs], arguments)
-            self._warn(error)
-            return None
+            return f"{type(error).__name__}: {str(error).strip()}".partition("\n")[0]
         return Capture(traced, graph, time.perf_counter() - started)
 
-    def _warn(self, error: Exception) -> None:
-        reason = str(error).strip().partition("\n")[0]
-        if not isinstance(error, CaptureError):
-            reason = f"{type(error).__name__}: {reason}"
-        is_first, self._failure = self._failure is None, reason
-        if is_first:
-            name = type(self._model).__name__
-            message = f"{name} cannot be captured, so it runs in full in PyTorch: {reason}"
-            warnings.warn(message, RuntimeWarning, stacklevel=7)
+    def _warn(self) -> None:
+        self._has_warned, name = True, type(self._model).__name__
+        message = f"{name} cannot be captured, so it runs in full in PyTorch: {self._failure}"
+        warnings.warn(message, RuntimeWarning, stacklevel=4)
 
     def _in_pytorch(self, inputs: Sequence[Tensor], arguments: Structure) -> Any:
         positional, named = arguments.filled(inputs)

@@ -20,6 +20,7 @@ class Growth:
     def __init__(self, shape: Sequence[int], spans: Sequence[Spans]) -> None:
         self._passes: list[tuple[Launch, int, tuple[int, ...]]] = []
         sizes = list(shape)
+        own: dict[str, object]
         for dim, axis in enumerate(spans, 2):
             sources, sizes[dim] = sizes[dim], len(axis.first)
             if np.array_equal(axis.first, np.arange(sources)) and (axis.count == 1).all():
@@ -29,7 +30,7 @@ class Growth:
                 variant, own = grow_across(), {"inner": length}
             else:
                 lines, length = math.prod(sizes[:dim]), sizes[dim]
-                variant, own = grow_along(), {"sliding": table(_sliding_runs(axis))}  # type: ignore[dict-item]
+                variant, own = grow_along(), {"sliding": table(_sliding_runs(axis, sources))}
             chunk = ceil_div(_TASK_BYTES, length)
             launch = variant.prepare(
                 firsts=table(axis.first),
@@ -51,7 +52,8 @@ class Growth:
         return flags
 
 
-def _sliding_runs(spans: Spans) -> list[bool]:
+def _sliding_runs(spans: Spans, sources: int) -> list[bool]:
     whole = len(spans.first) // RUN * RUN
     firsts, counts = (each[:whole].reshape(-1, RUN) for each in (spans.first, spans.count))
-    return [*((np.diff(firsts) == 1) & (np.diff(counts) == 0)).all(1), False]
+    is_inside = firsts[:, -1] + (counts[:, -1] - 1) * spans.step < sources
+    return [*(is_inside & ((np.diff(firsts) == 1) & (np.diff(counts) == 0)).all(1)), False]

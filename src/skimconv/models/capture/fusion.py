@@ -19,10 +19,11 @@ def fuse(graph: Graph) -> Graph:
             # A plain sum has its operands in either order.
             for inputs in [node.inputs] if node.scaling else [node.inputs, node.inputs[::-1]]:
                 first = producers.get(inputs[0])
-                if isinstance(first, Fusable) and uses[first.output] == 1:
-                    if (merged := _merged(first, replace(node, inputs=inputs))) is not None:
-                        producers[node.output] = merged
-                        break
+                if not isinstance(first, Fusable) or uses[first.output] > 1:
+                    continue
+                if (merged := _merged(first, replace(node, inputs=inputs))) is not None:
+                    producers[node.output] = merged
+                    break
     return Graph(graph.inputs, list(producers.values()), graph.outputs).without_unused()
 
 

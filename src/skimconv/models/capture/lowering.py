@@ -94,6 +94,7 @@ class _Lowering:
         """One of several results as an operation of its own, where that says more about it."""
         source, number = item.traced.all_input_nodes[0], item.positional[1]
         whole = self._operation(source)
+        positional: tuple[Any, ...]
         if whole.name in _SPLITS:
             dim = whole.arguments["dim"]
             start = sum(part.shape[dim] for part in whole.example[:number])

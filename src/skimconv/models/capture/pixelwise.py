@@ -76,8 +76,8 @@ def _affine(operation: Operation, output: Value) -> Node | None:
     )
 
     def per_channel(numbers: Any) -> Tensor:
-        numbers = torch.as_tensor(numbers, dtype=wide, device=output.device)
-        return numbers.flatten().expand(output.shape[1]).contiguous()
+        given = torch.as_tensor(numbers, dtype=wide, device=output.device)
+        return given.flatten().expand(output.shape[1]).contiguous()
 
     if (activation := _activation(operation)) is not None:
         node.activation = activation

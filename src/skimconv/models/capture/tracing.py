@@ -1,16 +1,22 @@
 """Records a call of a model with `torch.export`, as operations that change nothing in place."""
 
 import contextlib
+import copy
 import io
 import logging
+import threading
 import warnings
-from collections.abc import Iterator, Sequence
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, fx, nn
 
 from skimconv.models.structure import Structure, split
+
+_CONTAINERS = list, dict, set, deque
+_EXPORTING = threading.RLock()  # export patches PyTorch for the whole process while it runs
 
 
 class CaptureError(Exception):
@@ -29,24 +35,48 @@ class _Flat(nn.Module):
     def __init__(self, model: nn.Module, arguments: Structure) -> None:
         super().__init__()
         self.model = model
+        # Behind functions, because export rebuilds attributes and undoes assignments to them.
         found: list[Structure] = []
-        self.arguments, self.note, self.results = lambda: arguments, found.append, found.pop
+        self.arguments: Callable[[], Structure] = lambda: arguments
+        self.note, self.results = found.append, found.pop
 
     def forward(self, *tensors: Tensor) -> list[Tensor]:
         positional, named = self.arguments().filled(tensors)
+        before = _attributes(self.model)
         outputs, structure = split(self.model(*positional, **named))
+        for name, (now, length) in _attributes(self.model).items():
+            if name not in before or before[name][0] is not now or before[name][1] != length:
+                raise CaptureError(f"a call changes its attribute {name}")
         if structure.foreign is not None:
             raise CaptureError(f"it returns a {structure.foreign}")
         self.note(structure)
         return outputs
 
 
+def _attributes(model: nn.Module) -> dict[str, tuple[object, int]]:
+    """Each with its length. Export would silently drop what a call keeps there for the next."""
+    return {
+        f"{path}.{name}".lstrip("."): (held, len(held) if isinstance(held, _CONTAINERS) else 0)
+        for path, module in model.named_modules()
+        # These recompute their weights in every call, as pruning hooks do.
+        if not (module._forward_pre_hooks or isinstance(module, nn.RNNBase))
+        for name, held in vars(module).items()
+    }
+
+
+def _disposable(model: nn.Module) -> nn.Module:
+    """A copy with the same tensors, since tracing may leave its stand-ins in attributes."""
+    held = [each for module in model.modules() for each in vars(module).values()]
+    tensors = [*model.parameters(), *model.buffers(), *(t for t in held if isinstance(t, Tensor))]
+    return copy.deepcopy(model, {id(tensor): tensor for tensor in tensors})
+
+
 def trace(model: nn.Module, tensors: Sequence[Tensor], arguments: Structure) -> Trace:
     if arguments.foreign is not None:
         raise CaptureError(f"it is given a {arguments.foreign}")
-    flat = _Flat(model, arguments)
     examples = tuple(each.new_empty(each.shape) for each in tensors)
-    with _quiet():
+    with _EXPORTING, _quiet():
+        flat = _Flat(_disposable(model), arguments)
         program = torch.export.export(flat, examples, strict=False)
         if not _remove_mutations(program.graph):
             program = program.run_decompositions({})
@@ -57,6 +87,8 @@ def trace(model: nn.Module, tensors: Sequence[Tensor], arguments: Structure) -> 
     constants = {
         spec.arg.name: held[spec.target] for spec in signature.input_specs if spec.target in held
     }
+    if isinstance(model, fx.GraphModule):
+        _copy_layer_names(model.graph, program.graph)
     return Trace(program.graph, constants, flat.results())
 
 
@@ -64,6 +96,15 @@ def layer_name(node: fx.Node) -> str:
     """The path of the user's innermost module that ran `node`."""
     paths = [path for path, _ in node.meta.get("nn_module_stack", {}).values()]
     return paths[-1].partition(".")[2].partition("@")[0] if paths else ""
+
+
+def _copy_layer_names(exported: fx.Graph, traced: fx.Graph) -> None:
+    """An exported program calls no modules, but remembers which of them each operation was in."""
+    stacks = {(node.name, node.target): node.meta.get("nn_module_stack") for node in exported.nodes}
+    for node in traced.nodes:
+        if stack := stacks.get((node.name, node.target)):
+            named = {key: (f"model.{path}", kind) for key, (path, kind) in stack.items()}
+            node.meta["nn_module_stack"] = named
 
 
 @contextlib.contextmanager

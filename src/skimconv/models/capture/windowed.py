@@ -54,7 +54,8 @@ def convolution(
 
 
 def _conv(operation: Operation, x: View) -> Node | None:
-    settings = {"transposed": "transpose" in operation.name} | operation.arguments
+    settings = operation.arguments
+    settings.setdefault("transposed", "transpose" in operation.name)
     if settings.get("mask") is not None:
         return None
     weight = settings.get("weight")
@@ -124,7 +125,7 @@ def _interpolate(operation: Operation, x: View) -> Node | None:
     reach = next(far for kind, far in _INTERPOLATION_REACH.items() if kind in operation.name)
     sizes = zip(x.value.shape[2:], operation.output().shape[2:], strict=True)
     for number, (inputs, outputs) in enumerate(sizes):
-        at = np.arange(outputs)
+        at: Any = np.arange(outputs)
         steps = [inputs / outputs]
         if given["scale_factors"]:  # some of PyTorch's kernels go by the factor, some by the sizes
             steps.append(1 / given["scale_factors"][number])

@@ -22,6 +22,10 @@ _MOST_GATHERED_SHARE = 0.4  # gathering and scattering rows costs more than most
 _VECTOR_CHANNELS = 8
 
 
+def _share(region: Region) -> float:
+    return 1.0 if region is None else region.share
+
+
 class Step:
     """Call it with its region, its buffer and the node's inputs, for the node's result."""
 
@@ -37,7 +41,7 @@ class Step:
 
     def computed_share(self, region: Region) -> float:
         """Of the output's pixels, in the call just made with `region`."""
-        return 1.0 if region is None or self.route == "torch" or not self.fills else region.share
+        return _share(region) if self.fills and self.route != "torch" else 1.0
 
 
 class Whole(Step):
@@ -108,7 +112,7 @@ class DenseOrTorch(Dense):
     """For the shapes and types at which PyTorch may win by more than fusion saves."""
 
     def __call__(self, region: Region, out: Tensor, *inputs: Tensor) -> Tensor:
-        x, share = inputs[0], 1 if region is None else region.share
+        x, share = inputs[0], _share(region)
         problem = Problem(self.node.geometry, len(x), x.shape[1], out.shape[1], tuple(out.shape))
         if conv_costs.choose(problem, x, share, "auto", False) is not conv_costs.Route.TORCH:
             self.route, self.reason = Dense.route, Dense.reason
@@ -142,10 +146,10 @@ class Pruned(Dense):
         values, pattern = self._weight.values, self._weight.pattern
         if geometry.padding_mode != "zeros":
             x, geometry = pad(x, geometry), geometry.padded()
-        if region is not None and not self._is_forced:
-            if pruned.relative_cost(x, pattern, geometry, region) > region.share:
-                self.route, self.reason = Dense.route, "the region is too scattered for tiles"
-                return super().__call__(region, out, *inputs)
+        may_choose = region is not None and not self._is_forced
+        if may_choose and pruned.relative_cost(x, pattern, geometry, region) > _share(region):
+            self.route, self.reason = Dense.route, "the region is too scattered for tiles"
+            return super().__call__(region, out, *inputs)
         self.route, self.reason = self._own
         residual = _laid_out_like(out, region, inputs[1]) if len(inputs) > 1 else None
         pruned.conv(x, values, pattern, node.bias, geometry, region, out, node.activation, residual)

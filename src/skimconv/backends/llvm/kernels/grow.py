@@ -1,6 +1,6 @@
 """Grows a byte mask along one axis: a target is set if any source in its span is.
 
-    target[o] = OR over t < counts[o] of source[firsts[o] + t * step]
+    target[o] = OR over t < counts[o] of source[(firsts[o] + t * step) mod sources]
 
 Masks are dense [planes, positions, inner], and a task is `chunk` lines.
 """
@@ -9,39 +9,47 @@ from skimconv.backends.llvm.jit.builder import Builder
 from skimconv.backends.llvm.jit.kernel import kernel
 from skimconv.backends.llvm.jit.memory import Pointer
 from skimconv.backends.llvm.jit.types import I8, I64
-from skimconv.backends.llvm.jit.values import Value, minimum
+from skimconv.backends.llvm.jit.values import Value, minimum, where
 
 RUN = 32  # bytes that are handled together
 
 
-def _any_of(b: Builder, source: Pointer, count: Value, step: Value, lanes: int) -> Value:
-    found = b.variable(0, I8 * lanes)
-    with b.loop(count) as tap:
-        found.set(found | source.load(tap * step, lanes))
-    return found.get()
+class _Spans:
+    """None goes round the end of the axis more than once."""
+
+    def __init__(self, b: Builder) -> None:
+        self._b, self._firsts, self._counts = b, b.pointer("firsts", I64), b.pointer("counts", I64)
+        self._step, self.sources, self.targets = b.integers("step sources targets")
+
+    def any_in(self, position: Value, source: Pointer, stride: Value | int, lanes: int) -> Value:
+        found, first = self._b.variable(0, I8 * lanes), self._firsts[position]
+        with self._b.loop(self._counts[position]) as tap:
+            at = first + tap * self._step
+            at = where(at < self.sources, at, at - self.sources)
+            found.set(found | source.load(at * stride, lanes))
+        return found.get()
 
 
 @kernel
 def grow_across(b: Builder) -> None:
     """Along an outer axis, where each position is a line of `inner` bytes."""
     source, target = b.pointer("source", I8), b.pointer("target", I8)
-    firsts, counts = b.pointer("firsts", I64), b.pointer("counts", I64)
-    step, sources, targets, inner = b.integers("step sources targets inner")
-    lines, chunk = b.integers("lines chunk")
+    spans, (inner, lines, chunk) = _Spans(b), b.integers("inner lines chunk")
     with b.tasks() as task, b.span(task * chunk, minimum(task * chunk + chunk, lines)) as line:
-        position = line % targets
-        start, count = (line // targets * sources + firsts[position]) * inner, counts[position]
+        position, plane = (
+            line % spans.targets,
+            source + line // spans.targets * spans.sources * inner,
+        )
         for at, lanes in b.cover(inner, (RUN, 1)):
-            found = _any_of(b, source + (start + at), count, step * inner, lanes)
-            target.store(line * inner + at, found)
+            target.store(line * inner + at, spans.any_in(position, plane + at, inner, lanes))
 
 
 @kernel
 def grow_along(b: Builder) -> None:
     """Along the last axis. `sliding` marks each whole run whose spans advance one by one."""
     source, target = b.pointer("source", I8), b.pointer("target", I8)
-    firsts, counts, sliding = (b.pointer(name, I64) for name in ("firsts", "counts", "sliding"))
-    step, sources, targets, lines, chunk = b.integers("step sources targets lines chunk")
+    spans, sliding, (lines, chunk) = _Spans(b), b.pointer("sliding", I64), b.integers("lines chunk")
+    sources, targets = spans.sources, spans.targets
     with b.tasks() as task, b.span(task * chunk, minimum(task * chunk + chunk, lines)) as line:
         read, written = source + line * sources, target + line * targets
         seen = b.variable(0)
@@ -53,6 +61,6 @@ def grow_along(b: Builder) -> None:
         with b.when(seen != 0), b.blocks(0, targets, RUN) as (first, length):
             slides = sliding[first // RUN] != 0
             with b.when(slides):
-                written.store(first, _any_of(b, read + firsts[first], counts[first], step, RUN))
+                written.store(first, spans.any_in(first, read, 1, RUN))
             with b.when(~slides), b.span(first, first + length) as at:
-                written[at] = _any_of(b, read + firsts[at], counts[at], step, 1)
+                written[at] = spans.any_in(at, read, 1, 1)
