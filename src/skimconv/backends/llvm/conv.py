@@ -1,32 +1,24 @@
-"""Launches the gather kernel for a convolution or its transpose."""
+"""Launches a dense convolution or its transpose: the gather kernel, or Winograd's."""
 
+import functools
 import math
-from array import array
-from typing import NamedTuple
 
 from torch import Tensor
 
-from skimconv.backends.llvm import plan, relayout
+from skimconv.backends.llvm import plan, relayout, winograd
 from skimconv.backends.llvm.jit import threads
-from skimconv.backends.llvm.jit.kernel import Launch, planned
+from skimconv.backends.llvm.jit.kernel import planned
 from skimconv.backends.llvm.jit.target import current_target
 from skimconv.backends.llvm.jit.types import TYPE_OF
 from skimconv.backends.llvm.kernels.gather import gather
 from skimconv.backends.llvm.kernels.panels import describe_weight
-from skimconv.backends.llvm.kernels.taps import describe_walk
-from skimconv.backends.llvm.rows import ActiveRows, by_border
-from skimconv.geometry import Geometry, Walk
+from skimconv.backends.llvm.kernels.taps import describe_walk, zero_row
+from skimconv.backends.llvm.rows import ActiveRows, Step, step_over
+from skimconv.geometry import Geometry
 from skimconv.operands.activation import IDENTITY, Activation
 from skimconv.operands.layout import Form, form_of
 
 _MOST_FETCHED_BYTES = 512  # of a row; beyond these the hardware's own prefetcher has caught on
-
-
-class _Step(NamedTuple):
-    walk: Walk
-    tiling: plan.Tiling
-    launch: Launch
-    unmasked: tuple[Tensor | None, int, plan.Split]  # the order of all rows, their number, tasks
 
 
 @planned
@@ -37,10 +29,10 @@ def _plan(
     out: Form,
     geometry: Geometry,
     fused: tuple[Activation, bool],
-) -> list[_Step]:
+) -> list[Step]:
     dtype, groups, steps = TYPE_OF[x.dtype], geometry.groups, []
     for walk in geometry.walks():
-        depth, rows = walk.taps * x.shape[1] // groups, x.shape[0] * walk.rows
+        depth = walk.taps * x.shape[1] // groups
         tiling = plan.tiling(current_target(), dtype, groups, out.shape[1], depth)
         launch = gather(dtype, tiling.tile, x.is_planar, geometry.padding_mode, *fused).prepare(
             x_channel=x.strides[1],
@@ -52,8 +44,7 @@ def _plan(
             **describe_walk(walk, x, out, plan.gather_block_tiles(walk.taps)),
             **describe_weight(walk.kernel_coordinates, weight, groups, geometry.transposed),
         )
-        unmasked = by_border(walk, x.shape[0]), rows, tiling.split(rows, threads.count())
-        steps.append(_Step(walk, tiling, launch, unmasked))
+        steps.append(step_over(walk, x.shape[0], tiling, launch))
     return steps
 
 
@@ -73,29 +64,46 @@ def conv(
     """
     x = staged(x, out, geometry, active)
     x_form, bias_stride = form_of(x), 0 if bias is None else bias.stride(0)
-    fused = activation, residual is not None
-    for step in _plan(x_form, form_of(weight), bias_stride, form_of(out), geometry, fused):
-        if active is None:
-            rows, row_count, split = step.unmasked
-        elif (listed := active.of(step.walk)).count:
-            rows, row_count = listed.listed(), listed.count
-            split = step.tiling.split(row_count, threads.count())
-        else:
-            continue
+    forms = x_form, form_of(weight), bias_stride, form_of(out), geometry
+    tensors = {"x": x, "weight": weight, "bias": bias, "out": out, "residual": residual}
+    fused, fetched = (
+        (activation, residual is not None),
+        0 if active is None else fetched_bytes(x_form),
+    )
+
+    def run(step: Step, rows: ActiveRows | None, **more: Tensor | None) -> None:
+        count = step.row_count if rows is None else rows.count
+        if count == 0:
+            return
+        split = step.split if rows is None else step.tiling.split(count, threads.count())
         step.launch(
             split.tasks,
-            x=x,
-            weight=weight,
-            bias=bias,
-            out=out,
-            residual=residual,
-            fetched_bytes=0 if active is None else fetched_bytes(x_form),
-            rows=rows,
-            row_count=row_count,
+            fetched_bytes=fetched,
+            rows=step.order if rows is None else rows.listed(),
+            row_count=count,
             chunk_rows=split.chunk_rows,
             chunks=split.chunks,
             slab_panels=split.slab_panels,
+            **tensors,
+            **more,
         )
+
+    if _suits_winograd(x_form, out.shape[1], geometry):
+        quads = None if active is None else winograd.active_quads(active, geometry)
+        if active is None or quads is not None:
+            run(
+                winograd.prepare(*forms, fused),
+                quads,
+                mask=None if active is None else active.flags,
+            )
+            return
+    for step in _plan(*forms, fused):
+        run(step, None if active is None else active.of(step.walk))
+
+
+@functools.lru_cache(maxsize=1024)
+def _suits_winograd(x: Form, outputs: int, geometry: Geometry) -> bool:
+    return not x.is_planar and winograd.suits(geometry, *x.shape[:2], outputs)
 
 
 def staged(x: Tensor, out: Tensor, geometry: Geometry, active: ActiveRows | None) -> Tensor:
@@ -106,11 +114,6 @@ def staged(x: Tensor, out: Tensor, geometry: Geometry, active: ActiveRows | None
     uses = rows / math.prod(geometry.input_shape) * geometry.taps * out.shape[1] / geometry.groups
     share = 1 if active is None else active.share
     return relayout.channels_last(x) if plan.repays_copy(x.shape[1], uses * share) else x
-
-
-def zero_row(x: Form) -> "array[int]":
-    """What a tap on zero padding reads, for any dtype."""
-    return array("q", [0]) * x.shape[1]
 
 
 def fetched_bytes(x: Form) -> int:

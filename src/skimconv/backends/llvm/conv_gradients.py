@@ -13,7 +13,7 @@ from skimconv.backends.llvm.jit.target import current_target
 from skimconv.backends.llvm.jit.types import TYPE_OF
 from skimconv.backends.llvm.kernels.pair_walk import pair_walk
 from skimconv.backends.llvm.kernels.panels import describe_weight
-from skimconv.backends.llvm.kernels.taps import LINE, describe_walk
+from skimconv.backends.llvm.kernels.taps import LINE, describe_walk, zero_row
 from skimconv.backends.llvm.kernels.weight_gradient import weight_gradient
 from skimconv.backends.llvm.rows import ActiveRows, by_border
 from skimconv.geometry import Geometry, Walk
@@ -140,7 +140,7 @@ def _plan_reductions(
             grad_channel=grad.strides[1],
             weight_part=math.prod(grad_weight.shape),
             bias_part=grad.shape[1],
-            zeros=conv.zero_row(x),
+            zeros=zero_row(x),
             panel_count=tiling.panels,
             slab=tiling.fitting * tiling.panel_size,
             held=block_tiles * LINE * tiling.width,

@@ -6,12 +6,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from skimconv.backends.llvm import plan
-from skimconv.backends.llvm.conv import zero_row
 from skimconv.backends.llvm.jit.kernel import Table, linked, table
 from skimconv.backends.llvm.jit.target import Target
 from skimconv.backends.llvm.kernels.boxes import BOX_FIELDS
 from skimconv.backends.llvm.kernels.depthwise import TILE, Slide
 from skimconv.backends.llvm.kernels.depthwise_direct import TOGETHER, Stencil
+from skimconv.backends.llvm.kernels.taps import zero_row
 from skimconv.geometry import Axis, Geometry, SlidingAxis
 from skimconv.geometry.pooling import Integers
 from skimconv.operands.layout import Form

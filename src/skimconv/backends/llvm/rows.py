@@ -2,13 +2,16 @@
 
 import itertools
 from array import array
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from skimconv.backends.llvm.jit import threads
 from skimconv.backends.llvm.jit.kernel import Launch, planned
 from skimconv.backends.llvm.kernels.compact import count_active, list_active
+from skimconv.backends.llvm.plan import Split, Tiling
 from skimconv.geometry import Walk
 
 _CHUNK = 1 << 16  # bytes of mask in a task: a few microseconds, enough to be worth a thread
@@ -81,3 +84,21 @@ def by_border(walk: Walk, batch: int) -> Tensor | None:
     if not kinds.any():
         return None
     return torch.from_numpy(np.lexsort([kinds, np.arange(len(kinds)) // _SORTED_TOGETHER]))
+
+
+class Step(NamedTuple):
+    """A kernel prepared for the rows of one walk, and how to run it on all of them."""
+
+    walk: Walk
+    tiling: Tiling
+    launch: Launch
+    order: Tensor | None
+    row_count: int
+    split: Split
+
+
+def step_over(walk: Walk, batch: int, tiling: Tiling, launch: Launch) -> Step:
+    rows = batch * walk.rows
+    return Step(
+        walk, tiling, launch, by_border(walk, batch), rows, tiling.split(rows, threads.count())
+    )

@@ -72,6 +72,11 @@ def describe_walk(walk: Walk, x: Form, out: Form, block_tiles: int) -> dict[str,
     }
 
 
+def zero_row(x: Form) -> "array[int]":
+    """What a tap on zero padding reads, for any dtype."""
+    return array("q", [0]) * x.shape[1]
+
+
 def _quotients(numbers: Value, reciprocal: Value) -> Value:
     return (fma(numbers + 0.5, reciprocal, -0.5) + _ROUNDER) - _ROUNDER
 
@@ -209,6 +214,12 @@ class TapTables:
             taps_inside.set(taps_inside * leg.taps.to(I64))
         table.header.store(0, (output + _ROUNDER).view(I64) - _ROUNDER_BITS)
         table.header[LINE] = entries
+
+    def row_number(self, place: Value) -> Value:
+        number = self.builder.variable(place)
+        with self.builder.when(self._list.is_given):
+            number.set(self._list[place])
+        return number.get()
 
     def _row_numbers(self, first: Value, count: Value) -> Value:
         """Lanes beyond `count` repeat the last row, so that they keep no tap alive."""
