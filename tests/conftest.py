@@ -34,6 +34,15 @@ def _seeded():
     torch.manual_seed(0)
 
 
+@pytest.fixture(autouse=True, scope="session")
+def _guarded_scratch():
+    """For the whole session, since plans outlive a test."""
+    from support.scratch import guarded_scratch
+
+    with guarded_scratch():
+        yield
+
+
 @pytest.fixture(params=["llvm", "torch"])
 def backend(request):
     """Runs the test once with each backend forced."""

@@ -229,3 +229,15 @@ def test_out_with_a_tensor_that_requires_grad(name):
     with pytest.raises(ValueError, match=f"{name} requires grad"):
         sc.conv(**tensors)
     assert (tensors["out"] == 1).all()
+
+
+@pytest.mark.filterwarnings("ignore:.*quantize")
+@pytest.mark.parametrize("dtype", [torch.quint8, torch.bits8, torch.uint4], ids=str)
+@pytest.mark.parametrize("wrap", [torch.clone, sc.PrunedWeight.from_dense], ids=["dense", "pruned"])
+def test_masks_whose_elements_are_not_plain_numbers(dtype, wrap, backend):
+    if dtype == torch.quint8:
+        mask = torch.quantize_per_tensor(torch.ones(2, 2), 1.0, 0, dtype)
+    else:
+        mask = torch.ones(2, 2, dtype=torch.uint8).view(dtype)
+    with pytest.raises(TypeError, match=f"mask is {dtype}, but must hold booleans or numbers"):
+        sc.conv(torch.ones(1, 1, 4, 4), wrap(torch.ones(1, 1, 3, 3)), mask=mask)

@@ -51,8 +51,22 @@ def test_random_numbers_err_only_by_rounding(groups, share, dtype, backend):
         strict=True,
     ):
         assert gradient.dtype == dtype
-        roundings = 1 if backend == "llvm" else 3  # PyTorch stores sums between taps and samples
-        assert_within_rounding(gradient, expected, magnitude, terms, roundings)
+        assert_within_rounding(gradient, expected, magnitude, terms)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize("transposed", [False, True], ids=["conv", "transposed"])
+@pytest.mark.parametrize("rank", [1, 2, 3, 4])
+@pytest.mark.parametrize("dilation", [1, 2])
+def test_16_bit_sums_round_once(dilation, rank, transposed, dtype, backend):
+    options = {"transposed": transposed, "dilation": dilation, "padding": 1}
+    problem = case((5,) * rank, (3,) * rank, batch=4, **options)
+    x, weight, _ = problem.integers(dtype, most=60)  # exact in float32, but not in 16 bits
+    x, weight, grad = x / 64, weight / 64, integers(*problem.output_shape, dtype=dtype, most=60)
+    found = problem.run(x, weight), *problem.gradients(grad, x, weight)
+    expected = problem.expected(x, weight), *problem.expected_gradients(grad, x, weight)[:2]
+    for each, wanted in zip(found, expected, strict=True):
+        assert_exact(each, torch.tensor(wanted).to(dtype))
 
 
 @pytest.mark.parametrize("wanted", list(itertools.product([False, True], repeat=3))[1:], ids=str)

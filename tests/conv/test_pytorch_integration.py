@@ -112,7 +112,7 @@ def test_compiled_call_with_out(backend):
     assert_exact(traced, PROBLEM.check(*operands, mask=mask, out=eager))
 
 
-def test_a_compiled_graph_uses_the_backend_of_each_call():
+def test_compiled_forward_and_backward_each_use_the_backend_current_when_they_run():
     compiled = torch.compile(PROBLEM.run, fullgraph=True, backend="aot_eager")
     leaves = [each.requires_grad_() for each in PROBLEM.integers()]
     compiled(*leaves).sum().backward()
@@ -121,7 +121,7 @@ def test_a_compiled_graph_uses_the_backend_of_each_call():
             loss = compiled(*leaves).sum()
         with sc.backend("llvm" if name == "torch" else "torch"), aten_calls("conv") as in_backward:
             loss.backward()
-        assert (bool(in_forward), bool(in_backward)) == (name == "torch", name == "torch")
+        assert (bool(in_forward), bool(in_backward)) == (name == "torch", name != "torch")
 
 
 @pytest.mark.skipif(not shutil.which("g++"), reason="Inductor needs a C++ compiler")
@@ -129,6 +129,9 @@ def test_inductor(llvm):
     x, weight, bias = PROBLEM.integers()
     compiled = torch.compile(PROBLEM.run, fullgraph=True)
     check_compiled(PROBLEM, compiled, channels_last(x), weight, bias)
+    x, grad = x.detach(), integers(*PROBLEM.output_shape)  # now two of the gradients are None
+    (found,) = torch.autograd.grad(compiled(x, weight), weight, grad)
+    assert_exact(found, PROBLEM.expected_gradients(grad, x, weight)[1])
 
 
 @both_ways

@@ -69,21 +69,20 @@ def test_precision(dtype, route):
     problem = pruned_case((9, 10), (3, 3), 40, 6, padding=1)
     operands, grad = problem.randoms(dtype), torch.randn(problem.output_shape).to(dtype)
     sizes = [each.abs() for each in operands]
-    # PyTorch's own half-precision gradient of x stores its sum after each of the nine taps.
-    of_x, of_others = (9, 2) if route in ("densified", "torch") else (1, 1)
+    # PyTorch may store the sum before it adds the bias.
+    roundings = 2 if route in ("densified", "torch") else 1
     y = problem.run(*operands)
     assert y.dtype == dtype
     expected = problem.expected(*operands), problem.expected(*sizes)
-    assert_within_rounding(y, *expected, problem.terms, of_others)
-    for found, wanted, magnitude, roundings in zip(
+    assert_within_rounding(y, *expected, problem.terms, roundings)
+    for found, wanted, magnitude in zip(
         problem.gradients(grad, *operands[:2]),
         problem.expected_gradients(grad, *operands[:2]),
         problem.expected_gradients(grad.abs(), *sizes[:2]),
-        (of_x, of_others),
         strict=False,
     ):
         assert found.dtype == dtype
-        assert_within_rounding(found, wanted, magnitude, terms=180, roundings=roundings)
+        assert_within_rounding(found, wanted, magnitude, terms=180)
 
 
 @pytest.mark.parametrize("share", [0, 0.02, 0.5, 1])

@@ -184,7 +184,11 @@ def unchecked_sparse():
         (lambda: sc.PrunedWeight.from_dense(torch.tensor(1.0)), ValueError, "one axis"),
         (lambda: sc.PrunedWeight.from_dense(torch.ones(2, device="meta")), ValueError, "on meta"),
         (lambda: sc.PrunedWeight.from_dense(freed(torch.ones(9))), ValueError, "storage holds 0"),
-        (lambda: sc.PrunedWeight.from_dense(small().to_sparse()), TypeError, "weight is sparse"),
+        (
+            lambda: sc.PrunedWeight.from_dense(small().to_sparse()),
+            TypeError,
+            "weight is a torch.sparse_coo",
+        ),
         (lambda: sc.PrunedWeight.from_sparse(torch.ones(2)), TypeError, "weight is a dense"),
         (lambda: sc.PrunedWeight.from_sparse(unchecked_sparse()), ValueError, "outside the shape"),
         (lambda: sc.PrunedWeight(INDICES, torch.ones(3)), TypeError, "from_dense, from_coo"),

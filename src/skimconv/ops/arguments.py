@@ -8,6 +8,8 @@ from typing import TypeAlias, TypeVar
 
 import torch
 
+from skimconv.ops.modes import check_not_traced
+
 R = TypeVar("R")
 Ints: TypeAlias = int | Sequence[int]
 Padding: TypeAlias = int | str | Sequence[int | Sequence[int]]
@@ -99,6 +101,7 @@ def remembered(normalise: Callable[..., R]) -> Callable[..., R]:
         key = repr(arguments)
         result = known.get(key)
         if result is None:
+            check_not_traced()  # its sizes are tensors, which are never known
             result = normalise(*arguments)
             if len(known) >= _REMEMBERED:
                 known.clear()

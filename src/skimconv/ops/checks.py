@@ -7,17 +7,13 @@ import torch
 from torch import Tensor
 
 from skimconv.operands.layout import span
+from skimconv.operands.mask import check_mask_dtype
+from skimconv.operands.pattern import check_storage, check_strided
 
 FLOAT_DTYPES = (torch.float32, torch.float64, torch.bfloat16, torch.float16)
 _OVERLAP_SEARCH_STEPS = 100_000
 
-
-def check_is_tensor(name: str, value: object) -> None:
-    if not isinstance(value, Tensor):
-        raise TypeError(f"{name} is a {type(value).__name__}, but must be a torch.Tensor")
-    if value.layout != torch.strided or value.is_nested:
-        kind = "nested" if value.is_nested else value.layout
-        raise TypeError(f"{name} is a {kind} tensor, but must be an ordinary strided one")
+check_is_tensor = check_strided
 
 
 def check_alike(x: Tensor, **others: Tensor | None) -> None:
@@ -30,7 +26,9 @@ def check_alike(x: Tensor, **others: Tensor | None) -> None:
             continue
         if other.device != device:
             raise ValueError(f"{name} is on {other.device}, but must be with x on {device}")
-        if other.dtype != dtype and name != "mask":
+        if name == "mask":
+            check_mask_dtype(other)
+        elif other.dtype != dtype:
             raise TypeError(f"{name} is {other.dtype}, but must have the dtype of x, {dtype}")
 
 
@@ -40,13 +38,9 @@ def check_shape(name: str, tensor: Tensor, shape: tuple[int, ...]) -> None:
 
 
 def check_memory(**tensors: Tensor | None) -> None:
-    """Each tensor's storage holds all of it: a storage can be shrunk or freed under its views."""
     for name, tensor in tensors.items():
-        if tensor is not None and (elements := span(tensor.shape, tensor.stride())):
-            needed = (tensor.storage_offset() + elements) * tensor.itemsize
-            held = tensor.untyped_storage().nbytes() if tensor.data_ptr() else 0
-            if held < needed:
-                raise ValueError(f"{name} needs {needed} bytes, but its storage holds {held}")
+        if tensor is not None:
+            check_storage(name, tensor)
 
 
 def check_writable(out: Tensor, **inputs: Tensor | None) -> None:

@@ -4,22 +4,27 @@ Convolution is linear in each of `x`, `weight` and the output's gradient, so `co
 `conv_backward` differentiate each other to any order.
 """
 
+from collections.abc import Callable, Sequence
+from itertools import compress
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from skimconv.operands.layout import is_channels_last, strides_of
 from skimconv.ops import conv_routes
-from skimconv.ops.checks import check_alike, check_memory, check_shape, check_writable
-from skimconv.ops.conv_rules import SETTINGS_SCHEMA, Problem, checked_problem
-from skimconv.ops.library import Operator, resolve_backend
+from skimconv.ops.checks import check_memory, check_writable
+from skimconv.ops.conv_rules import (
+    SETTINGS_SCHEMA,
+    Gradients,
+    Problem,
+    check_backward,
+    check_output,
+    checked_problem,
+    spread,
+)
+from skimconv.ops.library import Operator, fake_like, resolve_backend
 
 _OPTIONS = f"{SETTINGS_SCHEMA}, str backend"
-
-
-def _fake_like(x: Tensor, shape: tuple[int, ...]) -> Tensor:
-    return x.new_empty_strided(shape, strides_of(shape, is_channels_last(x)))
 
 
 def _conv(
@@ -34,15 +39,14 @@ def _conv(
 def _fake_conv(
     x: Tensor, weight: Tensor, bias: Tensor | None, mask: Tensor | None, *options: Any
 ) -> Tensor:
-    return _fake_like(x, checked_problem(x, weight, bias, mask, options[:-1]).output_shape)
+    return fake_like(x, checked_problem(x, weight, bias, mask, options[:-1]).output_shape)
 
 
 def _problem_into(
     x: Tensor, weight: Tensor, bias: Tensor | None, mask: Tensor | None, out: Tensor, *options: Any
 ) -> Problem:
     problem = checked_problem(x, weight, bias, mask, options[:-1])
-    check_alike(x, out=out)
-    check_shape("out", out, problem.output_shape)
+    check_output(problem, x, "out", out)
     return problem
 
 
@@ -64,28 +68,25 @@ def _backward_problem(
     grad: Tensor, x: Tensor, weight: Tensor, mask: Tensor | None, wanted: list[bool], *options: Any
 ) -> Problem:
     problem = checked_problem(x, weight, None, mask, options[:-1])
-    check_alike(x, grad=grad)
-    check_shape("grad", grad, problem.output_shape)
-    if len(wanted) != 3:
-        raise ValueError(f"wanted is {wanted}, but needs one flag each for x, weight and bias")
+    check_backward(problem, x, grad, wanted)
     return problem
 
 
 def _conv_backward(
     grad: Tensor, x: Tensor, weight: Tensor, mask: Tensor | None, wanted: list[bool], *options: Any
-) -> list[Tensor]:
+) -> Gradients:
     problem = _backward_problem(grad, x, weight, mask, wanted, *options)
     check_memory(grad=grad, x=x, weight=weight, mask=mask)
     backend = resolve_backend(options[-1], x)
-    return conv_routes.backward(problem, grad, x, weight, mask, wanted, backend)
+    return spread(conv_routes.backward(problem, grad, x, weight, mask, wanted, backend), wanted)
 
 
 def _fake_conv_backward(
     grad: Tensor, x: Tensor, weight: Tensor, mask: Tensor | None, wanted: list[bool], *options: Any
-) -> list[Tensor]:
+) -> Gradients:
     channels = _backward_problem(grad, x, weight, mask, wanted, *options).out_channels
-    gradients = _fake_like(x, x.shape), _fake_like(weight, weight.shape), x.new_empty(channels)
-    return [gradient for gradient, is_wanted in zip(gradients, wanted, strict=True) if is_wanted]
+    gradients = fake_like(x, x.shape), fake_like(weight, weight.shape), x.new_empty(channels)
+    return spread(compress(gradients, wanted), wanted)
 
 
 conv = Operator(
@@ -99,54 +100,67 @@ conv_into = Operator(
     _conv_into,
     _fake_conv_into,
 )
-# Returns those of the gradients of x, weight and bias that are wanted.
+# Returns the gradients of x, weight and bias; `None` for each that is not wanted.
 conv_backward = Operator(
     "conv_backward(Tensor grad, Tensor x, Tensor weight, Tensor? mask, bool[] wanted, "
-    f"{_OPTIONS}) -> Tensor[]",
+    f"{_OPTIONS}) -> (Tensor, Tensor, Tensor)",
     _conv_backward,
     _fake_conv_backward,
 )
 
 
-def _spread(found: list[Tensor], wanted: list[bool]) -> list[Tensor | None]:
-    remaining = iter(found)
-    return [next(remaining) if is_wanted else None for is_wanted in wanted]
+def differentiate_by_each_other(
+    forward: Operator[..., Tensor],
+    backward: Operator[..., Gradients],
+    save: Callable[[Any, Sequence[Tensor | None], Sequence[Any]], None],
+    restore: Callable[[Any], tuple[Sequence[Any], Sequence[Any]]],
+) -> None:
+    """Register the derivatives of operators whose arguments start as `conv`'s and its backward's.
+
+    `save(ctx, tensors, rest)` keeps the leading tensors and the arguments that both end with, and
+    `restore(ctx)` returns the two.
+    """
+
+    def save_forward(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+        x, weight, _, mask, *rest = inputs
+        save(ctx, (x, weight, mask), rest)
+
+    def differentiate_forward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        (x, weight, mask), rest = restore(ctx)
+        wanted = list(ctx.needs_input_grad[:3])
+        found = backward(grad, x, weight, mask, wanted, *rest) if any(wanted) else (None,) * 3
+        return *found, None, *[None] * len(rest)
+
+    def save_backward(ctx: Any, inputs: tuple[Any, ...], output: Gradients) -> None:
+        save(ctx, inputs[:4], inputs[5:])
+
+    def differentiate_backward(ctx: Any, *incoming: Tensor | None) -> tuple[Tensor | None, ...]:
+        (grad, x, weight, mask), rest = restore(ctx)
+        along_x, along_weight, along_bias = incoming
+        needs_grad, needs_x, needs_weight = ctx.needs_input_grad[:3]
+        of_grad = of_x = of_weight = None
+        if needs_grad:
+            start = torch.zeros_like(x) if along_x is None else along_x
+            of_grad = forward(start, weight, along_bias, mask, *rest)
+            if along_weight is not None:
+                of_grad = of_grad + forward(x, along_weight, None, mask, *rest)
+        if needs_x and along_weight is not None:
+            of_x = backward(grad, x, along_weight, mask, [True, False, False], *rest)[0]
+        if needs_weight and along_x is not None:
+            of_weight = backward(grad, along_x, weight, mask, [False, True, False], *rest)[1]
+        return of_grad, of_x, of_weight, None, None, *[None] * len(rest)
+
+    forward.differentiate(save_forward, differentiate_forward)
+    backward.differentiate(save_backward, differentiate_backward)
 
 
-def _save_conv(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    x, weight, _, mask, *ctx.options = inputs
-    ctx.save_for_backward(x, weight, mask)
+def _save(ctx: Any, tensors: Sequence[Tensor | None], options: Sequence[Any]) -> None:
+    ctx.save_for_backward(*tensors)
+    ctx.options = options
 
 
-def _differentiate_conv(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-    x, weight, mask = ctx.saved_tensors
-    wanted = list(ctx.needs_input_grad[:3])
-    found = conv_backward(grad, x, weight, mask, wanted, *ctx.options) if any(wanted) else []
-    return *_spread(found, wanted), None, *[None] * len(ctx.options)
+def _restore(ctx: Any) -> tuple[Sequence[Any], Sequence[Any]]:
+    return ctx.saved_tensors, ctx.options
 
 
-def _save_backward(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
-    grad, x, weight, mask, ctx.wanted, *ctx.options = inputs
-    ctx.save_for_backward(grad, x, weight, mask)
-
-
-def _differentiate_backward(ctx: Any, incoming: list[Tensor]) -> tuple[Tensor | None, ...]:
-    grad, x, weight, mask = ctx.saved_tensors
-    along_x, along_weight, along_bias = _spread(incoming, ctx.wanted)
-    needs_grad, needs_x, needs_weight = ctx.needs_input_grad[:3]
-    of_grad = of_x = of_weight = None
-    if needs_grad:
-        start = torch.zeros_like(x) if along_x is None else along_x
-        of_grad = conv(start, weight, along_bias, mask, *ctx.options)
-        if along_weight is not None:
-            of_grad = of_grad + conv(x, along_weight, None, mask, *ctx.options)
-    if needs_x and along_weight is not None:
-        (of_x,) = conv_backward(grad, x, along_weight, mask, [True, False, False], *ctx.options)
-    if needs_weight and along_x is not None:
-        wanted = [False, True, False]
-        (of_weight,) = conv_backward(grad, along_x, weight, mask, wanted, *ctx.options)
-    return of_grad, of_x, of_weight, None, None, *[None] * len(ctx.options)
-
-
-conv.differentiate(_save_conv, _differentiate_conv)
-conv_backward.differentiate(_save_backward, _differentiate_backward)
+differentiate_by_each_other(conv, conv_backward, _save, _restore)

@@ -1,7 +1,7 @@
 """The rules that a convolution's operands must meet. Every operator checks them itself."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple, TypeAlias
 
 from torch import Tensor
@@ -9,7 +9,7 @@ from torch import Tensor
 from skimconv.geometry import PADDING_MODES, Axis, Geometry
 from skimconv.operands.mask import check_mask_shape
 from skimconv.ops.arguments import check_rank, integer
-from skimconv.ops.checks import check_alike
+from skimconv.ops.checks import check_alike, check_shape
 
 # The operators' arguments after the tensors. `padding` is what lies before each axis.
 Settings: TypeAlias = tuple[list[int], list[int], list[int], list[int], int, bool, str]
@@ -17,6 +17,8 @@ SETTINGS_SCHEMA = (
     "SymInt[] output_size, int[] stride, SymInt[] padding, int[] dilation, int groups, "
     "bool transposed, str padding_mode"
 )
+# Of x, the weight and the bias; `None` for each that is not wanted.
+Gradients: TypeAlias = tuple[Tensor | None, Tensor | None, Tensor | None]
 
 
 class Problem(NamedTuple):
@@ -44,6 +46,25 @@ def checked_problem(
     )
     # Symbolic sizes, which only tensor subclasses have, cannot be hashed.
     return (problem_of_shapes if type(x) is Tensor else _problem)(*arguments)  # type: ignore[arg-type]
+
+
+def check_output(problem: Problem, x: Tensor, name: str, tensor: Tensor) -> None:
+    """`tensor` has the result's device, dtype and shape."""
+    check_alike(x, **{name: tensor})
+    check_shape(name, tensor, problem.output_shape)
+
+
+def check_backward(problem: Problem, x: Tensor, grad: Tensor, wanted: Sequence[bool]) -> None:
+    check_output(problem, x, "grad", grad)
+    if len(wanted) != 3:
+        raise ValueError(f"wanted is {wanted}, but needs one flag each for x, weight and bias")
+
+
+def spread(found: Iterable[Tensor], wanted: Sequence[bool]) -> Gradients:
+    """The gradients that are wanted, each in its place."""
+    remaining = iter(found)
+    of_x, of_weight, of_bias = [next(remaining) if is_wanted else None for is_wanted in wanted]
+    return of_x, of_weight, of_bias
 
 
 def _problem(

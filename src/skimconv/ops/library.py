@@ -1,6 +1,6 @@
 """Registers operators with PyTorch, and skips its dispatcher when nothing needs it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, Generic, ParamSpec, TypeVar
 
 import torch
@@ -8,6 +8,8 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from skimconv.backends import check_backend, current_backend
+from skimconv.operands.layout import is_channels_last, strides_of
+from skimconv.ops.modes import check_not_traced
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -24,6 +26,7 @@ class Operator(Generic[P, R]):
 
     The dispatcher and its Python autograd layer cost as much as a small convolution, so a call
     that nothing traces or transforms goes straight to `run`, or to an `autograd.Function` over it.
+    It returns a tensor, a tuple of tensors and `None`s, or nothing. `Tensor[]` cannot be batched.
     """
 
     def __init__(self, schema: str, run: Callable[P, R], fake: Callable[..., R]) -> None:
@@ -31,25 +34,32 @@ class Operator(Generic[P, R]):
         self._implementation = run
         _library.impl(name, self._run, "CompositeExplicitAutograd")
         self._overload = getattr(torch.ops.skimconv, name).default
-        self._name, self._returns_list = name, schema.endswith("[]")
+        self._name = name
+        # Only the arguments before this one can be tensors.
+        kinds = [str(argument.type) for argument in self._overload._schema.arguments]
+        self._tensors = max(at for at, kind in enumerate(kinds, 1) if "Tensor" in kind)
         self._record: Callable[..., R] = self._overload
         torch.library.register_fake(self._overload, fake, lib=_library)
 
     def _run(self, *arguments: P.args, **named: P.kwargs) -> R:
+        output: Any
         if not torch._C._is_any_autocast_enabled():
-            return self._implementation(*arguments, **named)
-        with torch._C._DisableAutocast():  # the public function has already cast the operands
-            return self._implementation(*arguments, **named)
+            output = self._implementation(*arguments, **named)
+        else:
+            with torch._C._DisableAutocast():  # the public function has already cast the operands
+                output = self._implementation(*arguments, **named)
+        if type(output) is tuple:
+            output = tuple([y if y is None else standalone(y, arguments) for y in output])
+        elif isinstance(output, Tensor) and output._is_view():
+            output = standalone(output, arguments)
+        result: R = output
+        return result
 
     def differentiate(self, save: Callable[..., None], backward: Callable[..., Any]) -> None:
         torch.library.register_autograd(self._overload, backward, setup_context=save, lib=_library)
-        if self._returns_list:
-            return
 
         def forward(ctx: Any, *arguments: Any) -> R:
             output = self._run(*arguments)  # type: ignore[call-arg]
-            if isinstance(output, Tensor) and output._is_view():
-                output = output.detach()  # type: ignore[assignment]  # or it could not be changed in place
             save(ctx, arguments, output)
             return output
 
@@ -58,20 +68,38 @@ class Operator(Generic[P, R]):
         self._record = function.apply
 
     def __call__(self, *arguments: P.args, **named: P.kwargs) -> R:
-        if torch.compiler.is_compiling() or needs_dispatcher(arguments):
+        tensors = arguments[: self._tensors]
+        if torch.compiler.is_compiling() or needs_dispatcher(tensors):
             result: R = self._overload(*arguments, **named)
             return result
-        if torch.is_grad_enabled() and torch._C._any_requires_grad(*arguments):
+        if torch.is_grad_enabled() and torch._C._any_requires_grad(*tensors):
             return self._record(*arguments, **named)
         return self._run(*arguments, **named)
 
 
+def standalone(output: Tensor, arguments: Sequence[object]) -> Tensor:
+    """`output`, no longer a view: autograd would not let one be changed in place."""
+    if not output._is_view():
+        return output
+    storage = output.untyped_storage()
+    is_input = any(isinstance(a, Tensor) and a.untyped_storage() is storage for a in arguments)
+    return output.clone() if is_input or output.storage_offset() else output.detach()
+
+
+def fake_like(x: Tensor, shape: Sequence[int]) -> Tensor:
+    """An uninitialised result in the layout of `x`."""
+    return x.new_empty_strided(shape, strides_of(shape, is_channels_last(x)))
+
+
 def needs_dispatcher(arguments: tuple[object, ...]) -> bool:
+    if torch._C._get_tracing_state() is not None:
+        check_not_traced()
     for each in arguments:
         if isinstance(each, Tensor) and (
             type(each) not in _PLAIN_TYPES
             or each.is_meta
             or each.is_neg()
+            or each._is_zerotensor()  # a gradient of zeros that has no memory
             or not torch._C._has_storage(each)
         ):
             return True
@@ -79,7 +107,6 @@ def needs_dispatcher(arguments: tuple[object, ...]) -> bool:
         torch._C._len_torch_dispatch_stack() > 0
         or torch._C._is_torch_function_mode_enabled()
         or torch._C._are_functorch_transforms_active()
-        or torch._C._get_tracing_state() is not None
         or torch._C._autograd._profiler_enabled()
     )
 

@@ -1,4 +1,4 @@
-"""What autocast and autograd ask of a public function, whatever its operands."""
+"""What autocast, autograd and tracing ask of a public function, whatever its operands."""
 
 import torch
 from torch import Tensor
@@ -10,6 +10,14 @@ def autocast(tensor: Tensor) -> Tensor:
     if eligible and torch.is_autocast_enabled(device):
         return tensor.to(torch.get_autocast_dtype(device))
     return tensor
+
+
+def check_not_traced() -> None:
+    """A trace would keep the example's output size, and be silently wrong for other inputs."""
+    if torch._C._get_tracing_state() is not None:
+        raise RuntimeError(
+            "skimconv does not support torch.jit.trace: use torch.export or torch.compile"
+        )
 
 
 def check_no_gradient(**tensors: Tensor | None) -> None:

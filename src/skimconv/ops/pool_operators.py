@@ -15,7 +15,7 @@ from skimconv.geometry import Pooling
 from skimconv.operands.layout import is_channels_last, strides_of
 from skimconv.ops import pool_routes
 from skimconv.ops.checks import check_memory, check_shape
-from skimconv.ops.library import Operator, resolve_backend
+from skimconv.ops.library import Operator, fake_like, resolve_backend
 from skimconv.ops.pool_rules import AVERAGE_SCHEMA, WINDOWS_SCHEMA, checked_pooling, output_shape
 
 _MAX_OPTIONS = f"{WINDOWS_SCHEMA}, str backend"
@@ -46,8 +46,7 @@ def _avg_pool(x: Tensor, *options: Any) -> Tensor:
 
 
 def _fake_pool(x: Tensor, *options: Any) -> Tensor:
-    shape = output_shape(x.shape, checked_pooling(x, x.shape, options[:-1]))
-    return x.new_empty_strided(shape, strides_of(shape, is_channels_last(x)))
+    return fake_like(x, output_shape(x.shape, checked_pooling(x, x.shape, options[:-1])))
 
 
 def _fake_pool_with_indices(x: Tensor, *options: Any) -> tuple[Tensor, Tensor]:
@@ -163,8 +162,10 @@ def _save_max_backward(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> Non
 
 def _differentiate_max_backward(ctx: Any, incoming: Tensor) -> tuple[Tensor | None, ...]:
     (indices,) = ctx.saved_tensors
-    inside = indices.clamp(0, math.prod(incoming.shape[2:]) - 1)
-    chosen = incoming.flatten(2).gather(2, inside.flatten(2)).view_as(indices)
+    size = math.prod(incoming.shape[2:])
+    inside = indices.clamp(0, size - 1)
+    flat = incoming.reshape(*incoming.shape[:2], size)  # batched gradients have no `flatten`
+    chosen = flat.gather(2, inside.flatten(2)).view(indices.shape)
     return _only_first(ctx, chosen.masked_fill(inside != indices, 0))
 
 

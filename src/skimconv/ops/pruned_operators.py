@@ -6,17 +6,26 @@ validated `Pattern` that `pattern_of` finds for those. As with a dense weight, `
 """
 
 from collections.abc import Sequence
+from itertools import compress
 from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
 
-from skimconv.operands.layout import is_channels_last, strides_of
 from skimconv.operands.pattern import owner_of, pattern_of
 from skimconv.ops import pruned_routes
-from skimconv.ops.checks import check_alike, check_memory, check_shape, check_writable
-from skimconv.ops.conv_rules import SETTINGS_SCHEMA, Problem, checked_problem
-from skimconv.ops.library import Operator, resolve_backend
+from skimconv.ops.checks import check_memory, check_writable
+from skimconv.ops.conv_operators import differentiate_by_each_other
+from skimconv.ops.conv_rules import (
+    SETTINGS_SCHEMA,
+    Gradients,
+    Problem,
+    check_backward,
+    check_output,
+    checked_problem,
+    spread,
+)
+from skimconv.ops.library import Operator, fake_like, resolve_backend
 
 # The functions below take all that follows `positions` as `options`.
 _REST = f"Tensor positions, int[] shape, {SETTINGS_SCHEMA}, str backend"
@@ -50,10 +59,6 @@ def checked_pruned_problem(
     return problem
 
 
-def _fake_like(x: Tensor, shape: tuple[int, ...]) -> Tensor:
-    return x.new_empty_strided(shape, strides_of(shape, is_channels_last(x)))
-
-
 def _conv(
     x: Tensor,
     values: Tensor,
@@ -77,7 +82,7 @@ def _fake_conv(
     *options: Any,
 ) -> Tensor:
     problem = checked_pruned_problem(x, values, bias, mask, positions, options)
-    return _fake_like(x, problem.output_shape)
+    return fake_like(x, problem.output_shape)
 
 
 def _problem_into(
@@ -90,8 +95,7 @@ def _problem_into(
     *options: Any,
 ) -> Problem:
     problem = checked_pruned_problem(x, values, bias, mask, positions, options)
-    check_alike(x, out=out)
-    check_shape("out", out, problem.output_shape)
+    check_output(problem, x, "out", out)
     return problem
 
 
@@ -126,10 +130,7 @@ def _backward_problem(
     *options: Any,
 ) -> Problem:
     problem = checked_pruned_problem(x, values, None, mask, positions, options)
-    check_alike(x, grad=grad)
-    check_shape("grad", grad, problem.output_shape)
-    if len(wanted) != 3:
-        raise ValueError(f"wanted is {wanted}, but needs one flag each for x, values and bias")
+    check_backward(problem, x, grad, wanted)
     return problem
 
 
@@ -141,7 +142,7 @@ def _conv_backward(
     wanted: list[bool],
     positions: Tensor,
     *options: Any,
-) -> list[Tensor]:
+) -> Gradients:
     problem = _backward_problem(grad, x, values, mask, wanted, positions, *options)
     check_memory(grad=grad, x=x, values=values, mask=mask)
     pattern, backend = pattern_of(positions, tuple(options[0])), resolve_backend(options[-1], x)
@@ -150,10 +151,10 @@ def _conv_backward(
 
 def _fake_conv_backward(
     grad: Tensor, x: Tensor, values: Tensor, mask: Tensor | None, wanted: list[bool], *rest: Any
-) -> list[Tensor]:
+) -> Gradients:
     channels = _backward_problem(grad, x, values, mask, wanted, *rest).out_channels
-    gradients = _fake_like(x, x.shape), x.new_empty(values.shape), x.new_empty(channels)
-    return [gradient for gradient, is_wanted in zip(gradients, wanted, strict=True) if is_wanted]
+    gradients = fake_like(x, x.shape), x.new_empty(values.shape), x.new_empty(channels)
+    return spread(compress(gradients, wanted), wanted)
 
 
 conv = Operator(
@@ -167,65 +168,25 @@ conv_into = Operator(
     _conv_into,
     _fake_conv_into,
 )
-# Returns those of the gradients of x, values and bias that are wanted.
+# Returns the gradients of x, values and bias; `None` for each that is not wanted.
 conv_backward = Operator(
     "pruned_conv_backward(Tensor grad, Tensor x, Tensor values, Tensor? mask, bool[] wanted, "
-    f"{_REST}) -> Tensor[]",
+    f"{_REST}) -> (Tensor, Tensor, Tensor)",
     _conv_backward,
     _fake_conv_backward,
 )
 
 
-def _spread(found: list[Tensor], wanted: list[bool]) -> list[Tensor | None]:
-    remaining = iter(found)
-    return [next(remaining) if is_wanted else None for is_wanted in wanted]
-
-
-def _save(ctx: Any, *tensors: Tensor | None, positions: Tensor) -> None:
+def _save(ctx: Any, tensors: Sequence[Tensor | None], rest: Sequence[Any]) -> None:
+    positions, *ctx.options = rest
     ctx.save_for_backward(*tensors, positions)
     # Its packings must outlive a weight made for one call, and hooks that copy saved tensors.
     ctx.pattern = owner_of(positions)
 
 
-def _restored(ctx: Any) -> tuple[list[Any], list[Any]]:
-    """The saved tensors but `positions`, and the operators' arguments from `positions` on."""
+def _restore(ctx: Any) -> tuple[Sequence[Any], Sequence[Any]]:
     *tensors, positions = ctx.saved_tensors
     return tensors, [positions if ctx.pattern is None else ctx.pattern.positions, *ctx.options]
 
 
-def _save_conv(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    x, values, _, mask, positions, *ctx.options = inputs
-    _save(ctx, x, values, mask, positions=positions)
-
-
-def _differentiate_conv(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-    (x, values, mask), rest = _restored(ctx)
-    wanted = list(ctx.needs_input_grad[:3])
-    found = conv_backward(grad, x, values, mask, wanted, *rest) if any(wanted) else []
-    return *_spread(found, wanted), None, *[None] * len(rest)
-
-
-def _save_backward(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
-    grad, x, values, mask, ctx.wanted, positions, *ctx.options = inputs
-    _save(ctx, grad, x, values, mask, positions=positions)
-
-
-def _differentiate_backward(ctx: Any, incoming: list[Tensor]) -> tuple[Tensor | None, ...]:
-    (grad, x, values, mask), rest = _restored(ctx)
-    along_x, along_values, along_bias = _spread(incoming, ctx.wanted)
-    needs_grad, needs_x, needs_values = ctx.needs_input_grad[:3]
-    of_grad = of_x = of_values = None
-    if needs_grad:
-        start = torch.zeros_like(x) if along_x is None else along_x
-        of_grad = conv(start, values, along_bias, mask, *rest)
-        if along_values is not None:
-            of_grad = of_grad + conv(x, along_values, None, mask, *rest)
-    if needs_x and along_values is not None:
-        (of_x,) = conv_backward(grad, x, along_values, mask, [True, False, False], *rest)
-    if needs_values and along_x is not None:
-        (of_values,) = conv_backward(grad, along_x, values, mask, [False, True, False], *rest)
-    return of_grad, of_x, of_values, None, None, *[None] * len(rest)
-
-
-conv.differentiate(_save_conv, _differentiate_conv)
-conv_backward.differentiate(_save_backward, _differentiate_backward)
+differentiate_by_each_other(conv, conv_backward, _save, _restore)

@@ -15,8 +15,7 @@ from skimconv.operands.mask import as_flags
 from skimconv.operands.pattern import Pattern
 from skimconv.operands.pruned import PrunedWeight
 from skimconv.ops import conv_routes
-from skimconv.ops.conv_routes import Gradients
-from skimconv.ops.conv_rules import Problem
+from skimconv.ops.conv_rules import Gradients, Problem, spread
 from skimconv.ops.pruned_costs import is_dense_faster, is_huge
 
 
@@ -99,14 +98,14 @@ def backward(
     mask: Tensor | None,
     wanted: Sequence[bool],
     backend: str,
-) -> list[Tensor]:
-    """Those of the gradients of `x`, `values` and the bias that are wanted."""
+) -> Gradients:
     solved, source = _zero_padded(problem, x)
-    grad_x, *others = _gradients(solved, grad, source, values, pattern, mask, wanted, backend)
+    found = _gradients(solved, grad, source, values, pattern, mask, wanted, backend)
+    grad_x = found[0]
     if grad_x is not None:
         grad_x = grad_x if source is x else unpad(grad_x, problem.geometry).clone()
         grad_x = in_layout(grad_x, is_channels_last(x))
-    return [gradient for gradient in (grad_x, *others) if gradient is not None]
+    return grad_x, *found[1:]
 
 
 def _gradients(
@@ -128,8 +127,8 @@ def _gradients(
         if backend == "llvm" or not is_dense_faster(problem, x, pattern, active, backward=True):
             return llvm_pruned.gradients(grad, x, values, pattern, problem.geometry, active, wanted)
         weight = llvm_pruned.densify(values, pattern)
-    found = iter(conv_routes.backward(problem, grad, x, weight, mask, wanted, backend))
-    grad_x, grad_weight, grad_bias = (next(found) if is_wanted else None for is_wanted in wanted)
+    found = conv_routes.backward(problem, grad, x, weight, mask, wanted, backend)
+    grad_x, grad_weight, grad_bias = spread(found, wanted)
     return grad_x, None if grad_weight is None else grad_weight.take(pattern.positions), grad_bias
 
 

@@ -18,6 +18,9 @@ Gradients = tuple[Tensor | None, Tensor | None]
 def conv(x: Tensor, weight: Tensor, bias: Tensor | None, geometry: Geometry) -> Tensor:
     """The dense result, in whichever layout PyTorch leaves it."""
     if (native := _native_arguments(geometry)) is not None:
+        if geometry.transposed and _stores_partial_sums(x, weight, native):
+            wide_bias = None if bias is None else _widened(bias)
+            return torch.convolution(_widened(x), _widened(weight), wide_bias, *native).to(x.dtype)
         return torch.convolution(x, weight, bias, *native)
     if geometry.padding_mode != "zeros" or (
         geometry.rank <= NATIVE_RANK and not geometry.transposed
@@ -36,13 +39,15 @@ def gradients(
 ) -> Gradients:
     """The gradients of `x` and `weight` that are asked for. Padding must be zeros."""
     if (native := _native_arguments(geometry)) is not None:
+        if _stores_partial_sums(x, weight, native):
+            return _wide_gradients(grad, x, weight, geometry, for_x, for_weight)
         wanted = [for_x, for_weight, False]
         found = torch.ops.aten.convolution_backward(grad, x, weight, None, *native, wanted)
         return found[0] if for_x else None, found[1] if for_weight else None
     if geometry.rank > NATIVE_RANK:
-        wide = _widened(grad), _widened(x), _widened(weight)
-        grad_x, grad_weight = _gradients_by_slices(*wide, geometry, for_x, for_weight)
-        return _like(grad_x, x), _like(grad_weight, x)
+        if x.dtype != wide_dtype(x):
+            return _wide_gradients(grad, x, weight, geometry, for_x, for_weight)
+        return _gradients_by_slices(grad, x, weight, geometry, for_x, for_weight)
     if geometry.transposed:
         whole = _uncropped(geometry)
         grad = window(grad, [-axis.before for axis in geometry.axes], whole.output_shape)
@@ -67,6 +72,27 @@ def _native_arguments(geometry: Geometry) -> tuple[Any, ...] | None:
     _, _, _, stride, dilation, padding = zip(*geometry.axes, strict=True)
     output_padding = left_over if geometry.transposed else [0] * geometry.rank
     return stride, padding, dilation, geometry.transposed, output_padding, geometry.groups
+
+
+def _stores_partial_sums(x: Tensor, weight: Tensor, native: tuple[Any, ...]) -> bool:
+    """Whether PyTorch would round the gradients, or a transposed result, to 16 bits as it sums.
+
+    Its own CPU kernels do, after each tap or sample. Those of oneDNN do not.
+    """
+    if x.itemsize > 2 or not x.is_cpu:
+        return False
+    if torch.compiler.is_compiling():
+        return True
+    chosen = torch._C._select_conv_backend(x, weight, None, *native)
+    return not chosen.name.startswith("Mkldnn")
+
+
+def _wide_gradients(
+    grad: Tensor, x: Tensor, weight: Tensor, geometry: Geometry, for_x: bool, for_weight: bool
+) -> Gradients:
+    wide = _widened(grad), _widened(x), _widened(weight)
+    grad_x, grad_weight = gradients(*wide, geometry, for_x, for_weight)
+    return _like(grad_x, x), _like(grad_weight, x)
 
 
 def _uncropped(geometry: Geometry) -> Geometry:
