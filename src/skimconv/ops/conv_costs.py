@@ -11,7 +11,7 @@ from enum import Enum, auto
 import torch
 from torch import Tensor
 
-from skimconv.backends.llvm import depthwise
+from skimconv.backends.llvm import depthwise, winograd
 from skimconv.backends.llvm.jit import threads
 from skimconv.backends.torch.conv import NATIVE_RANK
 from skimconv.ops.conv_rules import Problem
@@ -84,11 +84,13 @@ def _slowness(problem: Problem, dtype: torch.dtype, planar: bool, backward: bool
     narrowest = min(problem.in_channels, problem.out_channels) // problem.geometry.groups
     when_wide = 0.95 if backward else 1.1
     slowness = when_wide if narrowest >= 32 else 1.3 if narrowest >= 16 else 2.0
+    if winograd.suits(*problem[:4]):
+        slowness *= 0.85
     if problem.geometry.groups == problem.in_channels > 1:
         slowness *= 8
     if dtype != torch.float32:  # where PyTorch is slow, unless the CPU multiplies that type itself
         slowness *= 8 if _has_instructions_for(dtype) else 0.7
-    return slowness * (1.5 if planar else 1)
+    return slowness * (1.3 if planar else 1)
 
 
 def _has_instructions_for(dtype: torch.dtype) -> bool:

@@ -16,9 +16,9 @@ from skimconv.operands.activation import Activation
 from skimconv.operands.layout import Form
 
 _FEWEST_CHANNELS = 16  # a vector on every target, and enough products to outweigh the transforms
-_FEWEST_QUADS = 36  # that repay transforming the weights
+_FEWEST_QUADS = 48  # that repay transforming the weights
 _QUAD_COST = 2.4  # in outputs of the gather kernel, transforms included
-_SLAB_BYTES = 300 << 10  # every slab transforms the input again
+_SLAB_BYTES = 1200 << 10  # more than L2 holds, since every slab transforms the input again
 
 
 def _quad_shape(geometry: Geometry) -> tuple[int, ...]:
@@ -41,7 +41,7 @@ def suits(geometry: Geometry, batch: int, inputs: int, outputs: int) -> bool:
     pairs = [(a.swapped() if geometry.transposed else a) for a in plane]
     direct = math.prod(sum(len(axis.outputs_inside(tap)) for tap in range(3)) for axis in pairs)
     shape = _quad_shape(geometry)
-    is_cheaper = shape[-2] * shape[-1] * _QUAD_COST * KERNEL_TAPS < direct * 1.25
+    is_cheaper = shape[-2] * shape[-1] * _QUAD_COST * KERNEL_TAPS < direct * 1.05
     return is_cheaper and batch * math.prod(shape) >= _FEWEST_QUADS
 
 
