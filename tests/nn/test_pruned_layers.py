@@ -113,7 +113,7 @@ def test_compiling_and_exporting(ours, theirs, arguments, x):
 
 def test_bad_input():
     layer = sc.nn.PrunedLinear(4, 3)
-    with pytest.raises(ValueError, match=r"x has shape \[2, 8\], but must end in 4"):
+    with pytest.raises(ValueError, match=r"input has shape \[2, 8\], but must end in 4"):
         layer(torch.ones(2, 8))
     with pytest.raises(ValueError, match=r"weight has shape \[4, 3\], but must have \[3, 4\]"):
         layer.set_weight(sc.PrunedWeight.from_dense(torch.ones(4, 3)))
@@ -123,3 +123,11 @@ def test_bad_input():
         sc.nn.PrunedConv.from_dense(hooked(nn.ConvTranspose2d(4, 4, 3)))
     with pytest.raises(ValueError, match="weight is set by a hook and may be out of date"):
         sc.nn.PrunedLinear.from_dense(nn.utils.spectral_norm(nn.Linear(4, 3)))
+
+
+@each_pair
+def test_the_input_has_pytorchs_name(ours, theirs, arguments, x):
+    dense = removed(theirs(*arguments), 0.9)
+    layer = sc.convert(dense)
+    assert isinstance(layer, ours)
+    torch.testing.assert_close(layer(input=x), dense(input=x))

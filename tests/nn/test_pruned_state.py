@@ -139,6 +139,17 @@ def test_an_absent_weight_is_a_missing_key():
     assert_state(layer, before)
 
 
+def test_an_absent_bias_raises_after_the_weight_is_loaded_as_in_pytorch():
+    source = pruned_layer(0.5)
+    for layer, other in (pruned_layer(), source), (nn.Conv2d(4, 6, 3), source.to_dense()):
+        state, bias = other.state_dict(), layer.bias.clone()
+        del state["bias"]
+        with pytest.raises(RuntimeError, match=r'Missing key.*"bias"'):
+            layer.load_state_dict(state)
+        assert torch.equal(layer.weight, source.weight)
+        assert torch.equal(layer.bias, bias)
+
+
 def changed(key, change):
     return lambda state: state.update({key: change(state[key])})
 

@@ -60,13 +60,16 @@ class PrunedConv(PrunedLayer, Conv):  # type: ignore[misc]
         return Conv(**_arguments(self), device="meta")
 
     def forward(
-        self, x: Map, mask: Tensor | None = None, *, sites: SparseTensor | None = None
+        self,
+        input: Map,  # noqa: A002
+        mask: Tensor | None = None,
+        *,
+        sites: SparseTensor | None = None,
     ) -> Map:
         """As `Conv.forward`."""
         settings = self.bias, self.stride, self.padding, self.dilation, self.groups
-        return conv(
-            x, self.pruned_weight, *settings, padding_mode=self.padding_mode, mask=mask, sites=sites
-        )
+        weight, mode = self.pruned_weight, self.padding_mode
+        return conv(input, weight, *settings, padding_mode=mode, mask=mask, sites=sites)
 
     def extra_repr(self) -> str:
         return f"{Conv.extra_repr(self)}, {super().extra_repr()}"
@@ -109,7 +112,7 @@ class PrunedConvTranspose(PrunedLayer, ConvTranspose):  # type: ignore[misc]
 
     def forward(
         self,
-        x: Map,
+        input: Map,  # noqa: A002
         mask: Tensor | Sequence[int] | None = None,
         output_size: Sequence[int] | None = None,
         *,
@@ -118,16 +121,18 @@ class PrunedConvTranspose(PrunedLayer, ConvTranspose):  # type: ignore[misc]
         """As `ConvTranspose.forward`."""
         if isinstance(mask, (tuple, list)) and output_size is None:
             mask, output_size = None, mask
-        extra = self.output_padding if output_size is None else self._padding_for(x, output_size)
+        extra = self.output_padding
+        if output_size is not None:
+            extra = self._padding_for(input, output_size)
         settings = self.bias, self.stride, self.padding, extra, self.groups, self.dilation
-        return conv_transpose(x, self.pruned_weight, *settings, mask=mask, sites=sites)  # type: ignore[arg-type]
+        return conv_transpose(input, self.pruned_weight, *settings, mask=mask, sites=sites)  # type: ignore[arg-type]
 
     def extra_repr(self) -> str:
         return f"{ConvTranspose.extra_repr(self)}, {super().extra_repr()}"
 
 
 class PrunedLinear(PrunedLayer):
-    """`torch.nn.Linear` with a `PrunedWeight`: a convolution of one tap along the rows of `x`."""
+    """`torch.nn.Linear` with a `PrunedWeight`: a convolution of one tap along its input's rows."""
 
     dense_kinds = (nn.Linear,)
     _added_axes = (1,)
@@ -152,17 +157,18 @@ class PrunedLinear(PrunedLayer):
     def _new_dense(self) -> nn.Linear:
         return nn.Linear(self.in_features, self.out_features, self.bias is not None, "meta")
 
-    def forward(self, x: Map) -> Map:
+    def forward(self, input: Map) -> Map:  # noqa: A002
         """`[*, in_features]` to `[*, out_features]`."""
-        if isinstance(x, SparseTensor):
-            return x.with_features(self.forward(x.features))
-        check_is_tensor("x", x)
-        if x.shape[-1:] != (self.in_features,):
-            raise ValueError(f"x has shape {list(x.shape)}, but must end in {self.in_features}")
-        rows = x.shape[:-1].numel()
+        if isinstance(input, SparseTensor):
+            return input.with_features(self.forward(input.features))
+        check_is_tensor("input", input)
+        shape = input.shape
+        if shape[-1:] != (self.in_features,):
+            raise ValueError(f"input has shape {list(shape)}, but must end in {self.in_features}")
+        rows = shape[:-1].numel()
         lines = (1, rows) if rows else (0, 1)  # a batch may be empty, but a line may not
-        y = conv(x.reshape(*lines, self.in_features).mT, self.pruned_weight, self.bias)
-        return y.mT.contiguous().view(*x.shape[:-1], self.out_features)
+        y = conv(input.reshape(*lines, self.in_features).mT, self.pruned_weight, self.bias)
+        return y.mT.contiguous().view(*shape[:-1], self.out_features)
 
     def extra_repr(self) -> str:
         sizes = f"in_features={self.in_features}, out_features={self.out_features}"
