@@ -7,6 +7,7 @@ import sys
 
 import pytest
 import torch
+import torch.nn.functional as F
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
@@ -42,6 +43,28 @@ def test_pruned_layers(backend):
     y = sc.nn.PrunedConvTranspose.from_dense(up)(coarse, sites=x)
     y = sc.nn.PrunedLinear.from_dense(linear)(y)
     torch.testing.assert_close(y.features, linear(up(down(x), sites=x)).features)
+
+
+ALONG_DIM = {
+    "softmax": torch.softmax,
+    "log_softmax": lambda x, dim: torch.log_softmax(x, axis=dim),
+    "F.softmax": F.softmax,
+    "F.log_softmax": F.log_softmax,
+    "Softmin": lambda x, dim: nn.Softmin(dim)(x),
+    "normalize": lambda x, dim: F.normalize(x, 1, dim),
+    "normalize over a tuple": lambda x, dim: F.normalize(x, dim=(dim,)),
+    "glu": F.glu,
+}
+
+
+@pytest.mark.parametrize("function", ALONG_DIM.values(), ids=ALONG_DIM)
+def test_dim_must_be_the_channels(function):
+    x = random_sparse((4, 5), 4)
+    for dim in 1, -1:
+        torch.testing.assert_close(function(x, dim).features, rows_at(function(x.to_dense(), 1), x))
+    for dim in 0, -2, 2:
+        with pytest.raises(ValueError, match=rf"dim is \(?{dim}.*along the channels"):
+            function(x, dim)
 
 
 def test_output_size_of_a_transposed_layer():

@@ -1,6 +1,6 @@
 """The PyTorch functions that mean the same on a matrix of features as on the grid it stands for."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -24,3 +24,22 @@ ROW_WISE: frozenset[Callable[..., Any]] = frozenset(
 )
 ARITHMETIC: frozenset[Callable[..., Any]] = frozenset({torch.add, torch.sub, torch.mul, torch.div})
 CONCATENATION: frozenset[Callable[..., Any]] = frozenset({torch.cat, torch.concat})
+
+# These work along an axis of the caller's choice. Second in place or by name, it is their `dim`.
+_ALONG_DIM = frozenset(
+    {torch.softmax, torch.log_softmax, F.softmax, F.log_softmax, F.softmin, F.normalize, F.glu}
+)
+
+
+def check_dim(function: Callable[..., Any], rest: Sequence[Any], named: Mapping[str, Any]) -> None:
+    """`rest` follows the input. PyTorch's Python functions pass all of that on by name."""
+    if function not in _ALONG_DIM:
+        return
+    dim = rest[0] if rest else named.get("dim", named.get("axis"))
+    if dim is None and function is not F.normalize:  # softmax then takes a matrix's channels
+        return
+    if (list(dim) if isinstance(dim, (tuple, list)) else [dim]) not in ([1], [-1]):
+        raise ValueError(
+            f"dim is {dim}, but {function.__name__} of a SparseTensor must be along the channels, "
+            "1 or -1: for another axis give it x.features or x.to_dense()"
+        )

@@ -363,6 +363,7 @@ def _torch_function(
         return _combine(function, *arguments, **named)
     if function in rowwise.ROW_WISE and arguments and isinstance(arguments[0], SparseTensor):
         x = arguments[0]
+        rowwise.check_dim(function, arguments[1:], named)
         return x.with_features(function(x.features, *arguments[1:], **named))
     raise TypeError(
         f"{getattr(function, '__name__', function)} is not known to work row by row, so it takes "
