@@ -1,3 +1,5 @@
+from functools import partial
+
 import av
 import numpy as np
 import pytest
@@ -17,6 +19,12 @@ def skimconv(capsys, monkeypatch):
         return status, *capsys.readouterr()
 
     return run
+
+
+@pytest.fixture
+def masked_demo(skimconv):
+    """The demo's first part alone, which is all that most tests are about."""
+    return partial(skimconv, "demo", "--only", "masked")
 
 
 @pytest.fixture

@@ -21,8 +21,9 @@ def difference(output):
     return float(re.search(r"Largest difference from PyTorch: (\S+),", output)[1])
 
 
-def test_demo_without_a_file_draws_a_scene_and_says_so(skimconv):
-    status, output, errors = skimconv("demo")
+def test_demo_without_a_file_draws_a_scene_and_says_so(masked_demo, monkeypatch):
+    monkeypatch.setattr(masked, "_ROUNDS", 1)
+    status, output, errors = masked_demo()
     assert (status, errors) == (0, "")
     assert "a drawn scene" in output
     assert 'sc.backend("llvm")' in output
@@ -30,9 +31,9 @@ def test_demo_without_a_file_draws_a_scene_and_says_so(skimconv):
     assert difference(output) < 1e-4
 
 
-def test_demo_reports_the_share_the_times_and_the_speed_ups(skimconv, square_image, monkeypatch):
+def test_demo_reports_the_share_the_times_and_the_speed_ups(masked_demo, square_image, monkeypatch):
     monkeypatch.setattr(masked, "interleaved_medians", lambda *_: [0.012, 0.001, 0.003])
-    _, output, _ = skimconv("demo", square_image)
+    _, output, _ = masked_demo(square_image)
     assert "2.6% (80 of 3,072 positions)" in output
     assert re.search(r"PyTorch, dense +12.00 ms +1.0x", output)
     assert re.search(r"into out= +1.00 ms +12.0x", output)
@@ -41,7 +42,7 @@ def test_demo_reports_the_share_the_times_and_the_speed_ups(skimconv, square_ima
 
 @pytest.mark.parametrize("error", [0.5, float("nan")])
 @pytest.mark.parametrize("into_out", [True, False])
-def test_demo_shows_a_wrong_result(skimconv, square_image, monkeypatch, into_out, error):
+def test_demo_shows_a_wrong_result(masked_demo, square_image, monkeypatch, into_out, error):
     conv = sc.conv
 
     def faulty_conv(*operands, out, **options):
@@ -51,15 +52,15 @@ def test_demo_shows_a_wrong_result(skimconv, square_image, monkeypatch, into_out
         return result
 
     monkeypatch.setattr(sc, "conv", faulty_conv)
-    _, output, _ = skimconv("demo", square_image)
+    _, output, _ = masked_demo(square_image)
     assert difference(output) == pytest.approx(error, nan_ok=True)
 
 
 @pytest.mark.parametrize("size", [(1, 1), (40, 30)])
-def test_demo_runs_with_an_empty_mask(skimconv, tmp_path, size):
+def test_demo_runs_with_an_empty_mask(masked_demo, tmp_path, size):
     path = tmp_path / "[bold] $_$.png"  # Markup to Rich, and a broken formula to Matplotlib.
     Image.new("RGB", size).save(path)
-    status, output, _ = skimconv("demo", path, "--plot", tmp_path / "plot.png")
+    status, output, _ = masked_demo(path, "--plot", tmp_path / "plot.png")
     assert status == 0
     assert path.name in output
     assert "0.0% (0 of" in output
@@ -69,10 +70,10 @@ def test_demo_runs_with_an_empty_mask(skimconv, tmp_path, size):
 @pytest.mark.parametrize(
     ("name", "start"), [("plot.png", b"\x89PNG"), ("plot.PDF", b"%PDF"), ("plot.svg", b"<?xml")]
 )
-def test_plot_replaces_an_old_one_and_leaves_nothing_else(skimconv, square_image, name, start):
+def test_plot_replaces_an_old_one_and_leaves_nothing_else(masked_demo, square_image, name, start):
     path = square_image.with_name(name)
     path.write_text("old")
-    status, output, _ = skimconv("demo", square_image, "--plot", path)
+    status, output, _ = masked_demo(square_image, "--plot", path)
     assert status == 0
     assert str(path) in output
     assert path.read_bytes().startswith(start)

@@ -69,9 +69,9 @@ def test_unknown_suffix_lists_the_known_ones(refusal, tmp_path):
     ("name", "options"),
     [("a.mp4", {}), ("a.mp4", {"movflags": "faststart"}), ("a.mkv", {}), ("a.avi", {})],
 )
-def test_cut_video(refusal, skimconv, write_video, name, options):
+def test_cut_video(refusal, masked_demo, write_video, name, options):
     path = write_video(name, NOISE, "mpeg4", "yuv420p", **options)
-    assert skimconv("demo", path)[0] == 0
+    assert masked_demo(path)[0] == 0
     cut(path, 0.5)
     why = refusal(path).partition(f"{path}: ")[2]
     assert "truncated" in why or "damaged" in why
@@ -218,8 +218,28 @@ def test_interruption_has_no_traceback(skimconv, square_image, monkeypatch):
     assert (status, errors) == (130, "")
 
 
-@pytest.mark.parametrize("arguments", [[], ["dance"], ["demo", "a.png", "b.png"]])
+def test_stream_needs_a_video(refusal, square_image):
+    assert "needs a video" in refusal(square_image, "--only", "stream")
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        "",
+        "dance",
+        "demo a.png b.png",
+        "demo --only dance",
+        "demo --frames 1",
+        "profile a:b",
+        "profile a:b 1x0x8",
+        "profile a:b 1x3x",
+        "profile a:b 1x3 --mask 10",
+        "profile a:b 1x3 --mask nan",
+        "profile a:b 1x3 --mask 0.1 --stream 0.1",
+        "profile a:b 1x3 --repeats 0",
+    ],
+)
 def test_wrong_arguments_show_the_usage(skimconv, capsys, arguments):
     with pytest.raises(SystemExit, match="2"):
-        skimconv(*arguments)
+        skimconv(*arguments.split())
     assert capsys.readouterr().err.startswith("usage: skimconv")

@@ -11,12 +11,12 @@ from collections.abc import Sequence
 from rich.console import Console
 
 import skimconv as sc
-from skimconv.cli import demo, info
+from skimconv.cli import demo, info, profile
 from skimconv.cli.errors import CommandError
 
 __all__ = ["main"]
 
-_COMMANDS = {"demo": demo, "info": info}
+_COMMANDS = {"demo": demo, "profile": profile, "info": info}
 _INTERRUPTED = 130  # The shell's status for Ctrl-C.
 
 

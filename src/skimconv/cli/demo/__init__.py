@@ -1,14 +1,19 @@
-"""Run a masked layer beside dense PyTorch, on a video, an image or a LiDAR scan."""
+"""Run each way of skipping work beside dense PyTorch, on a video, an image or a LiDAR scan."""
 
 import argparse
 from pathlib import Path
 
 from rich.console import Console
 
-from skimconv.cli.demo import masked, plot
+from skimconv.cli import arguments, figures
+from skimconv.cli.demo import contest, masked, plot, streaming, video, workloads
 from skimconv.cli.demo.drawn import draw_scene
 from skimconv.cli.demo.files import read_scene
+from skimconv.cli.demo.scene import Scene
 from skimconv.cli.display import fact_table
+from skimconv.cli.errors import CommandError
+
+_PARTS = ("masked", *workloads.BY_NAME, "stream")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -25,24 +30,52 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="PATH",
         help="save a picture of the input, the mask and time against density (.png, .pdf, .svg)",
     )
+    parser.add_argument(
+        "--only",
+        action="append",
+        choices=_PARTS,
+        metavar="PART",
+        help=f"run this part alone; may be repeated ({', '.join(_PARTS)})",
+    )
+    parser.add_argument(
+        "--frames",
+        type=arguments.at_least(2),
+        default=150,
+        metavar="N",
+        help="stream at most this many frames of a video (default: %(default)s)",
+    )
 
 
 def run(args: argparse.Namespace, console: Console) -> None:
+    parts = args.only or _PARTS
+    is_video = args.file is not None and args.file.suffix.lower() in video.SUFFIXES
+    if args.only and "stream" in parts and not is_video:
+        raise CommandError(f"--only stream needs a video as FILE: {', '.join(video.SUFFIXES)}")
     if args.plot:
-        plot.check_destination(args.plot, source=args.file)
+        figures.check_destination(args.plot, source=args.file)
 
     with console.status("Preparing the scene"):
         scene = read_scene(args.file) if args.file else draw_scene()
     active = f"{scene.density:.1%} ({int(scene.mask.sum()):,} of {scene.mask.numel():,} positions)"
     console.print(fact_table({"Input": scene.source, "Mask": scene.rule, "Active": active}))
 
+    if "masked" in parts or args.plot:
+        _show_masked_layer(scene, args.plot, console)
+    if chosen := [build for name, build in workloads.BY_NAME.items() if name in parts]:
+        contest.show(chosen, scene, console)
+    if "stream" in parts and is_video:
+        streaming.show(args.file, args.frames, console)
+
+
+def _show_masked_layer(scene: Scene, plot_path: Path | None, console: Console) -> None:
+    console.print("\nA masked layer", style="bold underline")
     with console.status("Timing the masked layer"):
         layer = masked.Layer.on(scene)
         comparison = masked.compare(layer, scene.mask)
     masked.report(comparison, console)
 
-    if args.plot:
+    if plot_path:
         with console.status("Timing the layer at other densities"):
             sweep = masked.sweep_density(layer)
-        plot.save(plot.draw(scene, comparison, sweep), args.plot)
-        console.print(f"Saved the plot to {args.plot}", soft_wrap=True)
+        figures.save(plot.draw(scene, comparison, sweep), plot_path)
+        console.print(f"Saved the plot to {plot_path}", soft_wrap=True)

@@ -10,6 +10,7 @@ from rich.console import Console
 from rich.table import Table
 
 import skimconv as sc
+from skimconv.cli.demo.contest import BACKEND
 from skimconv.cli.demo.scene import Scene
 from skimconv.cli.display import fact_table
 from skimconv.cli.timing import interleaved_medians
@@ -17,7 +18,6 @@ from skimconv.cli.timing import interleaved_medians
 CHANNELS = 32
 LAYER = f"3 x 3 convolution, {CHANNELS} to {CHANNELS} channels, float32, channels-last"
 
-_BACKEND = "llvm"
 _ROUNDS = 7
 _SWEEP_ROUNDS = 3
 _SWEEP_DENSITIES = (0.0, 0.05, 0.1, 0.25, 0.5, 0.75, 1.0)
@@ -45,7 +45,7 @@ class Layer:
         return F.conv2d(self.x, self.weight, self.bias, padding=1)
 
     def masked(self, mask: torch.Tensor, out: torch.Tensor | None = None) -> torch.Tensor:
-        with sc.backend(_BACKEND):
+        with sc.backend(BACKEND):
             return sc.conv(self.x, self.weight, self.bias, padding=1, mask=mask, out=out)
 
 
@@ -78,7 +78,7 @@ def compare(layer: Layer, mask: torch.Tensor) -> Comparison:
 def report(comparison: Comparison, console: Console) -> None:
     method = {
         "Layer": LAYER,
-        "Kernel": f'forced with sc.backend("{_BACKEND}"); threads: {torch.get_num_threads()}',
+        "Kernel": f'forced with sc.backend("{BACKEND}"); threads: {torch.get_num_threads()}',
         "Times": f"medians of {_ROUNDS} interleaved runs, after one to warm up",
     }
     console.print(fact_table(method))

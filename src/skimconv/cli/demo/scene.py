@@ -35,12 +35,12 @@ def scene_of_motion(before: Pixels, after: Pixels, source: str) -> Scene:
     changed = torch.from_numpy(changed_pixels(before, after))
     mask = _maximum_of_neighbours(changed[None].float())[0] > 0
     rule = f"pixels that changed by more than {CHANGE_THRESHOLD:.0%}, and their neighbours"
-    return Scene(_picture(after), mask, source, rule)
+    return Scene(picture_of(after), mask, source, rule)
 
 
 def scene_of_edges(pixels: Pixels, source: str) -> Scene:
     """The image, masked to the places that are not flat."""
-    picture = _picture(pixels)
+    picture = picture_of(pixels)
     contrast = _maximum_of_neighbours(picture) + _maximum_of_neighbours(-picture)
     rule = f"edges: pixels whose 3 x 3 window varies by more than {EDGE_THRESHOLD:.0%}"
     return Scene(picture, contrast.amax(0) > EDGE_THRESHOLD, source, rule)
@@ -65,7 +65,7 @@ def describe_size(width: int, height: int) -> str:
     return stored if fitted == (width, height) else f"{stored} shrunk to {fitted[0]} x {fitted[1]}"
 
 
-def _picture(pixels: Pixels) -> torch.Tensor:
+def picture_of(pixels: Pixels) -> torch.Tensor:
     return torch.tensor(pixels).permute(2, 0, 1) / 255
 
 

@@ -1,4 +1,4 @@
-"""A typical pair of consecutive video frames, masked to what changed between them."""
+"""A video's frames, and a typical pair of them, masked to what changed between the two."""
 
 import statistics
 from collections.abc import Iterator
@@ -44,6 +44,17 @@ def read(path: Path) -> Scene:
     return scene_of_motion(before, after, f"{path.name}, frames {index} and {index + 1}, {size}")
 
 
+def recorded_length(path: Path) -> int | None:
+    """The number of frames, if the header has it."""
+    with _open(path) as container:
+        return container.streams.video[0].frames or None
+
+
+def frames(path: Path) -> Iterator[Pixels]:
+    with _open(path) as container:
+        yield from _frames(container)
+
+
 @contextmanager
 def _open(path: Path) -> Iterator["InputContainer"]:
     import av
@@ -83,9 +94,9 @@ def _frames(container: "InputContainer") -> Iterator[Pixels]:
         yield pixels.astype("uint8", copy=False)
 
 
-def _typical_change(frames: Iterator[Pixels]) -> int:
+def _typical_change(searched: Iterator[Pixels]) -> int:
     """Where the pair starts whose change is the median among the pairs that move, if any do."""
-    shares = [float(changed_pixels(*pair).mean()) for pair in pairwise(frames)]
+    shares = [float(changed_pixels(*pair).mean()) for pair in pairwise(searched)]
     if not shares:
         raise ValueError("a video needs at least two frames")
     moving = [share for share in shares if share >= _STILL_SHARE]

@@ -1,0 +1,61 @@
+"""Times workloads beside dense PyTorch, and compares their results."""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+
+import torch
+from rich import box
+from rich.console import Console
+from rich.table import Table
+from torch import Tensor
+
+import skimconv as sc
+from skimconv.cli.demo.scene import Scene
+from skimconv.cli.display import fact_table
+from skimconv.cli.timing import interleaved_medians
+
+BACKEND = "llvm"
+
+_ROUNDS = 3
+
+
+@dataclass(frozen=True)
+class Contest:
+    """Two ways to the same tensors."""
+
+    title: str
+    description: str
+    dense: Callable[[], Sequence[Tensor]]
+    ours: Callable[[], Sequence[Tensor]]
+    # Untimed: takes a dense result to the part of it that ours computes.
+    select: Callable[[Tensor], Tensor] = lambda whole: whole
+
+
+def largest(tensors: Iterable[Tensor]) -> float:
+    """The largest magnitude: NaN if there is one, and 0 if there are no elements."""
+    peaks = [tensor.detach().abs().max() for tensor in tensors if tensor.numel()]
+    return float(torch.stack(peaks).max()) if peaks else 0.0
+
+
+def show(builders: Sequence[Callable[[Scene], Contest]], scene: Scene, console: Console) -> None:
+    console.print("\nOther ways to skip work", style="bold underline")
+    table = Table("Workload", box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
+    for heading in "PyTorch", "skimconv", "Speed-up", "Largest\ndifference", "In values\nup to":
+        table.add_column(heading, justify="right", style="bold" if heading == "Speed-up" else "")
+    facts = {}
+    for build in builders:
+        contest = build(scene)
+        with console.status(f"Timing: {contest.title}"):
+            table.add_row(contest.title, *_measured(contest))
+        facts[contest.title] = contest.description
+    facts["Times"] = f"medians of {_ROUNDS} interleaved runs, after one to warm up"
+    console.print(fact_table(facts), table)
+
+
+def _measured(contest: Contest) -> list[str]:
+    with sc.backend(BACKEND):
+        dense, ours = interleaved_medians([contest.dense, contest.ours], _ROUNDS)
+        expected = [contest.select(whole) for whole in contest.dense()]
+        difference = largest(a - b for a, b in zip(contest.ours(), expected, strict=True))
+    times = [f"{seconds * 1e3:.2f} ms" for seconds in (dense, ours)]
+    return [*times, f"{dense / ours:.1f}x", f"{difference:.2g}", f"{largest(expected):.3g}"]

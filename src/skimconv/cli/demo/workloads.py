@@ -1,0 +1,89 @@
+"""Pruned weights, a depthwise training step, sparse input and a whole model."""
+
+from collections.abc import Callable
+from functools import partial
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+import skimconv as sc
+from skimconv.cli.demo import encoder
+from skimconv.cli.demo.contest import Contest
+from skimconv.cli.demo.masked import CHANNELS, Layer
+from skimconv.cli.demo.scene import Scene
+
+
+def pruned(_: Scene) -> Contest:
+    normal = partial(torch.randn, generator=torch.Generator().manual_seed(0))
+    x, weight = normal(8, 128, 28, 28), normal(128, 128, 3, 3) / (128 * 9) ** 0.5
+    weight *= weight.abs() > weight.abs().quantile(0.9)
+    kept = sc.PrunedWeight.from_dense(weight)
+    return Contest(
+        "Pruned weights",
+        f"3 x 3 convolution with {1 - kept.density:.0%} zeros, on {list(x.shape)}, contiguous",
+        dense=lambda: [F.conv2d(x, weight, padding=1)],
+        ours=lambda: [sc.conv(x, kept, padding=1)],
+    )
+
+
+def depthwise(_: Scene) -> Contest:
+    normal = partial(torch.randn, generator=torch.Generator().manual_seed(0))
+    x, incoming = (normal(8, 28, 28, 192).permute(0, 3, 1, 2) for _ in range(2))
+    weight = normal(192, 1, 7, 7) / 7
+    leaves = x.requires_grad_(), weight.requires_grad_()
+
+    def step(conv: Callable[..., Tensor]) -> list[Tensor]:
+        y = conv(x, weight, padding=3, groups=len(weight))
+        return [y, *torch.autograd.grad(y, leaves, incoming)]
+
+    return Contest(
+        "Depthwise training",
+        f"7 x 7, forward and both gradients, on {list(x.shape)}, channels-last",
+        dense=partial(step, F.conv2d),
+        ours=partial(step, sc.conv),
+    )
+
+
+def sparse(scene: Scene) -> Contest:
+    layer, mask = Layer.on(scene), scene.mask
+    layer.x.mul_(mask)
+    coords = mask[None].nonzero()
+
+    def rows(whole: Tensor) -> Tensor:
+        return whole[0].permute(1, 2, 0)[mask]
+
+    features = rows(layer.x)
+
+    def submanifold() -> list[Tensor]:
+        x = sc.SparseTensor(features, coords, mask.shape, 1)  # New sites have no neighbour map.
+        return [sc.conv(x, layer.weight, layer.bias, padding="same", sites=x).features]
+
+    return Contest(
+        "Sparse input",
+        f"3 x 3 submanifold convolution, {CHANNELS} channels, on the {len(coords):,} active "
+        "positions alone; finding their neighbours is timed too",
+        dense=lambda: [layer.dense()],
+        ours=submanifold,
+        select=rows,
+    )
+
+
+def whole_model(scene: Scene) -> Contest:
+    model, x = encoder.build(), encoder.batch_of(scene.picture)
+    part, out = sc.Masked(model), torch.zeros_like(model(x))
+    return Contest(
+        "Whole model",
+        f"{encoder.DESCRIPTION}, under sc.Masked with this mask, into out=",
+        dense=lambda: [model(x)],
+        ours=lambda: [part(x, mask=scene.mask, out=out)],
+        select=lambda whole: whole * scene.mask,
+    )
+
+
+BY_NAME: dict[str, Callable[[Scene], Contest]] = {
+    "pruned": pruned,
+    "depthwise": depthwise,
+    "sparse": sparse,
+    "model": whole_model,
+}
