@@ -82,6 +82,13 @@ def test_few_maps_are_kept_when_a_pattern_keeps_changing(maps):
     assert alive(maps) < len(maps) / 2
 
 
+def test_few_outputs_are_kept_when_the_window_keeps_changing(maps):
+    x = random_sparse((300,), 1)
+    outputs = [weakref.ref(sc.max_pool(x, size).sites) for size in range(2, 200)]
+    assert 0 < alive(outputs) <= 64
+    assert alive(maps) <= 64
+
+
 @pytest.mark.parametrize(("values", "kernel"), [(2, "pruned_conv"), (200, "conv")])
 def test_a_pruned_weight_maps_only_its_taps(values, kernel):
     x, weight = random_sparse((8, 8), 16), torch.zeros(256, 7, 7)

@@ -20,7 +20,7 @@ from skimconv.ops.library import is_transformed
 from skimconv.ops.modes import autocast
 from skimconv.ops.sparse_links import link_from
 from skimconv.ops.sparse_products import DenseProduct, Product, convolve
-from skimconv.ops.sparse_pruned import pruned_product
+from skimconv.ops.sparse_pruned import pruned_product, used_taps
 
 
 @eager
@@ -137,7 +137,8 @@ def _apply(
     problem = problem_of_shapes(*shapes, axes, *rest)
     if sites is not None:
         check_same_grid("sites", sites, (x.batch_size, *output), x.device)
-    link = link_from(x.sites, problem.geometry, None if sites is None else sites.sites)
+    taps = used_taps(problem, weight) if isinstance(weight, PrunedWeight) else None
+    link = link_from(x.sites, problem.geometry, None if sites is None else sites.sites, taps)
     product: Product
     if isinstance(weight, PrunedWeight):
         product, values = pruned_product(link, problem, weight.with_values(values))

@@ -23,8 +23,11 @@ from skimconv.ops.library import is_transformed, resolve_backend
 
 T = TypeVar("T")
 
-# Between two sets of sites. Only patterns that keep changing their taps get this far.
-_MOST_MAPS = 64
+# Of the outputs of a set of sites, and of the maps between two. Only windows and patterns that
+# keep changing get this far.
+_MOST_KEPT = 64
+# A map has a table of its taps, and an entry for each tap in each block of sites.
+_MOST_TAPS, _MOST_LOOK_UPS = 2**20, 2**36
 
 
 class Link(NamedTuple):
@@ -53,9 +56,7 @@ class Link(NamedTuple):
         if (by_target := self.source.cache.get("maps")) is None:
             by_target = self.source.cache["maps"] = weakref.WeakKeyDictionary()
         maps = by_target.setdefault(self.target, {})
-        if len(maps) > _MOST_MAPS:
-            maps.clear()
-        return remembered(maps, (self.geometry, self.kernels, self.taps), self._build)
+        return _among_few(maps, (self.geometry, self.kernels, self.taps), self._build)
 
     def _build(self) -> PairMap:
         taps = None if self.taps is None else self.source.keys.new_tensor(self.taps)
@@ -63,15 +64,38 @@ class Link(NamedTuple):
         return pairs
 
 
-def link_from(source: Sites, geometry: Geometry, target: Sites | None = None) -> Link:
+def link_from(
+    source: Sites,
+    geometry: Geometry,
+    target: Sites | None = None,
+    taps: tuple[int, ...] | None = None,
+) -> Link:
     """On the current backend, to `target` or else to every output whose window holds a source."""
+    _check_size(geometry, taps, source)
     plain = is_transformed() or resolve_backend(current_backend(), source.keys) == "torch"
     kernels, geometry = torch_sparse if plain else llvm_sparse, geometry._replace(groups=1)
     if target is None:
-        key = "reached", geometry
-        found = remembered(source.cache, key, lambda: _reached(source, geometry, kernels))
+        reached = source.cache.setdefault("reached", {})
+        found = _among_few(reached, geometry, lambda: _reached(source, geometry, kernels))
         target = source if found is None else found
-    return Link(source, target, geometry, kernels)
+    _check_size(geometry, taps, target)
+    return Link(source, target, geometry, kernels, taps)
+
+
+def _check_size(geometry: Geometry, taps: tuple[int, ...] | None, sites: Sites) -> None:
+    count = geometry.taps if taps is None else len(taps)
+    if count > _MOST_TAPS or count * len(sites) > _MOST_LOOK_UPS:
+        raise ValueError(
+            f"kernel_size is {[axis.kernel for axis in geometry.axes]} and uses {count} taps at "
+            f"{len(sites)} sites, but a SparseTensor takes at most 2^20 taps, and 2^36 taps times "
+            "sites: use smaller windows in turn, or global_pool to pool whole samples"
+        )
+
+
+def _among_few(cache: dict[Any, Any], key: Hashable, make: Callable[[], T]) -> T:
+    if len(cache) >= _MOST_KEPT and key not in cache:
+        cache.clear()
+    return remembered(cache, key, make)
 
 
 def remembered(cache: dict[Any, Any], key: Hashable, make: Callable[[], T]) -> T:

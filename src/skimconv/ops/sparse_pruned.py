@@ -26,11 +26,15 @@ class _Usage(NamedTuple):
     swapped_entries: Tensor
 
 
+def used_taps(problem: Problem, weight: PrunedWeight) -> tuple[int, ...] | None:
+    """Flat kernel indices, or None for all."""
+    return _known_usage(weight.pattern, problem.geometry.groups).taps
+
+
 def pruned_product(link: Link, problem: Problem, weight: PrunedWeight) -> tuple[Product, Tensor]:
-    """The product, and the tensor that it takes as its weight."""
-    pattern, groups = weight.pattern, problem.geometry.groups
-    usage = remembered(pattern.cache, ("sparse input", groups), lambda: _usage(pattern, groups))
-    link, channels = link._replace(taps=usage.taps), (problem.in_channels, problem.out_channels)
+    """The product over a link of the `used_taps`, and the tensor that it takes as its weight."""
+    groups, channels = problem.geometry.groups, (problem.in_channels, problem.out_channels)
+    usage = _known_usage(weight.pattern, groups)
     size = math.prod(usage.compact_shape)
     if current_backend() == "auto" and weight.nnz >= _DENSE_FROM * size:
         compact = weight.values.new_zeros(size).index_put((usage.compact_positions,), weight.values)
@@ -39,6 +43,10 @@ def pruned_product(link: Link, problem: Problem, weight: PrunedWeight) -> tuple[
     if link.geometry.transposed:
         return PrunedProduct(link, *channels, usage.swapped_entries, usage.entries), weight.values
     return PrunedProduct(link, *channels, usage.entries, usage.swapped_entries), weight.values
+
+
+def _known_usage(pattern: Pattern, groups: int) -> _Usage:
+    return remembered(pattern.cache, ("sparse input", groups), lambda: _usage(pattern, groups))
 
 
 def _usage(pattern: Pattern, groups: int) -> _Usage:

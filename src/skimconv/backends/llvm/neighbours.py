@@ -3,6 +3,7 @@
 import functools
 import math
 from array import array
+from fractions import Fraction
 from typing import Any
 
 import numpy as np
@@ -18,13 +19,14 @@ from skimconv.backends.llvm.kernels.neighbours import (
     hash_sites,
 )
 from skimconv.backends.llvm.plan import ceil_div
-from skimconv.geometry import Geometry
+from skimconv.geometry import Axis, Geometry
 from skimconv.geometry.pooling import Integers
 from skimconv.operands.pairs import PairMap
-from skimconv.operands.sites import Sites
+from skimconv.operands.sites import MAX_ROWS, Sites
 
 _BLOCK_ROWS = 256  # enough that most taps fill several tiles; a multiple of 64
 _EXPECTED_TAPS = 32  # of a site. Pages that stay unused cost nothing, and more costs a second pass
+_FEW_TAPS = 1024  # a larger window's table is not kept, and its keys are not found tap by tap
 
 
 def _hashed(sites: Sites) -> dict[str, Any]:
@@ -45,7 +47,7 @@ def _hashed(sites: Sites) -> dict[str, Any]:
 
 
 @functools.lru_cache(maxsize=256)
-def _all_windows(geometry: Geometry) -> dict[str, Any]:
+def _small_windows(geometry: Geometry) -> dict[str, Any]:
     return _windows(geometry, np.arange(geometry.taps))
 
 
@@ -72,13 +74,21 @@ def _windows(geometry: Geometry, numbers: Integers) -> dict[str, Any]:
         "block_rows": _BLOCK_ROWS,
         "base_keys": _BLOCK_ROWS,
         "coordinates": 2 * geometry.rank * _BLOCK_ROWS,
-        "found": len(numbers) * _BLOCK_ROWS + 1,
     }
 
 
-def _collect(variant: Variant, keys: Tensor, **arguments: Any) -> Tensor:
-    """The 64-bit words that the kernel finds for all `keys`."""
-    capacity = len(keys) * min(arguments["taps"], _EXPECTED_TAPS)
+def _most_inputs(geometry: Geometry) -> int:
+    """That one output can meet."""
+    return math.prod(
+        min(a.kernel, a.input, ceil_div(a.window, a.stride if geometry.transposed else 1))
+        for a in geometry.axes
+    )
+
+
+def _collect(variant: Variant, keys: Tensor, most_each: int, **arguments: Any) -> Tensor:
+    """The 64-bit words that the kernel finds for all `keys`, at most `most_each` for one."""
+    capacity = len(keys) * min(most_each, _EXPECTED_TAPS)
+    arguments["found"] = min(len(keys), _BLOCK_ROWS) * most_each + 1
     while True:
         pool, used = keys.new_empty(capacity), array("q", [0])
         sizes = {"count": len(keys), "capacity": capacity}
@@ -90,22 +100,76 @@ def _collect(variant: Variant, keys: Tensor, **arguments: Any) -> Tensor:
         capacity = used[0] + used[0] // 8  # the number of repeated keys varies a little
 
 
+def _runs(axis: Axis, at: Integers, transposed: bool) -> tuple[Integers, Integers, int]:
+    """The first and last output that each coordinate reaches, and the step between its outputs."""
+    if transposed:
+        step, low = axis.dilation, at * axis.stride - axis.before
+        high, phase = low + (axis.window - 1), low % step
+    else:
+        common, at = math.gcd(axis.stride, axis.dilation), at + axis.before
+        step, low = axis.dilation // common, -((axis.window - 1 - at) // axis.stride)
+        high = np.where(at % common == 0, at // axis.stride, -1)
+        # Solves `output * stride = at` modulo the dilation, in Python's integers if need be.
+        rest = (at // common % step).astype(object if step >> 31 else np.int64)
+        phase = (rest * pow(axis.stride // common, -1, step) % step).astype(np.int64)
+    low, high = np.maximum(low, 0), np.minimum(high, axis.output - 1)
+    return low + (phase - low) % step, high - (high - phase) % step, step
+
+
+def _grown(keys: Integers, axis: Axis, inner: int, transposed: bool) -> Integers:
+    """The distinct keys reached along one axis, after which come `inner` cells, in any order."""
+    outer, at = np.divmod(keys // inner, axis.input)
+    lines = outer * axis.output * inner + keys % inner
+    first, last, step = _runs(axis, at, transposed)
+    order = np.lexsort((at, first % step, lines))
+    order = order[(first <= last)[order]]
+    lines, first, last = lines[order], first[order], last[order]
+    # Each run leaves out what the one before it holds, so no key is ever made twice.
+    follows = (np.diff(lines) == 0) & (np.diff(first) % step == 0)
+    first[1:] = np.where(follows, np.maximum(first[1:], last[:-1] + step), first[1:])
+    counts = (last - first) // step + 1
+    if (total := int(counts.sum())) > MAX_ROWS:
+        raise ValueError(
+            f"the window reaches {total} sites on the way to its outputs, but there must be at "
+            f"most {MAX_ROWS}: use a smaller one, or give a convolution sites="
+        )
+    places = np.arange(total) - np.repeat(counts.cumsum() - counts, counts)
+    grown: Integers = np.repeat(lines + first * inner, counts) + places * step * inner
+    return grown
+
+
+def _reached_by_axis(source: Sites, geometry: Geometry) -> Integers:
+    """A window is a box. Axes that shrink go first, so no grid on the way outgrows both ends."""
+    keys, shape = source.keys.numpy(), list(source.spatial_shape)
+    by_growth = sorted(enumerate(geometry.axes), key=lambda a: Fraction(a[1].output, a[1].input))
+    for number, axis in by_growth:
+        keys = _grown(keys, axis, math.prod(shape[number + 1 :]), geometry.transposed)
+        shape[number] = axis.output
+    return keys
+
+
 def reached_keys(source: Sites, geometry: Geometry) -> Tensor:
     """The ascending keys of every output whose window holds a source site."""
-    keys = _collect(
-        find_keys(), source.keys, recent=RECENT_KEYS, **_all_windows(geometry.adjoint())
-    ).numpy()
+    if geometry.taps > _FEW_TAPS:
+        return torch.from_numpy(np.sort(_reached_by_axis(source, geometry)))
+    adjoint = geometry.adjoint()
+    windows, most = _small_windows(adjoint), _most_inputs(adjoint)
+    keys = _collect(find_keys(), source.keys, most, recent=RECENT_KEYS, **windows).numpy()
     keys.sort()
     return torch.from_numpy(keys[np.diff(keys, prepend=-1) != 0])
 
 
 def neighbours(source: Sites, target: Sites, geometry: Geometry, taps: Tensor | None) -> PairMap:
     """`taps` are the flat kernel indices to use; None means all."""
-    windows = _all_windows(geometry) if taps is None else _windows(geometry, taps.numpy())
+    if taps is None and geometry.taps <= _FEW_TAPS:
+        windows = _small_windows(geometry)
+    else:
+        windows = _windows(geometry, np.arange(geometry.taps) if taps is None else taps.numpy())
+    most = min(windows["taps"], len(source), _most_inputs(geometry))
     targets, per_site = len(target.keys), dict.fromkeys(("tags", "bits", "ends"), _BLOCK_ROWS)
     starts = target.keys.new_empty((ceil_div(targets, _BLOCK_ROWS), windows["taps"] + 1))
     words = _collect(
-        find_pairs(), target.keys, starts=starts, **per_site, **windows, **_hashed(source)
+        find_pairs(), target.keys, most, starts=starts, **per_site, **windows, **_hashed(source)
     )
     pairs = words.view(torch.int32).view(len(words), 2)
     return PairMap(pairs, starts, _BLOCK_ROWS, len(source.keys), targets)
