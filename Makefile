@@ -6,7 +6,7 @@ BIN := $(VENV)/bin
 .PHONY: help demo test lint bench
 
 help:
-	@echo "make demo [FILE=clip.mp4] [PLOT=demo.png]   a masked layer beside dense PyTorch"
+	@echo "make demo [FILE=clip.mp4] [PLOT=demo.png]   every kind of skipping beside dense PyTorch"
 	@echo "make test                                   the test suite"
 	@echo "make lint                                   ruff, mypy and import-linter"
 	@echo "make bench [W=M1]                           every benchmark, or one"

@@ -22,7 +22,8 @@ _MOST_ELEMENTS_PER_VALUE = 16
 # In dense products that take as long, for each element of the weight.
 _PRODUCTS_TO_CLEAR = 20
 _PRODUCTS_TO_PLACE = 40
-_PRODUCTS_TO_PACK = 40  # which the dense routes pay however few positions there are
+_PRODUCTS_TO_PACK = 10  # which the dense routes pay however few positions there are
+_CACHED_ELEMENTS = 1 << 22  # a larger dense weight goes through fresh pages and main memory
 _MASKED_SLOWNESS = 1.2  # the gather kernel's time for a row over PyTorch's
 
 _REMEMBERED = 64
@@ -46,7 +47,7 @@ def is_dense_faster(
     if active is not None:
         return _is_dense_faster(problem, x, pattern, active, backward)
     known: dict[object, bool] = pattern.cache.setdefault(__name__, {})
-    key = problem, x.stride(), x.dtype, torch.get_num_threads()
+    key = problem, x.stride(), x.dtype, backward, torch.get_num_threads()
     answer = known.get(key)
     if answer is None:
         if len(known) >= _REMEMBERED:
@@ -67,6 +68,8 @@ def _is_dense_faster(
         route = conv_costs.choose(problem, x, active.share, "auto", backward)
         computed = 1 if route is Route.TORCH else min(active.share * _MASKED_SLOWNESS, 1)
     densifying = _PRODUCTS_TO_CLEAR + _PRODUCTS_TO_PLACE * pattern.nnz / math.prod(pattern.shape)
+    if math.prod(pattern.shape) > _CACHED_ELEMENTS:
+        densifying *= 3
     dense = (densifying + _PRODUCTS_TO_PACK + computed * positions) / (
         _PRODUCTS_TO_PACK + positions
     )

@@ -6,6 +6,7 @@ Boxes may pass the tensor's edges, and one whose sample does not exist lies whol
 import itertools
 import math
 from array import array
+from collections.abc import Sequence
 
 from torch import Tensor
 
@@ -50,7 +51,7 @@ def _plan(tensor: Form, block: Form, move: Move) -> Launch:
 
 
 def _move(
-    tensor: Tensor, corners: Tensor, stack: Tensor, move: Move, shares: list[tuple[int, ...]]
+    tensor: Tensor, corners: Tensor, stack: Tensor, move: Move, shares: Sequence[tuple[int, ...]]
 ) -> None:
     block = Form((1, *stack.shape[1:]), stack.stride(), stack.dtype)
     words = array("q", itertools.chain.from_iterable(shares))  # `table` takes longer, from cold

@@ -103,7 +103,7 @@ def conv(
 
 @functools.lru_cache(maxsize=1024)
 def _suits_winograd(x: Form, outputs: int, geometry: Geometry) -> bool:
-    return not x.is_planar and winograd.suits(geometry, *x.shape[:2], outputs)
+    return not x.is_planar and winograd.suits(geometry, x.shape[0], x.shape[1], outputs)
 
 
 def staged(x: Tensor, out: Tensor, geometry: Geometry, active: ActiveRows | None) -> Tensor:

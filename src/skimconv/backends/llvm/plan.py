@@ -101,7 +101,9 @@ def tiling(
 ) -> Tiling:
     """For `outputs` channels in all, each a bias and a sum of `depth` products."""
     lanes = target.lanes(dtype)
-    tile = min(target.tiles_for(dtype), key=lambda tile: cycles_per_row(tile, lanes, outputs // groups))
+    tile = min(
+        target.tiles_for(dtype), key=lambda tile: cycles_per_row(tile, lanes, outputs // groups)
+    )
     width = tile.vectors * lanes
     panels, panel_size = groups * ceil_div(outputs // groups, width), (1 + depth) * width
     fitting = min(max(slab_bytes // (panel_size * dtype.widened.size), 1), panels)

@@ -1,4 +1,4 @@
-"""Launches the kernels for a pruned weight. Padding is zeros, and input and output are not empty."""
+"""Launches the kernels for a pruned weight. Padding is zeros; input and output are not empty."""
 
 import math
 from collections.abc import Sequence
@@ -21,7 +21,8 @@ from skimconv.operands.layout import dense_form, form_of, is_channels_last
 from skimconv.operands.pattern import Pattern
 
 _DENSIFY_CHUNK = 1 << 13
-_PACKING_CYCLES = 150  # for each non-zero, which only the scatter kernel does without
+_MOST_PHASES = 64  # of a transposed stride, each of which is packed and launched on its own
+_PACKING_CYCLES = 150  # for each non-zero, and 10,000 times to start; scattering needs none
 
 
 def _out_channels(pattern: Pattern, geometry: Geometry) -> int:
@@ -33,21 +34,28 @@ def _estimate(
     x: tuple[int, ...], dtype: torch.dtype, shape: tuple[int, ...], entries: int, geometry: Geometry
 ) -> tuple[float, bool]:
     """The cost over the dense convolution's, and whether the scatter kernel has the lower."""
-    lanes, walks = current_target().lanes(TYPE_OF[dtype]), geometry.walks()
+    lanes, scattered = (
+        current_target().lanes(TYPE_OF[dtype]),
+        scatter.cycles(x[0], entries, geometry),
+    )
     outputs = shape[1] * geometry.groups if geometry.transposed else shape[0]
+    phases = math.prod(axis.stride for axis in geometry.axes) if geometry.transposed else 1
     # A pattern with fewer non-zeros than taps is a signal rather than a layer, and seldom reused.
-    tiled = _PACKING_CYCLES * entries if entries < geometry.taps else 0.0
-    for walk in walks:
-        own = entries * walk.taps // geometry.taps
-        counts = x[1], outputs, own, min(walk.taps, own)
-        tiling = pruned_plan.choose_tiling(walk, x[0], lanes, False, *counts)
-        tiled += pruned_plan.cycles(tiling, lanes, *counts[:3])
-    scattered = scatter.cycles(x[0], entries, geometry)
-    pairs = x[0] * sum(walk.rows * walk.taps for walk in walks)
+    tiled = _PACKING_CYCLES * (entries + 10_000.0) if entries < geometry.taps else 0.0
+    if phases > _MOST_PHASES:
+        tiled = math.inf
+    else:
+        for walk in geometry.walks():
+            own = entries * walk.taps // geometry.taps
+            counts = x[1], outputs, own, min(walk.taps, own)
+            tiling = pruned_plan.choose_tiling(walk, x[0], lanes, False, *counts)
+            tiled += pruned_plan.cycles(tiling, lanes, *counts[:3])
+    narrow = geometry.input_shape if geometry.transposed else geometry.output_shape
+    pairs = x[0] * math.prod(narrow) * geometry.taps
     weights = math.prod(shape)
     dense = (
         pairs * shape[0] * shape[1] / (1.9 * lanes)
-        + weights / 4
+        + weights / 2
         + x[0] * (math.prod(x[1:]) + outputs * math.prod(geometry.output_shape)) / 4
     )
     return min(tiled, scattered) / dense, scattered < tiled
@@ -163,7 +171,7 @@ def densify(values: Tensor, pattern: Pattern) -> Tensor:
             chunk=_DENSIFY_CHUNK,
         )
 
-    launch = kept(pattern, ("densify", values.dtype, current_target()), prepare)
+    launch = kept(pattern, "densify", (values.dtype, current_target()), prepare)
     if isinstance(launch, bool):
         return values.view(pattern.shape)
     dense = values.new_empty(pattern.shape)

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from skimconv.backends.llvm.jit.kernel import linked, table
-from skimconv.backends.llvm.kernels.pruned import Shape
+from skimconv.backends.llvm.kernels.pruned import Shape, partial_sums
 from skimconv.backends.llvm.kernels.transpose import adjacent_from
 from skimconv.backends.llvm.plan import ceil_div
 from skimconv.geometry import Leg, Walk
@@ -49,7 +49,8 @@ def _side(leg: Leg, extent: int) -> tuple[Integers, Integers, Integers]:
 
 def cycles(tiling: Tiling, lanes: int, inputs: int, outputs: int, entries: int) -> float:
     """On one thread: loads bound the products, and four cycles pass from one sum to the next."""
-    per_entry = max((tiling.positions + 2) / 2, 4) + _VISIT_CYCLES * tiling.positions / 16
+    chain = 4 / partial_sums(tiling.positions)
+    per_entry = max((tiling.positions + 2) / 2, chain) + _VISIT_CYCLES * tiling.positions / 16
     copies = inputs * tiling.slots + outputs * tiling.positions
     return ceil_div(tiling.tiles, lanes) * (entries * per_entry + copies * _COPY_CYCLES + 1000)
 

@@ -1,6 +1,7 @@
 """Prepared launches of the pruned kernels, one for each walk, kept with the pattern."""
 
 import functools
+import itertools
 import math
 import sys
 from collections.abc import Callable, Hashable
@@ -28,17 +29,21 @@ T = TypeVar("T")
 # The activation and whether there is a residual; None for the gradient of the values.
 _Finish: TypeAlias = tuple[Activation, bool] | None
 
-_KEPT_PLANS = 24  # for each pattern; each is about as large as the pattern
+# For each pattern. Steps are small, and the others about as large as the pattern.
+_MOST_KEPT = {"steps": 256, "entries": 8, "packings": 32, "densify": 2}
 _GROUPS_WORTH_PACKING = 4  # for each thread
 _MARK_PRODUCTS = 1 << 15  # the time of marking one group's tiles
 
 
-def kept(pattern: Pattern, key: Hashable, make: Callable[[], T]) -> T:
-    found: T | None = pattern.cache.get(key)
+def kept(pattern: Pattern, kind: str, key: Hashable, make: Callable[[], T]) -> T:
+    known: dict[Hashable, T] | None = pattern.cache.get(kind)
+    if known is None:
+        known = pattern.cache[kind] = {}
+    found = known.get(key)
     if found is None:
-        if len(pattern.cache) >= _KEPT_PLANS:
-            pattern.cache.clear()
-        found = pattern.cache[key] = make()
+        found = known[key] = make()
+        for oldest in list(known)[: -_MOST_KEPT[kind]]:
+            known.pop(oldest, None)
     return found
 
 
@@ -52,9 +57,7 @@ def _flattened(tensor: Form) -> Form | None:
     """The same with its spatial axes as one, if they can be."""
     shape, strides, dtype = tensor
     axes = [(size, stride) for size, stride in zip(shape[2:], strides[2:], strict=True) if size > 1]
-    if any(
-        outer != size * inner for (_, outer), (size, inner) in zip(axes, axes[1:], strict=False)
-    ):
+    if any(outer != size * inner for (_, outer), (size, inner) in itertools.pairwise(axes)):
         return None
     return Form(
         (*shape[:2], math.prod(shape[2:])), (*strides[:2], axes[-1][1] if axes else 1), dtype
@@ -72,11 +75,11 @@ class Step:
         self, x: Form, out: Form, pattern: Pattern, geometry: Geometry, walk: Walk, finish: _Finish
     ) -> None:
         dtype, (batch, inputs), outputs = TYPE_OF[x.dtype], x.shape[:2], out.shape[1]
-        lanes, entries = (
-            current_target().lanes(dtype),
-            pruned_packing.entries_of(pattern, geometry, walk),
+        source = geometry.transposed, geometry.groups, walk.kernel_coordinates
+        entries = kept(
+            pattern, "entries", source, lambda: pruned_packing.entries_of(pattern, geometry, walk)
         )
-        source, is_flat = (geometry.transposed, geometry.groups, walk.kernel_coordinates), False
+        lanes, is_flat = current_target().lanes(dtype), False
         if _is_pointwise(geometry) and (flat_x := _flattened(x)) and (flat_out := _flattened(out)):
             x, out, size = flat_x, flat_out, flat_x.shape[2]
             (walk,) = Geometry((Axis(size, size, 1, 1, 1, 0),)).walks()
@@ -95,6 +98,7 @@ class Step:
         sizes = slices, lanes, dtype.widened.size
         packing = kept(
             pattern,
+            "packings",
             (*source, len(slots.tile), len(slots.patch), slots.of_taps.tobytes(), *sizes),
             lambda: pruned_packing.pack(entries, slots, inputs, outputs, *sizes),
         )
@@ -109,7 +113,7 @@ class Step:
         self._reads_in_place = packing.values_are_adjacent and dtype == dtype.widened
 
         patch, steps = (
-            slots.patch + [leg.origin for leg in walk.legs],
+            slots.patch + np.array([leg.origin for leg in walk.legs], np.int64),
             [leg.step for leg in walk.legs],
         )
         arguments = packing.arguments | self._describe_groups(lanes)
@@ -185,6 +189,7 @@ def steps_of(
 ) -> list[Step]:
     return kept(
         pattern,
+        "steps",
         (x, out, geometry, finish, current_target(), threads.count()),
         lambda: [Step(x, out, pattern, geometry, walk, finish) for walk in geometry.walks()],
     )

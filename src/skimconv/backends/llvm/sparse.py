@@ -11,22 +11,11 @@ from skimconv.backends.llvm.jit.target import current_target
 from skimconv.backends.llvm.jit.types import TYPE_OF
 from skimconv.backends.llvm.kernels import sparse_channels, sparse_conv
 from skimconv.backends.llvm.kernels.panels import describe_weight
-from skimconv.backends.llvm.neighbours import neighbours, reached_keys
+from skimconv.backends.llvm.neighbours import neighbours as neighbours
+from skimconv.backends.llvm.neighbours import reached_keys as reached_keys
 from skimconv.operands import allocate
 from skimconv.operands.layout import dense_form, form_of
 from skimconv.operands.pairs import PairMap
-
-__all__ = [
-    "conv",
-    "max_pool",
-    "max_pool_gradient",
-    "neighbours",
-    "pruned_conv",
-    "pruned_gradient",
-    "reached_keys",
-    "sum_pool",
-    "weight_gradient",
-]
 
 # A tap's panel is used for a whole block, so a slab may lie in L3; then rows are fetched only once.
 _SLAB_BYTES = 1 << 20

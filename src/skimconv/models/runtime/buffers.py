@@ -59,8 +59,9 @@ def allocated(
             sizes[block] = max(sizes[block], _bytes(value))
         free += [blocks[each] for each in dead if each in blocks]
     # Zeros, because a kernel may compute beyond a region, and stray subnormals would slow it.
+    # Written now, so that no later call pays for the pages when its region first moves there.
     like = torch.empty(0, dtype=torch.uint8, device="cpu")
-    memory = [allocate.zeros(like, (size,), False) for size in sizes]
+    memory = [allocate.empty(like, (size,), False).zero_() for size in sizes]
     return {
         value: memory[block][: _bytes(value)]
         .view(_dtype(value))

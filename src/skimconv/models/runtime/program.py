@@ -1,12 +1,14 @@
 """The executor under all three wrappers."""
 
 import enum
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias
 
 from torch import Tensor
 from torch.utils import _pytree as pytree
 
+from skimconv.backends.llvm.jit.kernel import replayable
 from skimconv.models.graph import Graph, Value
 from skimconv.models.runtime import buffers
 from skimconv.models.runtime.regions import Region
@@ -42,6 +44,13 @@ class Program:
         wanted = filling.keys() - self.direct
         self.buffers = buffers.allocated(self.steps, wanted, self._released, planar)
         self._storages = {each.untyped_storage().data_ptr() for each in self.buffers.values()}
+        # A step between buffers launches the same every time, which spares it nearly all Python.
+        self._unrecorded = {
+            step
+            for step in self.steps
+            if step.constants and {step.node.output, *step.node.inputs} <= self.buffers.keys()
+        }
+        self._replays: dict[Step, Callable[[], None] | None] = {}
 
     def start(self, inputs: Sequence[Tensor]) -> dict[Value, Any]:
         return self.buffers | dict(zip(self.graph.inputs, inputs, strict=True))
@@ -64,10 +73,19 @@ class Program:
     def run_step(
         self, step: Step, tensors: dict[Value, Any], region: Region, watcher: Watcher | None
     ) -> None:
+        is_plain = region is None and watcher is None
+        if is_plain and (replay := self._replays.get(step)) is not None:
+            replay()
+            return
         if region is not None and step.fills and not region.count:
             return
         node = step.node
         operands = tensors[node.output] if step.fills else None, *map(tensors.get, node.inputs)
+        if is_plain and step in self._unrecorded:
+            call = functools.partial(step, None, *operands)
+            self._replays[step] = replayable(call, [*operands, *(step.constants or ())])
+            self._unrecorded.remove(step)
+            return
         result = step(region, *operands) if watcher is None else watcher(step, region, *operands)
         if isinstance(result, Tensor):
             tensors[node.output] = result if step.fills else self._apart(result)

@@ -39,6 +39,11 @@ class Step:
     def __call__(self, region: Region, out: Any, *inputs: Any) -> Any:
         raise NotImplementedError
 
+    @property
+    def constants(self) -> tuple[Tensor | None, ...] | None:
+        """What its kernels read beside the inputs, if a call in full is nothing but launches."""
+        return None
+
     def computed_share(self, region: Region) -> float:
         """Of the output's pixels, in the call just made with `region`."""
         return _share(region) if self.fills and self.route != "torch" else 1.0
@@ -99,6 +104,10 @@ class Dense(Step):
     node: Conv
     route, reason = "gather", "dense weight"
 
+    @property
+    def constants(self) -> tuple[Tensor | None, ...]:
+        return self.node.weight, self.node.bias
+
     def __call__(self, region: Region, out: Tensor, *inputs: Tensor) -> Tensor:
         node = self.node
         residual = _laid_out_like(out, region, inputs[1]) if len(inputs) > 1 else None
@@ -126,6 +135,10 @@ class Depthwise(Step):
     node: Conv
     route, reason = "depthwise", "one input channel in each group"
 
+    @property
+    def constants(self) -> tuple[Tensor | None, ...]:
+        return self.node.weight, self.node.bias
+
     def __call__(self, region: Region, out: Tensor, *inputs: Tensor) -> Tensor:
         node, x, geometry = self.node, inputs[0], self.node.geometry
         if geometry.padding_mode != "zeros":
@@ -140,6 +153,10 @@ class Pruned(Dense):
     def __init__(self, node: Conv, weight: PrunedWeight, is_forced: bool) -> None:
         self.node, self._weight, self._is_forced = node, weight, is_forced
         self.route, self.reason = self._own = "pruned", f"{1 - weight.density:.0%} zeros"
+
+    @property
+    def constants(self) -> tuple[Tensor | None, ...]:
+        return self._weight.values, self.node.bias
 
     def __call__(self, region: Region, out: Tensor, *inputs: Tensor) -> Tensor:
         node, x, geometry = self.node, inputs[0], self.node.geometry

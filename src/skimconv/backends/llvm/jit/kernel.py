@@ -26,12 +26,19 @@ _KEPT_SCRATCH_BYTES = 32 << 20
 _TASKS, _SCRATCH = int(Header.TASKS), int(Header.SCRATCH)
 
 statistics: Counter[str] = Counter()  # variants "built" in this process; of those, "compiled"
-_local = threading.local()
+
+
+class _Local(threading.local):
+    scratch: tuple[int, object, int] | None = None  # size, owner, address
+    recorded: "list[tuple[Launch, int, dict[str, Any]]] | None" = None
+
+
+_local = _Local()
 
 
 def _scratch(size: int) -> tuple[object, int]:
     """An owner and an aligned address. Kept between launches, since fresh pages are slow."""
-    kept: tuple[int, object, int] | None = getattr(_local, "scratch", None)
+    kept = _local.scratch
     if kept is None or kept[0] < size:
         memory = np.empty(size + CACHE_LINE, np.uint8)
         kept = (size, memory, -(-memory.ctypes.data // CACHE_LINE) * CACHE_LINE)
@@ -123,6 +130,8 @@ class Launch:
         """Run `tasks` tasks and wait. The caller has checked all sizes, dtypes and devices."""
         if tasks == 0:
             return
+        if arguments and (recorded := _local.recorded) is not None:
+            recorded.append((self, tasks, arguments))
         words = self._words[:]
         for name, index in self._open.items():
             words[index] = _word(arguments[name])
@@ -141,6 +150,31 @@ class Launch:
             else:
                 lines.append(f"{name} = {reprlib.repr(value)}")
         _show(f"plan of {self._variant.title}", "\n".join(lines))
+
+
+def replayable(
+    call: Callable[[], object], operands: Sequence[Tensor | None]
+) -> Callable[[], None] | None:
+    """Make the call, and return its launches with every argument laid out.
+
+    None if they read or wrote floats other than `operands`: then PyTorch has done a part too.
+    """
+    recorded = _local.recorded = list[tuple[Launch, int, dict[str, Any]]]()
+    try:
+        call()
+    finally:
+        _local.recorded = None
+    given = [each for _, _, arguments in recorded for each in arguments.values()]
+    floats = {id(each) for each in given if isinstance(each, Tensor) and each.is_floating_point()}
+    if floats != {id(each) for each in operands if each is not None}:
+        return None
+    launches = [(launch.fixing(**arguments), tasks) for launch, tasks, arguments in recorded]
+
+    def replay() -> None:
+        for launch, tasks in launches:
+            launch(tasks)
+
+    return replay
 
 
 def _show(heading: str, text: str) -> None:

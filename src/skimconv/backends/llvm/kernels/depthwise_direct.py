@@ -135,7 +135,7 @@ class _Task:
     def meetings(
         self, channels: list[Value]
     ) -> Iterator[tuple[int, Value, list[tuple[int, Value]]]]:
-        """Use with `for`: which channel, a tap's offset among weights, and each (target, source)."""
+        """Use with `for`: which channel, a tap's offset in weights, each (target, source)."""
         entry = self.b.variable(0)
         with self.box.taps() as (_, row):
             line = self._addresses + entry

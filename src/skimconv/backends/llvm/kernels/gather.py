@@ -16,8 +16,8 @@ from skimconv.backends.llvm.jit.kernel import CACHE_LINE, kernel
 from skimconv.backends.llvm.jit.memory import Pointer
 from skimconv.backends.llvm.jit.target import Tile
 from skimconv.backends.llvm.jit.types import I8, Type
-from skimconv.backends.llvm.jit.values import minimum, where
-from skimconv.backends.llvm.kernels.panels import Panels
+from skimconv.backends.llvm.jit.values import Value, minimum, where
+from skimconv.backends.llvm.kernels.panels import Panels, slab_tasks
 from skimconv.backends.llvm.kernels.taps import TapTables
 from skimconv.backends.llvm.kernels.tiles import Sums
 from skimconv.operands.activation import IDENTITY, Activation
@@ -41,23 +41,17 @@ def gather(
     residual = b.pointer("residual", DTYPE)
     x_channel, bias_stride, out_channel = b.integers("x_channel bias_stride out_channel")
     row_count, chunk_rows, chunks = b.integers("row_count chunk_rows chunks")
-    panel_count, slab_panels = b.integers("panel_count slab_panels")
     fetched_bytes = b.integer("fetched_bytes")  # of each input row, a block ahead of its use
     tables = TapTables(b, TILE.rows, PADDING_MODE)
     panels = Panels(b, DTYPE, TILE.vectors, tables.taps)
     slab, zeros = b.scratch("slab", DTYPE.widened), b.pointer("zeros", I8).address
     panel_size = panels.width + panels.size  # the biases come first
 
-    packed_from = b.variable(-1)
-    with b.tasks() as task:
-        first_panel, first_row = task // chunks * slab_panels, task % chunks * chunk_rows
-        slab_count = minimum(panel_count - first_panel, slab_panels)
-        with b.when(packed_from != first_panel), b.loop(slab_count) as index:
-            packed_from.set(first_panel)
-            packed = slab + index * panel_size
-            panels.pack_with_bias(first_panel + index, weight, bias, bias_stride, packed)
+    def pack(panel: Value, index: Value) -> None:
+        panels.pack_with_bias(panel, weight, bias, bias_stride, slab + index * panel_size)
 
-        rows = first_row, minimum(first_row + chunk_rows, row_count)
+    with slab_tasks(b, chunks, pack) as (first_panel, slab_count, chunk):
+        rows = chunk * chunk_rows, minimum((chunk + 1) * chunk_rows, row_count)
         with tables.blocks(*rows, x.address, zeros) as block, b.loop(slab_count) as index:
             packed = slab + index * panel_size
             first_input, first_output, columns = panels.locate(first_panel + index)

@@ -68,9 +68,9 @@ class _Windows:
     """The keys that the taps of a block of sites meet in the other grid.
 
     Along an axis, coordinate `at` is split as `at * scale + lead = base * divisor + rest`, and a
-    tap meets `base + shift` if its `rest` is the same. `axes` has the site's grid size, scale, lead,
-    divisor, and the other grid's size and stride. `tap_table` has each tap's sum of shifts as a key,
-    then its shift and rest for each axis. Axes are listed from the innermost on.
+    tap meets `base + shift` if its `rest` is the same. `axes` has the site's grid size, scale,
+    lead, divisor, and the other grid's size and stride. `tap_table` has each tap's sum of shifts as
+    a key, then its shift and rest for each axis. Axes are listed from the innermost on.
     """
 
     def __init__(self, b: Builder) -> None:
@@ -156,7 +156,7 @@ class _Windows:
 
 @kernel
 def find_pairs(b: Builder) -> None:
-    """A task is a block of a `PairMap`. Each site keeps its last bucket, which its next tap wants."""
+    """A task is a block of a `PairMap`. A site keeps its last bucket for its next tap."""
     windows, table, starts = _Windows(b), _Table(b), b.pointer("starts", I64)
     pairs = windows.found.view(I32)
     tags, bits, ends = (b.scratch(name, I64) for name in ("tags", "bits", "ends"))

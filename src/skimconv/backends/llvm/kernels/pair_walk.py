@@ -15,8 +15,8 @@ from skimconv.backends.llvm.jit.kernel import kernel
 from skimconv.backends.llvm.jit.memory import Pointer
 from skimconv.backends.llvm.jit.target import Tile
 from skimconv.backends.llvm.jit.types import I64, Type
-from skimconv.backends.llvm.jit.values import minimum
-from skimconv.backends.llvm.kernels.panels import Panels
+from skimconv.backends.llvm.jit.values import Value
+from skimconv.backends.llvm.kernels.panels import Panels, slab_tasks
 from skimconv.backends.llvm.kernels.taps import TapTables
 from skimconv.backends.llvm.kernels.tiles import Sums, copy_channels
 
@@ -32,20 +32,16 @@ def pair_walk(b: Builder, DTYPE: Type, TILE: Tile) -> None:
     )
     grad_channel, x_channel = b.integers("grad_channel x_channel")
     bands, band_count = b.pointer("bands", I64), b.integer("band_count")
-    panel_count, slab_panels = b.integers("panel_count slab_panels")
     tables = TapTables(b, TILE.rows)
     panels = Panels(b, DTYPE, TILE.vectors, tables.taps)
     slab, held = b.scratch("slab", WIDE), b.scratch("held", WIDE)
     held_rows = [held + r * panels.inputs for r in range(TILE.rows)]
 
-    packed_from = b.variable(-1)
-    with b.tasks() as task:
-        first_panel, band = task // band_count * slab_panels, bands + task % band_count * 4
-        slab_count = minimum(panel_count - first_panel, slab_panels)
-        with b.when(packed_from != first_panel), b.loop(slab_count) as index:
-            packed_from.set(first_panel)
-            panels.pack(first_panel + index, weight, slab + index * panels.size)
+    def pack(panel: Value, index: Value) -> None:
+        panels.pack(panel, weight, slab + index * panels.size)
 
+    with slab_tasks(b, band_count, pack) as (first_panel, slab_count, number):
+        band = bands + number * 4
         low, high = grad_x.address + band[2], grad_x.address + band[3]
         nowhere = b.constant(I64, 0)
         with (

@@ -6,7 +6,7 @@ a changed weight is always seen and no whole copy is ever made.
 """
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -52,6 +52,26 @@ def describe_weight(
         "weight_group_stride": shape[0] // groups * strides[0],
         "weight_output_stride": output_stride,
     }
+
+
+@contextmanager
+def slab_tasks(
+    b: Builder, parts: Value, pack: Callable[[Value, Value], None] | None = None
+) -> Iterator[tuple[Value, Value, Value]]:
+    """Tasks are each slab of panels with each part of the rows: its first panel, panels and part.
+
+    `pack` gets each panel and its place in the slab, unless this thread holds the slab already.
+    """
+    panel_count, slab_panels = b.integers("panel_count slab_panels")
+    packed_from = b.variable(-1)
+    with b.tasks() as task:
+        first = task // parts * slab_panels
+        count = minimum(panel_count - first, slab_panels)
+        if pack is not None:
+            with b.when(packed_from != first), b.loop(count) as index:
+                pack(first + index, index)
+            packed_from.set(first)
+        yield first, count, task % parts
 
 
 class Panels:

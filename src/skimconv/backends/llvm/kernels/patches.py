@@ -19,6 +19,7 @@ from skimconv.backends.llvm.jit.values import Value, minimum, vector_of, where
 from skimconv.backends.llvm.kernels.transpose import transposed
 
 _FEWEST_IN_SQUARE = 3  # slots; fewer are gathered faster than a square is transposed
+_CHANNELS_AHEAD = 4  # stretches are too short for the hardware to prefetch
 
 
 class Adjacent(Enum):
@@ -135,10 +136,29 @@ class Patch:
             places.append(Pointer.at(address, self.data.element))
         return places
 
-    def _is_vector(self, slot: Value) -> Value:
-        offsets = self._offsets.load(slot * self._lanes, self._lanes)
-        in_order = offsets == self._b.constant(I64, range(self._lanes)) + offsets[0]
-        return (in_order & self.counts(slot)).all()
+    def _stretch(self, slot: Value) -> Value:
+        """How many slots from this one on all count, and are one run of adjacent elements."""
+        b, lanes, stop = self._b, self._lanes, self._b.variable(slot)
+        with b.repeat() as loop:
+            loop.only_while(stop < self.slots)
+            expected = self._offsets[slot * lanes] + (stop - slot) * lanes
+            in_order = (
+                self._offsets.load(stop * lanes, lanes) == b.constant(I64, range(lanes)) + expected
+            )
+            loop.only_while((in_order & self.counts(stop)).all())
+            stop += 1
+        return stop - slot
+
+    @contextmanager
+    def _stretches(
+        self, slot: Value, length: Value, first: Value, count: Value, packed: Pointer, write: bool
+    ) -> Iterator[tuple[Pointer, Pointer]]:
+        """Each vector of each channel's stretch, in the tensor and in scratch."""
+        start, lanes = self.data + self._offsets[slot * self._lanes], self._lanes
+        with self._b.when(length > 0), self._channels(first, count, packed) as (offset, place):
+            with self._b.span(0, length * lanes, lanes) as at:
+                (start + offset + at).prefetch(_CHANNELS_AHEAD * self._channel, write=write)
+                yield start + offset + at, place + at
 
     @contextmanager
     def _channels(
@@ -173,12 +193,13 @@ class Patch:
                         self._read_slots(start, length, first, count, target)
                         slot += length
             if self._adjacent is Adjacent.LANES:
-                with b.when(self._is_vector(start)):
-                    source = self.data + self._offsets[start * lanes]
-                    with self._channels(first, count, target) as (offset, place):
-                        source.prefetch(offset + self._ahead)
-                        place.store(0, source.load(offset, lanes))
-                    slot += 1
+                stretch = self._stretch(start)
+                with self._stretches(start, stretch, first, count, target, False) as (
+                    source,
+                    place,
+                ):
+                    place.store(0, source.load(0, lanes))
+                slot += stretch
             if self._adjacent is Adjacent.CHANNELS:
                 with b.when(count >= lanes):
                     self._read_channels(start, first, count, target)
@@ -233,7 +254,15 @@ class Patch:
         b, lanes = self._b, self._lanes
         length = WIDTH if self._adjacent is Adjacent.SLOTS else 1
         dump = b.scratch("dump", self.data.element)
-        with b.span(0, self.slots, length) as slot:
+        written = b.constant(I64, 0)
+        if self._adjacent is Adjacent.LANES:
+            written = self._stretch(b.constant(I64, 0))
+            with self._stretches(b.constant(I64, 0), written, first, count, packed, True) as (
+                target,
+                place,
+            ):
+                target.store(0, finish(place.load(0, lanes)))
+        with b.span(written, self.slots, length) as slot:
             source, is_done = packed + slot * lanes, b.variable(0)
             if self._adjacent is Adjacent.CHANNELS:
                 with b.when(count >= lanes):
@@ -254,12 +283,12 @@ class Patch:
                                 target.prefetch(later, write=True)
                     is_done.set(1)
             elif self._adjacent is Adjacent.LANES:
-                with b.when(self._is_vector(slot)):
-                    target = self.data + self._offsets[slot * lanes]
-                    with self._channels(first, count, source) as (offset, place):
-                        target.prefetch(offset + self._ahead, write=True)
-                        target.store(offset, finish(place.load(0, lanes)))
-                    is_done.set(1)
+                is_done.set(minimum(self._stretch(slot), 1))
+                with self._stretches(slot, is_done.get(), first, count, source, True) as (
+                    target,
+                    place,
+                ):
+                    target.store(0, finish(place.load(0, lanes)))
             else:
                 is_done.set(self._write_squares(slot, length, first, count, source, finish).to(I64))
             with b.when(is_done == 0), b.span(slot * lanes, (slot + length) * lanes) as element:
@@ -306,7 +335,7 @@ def _stored_width(length: int, lanes: int) -> int:
 
 
 def _square_steps(start: int, length: int, lanes: int) -> list[int]:
-    """The slots of a square: the first and the last `width` of a run, for two overlapping stores."""
+    """A square's slots: the first and the last `width` of a run, for two overlapping stores."""
     run = list(range(start, min(start + lanes, length)))
     width = _stored_width(len(run), lanes)
     return run if width == lanes else run[:width] + run[:1] * (lanes - 2 * width) + run[-width:]

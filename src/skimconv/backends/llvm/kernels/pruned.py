@@ -21,7 +21,7 @@ from skimconv.backends.llvm.jit.builder import Builder
 from skimconv.backends.llvm.jit.kernel import CACHE_LINE, kernel
 from skimconv.backends.llvm.jit.memory import Pointer
 from skimconv.backends.llvm.jit.types import I8, I16, I32, I64, Type
-from skimconv.backends.llvm.jit.values import Value, fma, minimum, where
+from skimconv.backends.llvm.jit.values import Value, Variable, fma, minimum, where
 from skimconv.backends.llvm.kernels.activation import activate
 from skimconv.backends.llvm.kernels.patches import Adjacent, Groups, Patch
 from skimconv.operands.activation import Activation
@@ -35,6 +35,11 @@ class Shape(NamedTuple):
     slots: tuple[int, ...]
     width: int
     patch_width: int  # the slots in a row of its patch
+
+
+def partial_sums(positions: int) -> int:
+    """A small tile keeps several sums for each position, so that FMAs can overlap."""
+    return min(max(8 // positions, 1), 4)
 
 
 class _Task:
@@ -105,6 +110,27 @@ class _Task:
             yield start.load(slot * self.lanes, self.lanes)
 
 
+def _add_products(
+    b: Builder, task: _Task, sums: list[Variable], values: Pointer, first: Value, stop: Value
+) -> None:
+    def add(totals: list[Variable], entry: Value) -> None:
+        value = values.load(entry, 1, broadcast=task.lanes)
+        for total, inputs in zip(totals, task.inputs(entry), strict=True):
+            total.add_product(value, inputs)
+
+    if (copies := partial_sums(len(sums))) > 1:
+        spares = [[b.variable(0.0, total.type) for total in sums] for _ in range(copies - 1)]
+        whole = stop - (stop - first) % copies
+        with b.span(first, whole, copies) as entry:
+            for step, totals in enumerate([sums, *spares]):
+                add(totals, entry + step)
+        for total, *rest in zip(sums, *spares, strict=True):
+            total.set(sum(rest, total.get()))
+        first = whole
+    with b.span(first, stop) as entry:
+        add(sums, entry)
+
+
 @kernel
 def pruned(
     b: Builder,
@@ -147,10 +173,7 @@ def pruned(
                 with b.when(in_place):
                     for ahead in 0, CACHE_LINE // DTYPE.size:
                         values.prefetch(task.visit[3 * VISITS_AHEAD + 2].to(I64) + ahead)
-                with b.span(*entries) as entry:
-                    value = own_values.load(entry, 1, broadcast=lanes)
-                    for total, inputs in zip(sums, task.inputs(entry), strict=True):
-                        total.add_product(value, inputs)
+                _add_products(b, task, sums, own_values, *entries)
                 for position, total in enumerate(sums):
                     tile.store(position * lanes, total)
             task.out.write(task.tiles, task.first_channel, task.channels, SHAPE.width, finish)

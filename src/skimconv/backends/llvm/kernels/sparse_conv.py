@@ -17,28 +17,25 @@ from skimconv.backends.llvm.jit.target import Tile
 from skimconv.backends.llvm.jit.types import I64, Type
 from skimconv.backends.llvm.jit.values import Value, minimum, where
 from skimconv.backends.llvm.kernels.pairs import Pairs
-from skimconv.backends.llvm.kernels.panels import Panels
+from skimconv.backends.llvm.kernels.panels import Panels, slab_tasks
 from skimconv.backends.llvm.kernels.tiles import Sums, clear, copy_channels
 
 
 @kernel
 def sparse_conv(b: Builder, DTYPE: Type, TILE: Tile) -> None:
     x, weight, bias, out = (b.pointer(name, DTYPE) for name in ("x", "weight", "bias", "out"))
-    x_row, out_row, panel_count, slab_panels = b.integers("x_row out_row panel_count slab_panels")
+    x_row, out_row = b.integers("x_row out_row")
     pairs, one = Pairs(b), b.constant(I64, 1)
     panels = Panels(b, DTYPE, TILE.vectors, pairs.taps)
     slab, held = b.scratch("slab", DTYPE.widened), b.scratch("held", DTYPE.widened)
     width, panel_size = panels.width, panels.width + panels.size  # the biases come first
     panel_sums = (pairs.block_rows + 1) * width  # the last row takes what short tiles leave over
 
-    packed_from = b.variable(-1)
-    with b.tasks() as task:
-        first_panel = task // pairs.parts * slab_panels
-        slab_count = minimum(panel_count - first_panel, slab_panels)
-        with b.when(packed_from != first_panel), b.loop(slab_count) as index:
-            packed_from.set(first_panel)
-            panels.pack_with_bias(first_panel + index, weight, bias, one, slab + index * panel_size)
-        with pairs.blocks(task % pairs.parts) as (first, rows):
+    def pack(panel: Value, index: Value) -> None:
+        panels.pack_with_bias(panel, weight, bias, one, slab + index * panel_size)
+
+    with slab_tasks(b, pairs.parts, pack) as (first_panel, slab_count, part):
+        with pairs.blocks(part) as (first, rows):
             with b.loop(slab_count) as index, b.loop(pairs.block_rows + 1) as row:
                 (held + index * panel_sums + row * width).copy_from(
                     slab + index * panel_size, width
@@ -81,7 +78,6 @@ def sparse_weight_gradient(b: Builder, DTYPE: Type, TILE: Tile, TAIL: int) -> No
         b.pointer("grad_weight", WIDE),
     )
     x_row, grad_row, weight_part = b.integers("x_row grad_row weight_part")
-    panel_count, slab_panels = b.integers("panel_count slab_panels")
     pairs, one = Pairs(b), b.constant(I64, 1)
     panels = Panels(b, DTYPE, TILE.vectors, pairs.taps)
     slab, held, offsets = (
@@ -99,9 +95,7 @@ def sparse_weight_gradient(b: Builder, DTYPE: Type, TILE: Tile, TAIL: int) -> No
         for c in range(CHANNELS):
             sums.add_row(c, totals + c * width)
 
-    with b.tasks() as task:
-        first_panel, part = task // pairs.parts * slab_panels, task % pairs.parts
-        slab_count = minimum(panel_count - first_panel, slab_panels)
+    with slab_tasks(b, pairs.parts) as (first_panel, slab_count, part):
         clear(b, slab, slab_count * panels.size)
         with pairs.blocks(part), pairs.taps_in_use() as (tap, start, stop):
             count = stop - start

@@ -18,7 +18,7 @@ from skimconv.backends.llvm.jit.memory import Pointer
 from skimconv.backends.llvm.jit.target import Tile
 from skimconv.backends.llvm.jit.types import I8, I64, Type
 from skimconv.backends.llvm.jit.values import Value, minimum, where
-from skimconv.backends.llvm.kernels.panels import Panels
+from skimconv.backends.llvm.kernels.panels import Panels, slab_tasks
 from skimconv.backends.llvm.kernels.taps import LINE, Block, TapTables
 from skimconv.backends.llvm.kernels.tiles import Sums, clear, copy_channels
 
@@ -75,7 +75,6 @@ def weight_gradient(b: Builder, DTYPE: Type, TILE: Tile, TAIL: int, PLANAR: bool
     x_channel, grad_channel = b.integers("x_channel grad_channel")
     weight_part, bias_part, fetched_bytes = b.integers("weight_part bias_part fetched_bytes")
     row_count, chunk_rows, chunks = b.integers("row_count chunk_rows chunks")
-    panel_count, slab_panels = b.integers("panel_count slab_panels")
     tables = TapTables(b, LINE)
     panels, uses = Panels(b, DTYPE, TILE.vectors, tables.taps), _Uses(b, tables)
     slab, held = b.scratch("slab", WIDE), b.scratch("held", WIDE)
@@ -101,9 +100,7 @@ def weight_gradient(b: Builder, DTYPE: Type, TILE: Tile, TAIL: int, PLANAR: bool
         for c in range(CHANNELS):
             sums.add_row(c, totals + c * width)
 
-    with b.tasks() as task:
-        first_panel, part = task // chunks * slab_panels, task % chunks
-        slab_count = minimum(panel_count - first_panel, slab_panels)
+    with slab_tasks(b, chunks) as (first_panel, slab_count, part):
         clear(b, slab, slab_count * panel_size)
         rows = part * chunk_rows, minimum((part + 1) * chunk_rows, row_count)
         with tables.blocks(*rows, x.address, zeros) as block:

@@ -22,7 +22,7 @@ from skimconv.backends.llvm.jit.memory import Pointer
 from skimconv.backends.llvm.jit.target import Tile
 from skimconv.backends.llvm.jit.types import I8, I16, I64, Type
 from skimconv.backends.llvm.jit.values import Value, Variable, ceil_div, minimum, where
-from skimconv.backends.llvm.kernels.panels import Panels
+from skimconv.backends.llvm.kernels.panels import Panels, slab_tasks
 from skimconv.backends.llvm.kernels.taps import LINE, TapTable, TapTables
 from skimconv.backends.llvm.kernels.tiles import Sums, clear
 from skimconv.operands.activation import Activation
@@ -150,7 +150,6 @@ def winograd(
     )
     bias_stride, out_channel, fetched_bytes = b.integers("bias_stride out_channel fetched_bytes")
     row_count, chunk_rows, chunks = b.integers("row_count chunk_rows chunks")
-    panel_count, slab_panels = b.integers("panel_count slab_panels")
     tables, quads, zeros = TapTables(b, TILE.rows), _Quads(b), b.pointer("zeros", I8).address
     outer_taps = tables.taps // PRODUCTS
     panels = Panels(b, DTYPE, TILE.vectors, outer_taps * KERNEL_TAPS)
@@ -202,16 +201,14 @@ def winograd(
             sums.activate(ACTIVATION)
             sums.store_columns([table.output(out, row) + shift], columns, out_channel)
 
-    packed_from = b.variable(-1)
-    with b.tasks() as task:
-        first_panel, first_row = task // chunks * slab_panels, task % chunks * chunk_rows
-        slab_count = minimum(panel_count - first_panel, slab_panels)
-        with b.when(packed_from != first_panel), b.loop(slab_count) as index:
-            packed_from.set(first_panel)
-            packed = slab + index * panel_size
-            panels.pack_with_bias(first_panel + index, weight, bias, bias_stride, plain)
-            packed.copy_from(plain, width)
-            _transform_panel(b, panels, outer_taps, plain + width, packed + width, FLIPPED)
+    def pack(panel: Value, index: Value) -> None:
+        packed = slab + index * panel_size
+        panels.pack_with_bias(panel, weight, bias, bias_stride, plain)
+        packed.copy_from(plain, width)
+        _transform_panel(b, panels, outer_taps, plain + width, packed + width, FLIPPED)
+
+    with slab_tasks(b, chunks, pack) as (first_panel, slab_count, chunk):
+        first_row = chunk * chunk_rows
         done, last_row = b.variable(first_row), minimum(first_row + chunk_rows, row_count)
         with (
             tables.blocks(first_row, last_row, x.address, zeros) as block,
