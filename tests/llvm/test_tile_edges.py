@@ -14,6 +14,7 @@ from skimconv.backends.llvm.jit.target import TARGETS, host_target, use_target
 from skimconv.backends.llvm.jit.types import F32, TYPE_OF
 from support.cases import case
 from support.compare import assert_exact
+from support.kernels import kernels_launched
 from support.strategies import PADDING_MODES
 from support.tensors import DTYPES, GUARDED_SIDES, channels_last, guarded, integers, random_mask
 
@@ -35,6 +36,14 @@ def _fresh_memory_is_nan():
     torch.use_deterministic_algorithms(True)
     yield
     torch.use_deterministic_algorithms(False)
+
+
+@pytest.fixture(autouse=True)
+def _not_by_winograd():
+    """That kernel has tests of its own, and must not take these cases from the gather kernel."""
+    with kernels_launched() as names:
+        yield
+    assert "winograd" not in names
 
 
 def around(*edges):

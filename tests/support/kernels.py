@@ -5,7 +5,7 @@ from unittest import mock
 
 import torch
 
-from skimconv.backends.llvm.jit.kernel import Kernel, kernel
+from skimconv.backends.llvm.jit.kernel import Kernel, Launch, kernel
 from skimconv.backends.llvm.jit.types import I64
 
 
@@ -38,3 +38,16 @@ def variants_used():
 
     with mock.patch.object(Kernel, "__call__", record):
         yield used
+
+
+@contextlib.contextmanager
+def kernels_launched():
+    """Yields a set that gathers the name of each kernel that runs, from an earlier plan too."""
+    names, original = set(), Launch.__call__
+
+    def record(self, tasks, **arguments):
+        names.add(self._variant.title.partition("(")[0])
+        original(self, tasks, **arguments)
+
+    with mock.patch.object(Launch, "__call__", record):
+        yield names
