@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from support.cases import case
 from support.compare import assert_exact, assert_within_rounding
 from support.strategies import PADDING_MODES, cases, seeds
-from support.tensors import DTYPES, LAYOUTS, integers
+from support.tensors import DTYPES, LAYOUTS, channels_last, integers
 
 pytestmark = pytest.mark.usefixtures("backend")
 
@@ -116,3 +116,17 @@ def test_against_finite_differences(problem, masked, check):
     leaves = [each.requires_grad_() for each in problem.randoms(torch.float64)]
     mask = problem.mask() if masked else None
     assert check(lambda *operands: problem.run(*operands, mask=mask), leaves, fast_mode=True)
+
+
+@pytest.mark.parametrize("transposed", [False, True], ids=["conv", "transposed"])
+@pytest.mark.parametrize("stride", [(1, 2), (2, 2)], ids=str)
+def test_strided_pointwise_layers_with_few_channels_last(stride, transposed):
+    """PyTorch 2.13's own weight gradient is wrong at random on these, or corrupts memory."""
+    options = {"output_padding": (stride[0] - 1, 1)} if transposed else {}
+    for spatial, channels in itertools.product([(4, 2), (5, 7), (32, 32)], [2, 3, 7, 9, 17] * 2):
+        problem = case(
+            spatial, (1, 1), channels, channels, transposed=transposed, stride=stride, **options
+        )
+        x, weight, bias = problem.integers()
+        grad = channels_last(integers(*problem.output_shape))
+        problem.check_gradients(channels_last(x), channels_last(weight), bias, grad=grad)

@@ -7,10 +7,11 @@ import torch
 from torch import Tensor
 
 from skimconv.backends.torch.padding import pad, unpad, window
-from skimconv.geometry import Geometry
+from skimconv.geometry import Axis, Geometry
 from skimconv.operands.allocate import wide_dtype
 
 NATIVE_RANK = 3
+_WIDEST_VECTOR = 16  # of oneDNN, in channels
 
 Gradients = tuple[Tensor | None, Tensor | None]
 
@@ -41,6 +42,9 @@ def gradients(
     if (native := _native_arguments(geometry)) is not None:
         if _stores_partial_sums(x, weight, native):
             return _wide_gradients(grad, x, weight, geometry, for_x, for_weight)
+        if for_weight and _corrupts_weight_gradient(weight, geometry):
+            grad_x = gradients(grad, x, weight, geometry, True, False)[0] if for_x else None
+            return grad_x, _weight_gradient_at_stride_1(grad, x, weight, geometry)
         wanted = [for_x, for_weight, False]
         found = torch.ops.aten.convolution_backward(grad, x, weight, None, *native, wanted)
         return found[0] if for_x else None, found[1] if for_weight else None
@@ -85,6 +89,30 @@ def _stores_partial_sums(x: Tensor, weight: Tensor, native: tuple[Any, ...]) -> 
         return True
     chosen = torch._C._select_conv_backend(x, weight, None, *native)
     return not chosen.name.startswith("Mkldnn")
+
+
+def _corrupts_weight_gradient(weight: Tensor, geometry: Geometry) -> bool:
+    """PyTorch 2.13 errs, hangs or aborts on a strided 1 x 1 layer with under a vector of channels.
+
+    That takes channels-last, which PyTorch may infer from either operand, so layouts are not asked.
+    """
+    return (
+        geometry.taps == 1
+        and weight.is_cpu
+        and weight.shape[1] < _WIDEST_VECTOR
+        and any(axis.stride > 1 for axis in geometry.axes)
+        and not any(axis.before for axis in geometry.axes)
+    )
+
+
+def _weight_gradient_at_stride_1(
+    grad: Tensor, x: Tensor, weight: Tensor, geometry: Geometry
+) -> Tensor | None:
+    """Of an unpadded kernel of one tap, from only the positions that it meets."""
+    met = (slice(None),) * 2 + tuple(slice(None, None, axis.stride) for axis in geometry.axes)
+    grad, x = (grad[met], x) if geometry.transposed else (grad, x[met])
+    axes = tuple(Axis(size, size, 1, 1, 1, 0) for size in x.shape[2:])
+    return gradients(grad, x, weight, geometry._replace(axes=axes), False, True)[1]
 
 
 def _wide_gradients(
