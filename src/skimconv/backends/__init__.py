@@ -23,8 +23,8 @@ def backend(name: str) -> Iterator[None]:
     """Choose who computes, for this thread or task, until the `with` block ends.
 
     "llvm" runs skimconv's CPU kernels or raises, "torch" runs plain PyTorch on any device, and
-    "auto", the default, takes whichever is faster for each call. A backward pass uses the backend
-    of its forward pass.
+    "auto", the default, takes whichever is faster for each call. In eager mode a backward pass uses
+    the backend of its forward pass.
     """
     check_backend(name)
     token = _chosen.set(name)

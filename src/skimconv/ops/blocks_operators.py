@@ -100,10 +100,7 @@ def _fake_scatter(stack: Tensor, corners: Tensor, base: Tensor, *_: object) -> T
 def _scatter_into(stack: Tensor, corners: Tensor, base: Tensor, add: bool, backend: str) -> None:
     check_scatter(stack, corners, base)
     check_memory(stack=stack, corners=corners, base=base)
-    try:
-        check_writable(base, stack=stack, corners=corners)
-    except ValueError as error:  # which calls its argument "out"
-        raise ValueError("base" + str(error).removeprefix("out")) from None
+    check_writable("base", base, stack=stack, corners=corners)
     torch.autograd.graph.increment_version(_write(stack, corners, base, add, backend))
 
 

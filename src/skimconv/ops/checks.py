@@ -43,21 +43,23 @@ def check_memory(**tensors: Tensor | None) -> None:
             check_storage(name, tensor)
 
 
-def check_writable(out: Tensor, **inputs: Tensor | None) -> None:
+def check_writable(name: str, out: Tensor, **inputs: Tensor | None) -> None:
     """Every element of `out` has memory of its own."""
     if out.is_inference() and not torch.is_inference_mode_enabled():
-        raise ValueError("out was made in inference mode, so it can only be written there")
+        raise ValueError(f"{name} was made in inference mode, so it can only be written there")
     if _overlaps_itself(out.shape, out.stride()):
         raise ValueError(
-            f"out has shape {list(out.shape)} and strides {list(out.stride())}, so it overlaps "
+            f"{name} has shape {list(out.shape)} and strides {list(out.stride())}, so it overlaps "
             "itself, but each element needs its own memory"
         )
     start, stop = _byte_range(out)
-    for name, other in inputs.items():
+    for other_name, other in inputs.items():
         if other is not None:
             other_start, other_stop = _byte_range(other)
             if max(start, other_start) < min(stop, other_stop) and _share_memory(out, other):
-                raise ValueError(f"out shares memory with {name}, but must be separate from it")
+                raise ValueError(
+                    f"{name} shares memory with {other_name}, but must be separate from it"
+                )
 
 
 @functools.lru_cache(maxsize=1024)

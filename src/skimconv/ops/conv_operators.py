@@ -55,7 +55,7 @@ def _conv_into(
 ) -> None:
     problem = _problem_into(x, weight, bias, mask, out, *options)
     check_memory(x=x, weight=weight, bias=bias, mask=mask, out=out)
-    check_writable(out, x=x, weight=weight, bias=bias, mask=mask)
+    check_writable("out", out, x=x, weight=weight, bias=bias, mask=mask)
     conv_routes.forward(problem, x, weight, bias, mask, out, resolve_backend(options[-1], x))
     torch.autograd.graph.increment_version(out)
 

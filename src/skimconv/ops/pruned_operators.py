@@ -110,7 +110,7 @@ def _conv_into(
 ) -> None:
     problem = _problem_into(x, values, bias, mask, out, positions, *options)
     check_memory(x=x, values=values, bias=bias, mask=mask, out=out)
-    check_writable(out, x=x, values=values, bias=bias, mask=mask, positions=positions)
+    check_writable("out", out, x=x, values=values, bias=bias, mask=mask, positions=positions)
     pattern, backend = pattern_of(positions, tuple(options[0])), resolve_backend(options[-1], x)
     pruned_routes.forward(problem, x, values, pattern, bias, mask, out, backend)
     torch.autograd.graph.increment_version(out)

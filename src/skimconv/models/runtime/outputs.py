@@ -46,7 +46,7 @@ def check_outs(outs: Sequence[Any], values: Sequence[Value], read: Sequence[Tens
         if out.requires_grad:
             raise ValueError("out requires a gradient, but these wrappers are for inference only")
         check_memory(out=out)
-        check_writable(out, **others)
+        check_writable("out", out, **others)
         others[f"out {number}"] = out
 
 
