@@ -121,7 +121,7 @@ class Case:
     row: str
     label: str
     workload: Workload
-    must: Target
+    must: Target | None = None
     goal: Target | None = None
     point: Point | None = None
     mean: Mean | None = None

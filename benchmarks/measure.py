@@ -32,7 +32,7 @@ class Result:
 
     @property
     def met(self) -> str:
-        """The highest target reached: "goal", "must" or "no"."""
+        """The highest target reached: "goal", "must" or "no"; "-" for a case without a must."""
         return _met(self.case.must, self.case.goal, self.ratio, self.share)
 
 
@@ -51,7 +51,9 @@ class MeanResult:
         return _met(self.mean.must, self.mean.goal, self.ratio, self.share)
 
 
-def _met(must: Target, goal: Target | None, ratio: float, share: float) -> str:
+def _met(must: Target | None, goal: Target | None, ratio: float, share: float) -> str:
+    if must is None:
+        return "-"
     if not must.is_met(ratio, share):
         return "no"
     return "goal" if goal and goal.is_met(ratio, share) else "must"

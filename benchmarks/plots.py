@@ -10,7 +10,7 @@ from matplotlib.ticker import FormatStrFormatter, LogLocator, NullFormatter
 
 from benchmarks.measure import Result
 
-_COLOURS = {"goal": "tab:green", "must": "tab:blue", "no": "tab:red"}
+_COLOURS = {"goal": "tab:green", "must": "tab:blue", "no": "tab:red", "-": "tab:gray"}
 
 _Curves = dict[str, list[tuple[float, Result]]]
 

@@ -73,9 +73,10 @@ def to_json(run: Run) -> str:
 
 
 def summary(result: Result) -> str:
+    must = f" (must {result.case.must})" if result.case.must else ""
     return (
         f"{result.case.name}: peer {_ms(result.peer.median)} ms, "
-        f"ours {_ms(result.ours.median)} ms, ratio {result.ratio:.2f} (must {result.case.must})"
+        f"ours {_ms(result.ours.median)} ms, ratio {result.ratio:.2f}{must}"
     )
 
 
@@ -85,7 +86,7 @@ def _record(result: Result) -> dict[str, Any]:
         "row": case.row,
         "case": case.label,
         "ratio": result.ratio,
-        "must": asdict(case.must),
+        "must": asdict(case.must) if case.must else None,
         "goal": asdict(case.goal) if case.goal else None,
         "met": result.met,
         "work": asdict(result.work),
@@ -119,7 +120,7 @@ def _speed_line(result: Result) -> dict[str, str]:
         "Peer ms": _ms(result.peer.median),
         "Our ms": _ms(result.ours.median),
         "Ratio": f"{result.ratio:.2f}",
-        "Must": str(result.case.must),
+        "Must": str(result.case.must or "-"),
         "Goal": str(result.case.goal or "-"),
         "Met": result.met,
         "Of limit": f"{result.share:.0%}",
@@ -162,9 +163,9 @@ def _notes(run: Run) -> list[str]:
             f"Importing skimconv adds {run.import_seconds:.2f} s to importing torch "
             f"(limit {IMPORT_LIMIT} s)."
         )
-    if run.results:
-        reached = sum(result.met != "no" for result in run.results)
-        notes.append(f"{reached} of {len(run.results)} timed cases reach their must.")
+    if judged := [result for result in run.results if result.case.must]:
+        reached = sum(result.met != "no" for result in judged)
+        notes.append(f"{reached} of {len(judged)} timed cases with a must reach it.")
     notes += [f"Skipped {name}: {reason}" for name, reason in run.skipped.items()]
     notes += [f"FAILED {name}: {reason}" for name, reason in run.failed.items()]
     return notes

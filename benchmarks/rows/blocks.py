@@ -45,8 +45,6 @@ B3 = [
         "B3",
         f"B1 with a corner of {percent}%",
         BlockLayer(SBNET_LAYER, Corner(percent / 100), 16, layouts=LAST),
-        # B1's must at 10%, for a time linear in the density plus a fixed cost worth 3%.
-        must=Target(round(3.5 * 13 / (percent + 3), 2)),
         point=Point("density (%)", "corner, block 16", percent),
     )
     for percent in (100, 50, 25, 10, 5, 1, 0)

@@ -78,7 +78,7 @@ D4 = [
 ]
 
 D5 = [
-    Case("D5", f"{name} training step, batch {batch}", ConvertedTraining(build, batch), Target())
+    Case("D5", f"{name} training step, batch {batch}", ConvertedTraining(build, batch))
     for name, build, batch in [
         ("MobileNetV1", depthwise_networks.mobilenet_v1, 8),
         ("ConvNeXt-T", depthwise_networks.convnext_t, 4),

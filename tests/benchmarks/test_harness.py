@@ -191,6 +191,16 @@ def test_markdown_has_both_tables():
     assert "| 250 | 248 | 50.0 | 48.0 | 1.5 | 0.0 | over: warm |" in lines
 
 
+def test_a_case_without_a_must_is_reported_but_not_judged():
+    results = [result([8], [2], None), result([8], [2], Target(3))]
+    run = Run("bench", MACHINE, None, results)
+    assert "| 4.00 | - | - | - |" in report.to_markdown(run)
+    assert "1 of 1 timed cases" in report.to_markdown(run)
+    assert [record["met"] for record in json.loads(report.to_json(run))["results"]] == ["-", "must"]
+    assert report.summary(results[0]).endswith("ratio 4.00")
+    assert len(plots.draw(results)["ratios"].axes[0].patches) == 2
+
+
 def test_a_sweep_is_plotted_against_its_axis():
     results = [result([9], [n], Target(1), point=Point("density (%)", "a", 10 * n)) for n in (1, 5)]
     ours, peer = plots.draw(results)["X1-density"].axes[0].lines
