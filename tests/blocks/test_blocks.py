@@ -200,3 +200,8 @@ def test_base_needs_memory_of_its_own(blocks, backend):
     stack.untyped_storage().resize_(0)
     with pytest.raises(ValueError, match="stack needs 576 bytes"):
         blocks.scatter(stack, base)
+
+
+def test_a_packed_mask_is_refused():
+    with pytest.raises(TypeError, match=r"mask is torch\.bits8"):
+        sc.Blocks(torch.ones(8, 8, dtype=torch.uint8).view(torch.bits8), 4, 1)

@@ -249,3 +249,42 @@ def test_training_takes_its_statistics_from_the_stack(backend):
     stack = sbnet.sparse_gather(x, *found[::-1], params.bsize, params.bstrides, params.boffset)
     torch.testing.assert_close(1000 * block.sub1.bn.running_mean, stack.mean((0, 1, 2)))
     assert all(each.grad.isfinite().all() and each.grad.any() for each in block.parameters())
+
+
+def test_training_on_one_block_with_one_output(backend):
+    x, sizes = torch.randn(1, 5, 5, 4), kernel_shapes((1, 3, 1))
+    block = sbnet.SparseResBlockBottleneck(sizes, ONES)
+    torch.nn.init.ones_(block.sub3.bn.bias)  # which is all that a lone cell keeps
+    params = sbnet.calc_block_params_res_block(x.shape, [1, 3, 3, 1], sizes, ONES, "SAME")
+    y = block(x, sbnet.ReduceMask(torch.tensor([[0, 2, 3]]), [1]), params)
+    y.sum().backward()
+    expected = x.clone()
+    expected[0, 2, 3] += block.sub3.w.sum((0, 1, 2))
+    torch.testing.assert_close(y, expected)
+    assert all(each.isfinite().all() for each in block.buffers())
+
+
+def test_arguments_of_the_wrong_type_are_named():
+    x, w, mask = torch.ones(1, 8, 8, 4), torch.ones(3, 3, 4, 4), torch.ones(1, 8, 8)
+    geometry = [1, 3, 3, 1], w.shape, ONES, "SAME"
+    params = sbnet.calc_block_params(x.shape, *geometry)
+    found = sbnet.convert_mask_to_indices_custom(mask, params, torch.tensor(0.5))
+    cells = sbnet.convert_mask_to_block_indices(mask, *geometry, 0)
+    packed = mask.byte().view(torch.bits8)
+    grid = params.bsize, params.bstrides, params.boffset
+    for name, function, *arguments in [
+        ("mask", sbnet.convert_mask_to_indices_custom, packed, params, 0),
+        ("mask", sbnet.convert_mask_to_indices_custom, mask * 1j, params, 0),
+        ("mask", sbnet.convert_mask_to_indices, packed, *geometry, 0),
+        ("mask", sbnet.mask_conv2d, x, w, packed, ONES, "SAME"),
+        ("tol", sbnet.convert_mask_to_indices_custom, mask, params, None),
+        ("tol", sbnet.convert_mask_to_indices_custom, mask, params, torch.zeros(8)),
+        ("active_block_indices", sbnet.sparse_gather, x, [1], None, *grid),
+        ("active_block_indices", sbnet.sparse_gather, x, [1], packed[0, :, :3], *grid),
+        ("active_block_indices", sbnet.sparse_gather, x, [1], found[0].to_sparse(), *grid),
+        ("indices", sbnet.sparse_conv2d_custom, x, w, tuple(found), params, ONES),
+        ("block_params", sbnet.sparse_conv2d_custom, x, w, found, tuple(params), ONES),
+        ("w", sbnet.sparse_conv2d_matmul, x, w.double(), cells, ONES, "SAME"),
+    ]:
+        with pytest.raises(TypeError, match=f"^{name} "):
+            function(*arguments)

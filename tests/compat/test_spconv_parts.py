@@ -1,5 +1,6 @@
 """spconv's tensor, containers, voxelisers and old checkpoints."""
 
+import operator
 from collections import OrderedDict
 
 import pytest
@@ -8,7 +9,11 @@ import torch.nn.functional as F
 from torch import nn
 
 from skimconv.compat import spconv
-from skimconv.compat.spconv.utils import PointToVoxel, gather_features_by_pc_voxel_id
+from skimconv.compat.spconv.utils import (
+    Point2VoxelCPU2d,
+    PointToVoxel,
+    gather_features_by_pc_voxel_id,
+)
 
 
 def line(cells, values):
@@ -127,3 +132,38 @@ def test_checkpoints_that_do_not_fit_are_named():
         spconv.convert_checkpoint({"module.weight": layer.weight}, layer)
     with pytest.raises(ValueError, match="layout is 'KRSC'"):
         spconv.convert_checkpoint(layer.state_dict(), layer, "KRSC")
+
+
+def ones_in_a_line(rows):
+    return spconv.SparseConvTensor.from_dense(torch.ones(1, rows, 2))
+
+
+@pytest.mark.parametrize("rows", [1, 2])
+def test_tensors_with_unequal_row_counts_are_not_added(rows):
+    x, other = ones_in_a_line(3), ones_in_a_line(rows)
+    for add in operator.add, spconv.SubMConv1d(2, 2, 3):
+        with pytest.raises(ValueError, match=f"features has {rows} rows"):
+            add(x, other)
+
+
+@pytest.mark.parametrize("wrong", [-2, 2, 5])
+def test_voxel_ids_out_of_range_are_named(wrong):
+    with pytest.raises(ValueError, match=f"pc_voxel_id holds {wrong}"):
+        gather_features_by_pc_voxel_id(torch.ones(2, 3), torch.tensor([-1, 1, wrong]))
+
+
+def test_arguments_of_the_wrong_type_are_named():
+    voxeliser = Point2VoxelCPU2d([1, 1], [0, 0, 4, 4], 2, 5, 2)
+    for name, function, argument in [
+        ("weight", spconv.SubMConv1d(2, 2, 1).double(), ones_in_a_line(3)),
+        ("x", spconv.ToDense(), torch.ones(3, 2)),
+        ("index", spconv.SparseSequential(nn.ReLU()).__getitem__, slice(1)),
+        ("points", voxeliser.point_to_voxel, torch.ones(3, 2).numpy()),
+    ]:
+        with pytest.raises(TypeError, match=f"^{name} is"):
+            function(argument)
+
+
+def test_layers_keep_the_options_that_have_no_effect():
+    for make in spconv.SparseConv2d, spconv.SubMConv2d, spconv.SparseInverseConv2d:
+        assert make(2, 2, 3, indice_key="a", large_kernel_fast_algo=True).large_kernel_fast_algo

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from skimconv.operands.eager import eager
+from skimconv.operands.mask import check_mask_dtype
 from skimconv.ops import blocks_grid
 from skimconv.ops.arguments import Ints, check_rank, integer, per_axis
 from skimconv.ops.blocks_grid import Grid
@@ -21,8 +22,8 @@ class Blocks:
     """The tiles of `size` in which `mask` is not all zero, in ascending order.
 
     Args:
-        mask: `[*spatial]`, `[N, *spatial]` or `[N, 1, *spatial]`, of any dtype. One with a single
-            sample, or without a batch axis, serves every sample of a batch.
+        mask: `[*spatial]`, `[N, *spatial]` or `[N, 1, *spatial]`, of booleans or numbers. One with
+            a single sample, or without a batch axis, serves every sample of a batch.
         size: Of a tile. An int, or one for each axis.
         halo: How far the layers look past a tile: the sum of their paddings. An int, or an int or a
             `(before, after)` pair for each axis.
@@ -165,6 +166,7 @@ def _flags(mask: Tensor, rank: int) -> Tensor:
             f"mask has shape {list(mask.shape)}, but with {rank} spatial axes it must be "
             "[*spatial], [N, *spatial] or [N, 1, *spatial]"
         )
+    check_mask_dtype(mask)
     check_memory(mask=mask)
     return mask.bool().reshape(leading[0] if leading else 1, *mask.shape[-rank:])
 

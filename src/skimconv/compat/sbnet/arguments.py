@@ -1,6 +1,7 @@
 """SBNet's ways of writing sizes, maps and block lists, checked and turned into skimconv's."""
 
 import functools
+import numbers
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol, TypeAlias, TypeVar
 
@@ -9,6 +10,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from skimconv.operands.mask import check_mask_dtype
 from skimconv.ops.arguments import MAX_STEP, integer
 from skimconv.ops.blocks_grid import Grid
 from skimconv.ops.checks import check_is_tensor, check_memory
@@ -16,6 +18,8 @@ from skimconv.ops.checks import check_is_tensor, check_memory
 R = TypeVar("R")
 Vector: TypeAlias = Sequence[int] | Tensor | NDArray[np.integer[Any]]
 Pair: TypeAlias = tuple[int, int]
+
+_INTEGER_DTYPES = (torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
 
 
 class Indices(Protocol):
@@ -47,6 +51,26 @@ def _plain(value: Any) -> Any:
 
 def number(name: str, value: int | Tensor, least: int) -> int:
     return integer(name, _plain(value), least)
+
+
+def real(name: str, value: float | Tensor) -> float:
+    plain = _plain(value)
+    if not isinstance(plain, numbers.Real):
+        raise TypeError(f"{name} is {plain!r}, but must be a real number")
+    return float(plain)
+
+
+def check_fields(name: str, value: object, fields: Sequence[str]) -> None:
+    if not all(hasattr(value, field) for field in fields):
+        raise TypeError(
+            f"{name} is a {type(value).__name__}, but needs the attributes {', '.join(fields)}"
+        )
+
+
+def listed_in(indices: Indices) -> tuple[Tensor, Tensor]:
+    """The count and the list, in the order that the copies take them."""
+    check_fields("indices", indices, ["active_block_indices", "bin_counts"])
+    return indices.bin_counts, indices.active_block_indices
 
 
 def vector(name: str, value: Vector, length: int, least: int) -> list[int]:
@@ -99,15 +123,19 @@ def plane_of(mask: Tensor) -> Tensor:
         raise ValueError(
             f"mask has shape {list(mask.shape)}, but must be [N, H, W] or [N, H, W, 1]"
         )
+    check_mask_dtype(mask)
+    if mask.is_complex():
+        raise TypeError(f"mask is {mask.dtype}, but must be real, since its values are compared")
     check_memory(mask=mask)
     return mask.flatten(2)
 
 
 def triples(name: str, value: Tensor, axes: Sequence[str]) -> Tensor:
     """Integers shaped [*axes, 3], as int64."""
-    tensor = torch.as_tensor(value)
-    if tensor.is_floating_point() or tensor.is_complex() or tensor.dtype == torch.bool:
-        raise TypeError(f"{name} is {tensor.dtype}, but must hold integers")
+    tensor = torch.as_tensor(value) if isinstance(value, (list, tuple, np.ndarray)) else value
+    check_is_tensor(name, tensor)
+    if tensor.dtype not in _INTEGER_DTYPES:
+        raise TypeError(f"{name} is {tensor.dtype}, but must hold integers: uint8 or signed ones")
     if tensor.shape[len(axes) :] != (3,):
         raise ValueError(
             f"{name} has shape {list(tensor.shape)}, but must be [{', '.join(axes)}, 3]"

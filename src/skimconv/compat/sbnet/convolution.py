@@ -9,9 +9,11 @@ from skimconv.compat.sbnet.arguments import (
     Indices,
     Pair,
     Vector,
+    check_fields,
     check_range,
     from_hwio,
     from_nhwc,
+    listed_in,
     plane_of,
     spatial,
     to_nhwc,
@@ -21,7 +23,7 @@ from skimconv.compat.sbnet.copies import sparse_gather, sparse_scatter, sparse_s
 from skimconv.compat.sbnet.masks import upsample_indices
 from skimconv.compat.sbnet.sizes import BlockParams, axes_of, block_padding, block_params_of
 from skimconv.ops import blocks_grid
-from skimconv.ops.checks import check_shape
+from skimconv.ops.checks import check_alike, check_shape
 from skimconv.ops.conv import conv
 from skimconv.ops.pool import max_pool
 
@@ -30,6 +32,8 @@ def _operands(x: Tensor, w: Tensor) -> tuple[Tensor, Tensor]:
     source, weight = from_nhwc("x", x), from_hwio("w", w)
     if w.shape[2] != x.shape[3]:
         raise ValueError(f"w has {w.shape[2]} input channels, but x has {x.shape[3]}")
+    if not torch.is_autocast_enabled(x.device.type):
+        check_alike(x, w=w)
     return source, weight
 
 
@@ -115,7 +119,8 @@ def sparse_conv2d_custom(
         raise ValueError(f"strides is {strides}, but must be 1, since the result takes x's place")
     if w.shape[3] != x.shape[3]:
         raise ValueError(f"w has {w.shape[3]} output channels, but must keep x's {x.shape[3]}")
-    listed, tile = (indices.bin_counts, indices.active_block_indices), block_params.bsize_out
+    check_fields("block_params", block_params, BlockParams._fields)
+    listed, tile = listed_in(indices), block_params.bsize_out
     grid = block_params.bsize, block_params.bstrides, block_params.boffset
     stack = conv(sparse_gather(x, *listed, *grid, transpose=True), weight)
     scatter = sparse_scatter_var if use_var else sparse_scatter

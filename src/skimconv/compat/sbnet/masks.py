@@ -9,8 +9,10 @@ from torch.nn import functional
 
 from skimconv.compat.sbnet.arguments import (
     Vector,
+    check_fields,
     grid_of,
     plane_of,
+    real,
     spatial,
     triples,
     vector,
@@ -49,7 +51,7 @@ def reduce_mask(
     The mean is over the whole block, with zeros for cells outside the mask.
     """
     values, counts = plane_of(mask).detach().float(), vector("bcount", dynamic_bcount, 2, 0)
-    grid = grid_of(dynamic_bsize, dynamic_bstride, dynamic_boffset)
+    grid, tol = grid_of(dynamic_bsize, dynamic_bstride, dynamic_boffset), real("tol", tol)
     if avgpool:
         active = grid.sums(values, counts) / math.prod(grid.extent) > tol
     else:
@@ -62,6 +64,7 @@ def convert_mask_to_indices_custom(
     mask: Tensor, block_params: BlockParams, tol: float, avgpool: bool = False
 ) -> ReduceMask:
     """`reduce_mask` on the grid of `block_params`."""
+    check_fields("block_params", block_params, BlockParams._fields)
     grid = block_params.bsize, block_params.bstrides, block_params.boffset
     return reduce_mask(mask, block_params.bcount, *grid, tol, avgpool)
 

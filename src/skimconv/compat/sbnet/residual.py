@@ -10,9 +10,11 @@ from skimconv.compat.sbnet.arguments import (
     Indices,
     Pair,
     Vector,
+    check_fields,
     from_hwio,
     from_nhwc,
     listed_corners,
+    listed_in,
     spatial,
     to_nhwc,
     vector,
@@ -40,7 +42,9 @@ class _Layer(nn.Module):
 
     def forward(self, x: Tensor, padding: Padding, inside: Tensor | None = None) -> Tensor:
         if self.bn is not None:
-            x = self.bn(x).relu_()
+            # PyTorch refuses to train on one cell, which two copies have the statistics of.
+            is_lone = self.training and x.numel() == x.shape[1]
+            x = self.bn(torch.cat([x, x]))[:1].relu() if is_lone else self.bn(x).relu_()
         if inside is not None:
             x = torch.where(inside, x, 0)
         return conv(x, from_hwio("w", self.w), stride=self.stride, padding=padding)
@@ -134,9 +138,9 @@ class SparseResBlockBottleneck(_Bottleneck):
         """`use_var` adds to the shortcut in place, and records no gradient."""
         source = from_nhwc("x", x)
         shortcut = self._shortcut(source)
+        check_fields("block_params", block_params, BlockParams._fields)
         tile = vector("bsize_out", block_params.bsize_out, 2, 1)
-        listed = indices.bin_counts, indices.active_block_indices
-        tiles = listed_corners(*listed, Grid(tile, tile, (0, 0)), source)
+        tiles = listed_corners(*listed_in(indices), Grid(tile, tile, (0, 0)), source)
         inputs = list(self._inputs(x, tile))
         _, first = inputs[0]
         stack = blocks_grid.gather(source, first.corners(tiles), first.extent)

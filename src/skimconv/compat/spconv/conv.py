@@ -20,6 +20,7 @@ from skimconv.compat.spconv.core import (
 )
 from skimconv.compat.spconv.window import Sizes, WindowLayer
 from skimconv.ops.arguments import integer
+from skimconv.ops.checks import check_alike
 from skimconv.ops.conv import conv, conv_transpose
 
 
@@ -64,7 +65,7 @@ class SparseConvolution(WindowLayer):
             )
         self.subm, self.transposed, self.inverse = subm, transposed, inverse
         self.output_padding = self._per_axis("output_padding", output_padding, 0)
-        self.fp32_accum = fp32_accum
+        self.fp32_accum, self.large_kernel_fast_algo = fp32_accum, large_kernel_fast_algo
         self.conv1x1 = max(self.kernel_size) == 1 and (subm or max(self.stride) == 1)
         if self.conv1x1 and not subm and any(self.padding):
             raise ValueError(f"padding is {padding!r}, but must be 0 at kernel size and stride 1")
@@ -105,6 +106,8 @@ class SparseConvolution(WindowLayer):
         return y if add_input is None else y + add_input
 
     def _pointwise(self, features: Tensor) -> Tensor:
+        if not torch.is_autocast_enabled(features.device.type):
+            check_alike(features, weight=self.weight, bias=self.bias)
         if self.groups > 1:  # spconv has no groups, so no checkpoint depends on another reading
             return F.linear(features, torch.block_diag(*self._by_group().flatten(2)), self.bias)
         # spconv reads this weight's memory as [Cin, Cout], whatever its shape says.
@@ -218,6 +221,7 @@ class _Regular(SparseConvolution):
             algo=algo,
             fp32_accum=fp32_accum,
             record_voxel_count=record_voxel_count,
+            large_kernel_fast_algo=large_kernel_fast_algo,
             name=name,
         )
 
@@ -254,6 +258,7 @@ class _Submanifold(SparseConvolution):
             indice_key=indice_key,
             algo=algo,
             fp32_accum=fp32_accum,
+            large_kernel_fast_algo=large_kernel_fast_algo,
             name=name,
         )
 
@@ -286,6 +291,7 @@ class _Inverse(SparseConvolution):
             indice_key=indice_key,
             algo=algo,
             fp32_accum=fp32_accum,
+            large_kernel_fast_algo=large_kernel_fast_algo,
             name=name,
         )
 

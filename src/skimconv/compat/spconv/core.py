@@ -178,8 +178,11 @@ class SparseConvTensor:
 
     def __add__(self, other: SparseConvTensor | Tensor) -> SparseConvTensor:
         """Row by row: the sites are not compared."""
-        rows = other.features if isinstance(other, SparseConvTensor) else other
-        return self.replace_feature(self.features + rows)
+        if not isinstance(other, SparseConvTensor):
+            return self.replace_feature(self.features + other)
+        # A lone row would otherwise be added to all the rows.
+        check_features(other.features, len(self.features), None, "the tensor that it is added to")
+        return self.replace_feature(self.features + other.features)
 
     __radd__ = __add__
 

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 from torch import Tensor, nn
 
-from skimconv.compat.spconv.core import SparseConvTensor
+from skimconv.compat.spconv.core import SparseConvTensor, check_is_spconv_tensor
 
 T = TypeVar("T")
 
@@ -53,6 +53,7 @@ class Identity(nn.Module):
 
 class ToDense(SparseModule):
     def forward(self, x: SparseConvTensor) -> Tensor:
+        check_is_spconv_tensor("x", x)
         return x.dense()
 
 
@@ -96,6 +97,8 @@ class SparseSequential(SparseModule):
         return iter(self._modules.values())
 
     def __getitem__(self, idx: int) -> Any:
+        if isinstance(idx, slice):
+            raise TypeError(f"index is {idx}, but must be an integer")
         if not -len(self) <= idx < len(self):
             raise IndexError(f"index is {idx}, but there are {len(self)} children")
         return list(self)[idx]

@@ -114,6 +114,12 @@ def gather_features_by_pc_voxel_id(
     seg_res_features: Tensor, pc_voxel_id: Tensor, invalid_value: float = 0
 ) -> Tensor:
     """Each point's voxel's row, or `invalid_value` for a point without a voxel."""
+    voxels = len(seg_res_features)
+    if len(wrong := pc_voxel_id[(pc_voxel_id < -1) | (pc_voxel_id >= voxels)]):
+        raise ValueError(
+            f"pc_voxel_id holds {int(wrong[0])}, but each entry must be -1 or one of the {voxels} "
+            "rows of seg_res_features"
+        )
     invalid = seg_res_features.new_full((1, *seg_res_features.shape[1:]), invalid_value)
     return torch.cat([seg_res_features, invalid])[pc_voxel_id.to(invalid.device)]
 
@@ -150,6 +156,10 @@ class _Point2VoxelCPU:
     def _generate(
         self, points: tensorview.Tensor, *, empty_mean: bool
     ) -> tuple[tensorview.Tensor, ...]:
+        if not hasattr(points, "numpy"):  # the real cumm's tensors serve as well
+            raise TypeError(
+                f"points is a {type(points).__name__}, but must come from tensorview.from_numpy"
+            )
         results = self._generator(torch.from_numpy(points.numpy()), empty_mean=empty_mean)
         return tuple(tensorview.from_numpy(each.numpy()) for each in results)
 
