@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.utils import _pytree as pytree
 
 from skimconv.models.graph import Conv, Graph
 from skimconv.models.runtime import outputs
@@ -95,7 +96,9 @@ class Stream(Wrapper):
                 this stream gives without layer thresholds.
         """
         max_error = _checked_number("max_error", max_error)
-        samples = [frame if isinstance(frame, tuple) else (frame,) for frame in frames]
+        # Copies, because a camera may yield the same buffer for every frame.
+        copies = (pytree.tree_map_only(Tensor, Tensor.clone, frame) for frame in frames)
+        samples = [frame if isinstance(frame, tuple) else (frame,) for frame in copies]
         if len(samples) < 2:
             raise ValueError(f"frames has {len(samples)} entries, but tuning needs at least 2")
         with self._lock, torch.no_grad():

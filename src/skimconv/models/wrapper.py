@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from skimconv.backends import current_backend
+from skimconv.models.capture.closures import rebind_closures
 from skimconv.models.capture.fusion import fuse
 from skimconv.models.capture.lowering import lower
 from skimconv.models.capture.tracing import CaptureError, Trace, trace
@@ -59,6 +60,7 @@ class Wrapper:
             raise TypeError(f"model is a {type(model).__name__}, but must be a torch.nn.Module")
         _check_is_evaluating(model)
         self._model = independent_copy(model)
+        rebind_closures(model, self._model)
         self._start()
 
     def _start(self) -> None:

@@ -14,7 +14,6 @@ from skimconv.models.graph import Call, Graph, Node, Value
 from skimconv.models.pruned import LEAST_ZEROS_WITH_ONE_TAP
 
 _COPIES = {"clone", "contiguous", "detach", "alias", "to", "_to_copy", "type_as"}
-_DROPOUTS = {"dropout", "feature_dropout", "alpha_dropout", "feature_alpha_dropout"}
 _RESHAPES = {"slice", "view", "reshape", "expand"}
 _SPLITS = {"chunk", "split", "split_with_sizes"}
 _NEED_STRIDES = {"as_strided", "as_strided_scatter", "view_as_complex"}
@@ -68,8 +67,6 @@ class _Lowering:
 
     def _lowered(self, operation: Operation) -> Any:
         name, views = operation.name, operation.views
-        if name in _DROPOUTS and not operation.arguments["train"]:
-            return operation.positional[0]
         if not views:
             if torch.Tag.nondeterministic_seeded in getattr(operation.target, "tags", ()):
                 return self._opaque(operation)

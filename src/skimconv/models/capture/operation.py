@@ -102,4 +102,7 @@ class Operation(NamedTuple):
 ANY_STRIDES: dict[Any, Any] = dict.fromkeys(
     [torch.ops.aten.view.default, torch.ops.aten._unsafe_view.default],
     torch.ops.aten.reshape.default,
-) | {torch.ops.aten.view_as.default: torch.ops.aten.reshape_as.default}
+) | {
+    torch.ops.aten.view_as.default: torch.ops.aten.reshape_as.default,
+    torch.ops.aten.view.dtype: lambda x, dtype: x.contiguous().view(dtype),
+}

@@ -26,6 +26,7 @@ _POINTWISE |= {"mish", "gelu", "leaky_relu", "hardtanh", "log_sigmoid", "rsub", 
 _ALONG_DIM = {"softmax", "_softmax", "log_softmax", "_log_softmax", "cat", "concat", "concatenate"}
 _ALONG_DIM |= {"slice", "narrow", "glu", "mean", "sum", "amax", "amin", "linalg_vector_norm"}
 _ALONG_DIM |= {"var", "std", "logsumexp", "argmax", "argmin"}
+_DIVISIONS = {"div", "divide", "floor_divide", "remainder", "fmod"}
 
 
 def recognise(operation: Operation) -> Node | None:
@@ -144,7 +145,7 @@ def _is_same_for_all_pixels(constant: object, x: View) -> bool:
 
 def _is_per_pixel(operation: Operation, x: View) -> bool:
     # Pixels that nobody needs hold anything, and integers could then be divided by zero.
-    if not operation.example.is_floating_point() and "div" in operation.name:
+    if not operation.example.is_floating_point() and operation.name in _DIVISIONS:
         return False
     if not hasattr(operation.target, "_schema"):
         return False

@@ -6,16 +6,16 @@ import io
 import logging
 import threading
 import warnings
-from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, fx, nn
 
+from skimconv.models.capture.state import Snapshot
 from skimconv.models.structure import Structure, split
 
-_CONTAINERS = list, dict, set, deque
+_DROPOUTS = {"dropout", "feature_dropout", "alpha_dropout", "feature_alpha_dropout"}
 _EXPORTING = threading.RLock()  # export patches PyTorch for the whole process while it runs
 
 
@@ -42,32 +42,19 @@ class _Flat(nn.Module):
 
     def forward(self, *tensors: Tensor) -> list[Tensor]:
         positional, named = self.arguments().filled(tensors)
-        before = _attributes(self.model)
+        snapshot = Snapshot(self.model)
         outputs, structure = split(self.model(*positional, **named))
-        for name, (now, length) in _attributes(self.model).items():
-            if name not in before or before[name][0] is not now or before[name][1] != length:
-                raise CaptureError(f"a call changes its attribute {name}")
+        if (name := snapshot.changed()) is not None:
+            raise CaptureError(f"a call changes its attribute {name}")
         if structure.foreign is not None:
             raise CaptureError(f"it returns a {structure.foreign}")
         self.note(structure)
         return outputs
 
 
-def _attributes(model: nn.Module) -> dict[str, tuple[object, int]]:
-    """Each with its length. Export would silently drop what a call keeps there for the next."""
-    return {
-        f"{path}.{name}".lstrip("."): (held, len(held) if isinstance(held, _CONTAINERS) else 0)
-        for path, module in model.named_modules()
-        # These recompute their weights in every call, as pruning hooks do.
-        if not (module._forward_pre_hooks or isinstance(module, nn.RNNBase))
-        for name, held in vars(module).items()
-    }
-
-
 def _disposable(model: nn.Module) -> nn.Module:
-    """A copy with the same tensors, since tracing may leave its stand-ins in attributes."""
-    held = [each for module in model.modules() for each in vars(module).values()]
-    tensors = [*model.parameters(), *model.buffers(), *(t for t in held if isinstance(t, Tensor))]
+    """A copy for tracing to spoil. It shares only the tensors for which export has stand-ins."""
+    tensors = [*model.parameters(), *model.buffers()]
     return copy.deepcopy(model, {id(tensor): tensor for tensor in tensors})
 
 
@@ -78,7 +65,9 @@ def trace(model: nn.Module, tensors: Sequence[Tensor], arguments: Structure) -> 
     with _EXPORTING, _quiet():
         flat = _Flat(_disposable(model), arguments)
         program = torch.export.export(flat, examples, strict=False)
+        _dropouts_to_aliases(program.graph)
         if not _remove_mutations(program.graph):
+            program.graph_module.recompile()
             program = program.run_decompositions({})
     signature = program.graph_signature
     if any(spec.kind.name != "USER_OUTPUT" for spec in signature.output_specs):
@@ -120,19 +109,34 @@ def _quiet() -> Iterator[None]:
         logging.disable(before)
 
 
+def _dropouts_to_aliases(graph: fx.Graph) -> None:
+    """In evaluation a dropout returns its very input, but export takes the result for a copy."""
+    for node in graph.nodes:
+        is_dropout = getattr(node.target, "_opname", "").removesuffix("_") in _DROPOUTS
+        if is_dropout and node.target.namespace == "aten" and not node.args[2]:
+            node.target, node.args = torch.ops.aten.alias.default, node.args[:1]
+
+
 def _remove_mutations(graph: fx.Graph) -> bool:
     """Replace in-place operations if nothing can tell: export's own way takes many seconds."""
     order = {node: number for number, node in enumerate(graph.nodes)}
     last_read: dict[int, int] = {}  # of each storage, through the nodes seen so far
+    origins: dict[int, int] = {}  # of the storages that only export took for copies
     replacements = {}
+
+    def storage(node: Any) -> int:
+        return origins.get(_storage(node), _storage(node))
+
     for node in graph.nodes:
+        if node.target is torch.ops.aten.alias.default:
+            origins[_storage(node)] = storage(node.args[0])
         if isinstance(node.target, torch._ops.OpOverload) and node.target._schema.is_mutable:
             pure = replacements[node] = _pure_form(node)
-            if pure is None or last_read.get(_storage(node.args[0]), 0) > order[node]:
+            if pure is None or last_read.get(storage(node.args[0]), 0) > order[node]:
                 return False
         if isinstance(node.meta.get("val"), Tensor):
             reads = [len(order)] if node.op == "placeholder" else map(order.__getitem__, node.users)
-            last_read[_storage(node)] = max([last_read.get(_storage(node), 0), *reads])
+            last_read[storage(node)] = max([last_read.get(storage(node), 0), *reads])
     for node, pure in replacements.items():
         node.target = pure
     return True
@@ -143,11 +147,12 @@ def _storage(node: Any) -> int:
 
 
 def _pure_form(node: Any) -> Any:
-    name, dtypes = node.target._opname, set()
-    for each in node.all_input_nodes:
-        dtypes.add(getattr(each.meta.get("val"), "dtype", None))
-    if node.target.namespace != "aten" or not name.endswith("_") or len(dtypes) > 1:
+    name, example = node.target._opname, node.meta.get("val")
+    if node.target.namespace != "aten" or not name.endswith("_") or not isinstance(example, Tensor):
         return None
-    if torch.Tag.inplace_view in node.target.tags:
+    pure = getattr(getattr(torch.ops.aten, name[:-1], None), node.target._overloadname, None)
+    if pure is None or torch.Tag.inplace_view in node.target.tags:
         return None
-    return getattr(getattr(torch.ops.aten, name[:-1], None), node.target._overloadname, None)
+    positional, named = fx.node.map_arg((node.args, node.kwargs), lambda each: each.meta["val"])
+    # In place the dtype stays, whatever the operands promote to: `gt_` leaves floats.
+    return pure if pure(*positional, **named).dtype == example.dtype else None

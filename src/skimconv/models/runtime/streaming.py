@@ -57,6 +57,8 @@ class StreamProgram(Program):
                 for number, value in enumerate(node.inputs)
                 if value in changed
             ]
+            if not node.inputs:  # only random numbers have none, and they are drawn anew
+                regions = [None]
             if not regions or ((region := union(regions)) is not None and not region.count):
                 continue
             if isinstance(node, Hold):

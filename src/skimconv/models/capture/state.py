@@ -1,0 +1,64 @@
+"""Notices what a call keeps in a model for the next one, which export would silently drop."""
+
+import logging
+from collections import deque
+from collections.abc import Iterable, Iterator, Mapping
+from types import ModuleType
+
+import torch
+from torch import Tensor, nn
+
+_DEPTH = 3  # of containers and objects below an attribute; beyond it lie whole libraries
+
+
+class Snapshot:
+    def __init__(self, model: nn.Module) -> None:
+        self._model, self._before = model, _attributes(model)
+
+    def changed(self) -> str | None:
+        """The path of an attribute that, or a part of which, has been replaced since."""
+        before, now = self._before, _attributes(self._model)
+        for path in before | now:
+            if _identities(before.get(path, [])) != _identities(now.get(path, [])):
+                return path
+        return None
+
+
+def _identities(parts: list[object]) -> list[int]:
+    return [each._cdata if isinstance(each, torch.UntypedStorage) else id(each) for each in parts]
+
+
+def _attributes(model: nn.Module) -> dict[str, list[object]]:
+    return {
+        f"{path}.{name}".lstrip("."): list(_parts(held, _DEPTH))
+        for path, module in model.named_modules()
+        for name, held in {**module._parameters, **module._buffers, **vars(module)}.items()
+        if name not in ("_parameters", "_buffers") and not _is_recomputed(module, name)
+    }
+
+
+def _is_recomputed(module: nn.Module, name: str) -> bool:
+    """In every call, as a pruning hook makes `weight` from `weight_orig`."""
+    sources = module.named_parameters(recurse=False) if module._forward_pre_hooks else ()
+    return isinstance(module, nn.RNNBase) or any(key.startswith(f"{name}_") for key, _ in sources)
+
+
+def _parts(held: object, depth: int) -> Iterator[object]:
+    yield held
+    if isinstance(held, Tensor):
+        if held.layout == torch.strided and not held.is_nested:
+            yield held.untyped_storage()  # which an assignment to `data` replaces
+    elif depth:
+        for member in _members(held):
+            yield from _parts(member, depth - 1)
+
+
+def _members(held: object) -> Iterable[object]:
+    if isinstance(held, dict):
+        return dict.values(held)
+    if isinstance(held, (list, tuple, set, deque)):
+        return held
+    if callable(held) or isinstance(held, (ModuleType, logging.Logger)):
+        return ()
+    attributes: Mapping[str, object] = getattr(held, "__dict__", {})
+    return attributes.values()
