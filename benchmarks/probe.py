@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import compileall
 import os
 import pickle
 import statistics
@@ -14,6 +15,7 @@ from time import perf_counter
 
 import torch
 
+import skimconv
 from benchmarks.case import Layout, Workload
 from benchmarks.memory import PeakMemory
 from benchmarks.timing import time_call
@@ -62,7 +64,8 @@ class Probe:
 
 
 def import_seconds() -> float:
-    """What importing skimconv adds to importing torch."""
+    """What importing skimconv adds to importing torch, from bytecode as after an installation."""
+    compileall.compile_dir(Path(skimconv.__file__).parent, quiet=1)
     return statistics.median(float(_python("-c", _TIME_IMPORT)) for _ in range(3))
 
 

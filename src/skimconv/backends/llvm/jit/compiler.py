@@ -18,9 +18,12 @@ PIPELINE = "sroa simplify_cfg loop_rotate instruction_combine jump_threading sim
 # A child forked in mid-compilation would inherit held locks and half-built LLVM state.
 lock = threading.RLock()
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(
-        before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release
-    )
+    # llvmlite's own is also taken outside ours, whenever the collector frees one of its objects.
+    # They are acquired in the reverse of this order.
+    for each in llvm.ffi.lib._lock._lock, lock:
+        os.register_at_fork(
+            before=each.acquire, after_in_parent=each.release, after_in_child=each.release
+        )
 
 _library_numbers = itertools.count()
 
