@@ -14,8 +14,6 @@ import skimconv as sc
 from skimconv.cli import demo, info, profile
 from skimconv.cli.errors import CommandError
 
-__all__ = ["main"]
-
 _COMMANDS = {"demo": demo, "profile": profile, "info": info}
 _INTERRUPTED = 130  # The shell's status for Ctrl-C.
 
