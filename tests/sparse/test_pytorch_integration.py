@@ -1,9 +1,6 @@
 """Sparse input in whole models, with the rest of PyTorch."""
 
 import logging
-import os
-import subprocess
-import sys
 
 import pytest
 import torch
@@ -14,9 +11,8 @@ from torch.utils.checkpoint import checkpoint
 import skimconv as sc
 from sparse import network
 from sparse.checks import random_sparse, rows_at, with_grad
+from support.process import needs_gloo, run_two_ranks
 from support.tensors import integers
-
-LOOPBACK = {"linux": "lo", "darwin": "lo0"}.get(sys.platform)
 
 
 def result_and_gradients(run, model, x):
@@ -124,23 +120,9 @@ def test_function_transforms():
     )
 
 
-@pytest.mark.skipif(
-    not (LOOPBACK and torch.distributed.is_available() and torch.distributed.is_gloo_available()),
-    reason="needs gloo and a named loopback interface",
-)
+@needs_gloo
 def test_two_processes_one_without_sites_match_one_process(tmp_path):
     expected = network.train(network.seeded_network(), slice(None))
     assert all(gradient.any() for step in expected for gradient in step)
-    environment = {**os.environ, "GLOO_SOCKET_IFNAME": LOOPBACK}
-    workers = [
-        subprocess.Popen([sys.executable, network.__file__, rank, tmp_path], env=environment)
-        for rank in "01"
-    ]
-    try:
-        assert [worker.wait(180) for worker in workers] == [0, 0]
-    finally:
-        for worker in workers:
-            worker.kill()
-            worker.wait()
-    for rank in "01":
-        torch.testing.assert_close(torch.load(tmp_path / f"{rank}.pt"), [expected] * 3)
+    for found in run_two_ranks(network.__file__, tmp_path):
+        torch.testing.assert_close(found, [expected] * 3)

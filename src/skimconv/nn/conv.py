@@ -10,9 +10,9 @@ from torch.types import Device
 
 from skimconv.geometry import PADDING_MODES
 from skimconv.nn.arguments import layer_rank, stored_padding
+from skimconv.operands.checks import check_strided
 from skimconv.operands.sparse import Map, SparseTensor
 from skimconv.ops.arguments import Ints, Padding, integer, padding_pairs, per_axis
-from skimconv.ops.checks import check_is_tensor
 from skimconv.ops.conv import conv, conv_transpose
 
 
@@ -157,7 +157,7 @@ class ConvTranspose(_Convolution):
 
     def _padding_for(self, x: Map, output_size: Sequence[int]) -> tuple[int, ...]:
         if not isinstance(x, SparseTensor):
-            check_is_tensor("x", x)
+            check_strided("x", x)
         shape = x.dense_shape if isinstance(x, SparseTensor) else x.shape
         if not isinstance(output_size, (tuple, list)):
             raise TypeError(f"output_size is {output_size!r}, but must be a sequence of integers")

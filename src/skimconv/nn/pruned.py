@@ -12,9 +12,9 @@ from torch.types import Device
 
 from skimconv.nn.conv import Conv, ConvTranspose
 from skimconv.nn.pruned_layer import PrunedLayer
+from skimconv.operands.checks import check_strided
 from skimconv.operands.sparse import Map, SparseTensor
 from skimconv.ops.arguments import Ints, Padding, integer
-from skimconv.ops.checks import check_is_tensor
 from skimconv.ops.conv import conv, conv_transpose
 
 
@@ -161,7 +161,7 @@ class PrunedLinear(PrunedLayer):
         """`[*, in_features]` to `[*, out_features]`."""
         if isinstance(input, SparseTensor):
             return input.with_features(self.forward(input.features))
-        check_is_tensor("input", input)
+        check_strided("input", input)
         shape = input.shape
         if shape[-1:] != (self.in_features,):
             raise ValueError(f"input has shape {list(shape)}, but must end in {self.in_features}")

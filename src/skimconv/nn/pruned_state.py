@@ -14,7 +14,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from skimconv.operands.pattern import Pattern, check_storage, check_strided, checked_shape
+from skimconv.operands.checks import check_storage, check_strided
+from skimconv.operands.pattern import Pattern, checked_shape
 from skimconv.operands.pruned import PrunedWeight
 
 FORMAT_VERSION = 1

@@ -9,13 +9,8 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 
-from skimconv.operands.pattern import (
-    Pattern,
-    check_storage,
-    check_strided,
-    checked_shape,
-    flat_positions,
-)
+from skimconv.operands.checks import check_storage, check_strided
+from skimconv.operands.pattern import Pattern, checked_shape, flat_positions
 
 
 class PrunedWeight:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from skimconv.operands.pattern import check_strided
+from skimconv.operands.checks import check_strided
 from skimconv.operands.sites import Sites, check_readable, first_appearances, first_true
 
 

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from skimconv.operands.pattern import check_storage, check_strided
+from skimconv.operands.checks import check_storage, check_strided
 
 MAX_CELLS = 2**62
 MAX_ROWS = 2**31 - 1

@@ -12,9 +12,9 @@ import torch
 from torch import Tensor
 
 from skimconv.operands import rowwise
+from skimconv.operands.checks import check_strided
 from skimconv.operands.eager import eager
 from skimconv.operands.mask import as_flags, check_mask_shape
-from skimconv.operands.pattern import check_strided
 from skimconv.operands.reduce import check_reduce, reduce_rows
 from skimconv.operands.site_sets import are_equal, check_distinct, row_numbers, union
 from skimconv.operands.sites import (

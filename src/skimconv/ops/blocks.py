@@ -5,12 +5,13 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from skimconv.operands.checks import check_strided
 from skimconv.operands.eager import eager
 from skimconv.operands.mask import check_mask_dtype
 from skimconv.ops import blocks_grid
 from skimconv.ops.arguments import Ints, check_rank, integer, per_axis
 from skimconv.ops.blocks_grid import Grid
-from skimconv.ops.checks import check_is_tensor, check_memory
+from skimconv.ops.checks import check_memory
 from skimconv.ops.pool_settings import check_flags
 
 Halo = int | Sequence[int | Sequence[int]]
@@ -43,7 +44,7 @@ class Blocks:
         ndim: int | None = None,
         round_up: bool = False,
     ) -> None:
-        check_is_tensor("mask", mask)
+        check_strided("mask", mask)
         check_flags(round_up=round_up)
         rank = _rank(mask, size, halo, ndim)
         self._size, self._halo = tuple(per_axis("size", size, rank, 1)), _halo_pairs(halo, rank)
@@ -101,7 +102,7 @@ class Blocks:
             add: Add the blocks to `base` instead.
             inplace: Update and return `base` rather than a copy. This records no gradient.
         """
-        check_is_tensor("stack", stack)
+        check_strided("stack", stack)
         check_flags(add=add, inplace=inplace)
         corners = self._corners(self._tiles, "base", base)
         leading = corners.shape[0], base.shape[1]
@@ -117,7 +118,7 @@ class Blocks:
 
     def _corners(self, corners: Tensor, name: str, tensor: Tensor) -> Tensor:
         """`corners` for every sample of `tensor`, which must fit the mask."""
-        check_is_tensor(name, tensor)
+        check_strided(name, tensor)
         if tensor.shape[2:] != self._spatial or self._batch not in (1, tensor.shape[0]):
             wanted = ["N" if self._batch == 1 else self._batch, "C", *self._spatial]
             hint = "" if tensor.ndim == len(wanted) else " (for another rank, give Blocks ndim=)"

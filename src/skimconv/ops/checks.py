@@ -6,14 +6,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from skimconv.operands.checks import check_storage
 from skimconv.operands.layout import span
 from skimconv.operands.mask import check_mask_dtype
-from skimconv.operands.pattern import check_storage, check_strided
 
 FLOAT_DTYPES = (torch.float32, torch.float64, torch.bfloat16, torch.float16)
 _OVERLAP_SEARCH_STEPS = 100_000
-
-check_is_tensor = check_strided
 
 
 def check_alike(x: Tensor, **others: Tensor | None) -> None:

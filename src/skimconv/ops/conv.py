@@ -3,11 +3,11 @@
 import torch
 from torch import Tensor
 
+from skimconv.operands.checks import check_strided
 from skimconv.operands.pruned import PrunedWeight
 from skimconv.operands.sparse import Map, SparseTensor
 from skimconv.ops import conv_operators, conv_routes, pruned, sparse_conv
 from skimconv.ops.arguments import Ints, Padding
-from skimconv.ops.checks import check_is_tensor
 from skimconv.ops.conv_rules import Settings, checked_problem
 from skimconv.ops.conv_settings import conv_settings, transpose_settings
 from skimconv.ops.library import backend_argument, is_transformed
@@ -89,12 +89,12 @@ def conv_transpose(
 def _shapes(
     x: Tensor, weight: Tensor | PrunedWeight, sites: object
 ) -> tuple[tuple[int, ...], tuple[int, ...]]:
-    check_is_tensor("x", x)
+    check_strided("x", x)
     if sites is not None:
         raise ValueError("sites= is for a SparseTensor, but x is dense: use mask=")
     if isinstance(weight, PrunedWeight):
         return tuple(x.shape), weight.pattern.shape
-    check_is_tensor("weight", weight)
+    check_strided("weight", weight)
     return tuple(x.shape), tuple(weight.shape)
 
 
@@ -108,7 +108,7 @@ def _apply(
 ) -> Tensor:
     for name, optional in ("bias", bias), ("mask", mask), ("out", out):
         if optional is not None:
-            check_is_tensor(name, optional)
+            check_strided(name, optional)
     if x.ndim < weight.ndim:
         y = _apply(x[None], weight, bias, mask, None if out is None else out[None], settings)
         return y.squeeze(0) if out is None else out

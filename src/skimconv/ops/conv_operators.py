@@ -78,7 +78,7 @@ def _conv_backward(
     problem = _backward_problem(grad, x, weight, mask, wanted, *options)
     check_memory(grad=grad, x=x, weight=weight, mask=mask)
     backend = resolve_backend(options[-1], x)
-    return spread(conv_routes.backward(problem, grad, x, weight, mask, wanted, backend), wanted)
+    return conv_routes.backward(problem, grad, x, weight, mask, wanted, backend)
 
 
 def _fake_conv_backward(

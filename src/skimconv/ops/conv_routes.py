@@ -1,7 +1,6 @@
 """Sends a valid convolution to a backend, and gives every route the same result layout."""
 
 from collections.abc import Sequence
-from typing import TypeAlias
 
 import torch
 from torch import Tensor
@@ -17,9 +16,7 @@ from skimconv.operands.layout import in_layout, is_channels_last
 from skimconv.operands.mask import as_flags
 from skimconv.ops import conv_costs
 from skimconv.ops.conv_costs import Route
-from skimconv.ops.conv_rules import Problem
-
-Gradients: TypeAlias = tuple[Tensor | None, Tensor | None, Tensor | None]
+from skimconv.ops.conv_rules import Gradients, Problem
 
 
 def _flags(problem: Problem, mask: Tensor | None) -> Tensor | None:
@@ -95,18 +92,17 @@ def backward(
     mask: Tensor | None,
     wanted: Sequence[bool],
     backend: str,
-) -> list[Tensor]:
+) -> Gradients:
     """Those of the gradients of `x`, `weight` and the bias that are wanted."""
     is_copied = problem.geometry.padding_mode != "zeros" and x.numel() > 0
     solved, source = _padded(problem, x) if is_copied else (problem, x)
     grad_x, grad_weight, grad_bias = _gradients(solved, grad, source, weight, mask, wanted, backend)
-    results = []
     if grad_x is not None:
         grad_x = unpad(grad_x, problem.geometry).clone() if is_copied else grad_x
-        results.append(in_layout(grad_x, is_channels_last(x)))
+        grad_x = in_layout(grad_x, is_channels_last(x))
     if grad_weight is not None:
-        results.append(in_layout(grad_weight, is_channels_last(weight)))
-    return results if grad_bias is None else [*results, grad_bias]
+        grad_weight = in_layout(grad_weight, is_channels_last(weight))
+    return grad_x, grad_weight, grad_bias
 
 
 def _gradients(

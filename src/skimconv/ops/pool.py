@@ -8,12 +8,13 @@ from torch import Tensor
 
 from skimconv.backends.torch import pool as torch_pool
 from skimconv.geometry import Pooling
+from skimconv.operands.checks import check_strided
 from skimconv.operands.layout import is_channels_last
 from skimconv.operands.reduce import check_reduce
 from skimconv.operands.sparse import Map, SparseTensor
 from skimconv.ops import pool_operators, pool_routes, sparse_pool
 from skimconv.ops.arguments import Ints, Padding
-from skimconv.ops.checks import check_alike, check_is_tensor, check_memory
+from skimconv.ops.checks import check_alike, check_memory
 from skimconv.ops.library import backend_argument, is_transformed, resolve_backend
 from skimconv.ops.pool_rules import Windows, checked_divisor, checked_pooling
 from skimconv.ops.pool_settings import OutputSize, adaptive_windows, check_flags, sliding_windows
@@ -134,7 +135,7 @@ def global_pool(x: Tensor | SparseTensor, reduce: str = "mean") -> Tensor:
 
 
 def _shape(x: Tensor) -> tuple[int, ...]:
-    check_is_tensor("x", x)
+    check_strided("x", x)
     return tuple(x.shape)
 
 

@@ -15,7 +15,7 @@ from skimconv.operands.mask import as_flags
 from skimconv.operands.pattern import Pattern
 from skimconv.operands.pruned import PrunedWeight
 from skimconv.ops import conv_routes
-from skimconv.ops.conv_rules import Gradients, Problem, spread
+from skimconv.ops.conv_rules import Gradients, Problem
 from skimconv.ops.pruned_costs import is_dense_faster, is_huge
 
 
@@ -128,7 +128,7 @@ def _gradients(
             return llvm_pruned.gradients(grad, x, values, pattern, problem.geometry, active, wanted)
         weight = llvm_pruned.densify(values, pattern)
     found = conv_routes.backward(problem, grad, x, weight, mask, wanted, backend)
-    grad_x, grad_weight, grad_bias = spread(found, wanted)
+    grad_x, grad_weight, grad_bias = found
     return grad_x, None if grad_weight is None else grad_weight.take(pattern.positions), grad_bias
 
 

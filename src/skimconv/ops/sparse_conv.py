@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from skimconv.operands.checks import check_strided
 from skimconv.operands.eager import eager
 from skimconv.operands.pruned import PrunedWeight
 from skimconv.operands.sparse import (
@@ -13,7 +14,7 @@ from skimconv.operands.sparse import (
     check_same_grid,
 )
 from skimconv.ops.arguments import Ints, Padding, padding_pairs, per_axis
-from skimconv.ops.checks import check_alike, check_is_tensor, check_memory
+from skimconv.ops.checks import check_alike, check_memory
 from skimconv.ops.conv_rules import Settings, problem_of_shapes
 from skimconv.ops.conv_settings import conv_settings, transpose_settings
 from skimconv.ops.library import is_transformed
@@ -73,7 +74,7 @@ def _shapes(
         if value is not None:
             raise ValueError(f"{name}= is for dense input, but x is a SparseTensor: use sites=")
     if not isinstance(weight, PrunedWeight):
-        check_is_tensor("weight", weight)
+        check_strided("weight", weight)
     if weight.ndim != 2 + x.rank:
         raise ValueError(
             f"weight has shape {list(weight.shape)}, but must have two channel axes and the "
@@ -122,7 +123,7 @@ def _apply(
     settings: Settings,
 ) -> SparseTensor:
     if bias is not None:
-        check_is_tensor("bias", bias)
+        check_strided("bias", bias)
     features, values = x.features, weight.values if isinstance(weight, PrunedWeight) else weight
     check_features(features, len(x.sites), x.sites.keys.device, "coords")
     if not is_transformed():

@@ -6,11 +6,11 @@ from typing import Any, TypeAlias
 import torch
 from torch import Tensor
 
+from skimconv.operands.checks import check_strided
 from skimconv.operands.eager import eager
 from skimconv.operands.reduce import check_reduce, reduce_rows
 from skimconv.operands.sites import MAX_CELLS, Sites, check_readable, first_true, ravel
 from skimconv.operands.sparse import SparseTensor, at_sites, check_features
-from skimconv.ops.checks import check_is_tensor
 
 Vector: TypeAlias = float | Sequence[float] | Tensor
 
@@ -119,7 +119,7 @@ def _clouds(points: Tensor | Sequence[Tensor]) -> list[Tensor]:
         raise ValueError("points is an empty list, but must hold at least one cloud")
     for number, cloud in enumerate(clouds):
         name = f"points[{number}]" if is_batch else "points"
-        check_is_tensor(name, cloud)
+        check_strided(name, cloud)
         check_readable(name, cloud)
         if cloud.is_complex() or cloud.dtype == torch.bool:
             raise TypeError(f"{name} is {cloud.dtype}, but must hold real numbers")

@@ -10,10 +10,11 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from skimconv.operands.checks import check_strided
 from skimconv.operands.mask import check_mask_dtype
 from skimconv.ops.arguments import MAX_STEP, integer
 from skimconv.ops.blocks_grid import Grid
-from skimconv.ops.checks import check_is_tensor, check_memory
+from skimconv.ops.checks import check_memory
 
 R = TypeVar("R")
 Vector: TypeAlias = Sequence[int] | Tensor | NDArray[np.integer[Any]]
@@ -97,7 +98,7 @@ def grid_of(bsize: Vector, bstride: Vector, boffset: Vector) -> Grid:
 
 
 def check_4d(name: str, tensor: Tensor, axes: str) -> None:
-    check_is_tensor(name, tensor)
+    check_strided(name, tensor)
     if tensor.ndim != 4:
         raise ValueError(f"{name} has shape {list(tensor.shape)}, but must be [{axes}]")
 
@@ -118,7 +119,7 @@ def from_hwio(name: str, weight: Tensor) -> Tensor:
 
 def plane_of(mask: Tensor) -> Tensor:
     """The mask as [N, H, W]."""
-    check_is_tensor("mask", mask)
+    check_strided("mask", mask)
     if mask.ndim < 3 or mask.shape[3:] not in ((), (1,)):
         raise ValueError(
             f"mask has shape {list(mask.shape)}, but must be [N, H, W] or [N, H, W, 1]"
@@ -133,7 +134,7 @@ def plane_of(mask: Tensor) -> Tensor:
 def triples(name: str, value: Tensor, axes: Sequence[str]) -> Tensor:
     """Integers shaped [*axes, 3], as int64."""
     tensor = torch.as_tensor(value) if isinstance(value, (list, tuple, np.ndarray)) else value
-    check_is_tensor(name, tensor)
+    check_strided(name, tensor)
     if tensor.dtype not in _INTEGER_DTYPES:
         raise TypeError(f"{name} is {tensor.dtype}, but must hold integers: uint8 or signed ones")
     if tensor.shape[len(axes) :] != (3,):

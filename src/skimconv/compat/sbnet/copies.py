@@ -10,9 +10,10 @@ from skimconv.compat.sbnet.arguments import (
     to_nhwc,
     with_old_keywords,
 )
+from skimconv.operands.checks import check_strided
 from skimconv.ops import blocks_grid
 from skimconv.ops.blocks_grid import Grid
-from skimconv.ops.checks import check_is_tensor, check_shape
+from skimconv.ops.checks import check_shape
 
 
 @with_old_keywords
@@ -88,7 +89,7 @@ def _operands(
     x: Tensor, bin_counts: Vector, indices: Tensor, ybase: Tensor, grid: Grid, transpose: bool
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The stack, its corners and the base."""
-    check_is_tensor("x", x)
+    check_strided("x", x)
     base = from_nhwc("ybase", ybase)
     corners, channels = listed_corners(bin_counts, indices, grid, base), base.shape[1]
     block = (channels, *grid.extent) if transpose else (*grid.extent, channels)

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from skimconv.operands.pattern import check_strided
+from skimconv.operands.checks import check_strided
 from skimconv.operands.sites import checked_keys, checked_shape
 from skimconv.operands.sparse import SparseTensor, check_features
 from skimconv.ops.arguments import integer

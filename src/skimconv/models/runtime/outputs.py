@@ -11,15 +11,16 @@ from skimconv.backends.llvm.rows import ActiveRows
 from skimconv.models.graph import Value
 from skimconv.models.runtime.program import Program
 from skimconv.operands import allocate
+from skimconv.operands.checks import check_strided
 from skimconv.operands.layout import is_channels_last
 from skimconv.operands.mask import as_flags, check_mask_shape
-from skimconv.ops.checks import check_is_tensor, check_memory, check_shape, check_writable
+from skimconv.ops.checks import check_memory, check_shape, check_writable
 
 
 def checked_flags(mask: Any, value: Value) -> Tensor | None:
     if mask is None:
         return None
-    check_is_tensor("mask", mask)
+    check_strided("mask", mask)
     if len(value.shape) < 3:
         raise ValueError(
             f"mask is given for an output of shape {list(value.shape)}, but only an output "
@@ -37,7 +38,7 @@ def check_outs(outs: Sequence[Any], values: Sequence[Value], read: Sequence[Tens
     for number, (out, value) in enumerate(zip(outs, values, strict=True)):
         if out is None:
             continue
-        check_is_tensor("out", out)
+        check_strided("out", out)
         check_shape("out", out, value.shape)
         if out.dtype != value.dtype:
             raise TypeError(f"out is {out.dtype}, but must have its output's dtype, {value.dtype}")
