@@ -35,10 +35,15 @@ def unpad(padded: Tensor, geometry: Geometry) -> Tensor:
 
 def _sources(axis: Axis, mode: str, device: torch.device) -> Tensor:
     at = torch.arange(-axis.before, axis.input + max(axis.after, 0), device=device)
-    last = axis.input - 1
+    return source_of(at, axis.input, mode)
+
+
+def source_of(at: Tensor, size: int, mode: str) -> Tensor:
+    """The cell of an axis that padding shows at each coordinate; for zeros, the nearest."""
+    last = size - 1
     if mode == "reflect":
         return last - (last - at.abs()).abs()
-    return at % axis.input if mode == "circular" else at.clamp(0, last)
+    return at % size if mode == "circular" else at.clamp(0, last)
 
 
 def window(x: Tensor, starts: Sequence[int], sizes: Sequence[int]) -> Tensor:

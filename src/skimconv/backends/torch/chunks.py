@@ -1,0 +1,87 @@
+"""Cuts a list of rows into a few fixed sizes, for devices that compile or tune for each shape."""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple, TypeAlias
+
+import torch
+from torch import Tensor
+
+from skimconv.backends.torch.rows import ActiveRows
+
+# A sample and a coordinate on each spatial axis, as tensors that broadcast together.
+Place: TypeAlias = Sequence[Tensor]
+
+# In a chunk's largest temporary. The CPU's should stay in cache; other devices want few calls.
+_CPU_ELEMENTS, _DEVICE_ELEMENTS = 1 << 21, 1 << 22
+_INDEX_ELEMENTS = 8  # what the coordinates of a pixel take beside its channels
+_SIZES = 4  # each a quarter of the one before
+
+
+class Chunk(NamedTuple):
+    place: Place
+    real: int  # rows; the others repeat the last of these
+
+    @property
+    def size(self) -> int:
+        return len(self.place[0])
+
+    def is_real(self) -> Tensor:
+        return torch.arange(self.size, device=self.place[0].device) < self.real
+
+    def repeating(self, values: Tensor) -> Tensor:
+        """With the same bits in all repeats of a row, so that no order of stores shows."""
+        if self.real == self.size:
+            return values
+        return torch.where(self.is_real()[:, None], values, values[self.real - 1])
+
+
+def chunks(
+    active: ActiveRows | None, grid: Sequence[int], pixels: int, channels: int, like: Tensor
+) -> Iterator[Chunk]:
+    """The active rows of `grid`, [N, *spatial], where each needs `pixels` times `channels`."""
+    total = torch.Size(grid).numel()
+    count = total if active is None else active.count
+    elements = _CPU_ELEMENTS if like.is_cpu else _DEVICE_ELEMENTS
+    fitting = max(elements // (max(pixels, 1) * (channels + _INDEX_ELEMENTS)), 1)
+    largest = 1 << (min(fitting, total).bit_length() - 1)
+    sizes = [max(largest >> 2 * number, 1) for number in range(_SIZES)]
+    start = 0
+    while start < count:
+        size = next((each for each in sizes if 2 * (count - start) > each), sizes[-1])
+        rows = torch.arange(start, start + size, device=like.device).clamp_(max=count - 1)
+        rows = rows if active is None else active.listed().index_select(0, rows)
+        yield Chunk(_unravelled(rows, grid), min(size, count - start))
+        start += size
+
+
+def _unravelled(rows: Tensor, grid: Sequence[int]) -> Place:
+    place: list[Tensor] = []
+    for size in reversed(grid[1:]):
+        place.insert(0, rows % size)
+        rows = rows // size
+    return rows, *place
+
+
+def numbered(place: Place, of: Tensor) -> Tensor:
+    """The row-major number of each pixel `of` a map."""
+    number = place[0]
+    for at, size in zip(place[1:], of.shape[2:], strict=True):
+        number = torch.add(at, number, alpha=size)
+    return number
+
+
+def read(x: Tensor, place: Place) -> Tensor:
+    """The channels at `place`, along a last axis of a fresh tensor."""
+    pixels = x.movedim(1, -1)
+    if not pixels.is_contiguous():
+        return pixels[tuple(place)].contiguous()
+    number = numbered(place, x)  # whole rows are copied several times as fast as single elements
+    return (
+        pixels.view(-1, x.shape[1])
+        .index_select(0, number.flatten())
+        .view(*number.shape, x.shape[1])
+    )
+
+
+def write(out: Tensor, place: Place, values: Tensor) -> None:
+    out.movedim(1, -1).index_put_(tuple(place), values.to(out.dtype))
