@@ -1,10 +1,13 @@
 """All three wrappers against eager PyTorch, on seeded random graphs and a U-Net."""
 
+import itertools
+
 import pytest
 import torch
 
 import skimconv as sc
 from models.networks import UNet, assert_same, patches, random_graph, ready
+from skimconv.models.runtime import routes
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
 
@@ -12,6 +15,13 @@ pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
 @pytest.fixture(params=[*range(9), "unet"])
 def model(request):
     return ready(UNet()) if request.param == "unet" else random_graph(request.param)
+
+
+@pytest.fixture(autouse=True)
+def _gathering(monkeypatch):
+    """These layers are too small for "torch" to gather, so two in three are told to."""
+    answers = itertools.cycle([True, True, False])
+    monkeypatch.setattr(routes, "repays", lambda *_: next(answers))
 
 
 def test_optimize(model):

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import skimconv as sc
-from skimconv.backends.llvm.grow import Growth
+from skimconv.backends.engines import engine
 from skimconv.geometry import PADDING_MODES, Axis, Geometry
 from skimconv.models.windows import of_convolution
 
@@ -30,7 +30,8 @@ def test_growth_holds_every_dependency_and_with_zero_padding_no_more(mode, rank)
         befores = [before for before, _ in padding]
         axes = tuple(map(Axis, sizes, y.shape[2:], kernel, stride, dilation, befores))
         windows = of_convolution(Geometry(axes, padding_mode=mode))
-        backward = Growth(y.shape, [axis.readers() for axis in windows])(needed)
-        forward = Growth(x.shape, [axis.windows() for axis in windows])(changed)
-        for grown, exact in (backward, read), (forward, reached):
-            assert torch.equal(grown if mode == "zeros" else grown & exact, exact)
+        for grow in engine("llvm").grow, engine("torch").grow:
+            backward = grow.Growth(y.shape, [axis.readers() for axis in windows])(needed)
+            forward = grow.Growth(x.shape, [axis.windows() for axis in windows])(changed)
+            for grown, exact in (backward, read), (forward, reached):
+                assert torch.equal(grown if mode == "zeros" else grown & exact, exact)

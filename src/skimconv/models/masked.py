@@ -4,13 +4,18 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
-from torch import Tensor
-
-from skimconv.backends.llvm.rows import ActiveRows
 from skimconv.models.graph import Graph, Value
 from skimconv.models.runtime import outputs
-from skimconv.models.runtime.program import Mode, Program
-from skimconv.models.runtime.regions import Crossing, Region, union, widened
+from skimconv.models.runtime.program import Program
+from skimconv.models.runtime.regions import (
+    Crossing,
+    Mode,
+    Region,
+    exact_region,
+    is_empty,
+    union,
+    widened,
+)
 from skimconv.models.wrapper import Request, Wrapper, checked
 
 
@@ -40,33 +45,33 @@ class Masked(Wrapper):
         program: _MaskedProgram = self._program(capture, backend)
         tensors = program.start(inputs)
         outs = outputs.bind(program, tensors, outs, masks, inputs)
-        regions = None if backend == "torch" else program.needed(masks)
+        marked = [exact_region(flags, program.engine) for flags in masks]
+        regions = program.needed(marked)
         program.run(tensors, regions, watcher)
-        for value, flags, target in zip(values, masks, outs, strict=True):
-            if regions is None or value in regions:
-                outputs.deliver(tensors[value], flags, target, backend)
+        for value, region, target in zip(values, marked, outs, strict=True):
+            if value in regions:
+                outputs.deliver_region(tensors[value], region, target, program.engine)
         return structure.filled(outs)
 
 
 class _MaskedProgram(Program):
     def __init__(self, graph: Graph, backend: str) -> None:
         super().__init__(graph, backend, Mode.MASKED)
-        nodes = [] if backend == "torch" else graph.nodes[::-1]
-        self._backward = [(node, Crossing(node, backward=True)) for node in nodes]
+        self._backward = [
+            (node, Crossing(node, self.engine, backward=True)) for node in graph.nodes[::-1]
+        ]
 
-    def needed(self, masks: Sequence[Tensor | None]) -> dict[Value, Region]:
-        """The region of each value that the masks depend on. A direct output's is exact."""
+    def needed(self, marked: Sequence[Region]) -> dict[Value, Region]:
+        """The region of each value that those of the outputs depend on. A direct one's is exact."""
         asked: dict[Value, list[Region]] = defaultdict(list)
-        for value, flags in zip(self.graph.outputs, masks, strict=True):
-            if flags is None or not value.is_map:
-                asked[value].append(None)
-            elif (active := ActiveRows(flags)).count:
-                asked[value].append(None if active.share == 1 else active)
+        for value, region in zip(self.graph.outputs, marked, strict=True):
+            if not is_empty(region):
+                asked[value].append(region if value.is_map else None)
         regions: dict[Value, Region] = dict.fromkeys(self.graph.inputs)
         for node, crossing in self._backward:
             if node.output not in asked:
                 continue
-            region = union(asked.pop(node.output))
+            region = union(asked.pop(node.output), self.engine)
             regions[node.output] = region if node.output in self.direct else widened(region)
             for number, value in enumerate(node.inputs):
                 if value not in regions:  # the graph's inputs are there in full

@@ -6,7 +6,8 @@ from torch import nn
 
 from skimconv.models.graph import Graph
 from skimconv.models.runtime import outputs
-from skimconv.models.runtime.program import Mode, Program
+from skimconv.models.runtime.program import Program
+from skimconv.models.runtime.regions import Mode
 from skimconv.models.wrapper import Request, Wrapper, checked
 
 
@@ -31,7 +32,7 @@ class Optimized(Wrapper):
         outs = outputs.bind(program, tensors, outs, [None] * len(outs), inputs)
         program.run(tensors, None, watcher)
         for value, target in zip(values, outs, strict=True):
-            outputs.deliver(tensors[value], None, target, backend)
+            outputs.deliver(tensors[value], target)
         return structure.filled(outs)
 
 

@@ -85,6 +85,7 @@ class Stream(Wrapper):
     def reset(self) -> None:
         """Forget the held frames: the next call takes its own whole."""
         with self._lock:
+            self._order.before_freeing()
             self._state = None
 
     def tune(self, frames: Iterable[Any], max_error: float) -> Mapping[str, float]:
@@ -131,7 +132,7 @@ class Stream(Wrapper):
         self._state = state
         outs = outputs.bind(program, program.tensors, outs, [None] * len(outs), inputs)
         for value, target in zip(values, outs, strict=True):
-            outputs.deliver(program.tensors[value], None, target, backend)
+            outputs.deliver(program.tensors[value], target)
         return structure.filled(outs)
 
     def _held(self, request: Request) -> tuple[_State, dict[int, Region] | None]:
@@ -140,9 +141,10 @@ class Stream(Wrapper):
         The caller puts the state back when all else agrees with it, so an interruption resets.
         """
         inputs, backend, kind = request.inputs, request.backend, _kind(request)
-        state, self._state = self._state, None
-        if state is None or state.kind != kind:
+        if self._state is None or self._state.kind != kind:
+            self.reset()
             return _State(kind, [Held(x) for x in inputs]), None
+        state, self._state = self._state, None
         found = [
             frame.follow(x, None, self._threshold, backend)
             for frame, x in zip(state.frames, inputs, strict=True)
@@ -165,7 +167,7 @@ class Stream(Wrapper):
         return StreamProgram(graph, backend, self._layers)
 
     def _drop_programs(self) -> None:
-        self._state = None
+        self.reset()
         for capture in self._captures.values():
             if isinstance(capture, Capture):
                 capture.programs.clear()

@@ -20,6 +20,7 @@ from skimconv.models.capture.tracing import CaptureError, Trace, trace
 from skimconv.models.copying import independent_copy
 from skimconv.models.graph import Graph, Value
 from skimconv.models.runtime import outputs
+from skimconv.models.runtime.ordering import CallOrder
 from skimconv.models.runtime.program import Program, Watcher
 from skimconv.models.runtime.regions import Region
 from skimconv.models.runtime.steps import Step
@@ -39,9 +40,10 @@ class Capture:
     first_calls: dict[str, float] = field(default_factory=dict)  # their seconds, likewise
 
     @functools.cached_property
-    def is_on_cpu(self) -> bool:
-        devices = {node.output.device for node in self.graph.nodes}
-        return devices <= {None, torch.device("cpu")}
+    def stand_ins(self) -> list[Tensor]:
+        """An empty tensor on each device that the graph uses."""
+        values = *self.graph.inputs, *(node.output for node in self.graph.nodes)
+        return [torch.empty(0, device=each) for each in {v.device for v in values} - {None}]
 
 
 class Request(NamedTuple):
@@ -65,6 +67,7 @@ class Wrapper:
 
     def _start(self) -> None:
         self._lock = threading.RLock()
+        self._order = CallOrder()
         self._captures: OrderedDict[Hashable, Capture | str] = OrderedDict()
         self._failure = ""  # why the latest call without a capture has none
         self._has_warned = False
@@ -80,17 +83,24 @@ class Wrapper:
     def _call(self, positional: Any, named: dict[str, Any], mask: object, out: object) -> Any:
         with self._lock, torch.no_grad():
             request, started = self._request(positional, named), time.perf_counter()
-            if torch._C._autograd._profiler_enabled():
-                with torch.profiler.record_function(f"skimconv::{type(self).__name__}"):
-                    result = self._answer(request._replace(watcher=_labelled), mask, out)
-            else:
-                result = self._answer(request, mask, out)
+            gpus = [x.device for x in _stand_ins(request.capture, request.inputs) if x.is_cuda]
+            streams = self._order.begin(gpus) if gpus else ()
+            try:
+                result = self._labelled_answer(request, mask, out)
+            finally:
+                self._order.end(streams)
             if request.capture is not None:
                 elapsed = time.perf_counter() - started
                 request.capture.first_calls.setdefault(request.backend, elapsed)
             elif not self._has_warned:  # only now: inputs that the model refuses deserve no warning
                 self._warn()
             return result
+
+    def _labelled_answer(self, request: Request, mask: object, out: object) -> Any:
+        if not torch._C._autograd._profiler_enabled():
+            return self._answer(request, mask, out)
+        with torch.profiler.record_function(f"skimconv::{type(self).__name__}"):
+            return self._answer(request._replace(watcher=_labelled), mask, out)
 
     def _program(self, capture: Capture, backend: str) -> Any:
         if backend not in capture.programs:
@@ -106,17 +116,15 @@ class Wrapper:
 
     def _request(self, positional: Any, named: dict[str, Any]) -> Request:
         inputs, arguments = split((positional, named))
-        backend = current_backend()
         if not all(map(is_ordinary, inputs)):
             arguments = arguments._replace(foreign="sparse, nested or subclassed tensor")
         else:
             for x in inputs:
                 check_memory(input=x)
-                backend = resolve_backend(backend, x)
             inputs = [x.resolve_neg() for x in inputs]
         capture = self._capture(inputs, arguments)
-        if capture and not capture.is_on_cpu:
-            backend = "torch"
+        on = _stand_ins(capture, inputs)
+        backend = resolve_backend(current_backend(), on[0]) if len(on) == 1 else "torch"
         return Request(inputs, arguments, capture, backend)
 
     def _capture(self, inputs: list[Tensor], arguments: Structure) -> Capture | None:
@@ -127,6 +135,7 @@ class Wrapper:
         if key not in self._captures:
             self._captures[key] = self._captured(inputs, arguments)
             if len(self._captures) > _KEPT_CAPTURES:
+                self._order.before_freeing()
                 self._captures.popitem(last=False)
         self._captures.move_to_end(key)
         if isinstance(found := self._captures[key], Capture):
@@ -168,8 +177,14 @@ class Wrapper:
         for number, (result, flags) in enumerate(zip(results, masks, strict=True)):
             if outs[number] is None:
                 outs[number] = outputs.fresh(values[number], request.inputs, flags is not None)
-            outputs.deliver(result, flags, outs[number], "torch")
+            kept = result if flags is None else torch.where(flags, result, outs[number])
+            outputs.deliver(kept, outs[number])
         return structure.filled(outs)
+
+
+def _stand_ins(capture: Capture | None, inputs: list[Tensor]) -> list[Tensor]:
+    """A tensor on each device of a call."""
+    return capture.stand_ins if capture else [*{x.device: x for x in inputs}.values()]
 
 
 def checked(

@@ -26,8 +26,8 @@ from skimconv.operands.layout import in_layout, is_channels_last
 
 # Costs, in the products that PyTorch's dense convolution does in the same time on a CPU.
 _GATHERED_PRODUCT = 1.5
-_GATHERED_ELEMENT = 100
-_GATHERED_TAP = 600  # its coordinates, and the start of a copy
+_GATHERED_ELEMENT = 180  # from a channels-first input; half of that from a channels-last one
+_GATHERED_TAP = 900  # its coordinates, and the start of a copy
 _DENSE_ELEMENT = 30  # an output, written and then masked
 _WALK = 30e6  # the calls for a few chunks
 
@@ -94,13 +94,13 @@ def _chunks_of(walk: Walk, active: ActiveRows | None, x: Tensor, out: Tensor) ->
 
 
 def _rows_of(walk: Walk, y: Tensor) -> Tensor:
-    return y[(..., *walk.slices)]
+    return y[(slice(None), slice(None), *walk.slices)]
 
 
 def _taps_of(walk: Walk, weight: Tensor, geometry: Geometry) -> Tensor:
     """A view [groups, *kernel, inputs, outputs] of the taps that `walk` uses."""
     taps = (slice(each.start, each.stop, each.step) for each in walk.kernel_coordinates)
-    grouped = torch.unflatten(weight[(..., *taps)], 0, (geometry.groups, -1))
+    grouped = torch.unflatten(weight[(slice(None), slice(None), *taps)], 0, (geometry.groups, -1))
     return grouped.movedim((1, 2), (-2, -1) if geometry.transposed else (-1, -2))
 
 

@@ -1,6 +1,7 @@
 """Chooses each map's layout, and gives it memory."""
 
 import math
+from collections import defaultdict
 from collections.abc import Collection, Sequence
 
 import torch
@@ -47,27 +48,33 @@ def allocated(
     planar: Collection[Value],
 ) -> dict[Value, Tensor]:
     """A buffer for each wanted value. Those that are never alive together share memory."""
-    sizes: list[int] = []
-    free: list[int] = []
+    largest: list[Value] = []  # in each block
+    free: dict[torch.device | None, list[int]] = defaultdict(list)
     blocks: dict[Value, int] = {}
     for step, dead in zip(steps, released, strict=True):
         if (value := step.node.output) in wanted:
-            if not free:
-                free.append(len(sizes))
-                sizes.append(0)
-            block = blocks[value] = free.pop()  # the latest to be read is the likeliest in cache
-            sizes[block] = max(sizes[block], _bytes(value))
-        free += [blocks[each] for each in dead if each in blocks]
+            if not free[value.device]:
+                free[value.device].append(len(largest))
+                largest.append(value)
+            # The latest to be read is the likeliest in cache.
+            block = blocks[value] = free[value.device].pop()
+            largest[block] = max(largest[block], value, key=_bytes)
+        for each in filter(blocks.__contains__, dead):
+            free[each.device].append(blocks[each])
     # Zeros, because a kernel may compute beyond a region, and stray subnormals would slow it.
     # Written now, so that no later call pays for the pages when its region first moves there.
-    like = torch.empty(0, dtype=torch.uint8, device="cpu")
-    memory = [allocate.empty(like, (size,), False).zero_() for size in sizes]
+    memory = [_memory_for(value).zero_() for value in largest]
     return {
         value: memory[block][: _bytes(value)]
         .view(_dtype(value))
         .as_strided(value.shape, strides_of(value.shape, value not in planar))
         for value, block in blocks.items()
     }
+
+
+def _memory_for(value: Value) -> Tensor:
+    like = torch.empty(0, dtype=torch.uint8, device=value.device)
+    return allocate.empty(like, (_bytes(value),), False)
 
 
 def _dtype(value: Value) -> torch.dtype:

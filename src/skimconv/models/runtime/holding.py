@@ -3,10 +3,9 @@
 import torch
 from torch import Tensor
 
-from skimconv.backends.llvm import pixels
-from skimconv.backends.llvm.rows import ActiveRows
+from skimconv.backends.engines import engine
 from skimconv.models.graph import Value
-from skimconv.models.runtime.regions import Region, widened
+from skimconv.models.runtime.regions import NEVER_WAITING, Region, exact_region, is_empty, widened
 from skimconv.operands import allocate
 
 
@@ -24,19 +23,9 @@ class Held:
     ) -> tuple[bool, Region]:
         """Whether anything changed, and where. Outside `within`, `x` is as it last was."""
         if not self._value.is_map:
-            has_changed = not torch.equal(x, self.tensor)
+            has_changed = backend in NEVER_WAITING or x.is_meta or not torch.equal(x, self.tensor)
             self.tensor.copy_(x)
             return has_changed, None
-        if backend != "torch" and self._value.suits_kernels:
-            flags = pixels.hold(x, within, self.tensor, threshold)
-        else:
-            wide = (
-                allocate.wide_dtype(x) if x.is_floating_point() or x.is_complex() else torch.int64
-            )
-            is_near = ((x.to(wide) - self.tensor.to(wide)).abs() <= threshold) | (x == self.tensor)
-            flags = ~is_near.all(1, keepdim=True)
-            torch.where(flags, x, self.tensor, out=self.tensor)
-        if backend == "torch":
-            return not x.is_cpu or bool(flags.any()), None  # asking a device would stall it
-        changed = ActiveRows(flags)
-        return changed.count > 0, widened(changed)
+        pixels = engine(backend if self._value.suits_kernels else "torch").pixels
+        changed = exact_region(pixels.hold(x, within, self.tensor, threshold), engine(backend))
+        return not is_empty(changed), widened(changed)

@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from skimconv.backends.llvm import pixels
-from skimconv.backends.llvm.rows import ActiveRows
+from skimconv.backends.engines import Engine
 from skimconv.models.graph import Value
 from skimconv.models.runtime.program import Program
+from skimconv.models.runtime.regions import Region
 from skimconv.operands import allocate
 from skimconv.operands.checks import check_strided
 from skimconv.operands.layout import is_channels_last
@@ -81,14 +81,18 @@ def bind(
     return targets
 
 
-def deliver(result: Tensor, flags: Tensor | None, out: Tensor, backend: str) -> None:
-    """Bring the marked pixels of `result`, or all, into `out`, unless that is where they are."""
-    if result is out:
-        pass
-    elif flags is None:
+def deliver(result: Tensor, out: Tensor) -> None:
+    """Bring `result` into `out`, unless that is where it is."""
+    if result is not out:
         out.copy_(result)
-    elif backend != "torch" and Value.like(out).suits_kernels and suits_kernels(out):
-        pixels.affine(result.resolve_neg(), ActiveRows(flags), out)
-    else:
-        out.copy_(torch.where(flags, result, out))
     torch.autograd.graph.increment_version(out)  # which the kernels do not do
+
+
+def deliver_region(result: Tensor, region: Region, out: Tensor, engine: Engine) -> None:
+    if result is out or region is None:
+        deliver(result, out)
+    elif Value.like(out).suits_kernels and suits_kernels(out):
+        engine.pixels.affine(result.resolve_neg(), region, out)
+        deliver(out, out)
+    else:
+        deliver(torch.where(region.flags, result, out), out)

@@ -1,6 +1,5 @@
 """The executor under all three wrappers."""
 
-import enum
 import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias
@@ -8,28 +7,24 @@ from typing import Any, TypeAlias
 from torch import Tensor
 from torch.utils import _pytree as pytree
 
+from skimconv.backends.engines import engine
 from skimconv.backends.llvm.jit.kernel import replayable
 from skimconv.models.graph import Graph, Value
 from skimconv.models.runtime import buffers
-from skimconv.models.runtime.regions import Region
-from skimconv.models.runtime.steps import Gathered, Step, step_of
+from skimconv.models.runtime.regions import Mode, Region
+from skimconv.models.runtime.routes import step_of
+from skimconv.models.runtime.steps import Gathered, Step
 
 # Stands in for a step's call, to time or to label it.
 Watcher: TypeAlias = Callable[..., Any]
-
-
-class Mode(enum.Enum):
-    WHOLE = enum.auto()
-    MASKED = enum.auto()  # steps get regions
-    STREAM = enum.auto()  # and every value outlives the call
 
 
 class Program:
     """The caller keeps a dictionary of tensors by value, which `run` reads and extends."""
 
     def __init__(self, graph: Graph, backend: str, mode: Mode) -> None:
-        self.graph, self.backend = graph, backend
-        self.steps = [step_of(node, backend, mode is not Mode.WHOLE) for node in graph.nodes]
+        self.graph, self.backend, self.engine = graph, backend, engine(backend)
+        self.steps = [step_of(node, backend, mode) for node in graph.nodes]
         uses, is_kept = graph.uses(), mode is Mode.STREAM
         filling = {step.node.output: step for step in self.steps if step.fills}
         # The outputs that a kernel can write straight into the caller's tensor.
@@ -40,7 +35,9 @@ class Program:
             if not isinstance(filling[value], Gathered)
         }
         self._released = buffers.last_reads(self.steps, uses if is_kept else graph.outputs)
-        planar = buffers.planar_values(self.steps) if mode is Mode.WHOLE else set()
+        has_cpu_kernels = backend in ("auto", "llvm")
+        has_planar = has_cpu_kernels and mode is Mode.WHOLE
+        planar = buffers.planar_values(self.steps) if has_planar else set()
         wanted = filling.keys() - self.direct
         self.buffers = buffers.allocated(self.steps, wanted, self._released, planar)
         self._storages = {each.untyped_storage().data_ptr() for each in self.buffers.values()}
@@ -48,7 +45,8 @@ class Program:
         self._unrecorded = {
             step
             for step in self.steps
-            if step.constants and {step.node.output, *step.node.inputs} <= self.buffers.keys()
+            if has_cpu_kernels and step.constants
+            if {step.node.output, *step.node.inputs} <= self.buffers.keys()
         }
         self._replays: dict[Step, Callable[[], None] | None] = {}
 
@@ -77,7 +75,7 @@ class Program:
         if is_plain and (replay := self._replays.get(step)) is not None:
             replay()
             return
-        if region is not None and step.fills and not region.count:
+        if region is not None and step.fills and region.share == 0:
             return
         node = step.node
         operands = tensors[node.output] if step.fills else None, *map(tensors.get, node.inputs)

@@ -8,8 +8,8 @@ from torch import Tensor
 
 from skimconv.models.graph import Conv, Graph, Hold, Node, Value
 from skimconv.models.runtime.holding import Held
-from skimconv.models.runtime.program import Mode, Program, Watcher
-from skimconv.models.runtime.regions import Crossing, Region, union
+from skimconv.models.runtime.program import Program, Watcher
+from skimconv.models.runtime.regions import Crossing, Mode, Region, is_empty, union
 
 
 def with_holds(graph: Graph, thresholds: Mapping[str, float]) -> Graph:
@@ -30,8 +30,9 @@ def with_holds(graph: Graph, thresholds: Mapping[str, float]) -> Graph:
 class StreamProgram(Program):
     def __init__(self, graph: Graph, backend: str, thresholds: Mapping[str, float]) -> None:
         super().__init__(with_holds(graph, thresholds), backend, Mode.STREAM)
-        nodes = [] if backend == "torch" else self.graph.nodes
-        self._crossings = {node: Crossing(node, backward=False) for node in nodes}
+        self._crossings = {
+            node: Crossing(node, self.engine, backward=False) for node in self.graph.nodes
+        }
         self._held: dict[Node, Held] = {}
         self.tensors: dict[Value, Any] = {}
 
@@ -59,7 +60,7 @@ class StreamProgram(Program):
             ]
             if not node.inputs:  # only random numbers have none, and they are drawn anew
                 regions = [None]
-            if not regions or ((region := union(regions)) is not None and not region.count):
+            if not regions or is_empty(region := union(regions, self.engine)):
                 continue
             if isinstance(node, Hold):
                 x = self.tensors[node.inputs[0]]
