@@ -30,6 +30,9 @@ class Layout(str, Enum):
         return torch.empty_permuted(shape, (0, *range(2, len(shape)), 1))
 
 
+LAST = (Layout.CHANNELS_LAST,)
+
+
 @dataclass(frozen=True)
 class Work:
     """What any implementation has to do: arithmetic, and bytes read plus bytes written."""
@@ -39,6 +42,10 @@ class Work:
 
     def __add__(self, other: Work) -> Work:
         return Work(self.flops + other.flops, self.traffic + other.traffic)
+
+    def with_gradients(self) -> Work:
+        """Two more passes of arithmetic, which can share one more pass over the data."""
+        return Work(3 * self.flops, 2 * self.traffic)
 
 
 @dataclass(frozen=True)
@@ -61,10 +68,13 @@ class Workload(ABC):
 
     @abstractmethod
     def prepare(self, layout: Layout) -> Trial:
-        """Allocate the operands."""
+        """Allocate the operands, and `place` them."""
 
     def draw(self, seed: int) -> Any:
-        """The operand that changes from call to call, if any. Drawing it is not timed."""
+        """The operand that changes from call to call, if any. Drawing it is not timed.
+
+        Its tensors are on the CPU, as `work` takes them. A trial gets them through `place`.
+        """
         return None
 
     @abstractmethod
@@ -80,6 +90,11 @@ class Workload(ABC):
     def layer_count(self) -> int:
         """The layers in one call: first-call limits apply to each."""
         return 1
+
+    @property
+    def depth(self) -> int:
+        """The layers through which a rounding error can grow."""
+        return self.layer_count
 
 
 @dataclass(frozen=True)
@@ -112,8 +127,8 @@ class Mean:
     """A target for the geometric mean of the ratios of a row's cases that share it."""
 
     label: str
-    must: Target
-    goal: Target
+    must: Target | None = None
+    goal: Target | None = None
 
 
 @dataclass(frozen=True)
@@ -125,6 +140,7 @@ class Case:
     goal: Target | None = None
     point: Point | None = None
     mean: Mean | None = None
+    gpu_must: Target | None = None  # on an H100
 
     @property
     def name(self) -> str:

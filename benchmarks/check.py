@@ -9,27 +9,24 @@ import torch
 from torch import Tensor
 
 from benchmarks.case import Trial
-
-# Of a typical element. Float32 sums of a million terms in different orders stay inside it; one
-# term missing from ten thousand, or bfloat16 arithmetic, does not.
-TOLERANCE = 5e-4
+from benchmarks.devices import current
 
 
 class WrongResultError(Exception):
     """Our result is not the peer's."""
 
 
-def check_trial(trial: Trial, drawn: Any) -> None:
+def check_trial(trial: Trial, drawn: Any, depth: int = 1) -> None:
     """Run both sides once and compare every element of every output."""
     expected = (trial.expected or trial.peer)(drawn)
     actual = trial.ours(drawn)
     if len(actual) != len(expected):
         raise WrongResultError(f"got {len(actual)} outputs, expected {len(expected)}")
     for number, (ours, theirs) in enumerate(zip(actual, expected, strict=True)):
-        _check_output(f"output {number}", ours.detach(), theirs.detach())
+        _check_output(f"output {number}", ours.detach(), theirs.detach(), depth)
 
 
-def _check_output(name: str, actual: Tensor, expected: Tensor) -> None:
+def _check_output(name: str, actual: Tensor, expected: Tensor, depth: int) -> None:
     if (actual.shape, actual.dtype) != (expected.shape, expected.dtype):
         raise WrongResultError(
             f"{name} is {actual.dtype} {list(actual.shape)}, "
@@ -37,7 +34,8 @@ def _check_output(name: str, actual: Tensor, expected: Tensor) -> None:
         )
     non_zeros = max(int(expected.count_nonzero()), 1)
     typical = float(torch.linalg.vector_norm(expected)) / math.sqrt(non_zeros)
-    close = (actual - expected).abs_() <= TOLERANCE * typical  # False at a NaN
+    allowed = current().allowed_error(expected, typical, depth)
+    close = (actual - expected).abs_() <= allowed  # False at a NaN
     if not close.all():
         first = tuple(map(int, torch.unravel_index(close.byte().argmin(), close.shape)))
         raise WrongResultError(

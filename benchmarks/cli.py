@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import argparse
-import re
 import shlex
 import sys
 import traceback
@@ -13,12 +12,13 @@ from pathlib import Path
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress, TimeElapsedColumn
 
-from benchmarks import plots, report
+from benchmarks import devices, plots, report
 from benchmarks.case import Case, UnavailableError
 from benchmarks.machine import measure_machine
 from benchmarks.measure import Run, measure
 from benchmarks.probe import import_seconds
-from benchmarks.rows import CASES
+from benchmarks.rows import CASES, select
+from benchmarks.rows.gpu import on_gpu
 from benchmarks.timing import Budget
 
 FULL = Budget(seconds=2.0, min_rounds=5, max_rounds=200)
@@ -33,6 +33,8 @@ def main(arguments: Sequence[str] | None = None, cases: Sequence[Case] = CASES) 
     parser = _parser()
     options = parser.parse_args(arguments)
     try:
+        device = devices.find(options.device, tf32=not options.no_tf32)
+        cases = cases if device.is_cpu else [on_gpu(case) for case in cases]
         chosen = select(cases, options.rows, options.keyword)
         if options.list:
             print(*(case.name for case in chosen), sep="\n")
@@ -42,29 +44,14 @@ def main(arguments: Sequence[str] | None = None, cases: Sequence[Case] = CASES) 
         parser.error(str(error))
 
     command = shlex.join(["python", "-m", "benchmarks", *arguments])
-    run = _run(command, chosen, quick=options.quick, probe_sweeps=options.probe_sweeps)
     console = Console(width=None if sys.stdout.isatty() else _PIPE_WIDTH, highlight=False)
-    report.show(run, console)
-    for path in _save(run, options.output, "-".join(options.rows) or "all"):
-        print(f"Wrote {path}")
+    stem = ("-".join(options.rows) or "all") + ("" if device.is_cpu else f"-{device.kind}")
+    with device.in_use():  # the report too: S4 measures its memory allowance
+        run = _run(command, chosen, quick=options.quick, probe_sweeps=options.probe_sweeps)
+        report.show(run, console)
+        for path in _save(run, options.output, stem):
+            print(f"Wrote {path}")
     return 1 if run.failed else 0
-
-
-def select(cases: Sequence[Case], rows: Sequence[str], keyword: str = "") -> list[Case]:
-    """The cases of these rows (`M1`) or families (`M`) whose names contain `keyword`."""
-
-    def names(case: Case) -> set[str]:
-        return {case.row, re.sub(r"\d+$", "", case.row)}
-
-    for row in rows:
-        if not any(row in names(case) for case in cases):
-            known = ", ".join(dict.fromkeys(case.row for case in cases))
-            raise ValueError(f"ROW {row!r} is neither a row nor a family; the rows are {known}")
-    in_rows = [case for case in cases if not rows or names(case) & set(rows)]
-    chosen = [case for case in in_rows if keyword.lower() in case.name.lower()]
-    if not chosen:
-        raise ValueError(f"-k {keyword!r} is in no chosen case's name; --list shows the names")
-    return chosen
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -72,6 +59,8 @@ def _parser() -> argparse.ArgumentParser:
     add = parser.add_argument
     add("rows", nargs="*", type=str.upper, metavar="ROW", help="M1, or M for the whole family")
     add("-k", dest="keyword", default="", metavar="TEXT", help="only cases with TEXT in the name")
+    add("--device", default="cpu", help="cpu (the default), cuda or cuda:N")
+    add("--no-tf32", action="store_true", help="on a GPU, turn TF32 off for both sides")
     add("--list", action="store_true", help="print the cases' names and stop")
     add(
         "--output",

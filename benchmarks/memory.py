@@ -1,4 +1,4 @@
-"""The peak memory of a call, from Linux's own accounts, which see every allocator."""
+"""The peak memory of a call, from Linux's own accounts or from a GPU's allocator."""
 
 from __future__ import annotations
 
@@ -7,13 +7,14 @@ import gc
 from collections.abc import Sequence
 from pathlib import Path
 
+import torch
 from torch import Tensor
 
 _PROCESS = Path("/proc/self")
 
 
 class PeakMemory:
-    """Watches this process from the moment it is made."""
+    """Watches this process, and so every allocator, from the moment it is made."""
 
     def __init__(self) -> None:
         gc.collect()
@@ -37,6 +38,20 @@ class PeakMemory:
         unwritten = _accounts()["RssAnon"] - end["RssAnon"]
         resident = sum(output.nbytes for output in outputs) - unwritten
         return max(end["VmHWM"] - self._start["VmRSS"] - code - resident, 0)
+
+
+class PeakDeviceMemory:
+    """Watches PyTorch's allocator on the current GPU from the moment it is made."""
+
+    def __init__(self) -> None:
+        gc.collect()
+        torch.cuda.reset_peak_memory_stats()
+        self._start = torch.cuda.memory_allocated()
+
+    def beyond(self, outputs: Sequence[Tensor]) -> int:
+        """The peak in bytes, less `outputs`."""
+        kept = self._start + sum(output.nbytes for output in outputs)
+        return max(torch.cuda.max_memory_allocated() - kept, 0)
 
 
 def _accounts() -> dict[str, int]:

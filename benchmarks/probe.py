@@ -11,13 +11,12 @@ import sys
 import tempfile
 from dataclasses import dataclass
 from pathlib import Path
-from time import perf_counter
 
 import torch
 
 import skimconv
 from benchmarks.case import Layout, Workload
-from benchmarks.memory import PeakMemory
+from benchmarks.devices import current, place
 from benchmarks.timing import time_call
 
 IMPORT_LIMIT = 0.3
@@ -72,11 +71,12 @@ def import_seconds() -> float:
 def probe(workload: Workload, layout: Layout) -> Probe:
     with tempfile.TemporaryDirectory() as folder:
         request, reply = Path(folder, "request"), Path(folder, "reply")
-        request.write_bytes(pickle.dumps((workload, layout, torch.get_num_threads())))
+        request.write_bytes(pickle.dumps((workload, layout, current(), torch.get_num_threads())))
+        caches = {"SKIMCONV_CACHE_DIR": f"{folder}/llvm", "TRITON_CACHE_DIR": f"{folder}/triton"}
 
         def in_new_process() -> FirstCall:
             serve = "import sys; from benchmarks.probe import serve; serve(*sys.argv[1:])"
-            _python("-c", serve, str(request), str(reply), SKIMCONV_CACHE_DIR=f"{folder}/cache")
+            _python("-c", serve, str(request), str(reply), **caches)
             first_call: FirstCall = pickle.loads(reply.read_bytes())
             return first_call
 
@@ -85,28 +85,22 @@ def probe(workload: Workload, layout: Layout) -> Probe:
 
 def serve(request: str, reply: str) -> None:
     """The new process's half of `probe`."""
-    workload, layout, threads = pickle.loads(Path(request).read_bytes())
+    workload, layout, device, threads = pickle.loads(Path(request).read_bytes())
     torch.set_num_threads(threads)
-    Path(reply).write_bytes(pickle.dumps(_first_call(workload, layout)))
+    with device.in_use():
+        Path(reply).write_bytes(pickle.dumps(_first_call(workload, layout)))
 
 
 def _first_call(workload: Workload, layout: Layout) -> FirstCall:
-    trial, drawn = workload.prepare(layout), workload.draw(0)
-    _start_torch()
-    peak = PeakMemory() if PeakMemory.is_supported() else None
-    start = perf_counter()
-    outputs = list(trial.ours(drawn))
-    seconds = perf_counter() - start
+    trial, drawn = workload.prepare(layout), place(workload.draw(0))
+    current().start_torch()
+    peak = current().watch_memory()
+    outputs: list[torch.Tensor] = []
+    seconds = time_call(lambda: outputs.extend(trial.ours(drawn)))
     extra_bytes = peak.beyond(() if trial.writes_in_place else outputs) if peak else None
     seconds += time_call(outputs.clear)  # later calls include freeing their result
-    later = statistics.median(time_call(trial.ours, workload.draw(seed)) for seed in (1, 2, 3))
-    return FirstCall(seconds, later, extra_bytes)
-
-
-def _start_torch() -> None:
-    """Pay for PyTorch's own thread pool and for the imports of its first backward pass."""
-    x = torch.ones(1 << 17, requires_grad=True)
-    torch.autograd.grad(x * 2, x, torch.ones_like(x))
+    later = [time_call(trial.ours, place(workload.draw(seed))) for seed in (1, 2, 3)]
+    return FirstCall(seconds, statistics.median(later), extra_bytes)
 
 
 def _python(*arguments: str, **environment: str) -> str:

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import json
+import time
+from collections.abc import Iterable, Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
 
@@ -11,8 +13,11 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from benchmarks.machine import Machine
 from benchmarks.measure import MeanResult, Result, Run, means
 from benchmarks.probe import IMPORT_LIMIT, Probe
+
+Line = dict[str, str]  # cells by their headings
 
 _ROOMY_WIDTH = 140
 _WORD_COLUMNS = {"Row", "Case", "Layout (peer / ours)", "Met", "Limits"}
@@ -21,10 +26,10 @@ _STYLES = {"goal": "bold green", "must": "green", "held": "green", "no": "bold r
 
 @dataclass(frozen=True)
 class _Sheet:
-    """A table that is not yet rendered: each line maps headings to cells."""
+    """A table that is not yet rendered."""
 
     title: str
-    lines: list[dict[str, str]]
+    lines: list[Line]
 
 
 def show(run: Run, console: Console) -> None:
@@ -52,19 +57,23 @@ def show(run: Run, console: Console) -> None:
 def to_markdown(run: Run) -> str:
     blocks = [f"Measured with `{run.command}`.", *_notes(run)]
     for sheet in _sheets(run):
-        headings = list(sheet.lines[0])
-        rules = ["---" if heading in _WORD_COLUMNS else "--:" for heading in headings]
-        lines = [headings, rules, *(list(line.values()) for line in sheet.lines)]
-        blocks += [f"### {sheet.title}", "\n".join(f"| {' | '.join(line)} |" for line in lines)]
+        blocks += [f"### {sheet.title}", markdown_table(list(sheet.lines[0]), sheet.lines)]
     return "\n\n".join(blocks) + "\n"
+
+
+def markdown_table(headings: Sequence[str], lines: Iterable[Line]) -> str:
+    rules = ["---" if heading in _WORD_COLUMNS else "--:" for heading in headings]
+    cells = [headings, rules, *([line.get(heading, "") for heading in headings] for line in lines)]
+    return "\n".join(f"| {' | '.join(line)} |" for line in cells)
 
 
 def to_json(run: Run) -> str:
     document = {
         "command": run.command,
+        "finished": time.time(),
         "machine": asdict(run.machine),
         "import_seconds": run.import_seconds,
-        "results": [_record(result) for result in run.results],
+        "results": [_record(result, run.machine) for result in run.results],
         "means": [asdict(mean) | {"met": mean.met} for mean in means(run.results)],
         "skipped": run.skipped,
         "failed": run.failed,
@@ -80,7 +89,7 @@ def summary(result: Result) -> str:
     )
 
 
-def _record(result: Result) -> dict[str, Any]:
+def _record(result: Result, machine: Machine) -> dict[str, Any]:
     case, probe = result.case, result.probe
     return {
         "row": case.row,
@@ -96,22 +105,24 @@ def _record(result: Result) -> dict[str, Any]:
         "ours": {"median_seconds": result.ours.median, **asdict(result.ours)},
         "first_call": asdict(probe) if probe else None,
         "allowed_bytes": case.workload.memory_allowance,
-        "exceeded_limits": probe.exceeded_limits(case.workload) if probe else None,
+        "exceeded_limits": _exceeded(result, machine),
     }
 
 
 def _sheets(run: Run) -> list[_Sheet]:
-    speed = [_speed_line(result) for result in run.results]
-    probes = [_probe_line(result, result.probe) for result in run.results if result.probe]
+    speed = [speed_line(result) for result in run.results]
+    probes = [
+        _probe_line(result, result.probe, run.machine) for result in run.results if result.probe
+    ]
     sheets = [
         _Sheet("Speed", speed),
-        _Sheet("Geometric means", [_mean_line(mean) for mean in means(run.results)]),
+        _Sheet("Geometric means", [mean_line(mean) for mean in means(run.results)]),
         _Sheet("First call and memory", probes),
     ]
     return [sheet for sheet in sheets if sheet.lines]
 
 
-def _speed_line(result: Result) -> dict[str, str]:
+def speed_line(result: Result) -> Line:
     layouts = dict.fromkeys([result.peer.layout.value, result.ours.layout.value])
     return {
         "Row": result.case.row,
@@ -127,22 +138,23 @@ def _speed_line(result: Result) -> dict[str, str]:
     }
 
 
-def _mean_line(result: MeanResult) -> dict[str, str]:
+def mean_line(result: MeanResult) -> Line:
     return {
         "Row": result.row,
         "Case": result.mean.label,
         "Cases timed": str(result.cases),
         "Ratio": f"{result.ratio:.2f}",
-        "Must": str(result.mean.must),
-        "Goal": str(result.mean.goal),
+        "Must": str(result.mean.must or "-"),
+        "Goal": str(result.mean.goal or "-"),
         "Met": result.met,
         "Of limit": f"{result.share:.0%}",
     }
 
 
-def _probe_line(result: Result, probe: Probe) -> dict[str, str]:
+def _probe_line(result: Result, probe: Probe, machine: Machine) -> Line:
     workload, extra = result.case.workload, probe.warm.extra_bytes
-    exceeded = probe.exceeded_limits(workload)
+    exceeded = _exceeded(result, machine)
+    limits = "-" if exceeded is None else f"over: {', '.join(exceeded)}" if exceeded else "held"
     return {
         "Row": result.case.row,
         "Case": result.case.label,
@@ -152,12 +164,21 @@ def _probe_line(result: Result, probe: Probe) -> dict[str, str]:
         "Warm set-up ms": _ms(probe.warm.setup_seconds),
         "Extra MB": "-" if extra is None else f"{extra / 1e6:.1f}",
         "Allowed MB": f"{workload.memory_allowance / 1e6:.1f}",
-        "Limits": f"over: {', '.join(exceeded)}" if exceeded else "held",
+        "Limits": limits,
     }
+
+
+def _exceeded(result: Result, machine: Machine) -> list[str] | None:
+    """None if there is nothing to judge: the limits on first calls are the CPU's."""
+    if not (result.probe and machine.is_cpu):
+        return None
+    return result.probe.exceeded_limits(result.case.workload)
 
 
 def _notes(run: Run) -> list[str]:
     notes = [f"{run.machine}."]
+    if not run.machine.is_cpu:
+        notes.append("The musts are those set for an H100.")
     if run.import_seconds is not None:
         notes.append(
             f"Importing skimconv adds {run.import_seconds:.2f} s to importing torch "
@@ -173,4 +194,6 @@ def _notes(run: Run) -> list[str]:
 
 def _ms(seconds: float) -> str:
     ms = seconds * 1e3
+    if ms < 0.1:  # as on a GPU
+        return f"{ms:.3f}"
     return f"{ms:.0f}" if ms >= 100 else f"{ms:.1f}" if ms >= 10 else f"{ms:.2f}"

@@ -5,11 +5,11 @@ from __future__ import annotations
 import statistics
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from time import perf_counter
 from typing import Any
 
 from benchmarks.case import Call, Layout, Workload
 from benchmarks.check import check_trial
+from benchmarks.devices import current, place
 
 # A layout whose best time is this many times another's cannot win, and stops using the budget.
 HOPELESS = 1.5
@@ -39,16 +39,17 @@ class Timing:
 
 def time_call(call: Callable[..., object], *args: object) -> float:
     """Seconds for a call and for freeing its result, which a user pays for too."""
-    start = perf_counter()
-    call(*args)
-    return perf_counter() - start
+    return current().time_call(call, *args)
 
 
 def race(workload: Workload, budget: Budget) -> tuple[Timing, Timing]:
     """The peer's timing and ours. The check of the results doubles as the warm-up."""
     trials = {layout: workload.prepare(layout) for layout in workload.layouts}
     for trial in trials.values():
-        check_trial(trial, workload.draw(0))
+        for seed in range(current().checks):
+            drawn = place(workload.draw(seed))
+            if seed == 0 or drawn is not None:
+                check_trial(trial, drawn, workload.depth)
 
     peer = _Side({layout: trial.peer for layout, trial in trials.items()})
     ours = _Side({layout: trial.ours for layout, trial in trials.items()})
@@ -56,7 +57,7 @@ def race(workload: Workload, budget: Budget) -> tuple[Timing, Timing]:
     while budget.allows(rounds, spent):
         rounds += 1
         for layout in workload.layouts:
-            drawn = workload.draw(rounds * len(Layout) + workload.layouts.index(layout))
+            drawn = place(workload.draw(rounds * len(Layout) + workload.layouts.index(layout)))
             spent += peer.run(layout, drawn) + ours.run(layout, drawn)
         if rounds >= 2:  # one sample may be an accident
             peer.drop_hopeless_layouts()

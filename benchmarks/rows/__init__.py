@@ -1,5 +1,9 @@
 """Every case, as data: one module per family of rows."""
 
+import re
+from collections.abc import Sequence
+
+from benchmarks.case import Case
 from benchmarks.rows import any_rank, blocks, depthwise, masked, models, pruned, sparse
 
 CASES = (
@@ -11,3 +15,20 @@ CASES = (
     *sparse.CASES,
     *models.CASES,
 )
+
+
+def select(cases: Sequence[Case], rows: Sequence[str], keyword: str = "") -> list[Case]:
+    """The cases of these rows (`M1`) or families (`M`) whose names contain `keyword`."""
+
+    def names(case: Case) -> set[str]:
+        return {case.row, re.sub(r"\d+$", "", case.row)}
+
+    for row in rows:
+        if not any(row in names(case) for case in cases):
+            known = ", ".join(dict.fromkeys(case.row for case in cases))
+            raise ValueError(f"ROW {row!r} is neither a row nor a family; the rows are {known}")
+    in_rows = [case for case in cases if not rows or names(case) & set(rows)]
+    chosen = [case for case in in_rows if keyword.lower() in case.name.lower()]
+    if not chosen:
+        raise ValueError(f"-k {keyword!r} is in no chosen case's name; --list shows the names")
+    return chosen

@@ -45,7 +45,7 @@ N2 = [
     Case(
         "N2",
         f"{name}, {'with both gradients' if backward else 'forward'}",
-        Dense((layer,), backward, backend="llvm"),
+        Dense((layer,), backward, forced=True),
         must=Target(must),
         goal=Target(1.8),
     )

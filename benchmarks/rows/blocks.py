@@ -1,11 +1,10 @@
 """B: gathering blocks, running a dense layer on them and scattering them back."""
 
-from benchmarks.case import Case, Layout, Point, Target
+from benchmarks.case import LAST, Case, Layout, Point, Target
 from benchmarks.workloads.blocks import BlockCopy, BlockLayer, Corner
 from benchmarks.workloads.layer import Layer
 from benchmarks.workloads.masks import Blocks
 
-LAST = (Layout.CHANNELS_LAST,)
 SBNET_LAYER = Layer(24, 24, (400, 700), bias=False)
 
 B1 = [

@@ -42,6 +42,7 @@ D1 = [
         Dense(mobilenet_v1(batch), backward=True),
         must=Target(1.7),
         goal=Target(3.3),
+        gpu_must=Target(1.5),
     )
     for batch in (1, 20, 40, 60, 80)
 ]
@@ -53,6 +54,7 @@ D2_AND_D3 = [
         Dense((depthwise(shape, kernel),), backward=True),
         must=Target(must),
         goal=Target(goal),
+        gpu_must=Target(8) if (row, kernel) == ("D2", 31) else None,
     )
     for row, shape, kernel, must, goal in [
         ("D2", (8, 96, 56, 56), 7, 3.5, 6),

@@ -1,11 +1,10 @@
 """M: one layer under a mask, against dense PyTorch."""
 
-from benchmarks.case import Case, Layout, Point, Target
+from benchmarks.case import LAST, Case, Layout, Point, Target
 from benchmarks.workloads.layer import Layer
 from benchmarks.workloads.masked import MaskedForward, MaskedTraining
 from benchmarks.workloads.masks import BirdsEye, Blocks
 
-LAST = (Layout.CHANNELS_LAST,)
 HD_LAYER = Layer(32, 32, (720, 1280))
 SIDES = {"blocks": 16, "scattered": 1}
 STREET = BirdsEye("lidar/street_0.bin", low=(0, -40, -3), high=(70.4, 40, 1))

@@ -1,6 +1,6 @@
 """G: whole models, against the best of PyTorch, ONNX Runtime and OpenVINO."""
 
-from benchmarks.case import Case, Layout, Target
+from benchmarks.case import LAST, Case, Target
 from benchmarks.workloads import networks
 from benchmarks.workloads.blocks import Corner
 from benchmarks.workloads.clips import Noise, Video
@@ -18,6 +18,7 @@ G1 = [
         MaskedModel(Model(networks.five_layers, (1, 7, 720, 1280)), Blocks(density, 32)),
         must=Target(must),
         goal=Target(goal),
+        gpu_must=Target(4) if density < 1 else None,
     )
     for name, density, must, goal in [("10% blocks", 0.1, 8, 18), ("all active", 1, 1, 2.2)]
 ]
@@ -38,7 +39,7 @@ G3 = [
             Model(networks.five_layers, (1, 3, *size)),
             clip,
             threshold=0.02,
-            layouts=(Layout.CHANNELS_LAST,),
+            layouts=LAST,
         ),
         must=Target(must),
         goal=Target(goal),

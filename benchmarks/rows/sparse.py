@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from benchmarks.case import Case, Layout, Target
+from benchmarks.case import Case, Target
 from benchmarks.workloads.gathered import Window
 from benchmarks.workloads.layer import Layer
 from benchmarks.workloads.masks import Blocks
@@ -16,7 +16,7 @@ from benchmarks.workloads.sparse_networks import (
 )
 from benchmarks.workloads.visible import VisiblePatches
 
-ROWS = (Layout.CHANNELS_LAST,)  # features are [n, C]
+SPCONV, PLAIN = "against spconv", "against gather and index_add_"
 NAMES = tuple(f"lidar/street_{number}.bin" for number in range(4))
 STREET = Scans(NAMES[:1], voxel=(0.1, 0.05, 0.05), spatial_shape=(41, 1600, 1408))
 DRIVE = Scans(NAMES, voxel=(0.2, 0.2, 0.2), spatial_shape=(20, 400, 352), as_time=True)
@@ -35,8 +35,8 @@ SECOND = (
 
 S1 = Case(
     "S1",
-    "SECOND's backbone on a scan, against spconv",
-    Inference(SECOND, STREET, layouts=ROWS),
+    f"SECOND's backbone on a scan, {SPCONV}",
+    Inference(SECOND, STREET),
     must=Target(3),
     goal=Target(5.5),
 )
@@ -44,8 +44,8 @@ S1 = Case(
 S2 = [
     Case(
         "S2",
-        f"{name}, forward and backward, against gather and index_add_",
-        Training(stages, scans, layouts=ROWS),
+        f"{name}, forward and backward, {PLAIN}",
+        Training(stages, scans),
         must=Target(2.5),
         goal=Target(5),
     )
@@ -67,7 +67,7 @@ S3 = Case(
 S4 = Case(
     "S4",
     "SECOND's backbone on ten scans at once, against ours on one at a time",
-    Scaling(SECOND, replace(STREET, names=NAMES[:1] * 10), most_growth=12, layouts=ROWS),
+    Scaling(SECOND, replace(STREET, names=NAMES[:1] * 10), most_growth=12),
     must=Target(0.84),
     goal=Target(1),
 )

@@ -11,6 +11,7 @@ from torch import Tensor
 
 import skimconv as sc
 from benchmarks.case import Layout, Outputs, Trial, Work, Workload
+from benchmarks.devices import place
 from benchmarks.workloads.layer import FLOAT_BYTES, Layer, random
 from benchmarks.workloads.masks import Masks
 from skimconv.compat import sbnet
@@ -111,7 +112,8 @@ class BlockCopy(_OnBlocks):
     scatters: bool = False
 
     def draw(self, seed: int) -> sc.Blocks:
-        return self.blocks(self.masks.draw(self.layer.size, seed))
+        """`place` does not look inside blocks, so they are found on the device."""
+        return self.blocks(place(self.masks.draw(self.layer.size, seed)))
 
     def prepare(self, layout: Layout) -> Trial:
         x = random(self.layer.input_shape, layout, seed=0)

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 import skimconv as sc
 from benchmarks.case import Call, Layout, Outputs, Trial, Work, Workload
+from benchmarks.devices import place
 from benchmarks.workloads.layer import FLOAT_BYTES, Layer, random
 
 
@@ -29,7 +30,7 @@ class ConvertedTraining(Workload):
     def prepare(self, layout: Layout) -> Trial:
         with torch.random.fork_rng(devices=[]):
             torch.manual_seed(0)
-            model = self.build()
+            model = place(self.build())
         if layout is Layout.CHANNELS_LAST:
             model.to(memory_format=torch.channels_last)
         x = random(self.input_shape, layout, seed=0)
@@ -63,7 +64,7 @@ class ConvertedTraining(Workload):
 
 
 def _step(model: nn.Sequential, x: Tensor) -> Call:
-    optimizer, labels = torch.optim.SGD(model.parameters(), lr=1e-3), torch.arange(len(x))
+    optimizer, labels = torch.optim.SGD(model.parameters(), lr=1e-3), place(torch.arange(len(x)))
 
     def step(_: None) -> Outputs:
         optimizer.zero_grad()

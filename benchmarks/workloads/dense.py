@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Literal
 
 import torch.nn.functional as F
 from torch import Tensor
 
 import skimconv as sc
 from benchmarks.case import Layout, Outputs, Trial, Work, Workload
+from benchmarks.devices import current
 from benchmarks.workloads.layer import Layer, random
 from benchmarks.workloads.training import with_gradients
 
@@ -23,17 +23,18 @@ class Dense(Workload):
 
     layers: tuple[Layer, ...]
     backward: bool = False
-    backend: Literal["auto", "llvm"] = "auto"
+    forced: bool = False  # onto our own kernels
 
     def prepare(self, layout: Layout) -> Trial:
         steps = [self._step(layer, layout) for layer in self.layers]
         torch_conv = _TORCH_CONV[len(self.layers[0].size)]
+        backend = current().kernels if self.forced else "auto"
 
         def run(conv: Callable[..., Tensor]) -> Outputs:
             return tuple(output for step in steps for output in step(conv))
 
         def ours(_: None) -> Outputs:
-            with sc.backend(self.backend):
+            with sc.backend(backend):
                 return run(sc.conv)
 
         return Trial(ours, peer=lambda _: run(torch_conv))
@@ -58,3 +59,7 @@ class Dense(Workload):
     @property
     def layer_count(self) -> int:
         return len(self.layers)
+
+    @property
+    def depth(self) -> int:
+        return 1

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from torch import Tensor, nn
 
-CLASSES = 1000
+from benchmarks.workloads.networks import CLASSES
 
 
 def _normalised(conv: nn.Conv2d) -> list[nn.Module]:

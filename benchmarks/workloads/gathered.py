@@ -51,7 +51,7 @@ def rules_of(coords: Tensor, shape: Sequence[int], windows: Sequence[Window]) ->
 def keys_of(coords: Tensor, shape: Sequence[int]) -> Tensor:
     """Row-major indices over the batch and the grid."""
     steps = [math.prod(shape[axis:]) for axis in range(len(shape) + 1)]
-    return (coords * torch.tensor(steps)).sum(-1)
+    return (coords * torch.tensor(steps, device=coords.device)).sum(-1)
 
 
 def _submanifold(coords: Tensor, shape: Sequence[int], window: Window) -> Rules:
@@ -77,7 +77,7 @@ def _strided(
     # For each axis and tap: which rows reach an output, and that output's part of the key.
     reaches, parts = [], []
     for axis, (_, kernel, pad, step) in enumerate(axes):
-        shifted = coords[:, 1 + axis] + pad - torch.arange(kernel)[:, None]
+        shifted = coords[:, 1 + axis] + pad - torch.arange(kernel, device=coords.device)[:, None]
         reaches.append((shifted >= 0) & (shifted % step == 0) & (shifted < out_shape[axis] * step))
         parts.append(shifted // step * math.prod(out_shape[axis + 1 :]))
     samples = coords[:, 0] * math.prod(out_shape)

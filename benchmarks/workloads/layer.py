@@ -10,8 +10,10 @@ import torch
 from torch import Tensor
 
 from benchmarks.case import Layout, Work
+from benchmarks.devices import place
 
 FLOAT_BYTES = 4
+PAIR_BYTES = 8  # two row numbers
 
 
 class Operands(NamedTuple):
@@ -88,5 +90,6 @@ class Layer:
 
 
 def random(shape: tuple[int, ...], layout: Layout, seed: int) -> Tensor:
-    """Uniform in (-1, 1)."""
-    return layout.empty(shape).uniform_(-1, 1, generator=torch.Generator().manual_seed(seed))
+    """Uniform in (-1, 1), on the device in use."""
+    generator = torch.Generator().manual_seed(seed)
+    return place(layout.empty(shape).uniform_(-1, 1, generator=generator))

@@ -85,6 +85,4 @@ class MaskedTraining(_Masked):
         )
 
     def work(self, drawn: Tensor) -> Work:
-        """Two more passes of arithmetic, which can share one more pass over the data."""
-        forward = super().work(drawn)
-        return Work(3 * forward.flops, 2 * forward.traffic)
+        return super().work(drawn).with_gradients()

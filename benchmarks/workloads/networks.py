@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from benchmarks.devices import place
 from benchmarks.workloads.masks import data_file
 
 CLASSES = 1000
@@ -37,7 +38,7 @@ class Model:
                         network.get_submodule(name).weight.mul_(torch.from_numpy(kept))
             side = min(*self.input_shape[2:], 224)
             network(torch.rand(2, self.input_shape[1], side, side) * 2 - 1)  # sets the statistics
-        return network.eval()
+        return place(network.eval())
 
 
 def _initialise(network: nn.Module) -> None:

@@ -14,6 +14,7 @@ from torch import Tensor
 
 import skimconv as sc
 from benchmarks.case import Layout, Outputs, Trial, Work, Workload
+from benchmarks.devices import place
 from benchmarks.workloads.layer import FLOAT_BYTES, random
 from benchmarks.workloads.training import with_gradients
 
@@ -34,7 +35,8 @@ class Pooling4d(Workload):
     def prepare(self, layout: Layout) -> Trial:
         # No two inputs are equal: which of them got a tied maximum's gradient would be a choice.
         ranks = torch.randperm(math.prod(self.shape), generator=torch.Generator().manual_seed(0))
-        x = layout.empty(self.shape).copy_(ranks.view(self.shape)).mul_(2**-24).requires_grad_()
+        x = place(layout.empty(self.shape).copy_(ranks.view(self.shape)))
+        x.mul_(2**-24).requires_grad_()
         upstream = random(self.output_shape, layout, seed=3)
         window = {"kernel_size": self.kernel, "stride": self.stride, "padding": self.padding}
         pool2d = functools.partial(getattr(F, f"{self.kind}_pool2d"), **window)

@@ -12,6 +12,7 @@ from torch import Tensor
 
 import skimconv as sc
 from benchmarks.case import Layout, Outputs, Trial, Work, Workload
+from benchmarks.devices import place
 from benchmarks.workloads.layer import FLOAT_BYTES, Layer, random
 from benchmarks.workloads.masks import data_file
 from benchmarks.workloads.training import with_gradients
@@ -32,7 +33,7 @@ class PrunedLayer(Workload):
             draws = random(self.layer.weight_shape, Layout.CONTIGUOUS, seed=4)
             return (draws + 1) * 50 >= self.percent_zeros
         with np.load(data_file("pruned/resnet50_3x3.npz")) as patterns:
-            return torch.from_numpy(patterns[f"{self.percent_zeros}/{self.name}"])
+            return place(torch.from_numpy(patterns[f"{self.percent_zeros}/{self.name}"]))
 
     def prepare(self, layout: Layout) -> Trial:
         x, dense, bias = self.layer.operands(layout)

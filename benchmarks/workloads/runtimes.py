@@ -17,6 +17,7 @@ from torch import Tensor, nn
 
 from benchmarks.case import Layout, Trial
 from benchmarks.check import check_trial
+from benchmarks.devices import current
 from benchmarks.timing import Budget, time_call
 from benchmarks.workloads.layer import random
 from benchmarks.workloads.networks import Model
@@ -84,19 +85,21 @@ def describe_peers() -> str:
 
 def let_workers_sleep() -> None:
     """So that no idle thread of the last call takes a core from the next."""
-    time.sleep(_SPIN_SECONDS)
+    if current().is_cpu:  # an idle GPU would lower its clock
+        time.sleep(_SPIN_SECONDS)
 
 
 def all_peers(model: Model) -> dict[str, Peer]:
     """Each runs the model on one input, and has been seen to give PyTorch's result."""
     network, x = model.build(), random(model.input_shape, Layout.CONTIGUOUS, seed=0)
     peers = {"Torch channels-last": _in_torch(network, x, torch.channels_last)}
-    if runtimes := installed_runtimes():
+    if current().is_cpu and (runtimes := installed_runtimes()):
         exported = _export(network, x)
         peers |= {name: _RUNTIMES[name][1](exported, x) for name in runtimes}
     expected = network(x)
+    depth = sum(isinstance(module, nn.Conv2d) for module in network.modules())
     for peer in peers.values():
-        check_trial(Trial(ours=lambda run: (run(),), peer=lambda _: (expected,)), peer)
+        check_trial(Trial(ours=lambda run: (run(),), peer=lambda _: (expected,)), peer, depth)
     return {"Torch contiguous": functools.partial(network, x), **peers}
 
 

@@ -10,6 +10,7 @@ from torch import Tensor
 
 import skimconv as sc
 from benchmarks.case import Layout, Trial, Work, Workload
+from benchmarks.devices import place
 from benchmarks.workloads.layer import Layer
 
 
@@ -48,7 +49,7 @@ class SlicedConv:
         for tap in itertools.product(*map(range, weight.shape[2:-3])):
             piece = weight.movedim((0, 1), (-5, -4))[tap]
             offset = tuple(index - self._padding for index in tap)
-            self._slices[offset] = layout.empty(piece.shape).copy_(piece)
+            self._slices[offset] = place(layout.empty(piece.shape)).copy_(piece)
         self._centre = self._slices.pop((0,) * (weight.ndim - 5))
 
     def __call__(self, x: Tensor) -> Tensor:

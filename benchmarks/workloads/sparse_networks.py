@@ -7,7 +7,7 @@ import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from types import ModuleType
 from typing import Any
 
@@ -15,16 +15,15 @@ import torch
 from torch import Tensor, nn
 
 import skimconv as sc
-from benchmarks.case import Layout, Outputs, Trial, UnavailableError, Work, Workload
-from benchmarks.memory import PeakMemory
+from benchmarks.case import LAST, Layout, Outputs, Trial, UnavailableError, Work, Workload
+from benchmarks.devices import current, place
 from benchmarks.workloads import gathered
 from benchmarks.workloads.gathered import Rules, Window
-from benchmarks.workloads.layer import FLOAT_BYTES, random
+from benchmarks.workloads.layer import FLOAT_BYTES, PAIR_BYTES, random
 from benchmarks.workloads.scans import Scans, Voxels
 from benchmarks.workloads.training import with_gradients
 
 Activation = Callable[[Tensor], Tensor]
-_PAIR_BYTES = 8  # two row numbers
 
 
 @dataclass(frozen=True)
@@ -54,6 +53,7 @@ class Network(nn.Module):
             for seed, s in enumerate(stages)
         )
         self.norms = nn.ModuleList(nn.BatchNorm1d(s.out_channels, 1e-3, 0.01) for s in stages)
+        place(self)
 
     def _layers(self) -> Iterator[tuple[Stage, Tensor, nn.Module]]:
         return zip(self.stages, self.weights, self.norms, strict=True)
@@ -97,9 +97,13 @@ def rules_of(stages: Sequence[Stage], voxels: Voxels) -> list[Rules]:
 class _OnScans(Workload):
     stages: tuple[Stage, ...]
     scans: Scans
+    layouts: tuple[Layout, ...] = field(default=LAST, kw_only=True)  # features are [n, C]
 
     def draw(self, seed: int) -> Any:
         return self.scans.draw(seed)
+
+    def _for_inference(self) -> Network:
+        return Network(self.stages).eval().requires_grad_(False)
 
     def work(self, drawn: Voxels) -> Work:
         """Of the forward pass through the convolutions."""
@@ -117,7 +121,7 @@ class _OnScans(Workload):
         all_rules = rules_of(self.stages, self.scans.draw(0))
         layers = zip(self.stages, all_rules, strict=True)
         outputs = [FLOAT_BYTES * rules.outputs * stage.out_channels for stage, rules in layers]
-        return outputs, _PAIR_BYTES * sum(rules.pair_count for rules in all_rules)
+        return outputs, PAIR_BYTES * sum(rules.pair_count for rules in all_rules)
 
     @property
     def layer_count(self) -> int:
@@ -126,10 +130,16 @@ class _OnScans(Workload):
 
 @dataclass(frozen=True)
 class Inference(_OnScans):
-    """The peer is spconv's CPU build."""
+    """The peer is spconv's CPU build, or `gathered` on a GPU."""
 
     def prepare(self, layout: Layout) -> Trial:
-        network = Network(self.stages).eval().requires_grad_(False)
+        network = self._for_inference()
+
+        def ours(voxels: Voxels) -> Outputs:
+            return (network.ours(voxels),)
+
+        if not current().is_cpu:
+            return Trial(ours, peer=lambda voxels: (network.plain(voxels),))
         spconv = _import_spconv()
         theirs = network.in_spconv(spconv).requires_grad_(False)
 
@@ -139,7 +149,7 @@ class Inference(_OnScans):
             return (y.features[gathered.keys_of(y.indices, y.spatial_shape).argsort()],)
 
         return Trial(
-            ours=lambda voxels: (network.ours(voxels),),
+            ours,
             peer=lambda voxels: (theirs(spconv.SparseConvTensor(*voxels)).features,),
             expected=expected,
         )
@@ -182,8 +192,7 @@ class Training(_OnScans):
         )
 
     def work(self, drawn: Voxels) -> Work:
-        forward = super().work(drawn)
-        return Work(3 * forward.flops, 2 * forward.traffic)
+        return super().work(drawn).with_gradients()
 
     @property
     def memory_allowance(self) -> int:
@@ -204,7 +213,7 @@ class Scaling(_OnScans):
         return batch, [batch.sample(index) for index in range(batch.batch_size)]
 
     def prepare(self, layout: Layout) -> Trial:
-        network = Network(self.stages).eval().requires_grad_(False)
+        network = self._for_inference()
 
         def peer(drawn: tuple[Voxels, list[Voxels]]) -> Outputs:
             return tuple(map(network.ours, drawn[1]))
@@ -221,13 +230,11 @@ class Scaling(_OnScans):
     @functools.cached_property
     def memory_allowance(self) -> int:
         """A multiple of the peak that is measured on the first scan alone."""
-        if not PeakMemory.is_supported():
-            return 0
-        network = Network(self.stages).eval().requires_grad_(False)
-        voxels = replace(self.scans, names=self.scans.names[:1]).draw(0)
+        network = self._for_inference()
+        voxels = place(replace(self.scans, names=self.scans.names[:1]).draw(0))
         network.ours(voxels)  # compiling is not the call's memory
-        peak = PeakMemory()
-        return int(self.most_growth * peak.beyond([network.ours(voxels)]))
+        peak = current().watch_memory()
+        return int(self.most_growth * peak.beyond([network.ours(voxels)])) if peak else 0
 
 
 def submanifold_stages(widths: Sequence[int], rank: int) -> tuple[Stage, ...]:

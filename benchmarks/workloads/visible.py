@@ -12,7 +12,7 @@ from torch import Tensor
 
 import skimconv as sc
 from benchmarks.case import Layout, Outputs, Trial, Work, Workload
-from benchmarks.workloads.layer import FLOAT_BYTES, Layer, random
+from benchmarks.workloads.layer import FLOAT_BYTES, PAIR_BYTES, Layer, random
 from benchmarks.workloads.masks import Blocks
 from benchmarks.workloads.training import with_gradients
 
@@ -76,4 +76,4 @@ class VisiblePatches(Workload):
         """Two row numbers for each pair, and one copy of the features."""
         visible = self.draw(0)
         copy = FLOAT_BYTES * len(visible.coords) * self.layer.in_channels
-        return 8 * self._pair_count(visible) + copy
+        return PAIR_BYTES * self._pair_count(visible) + copy

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 
 import skimconv as sc
 from benchmarks.case import Call, Layout, Outputs, Trial, Work, Workload
+from benchmarks.devices import place
 from benchmarks.workloads.clips import Clip, back_and_forth, held_frames
 from benchmarks.workloads.layer import FLOAT_BYTES, random
 from benchmarks.workloads.masks import Masks
@@ -151,12 +152,10 @@ class Streamed(_WholeModel):
         return self.clip.length // CALLS_PER_CLIP
 
     def prepare(self, layout: Layout) -> Trial:
-        network, frames = self.model.build(), self.clip.frames(self.model.input_shape[2:])
-        video, out = (
-            sc.Stream(network, threshold=self.threshold),
-            random(self._output_shape, layout, 3),
-        )
-        playing, played = back_and_forth(layout.empty(frames.shape).copy_(frames)), 0
+        network, frames = self.model.build(), place(self.clip.frames(self.model.input_shape[2:]))
+        video = sc.Stream(network, threshold=self.threshold)
+        out = random(self._output_shape, layout, seed=3)
+        playing, played = back_and_forth(place(layout.empty(frames.shape)).copy_(frames)), 0
 
         def ours(_: None) -> Outputs:
             nonlocal played

@@ -9,11 +9,12 @@ import torch
 from benchmarks import cli, plots, report
 from benchmarks.case import Case, Layout, Point, Target, Trial, UnavailableError, Work, Workload
 from benchmarks.check import WrongResultError, check_trial
-from benchmarks.machine import Machine, multiply_add
+from benchmarks.fma import multiply_add
+from benchmarks.machine import Machine
 from benchmarks.measure import Result, Run
 from benchmarks.memory import PeakMemory
 from benchmarks.probe import FirstCall, Probe, probe
-from benchmarks.rows import CASES
+from benchmarks.rows import CASES, select
 from benchmarks.timing import Budget, Timing, race
 from benchmarks.workloads.layer import Layer
 from benchmarks.workloads.masked import MaskedForward
@@ -21,7 +22,7 @@ from benchmarks.workloads.masks import Blocks
 from skimconv.backends.llvm.jit.target import host_target
 from skimconv.backends.llvm.jit.types import F32
 
-MACHINE = Machine("cpu", 2, "2.13", flops_per_second=100.0, bytes_per_second=10.0)
+MACHINE = Machine("cpu", "a CPU", "2.13", flops_per_second=100.0, bytes_per_second=10.0)
 MIB = 1 << 20
 
 
@@ -152,8 +153,8 @@ def test_a_probe_leaves_the_users_cache_alone(tmp_path, monkeypatch):
 
 def test_rows_are_chosen_by_name_family_and_keyword():
     assert len({case.name for case in CASES}) == len(CASES)
-    assert {case.row for case in cli.select(CASES, ["M"])} >= {"M1", "M2", "M3", "M4"}
-    chosen = cli.select(CASES, ["M1", "M2"], "BLOCKS")
+    assert {case.row for case in select(CASES, ["M"])} >= {"M1", "M2", "M3", "M4"}
+    chosen = select(CASES, ["M1", "M2"], "BLOCKS")
     assert [case.row for case in chosen] == ["M1", "M2", "M2"]
 
 

@@ -41,7 +41,10 @@ def test_a_mean_is_geometric_and_has_its_own_target():
         timings = (Timing(Layout.CONTIGUOUS, [seconds]) for seconds in (ratio, 1.0))
         return Result(case, *timings, Work(), limit_seconds=0.5, probe=None)
 
-    mean, machine = Mean("thin", Target(4.5), Target(9)), Machine("cpu", 2, "2.13", 100.0, 10.0)
+    mean, machine = (
+        Mean("thin", Target(4.5), Target(9)),
+        Machine("cpu", "a CPU", "2.13", 100.0, 10.0),
+    )
     run = Run("command", machine, None, [result(2, mean), result(8, mean), result(99, None)])
     (found,) = json.loads(report.to_json(run))["means"]
     assert (found["cases"], found["ratio"], found["met"]) == (2, pytest.approx(4), "no")

@@ -1,0 +1,93 @@
+"""The tables of docs/performance.md: one line for each case, sweep and geometric mean."""
+
+from __future__ import annotations
+
+import re
+import statistics
+from collections.abc import Sequence
+
+from benchmarks import report
+from benchmarks.case import Case
+from benchmarks.measure import Result, means
+from benchmarks.report import Line
+from benchmarks.rows import select
+from benchmarks.saved import Saved, identity
+
+HEADINGS = ("Row", "Case", "Peer ms", "Our ms", "Ratio", "Must", "Goal", "Of limit")
+
+_MARKED = re.compile(
+    r"(?P<start><!-- results: (?P<device>cpu|cuda)(?P<rows>( \w+)*) -->\n)"
+    r"(?P<table>(\|.*\n|\n)*)(?P<end><!-- end of results -->)"
+)
+_PEERS = re.compile(r", against Torch.*?(?= \(missing|$)")  # the page names them once
+
+
+def rewrite(page: str, found: dict[str, Saved]) -> str:
+    """Each marked table with its new lines. A line without a new result stays as it is."""
+    if not 0 < len(_MARKED.findall(page)) == page.count("<!-- results"):
+        raise ValueError(
+            "the page must have tables, each alone between `<!-- results: DEVICE ROW... -->` "
+            "and `<!-- end of results -->`"
+        )
+
+    def rewritten(marked: re.Match[str]) -> str:
+        saved = found.get(marked["device"])
+        if not saved or not saved.of(cases := select(saved.cases, marked["rows"].split())):
+            return marked[0]
+        return f"{marked['start']}{table(saved, cases, marked['table'])}\n{marked['end']}"
+
+    return _MARKED.sub(rewritten, page)
+
+
+def table(saved: Saved, cases: Sequence[Case], before: str = "") -> str:
+    groups: dict[tuple[str, str], list[Case]] = {}
+    for case in cases:
+        groups.setdefault((case.row, _label(case)), []).append(case)
+    old = {(line["Row"], identity(line["Case"])): line for line in _parse(before)}
+    lines = []
+    # The sort is stable, and brings a row's lines together.
+    rows = [case.row for case in cases]
+    for key in sorted(groups, key=lambda key: rows.index(key[0])):
+        if results := saved.of(groups[key]):
+            lines.append(_line(results, of=len(groups[key])))
+        elif key in old:
+            lines.append(old[key])
+    return report.markdown_table(HEADINGS, lines)
+
+
+def _label(case: Case) -> str:
+    """Of the line that holds the case."""
+    if case.point:
+        return f"over {case.point.axis}: lowest / median / highest"
+    return case.mean.label if case.mean else identity(case.label)
+
+
+def _line(results: Sequence[Result], of: int) -> Line:
+    case = results[0].case
+    label = _label(case) + (f" ({len(results)} of {of} cases)" if len(results) < of else "")
+    musts = " or ".join(dict.fromkeys(str(result.case.must or "-") for result in results))
+    is_missed = any(result.met == "no" for result in results)
+    must = _judged(musts, is_missed=is_missed)
+    if case.point:
+        ratios = sorted(result.ratio for result in results)
+        spread = ratios[0], statistics.median(ratios), ratios[-1]
+        line = {"Ratio": " / ".join(f"{r:.2f}" for r in spread), "Goal": str(case.goal or "-")}
+    elif case.mean:
+        (mean,) = means(results)
+        line = report.mean_line(mean)
+        of_each = f"; each {must}" if is_missed else ""
+        must = _judged(line["Must"], is_missed=mean.met == "no") + of_each
+    else:
+        line, label = report.speed_line(results[0]), _PEERS.sub("", case.label)
+    return line | {"Row": case.row, "Case": label, "Must": must}
+
+
+def _judged(must: str, *, is_missed: bool) -> str:
+    return f"{must} (missed)" if is_missed else must
+
+
+def _parse(markdown: str) -> list[Line]:
+    """A "Target" column holds musts."""
+    texts = markdown.replace("| Target |", "| Must |").strip().splitlines()
+    cells = [[cell.strip() for cell in text.strip("|").split("|")] for text in texts]
+    return [dict(zip(cells[0], line, strict=True)) for line in cells[2:]]
