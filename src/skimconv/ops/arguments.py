@@ -1,6 +1,7 @@
 """Turns the ways of writing strides, paddings and sizes into one list of integers per axis."""
 
 import functools
+import math
 import numbers
 import re
 from collections.abc import Callable, Sequence
@@ -17,6 +18,7 @@ Padding: TypeAlias = int | str | Sequence[int | Sequence[int]]
 # Kernels find positions in float64, which these keep exact.
 MAX_RANK = 16
 MAX_STEP = 2**31 - 1
+MAX_ELEMENTS = 2**40  # of a dense result: terabytes, whose tables alone would exhaust memory first
 
 _REMEMBERED = 1024
 _PLAIN = re.compile(r"([][(), 0-9]|'[a-z]*'|None|True|False)*")
@@ -85,6 +87,15 @@ def _pair(entry: object, padding: Padding) -> tuple[int, int]:
 def check_rank(name: str, rank: int) -> None:
     if not 1 <= rank <= MAX_RANK:
         raise ValueError(f"{name} gives {rank} spatial axes, but there must be 1 to {MAX_RANK}")
+
+
+def check_result_size(shape: Sequence[int], like: torch.Tensor) -> None:
+    """A result without memory may have any size, and symbolic sizes must not be compared."""
+    if type(like) is torch.Tensor and math.prod(shape) > MAX_ELEMENTS and not like.is_meta:
+        raise ValueError(
+            f"the result would have shape {list(shape)}, but a dense one has at most 2^40 "
+            "elements: check the padding, stride and output size, or use a SparseTensor"
+        )
 
 
 def remembered(normalise: Callable[..., R]) -> Callable[..., R]:

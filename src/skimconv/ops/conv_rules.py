@@ -8,7 +8,7 @@ from torch import Tensor
 
 from skimconv.geometry import PADDING_MODES, Axis, Geometry
 from skimconv.operands.mask import check_mask_shape
-from skimconv.ops.arguments import check_rank, integer
+from skimconv.ops.arguments import check_rank, check_result_size, integer
 from skimconv.ops.checks import check_alike, check_shape
 
 # The operators' arguments after the tensors. `padding` is what lies before each axis.
@@ -45,7 +45,9 @@ def checked_problem(
         *rest,
     )
     # Symbolic sizes, which only tensor subclasses have, cannot be hashed.
-    return (problem_of_shapes if type(x) is Tensor else _problem)(*arguments)  # type: ignore[arg-type]
+    problem = (problem_of_shapes if type(x) is Tensor else _problem)(*arguments)  # type: ignore[arg-type]
+    check_result_size(problem.output_shape, x)
+    return problem
 
 
 def check_output(problem: Problem, x: Tensor, name: str, tensor: Tensor) -> None:

@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 from torch import Tensor
 
 from skimconv.geometry import AdaptiveAxis, Pooling, SlidingAxis
-from skimconv.ops.arguments import MAX_STEP, check_rank, integer
+from skimconv.ops.arguments import MAX_STEP, check_rank, check_result_size, integer
 from skimconv.ops.checks import check_alike
 
 # The operators' arguments after the tensors. An adaptive pooling has only `output_size`.
@@ -25,7 +25,9 @@ def checked_pooling(like: Tensor, shape: Sequence[int], settings: Sequence[Any])
     check_alike(like)
     # Symbolic sizes, which only tensor subclasses have, cannot be hashed.
     describe = _remembered_pooling if type(like) is Tensor else _pooling
-    return describe(tuple(shape), tuple(map(tuple, settings[:_LISTS])), *settings[_LISTS:])
+    pooling = describe(tuple(shape), tuple(map(tuple, settings[:_LISTS])), *settings[_LISTS:])
+    check_result_size((*shape[:2], *settings[0]), like)
+    return pooling
 
 
 def output_shape(shape: Sequence[int], pooling: Pooling) -> tuple[int, ...]:

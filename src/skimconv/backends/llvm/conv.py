@@ -13,6 +13,7 @@ from skimconv.backends.llvm.jit.types import TYPE_OF
 from skimconv.backends.llvm.kernels.gather import gather
 from skimconv.backends.llvm.kernels.panels import describe_weight
 from skimconv.backends.llvm.kernels.taps import describe_walk, zero_row
+from skimconv.backends.llvm.limits import checked_walks
 from skimconv.backends.llvm.rows import ActiveRows, Step, step_over
 from skimconv.geometry import Geometry
 from skimconv.operands.activation import IDENTITY, Activation
@@ -31,7 +32,7 @@ def _plan(
     fused: tuple[Activation, bool],
 ) -> list[Step]:
     dtype, groups, steps = TYPE_OF[x.dtype], geometry.groups, []
-    for walk in geometry.walks():
+    for walk in checked_walks(geometry):
         depth = walk.taps * x.shape[1] // groups
         tiling = plan.tiling(current_target(), dtype, groups, out.shape[1], depth)
         launch = gather(dtype, tiling.tile, x.is_planar, geometry.padding_mode, *fused).prepare(

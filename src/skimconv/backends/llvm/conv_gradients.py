@@ -15,6 +15,7 @@ from skimconv.backends.llvm.kernels.pair_walk import pair_walk
 from skimconv.backends.llvm.kernels.panels import describe_weight
 from skimconv.backends.llvm.kernels.taps import LINE, describe_walk, zero_row
 from skimconv.backends.llvm.kernels.weight_gradient import weight_gradient
+from skimconv.backends.llvm.limits import checked_walks
 from skimconv.backends.llvm.rows import ActiveRows, by_border
 from skimconv.geometry import Geometry, Walk
 from skimconv.operands import allocate
@@ -61,7 +62,7 @@ def _plan_pair_walks(
 ) -> list[tuple[Walk, plan.Tiling, Launch]]:
     dtype, groups, steps = TYPE_OF[grad.dtype], geometry.groups, []
     inputs = grad.shape[1] // groups
-    for walk in geometry.walks():
+    for walk in checked_walks(geometry):
         tiling = plan.tiling(current_target(), dtype, groups, grad_x.shape[1], walk.taps * inputs)
         launch = pair_walk(dtype, tiling.tile).prepare(
             grad_channel=grad.strides[1],
@@ -128,7 +129,7 @@ def _bands(walk: Walk, rows: Tensor, split: plan.Split, grad_x: Tensor) -> list[
 def _plan_reductions(
     grad: Form, x: Form, grad_weight: Form, geometry: Geometry
 ) -> tuple[plan.Tiling, list[tuple[Walk, Tensor | None, Launch]]]:
-    dtype, groups, walks = TYPE_OF[x.dtype], geometry.groups, geometry.walks()
+    dtype, groups, walks = TYPE_OF[x.dtype], geometry.groups, checked_walks(geometry)
     inputs, steps = x.shape[1] // groups, []
     depth = max(walk.taps for walk in walks) * inputs
     tiling = plan.tiling(current_target(), dtype, groups, grad.shape[1], depth)

@@ -22,11 +22,12 @@ from skimconv.backends.llvm.plan import ceil_div
 from skimconv.geometry import Axis, Geometry
 from skimconv.geometry.pooling import Integers
 from skimconv.operands.pairs import PairMap
-from skimconv.operands.sites import MAX_ROWS, Sites
+from skimconv.operands.sites import Sites
 
 _BLOCK_ROWS = 256  # enough that most taps fill several tiles; a multiple of 64
 _EXPECTED_TAPS = 32  # of a site. Pages that stay unused cost nothing, and more costs a second pass
 _FEW_TAPS = 1024  # a larger window's table is not kept, and its keys are not found tap by tap
+_MOST_REACHED = 2**29  # by a larger window; finding each takes about 40 bytes
 
 
 def _hashed(sites: Sites) -> dict[str, Any]:
@@ -116,6 +117,23 @@ def _runs(axis: Axis, at: Integers, transposed: bool) -> tuple[Integers, Integer
     return low + (phase - low) % step, high - (high - phase) % step, step
 
 
+def _check_reach(count: int) -> None:
+    if count > _MOST_REACHED:
+        raise ValueError(
+            f"the window reaches {count} sites or more on the way to its outputs, but there must "
+            "be at most 2^29: use a smaller one, or give a convolution sites="
+        )
+
+
+def _widest_reach(source: Sites, geometry: Geometry) -> int:
+    """The most outputs that one site reaches, which is known before any of them is made."""
+    counts = np.ones(len(source), np.int64)
+    for axis, at in zip(geometry.axes, source.coords.numpy().T[1:], strict=True):
+        first, last, step = _runs(axis, at, geometry.transposed)
+        counts *= np.maximum((last - first) // step + 1, 0)
+    return int(counts.max(initial=0))
+
+
 def _grown(keys: Integers, axis: Axis, inner: int, transposed: bool) -> Integers:
     """The distinct keys reached along one axis, after which come `inner` cells, in any order."""
     outer, at = np.divmod(keys // inner, axis.input)
@@ -128,11 +146,7 @@ def _grown(keys: Integers, axis: Axis, inner: int, transposed: bool) -> Integers
     follows = (np.diff(lines) == 0) & (np.diff(first) % step == 0)
     first[1:] = np.where(follows, np.maximum(first[1:], last[:-1] + step), first[1:])
     counts = (last - first) // step + 1
-    if (total := int(counts.sum())) > MAX_ROWS:
-        raise ValueError(
-            f"the window reaches {total} sites on the way to its outputs, but there must be at "
-            f"most {MAX_ROWS}: use a smaller one, or give a convolution sites="
-        )
+    _check_reach(total := int(counts.sum()))
     places = np.arange(total) - np.repeat(counts.cumsum() - counts, counts)
     grown: Integers = np.repeat(lines + first * inner, counts) + places * step * inner
     return grown
@@ -140,6 +154,8 @@ def _grown(keys: Integers, axis: Axis, inner: int, transposed: bool) -> Integers
 
 def _reached_by_axis(source: Sites, geometry: Geometry) -> Integers:
     """A window is a box. Axes that shrink go first, so no grid on the way outgrows both ends."""
+    if geometry.taps > _MOST_REACHED:
+        _check_reach(_widest_reach(source, geometry))
     keys, shape = source.keys.numpy(), list(source.spatial_shape)
     by_growth = sorted(enumerate(geometry.axes), key=lambda a: Fraction(a[1].output, a[1].input))
     for number, axis in by_growth:

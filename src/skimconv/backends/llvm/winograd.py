@@ -10,6 +10,7 @@ from skimconv.backends.llvm.jit.types import TYPE_OF
 from skimconv.backends.llvm.kernels.panels import describe_weight
 from skimconv.backends.llvm.kernels.taps import describe_walk, zero_row
 from skimconv.backends.llvm.kernels.winograd import KERNEL_TAPS, PRODUCTS, mark_quads, winograd
+from skimconv.backends.llvm.limits import checked_walks
 from skimconv.backends.llvm.rows import ActiveRows, Step, step_over
 from skimconv.geometry import Geometry, Leg, Walk
 from skimconv.operands.activation import Activation
@@ -72,7 +73,7 @@ def prepare(
     geometry: Geometry,
     fused: tuple[Activation, bool],
 ) -> Step:
-    dtype, inputs, (plain,) = TYPE_OF[x.dtype], x.shape[1], geometry.walks()
+    dtype, inputs, (plain,) = TYPE_OF[x.dtype], x.shape[1], checked_walks(geometry)
     walk = Walk((*plain.legs[:-2], *map(_over_quads, plain.legs[-2:])))
     tiling = plan.tiling(current_target(), dtype, 1, out.shape[1], walk.taps * inputs, _SLAB_BYTES)
     rows = tiling.tile.rows
