@@ -63,3 +63,38 @@ def test_a_mask_with_more_than_two_billion_positions():
     mask[-1, ::3] = True
     sc.conv(x, weight, mask=mask, out=out)
     assert_exact(out[0, 0, -2:], line[0].sum(0) * mask[-2:])
+
+
+def huge_batch(sample):
+    """More than 2^31 elements, dense in memory, of which only the last sample is not zero."""
+    batch = 2**31 // sample.numel() + 2
+    x = untouched(batch * sample.numel(), DTYPE).view(batch, *sample.shape[2:], -1).movedim(-1, 1)
+    x[-1:] = sample
+    return x
+
+
+def test_strided_windows_over_a_huge_batch():
+    """The kernels visit every sample, but only a few pages of each."""
+    sample = integers(1, 16, 1024, 64, dtype=DTYPE, most=1)
+    x, options = huge_batch(sample), {"stride": (1022, 62)}
+    weight, filters = (integers(16, inputs, 2, 2, dtype=DTYPE, most=1) for inputs in (16, 1))
+    for kernel, dense, groups in (
+        (weight, weight, 1),
+        (filters, filters, 16),
+        (sc.PrunedWeight.from_dense(weight), weight, 1),
+    ):
+        y = sc.conv(x, kernel, groups=groups, **options)
+        assert_exact(y[-1:], reference.conv(sample, dense, groups=groups, **options))
+        assert not y[:-1].any()
+    assert_exact(sc.max_pool(x, 2, **options)[-1:], torch.max_pool2d(sample, 2, **options))
+
+
+def test_blocks_at_the_end_of_a_huge_batch():
+    sample = integers(1, 1024, 32, 32, dtype=DTYPE)
+    x = huge_batch(sample)
+    mask = torch.zeros(len(x), 32, 32)
+    mask[-1, -1, -1] = 1
+    blocks = sc.Blocks(mask, 4, 0)
+    blocks.scatter(blocks.gather(x), x, add=True, inplace=True)
+    sample[..., -4:, -4:] *= 2
+    assert_exact(x[-1:], sample)
