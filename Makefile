@@ -3,19 +3,30 @@ PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
 
-.PHONY: help demo test lint bench
+.PHONY: help demo test test-gpu fuzz lint bench
 
 help:
 	@echo "make demo [FILE=clip.mp4] [PLOT=demo.png]   every kind of skipping beside dense PyTorch"
 	@echo "make test                                   the test suite"
+	@echo "make test-gpu                               the test suite on a CUDA device"
+	@echo "make fuzz [CASES=100000] [SEED=0]           random calls against the reference"
 	@echo "make lint                                   ruff, mypy and import-linter"
-	@echo "make bench [W=M1]                           every benchmark, or one"
+	@echo "make bench [W=M1] [DEVICE=cuda]             every benchmark, or one; on the CPU, or a GPU"
 
 demo: $(VENV)/.installed-demo
 	@$(BIN)/skimconv demo $(if $(FILE),"$(FILE)") $(if $(PLOT),--plot "$(PLOT)")
 
+# The two workers must not spin on each other's core. They share tests/conftest.py's kernel cache.
 test: $(VENV)/.installed-dev
-	$(BIN)/python -m pytest
+	OMP_WAIT_POLICY=PASSIVE $(BIN)/python -m pytest -n 2 --dist worksteal
+
+test-gpu: $(VENV)/.installed-dev
+	$(BIN)/python -m pytest --device cuda
+
+# Its thousands of kernels would push all others out of the user's cache.
+fuzz: $(VENV)/.installed-dev
+	SKIMCONV_CACHE_DIR=$(VENV)/fuzz-kernels PYTHONPATH=tests $(BIN)/python -m fuzz \
+		$(if $(CASES),--cases $(CASES)) $(if $(SEED),--seed $(SEED))
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .
@@ -24,7 +35,7 @@ lint: $(VENV)/.installed-dev
 	$(BIN)/lint-imports --no-logo
 
 bench: $(VENV)/.installed-bench
-	$(BIN)/python -m benchmarks $(W)
+	$(BIN)/python -m benchmarks $(W) $(if $(DEVICE),--device $(DEVICE))
 
 # pip is the last thing that venv writes, so an interrupted creation is tried again.
 $(BIN)/pip:

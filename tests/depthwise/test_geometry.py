@@ -69,7 +69,7 @@ def test_padding_modes(mode, lay_out):
         (layer((6, 15), (3, 31), padding=(1, 15)), channels_last, "packed"),
         (layer((6, 15), (3, 3), multiplier=2, padding=1), channels_last, "packed"),
     ],
-    ids=str,
+    ids=lambda value: getattr(value, "__name__", str(value)),
 )
 def test_these_cases_reach_both_kernels(problem, lay_out, kernel):
     assert kernels_chosen(problem, lay_out) == {kernel}

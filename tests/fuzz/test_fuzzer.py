@@ -1,0 +1,51 @@
+"""A slice of the fuzzer, and proof that it reports a wrong result and a crash."""
+
+import signal
+import sys
+
+import pytest
+
+from fuzz.supervisor import supervise
+
+pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="guard pages need mprotect")
+
+BROKEN_WORKER = """
+import ctypes, resource
+from fuzz import worker
+from skimconv.backends.llvm import conv
+from support.cases import case
+
+def broken(draw):
+    def spoiled(x, weight, bias, geometry, active, out):
+        right(x, weight, bias, geometry, active, out)
+        if draw.number == 1:
+            out[0, -1, -1] += 1
+        if draw.number == 2:
+            for step in -1, out.nbytes:
+                ctypes.string_at(out.data_ptr() + step, 1)
+
+    conv.conv = spoiled
+    case((9,), (3,)).check()
+
+right, worker.KINDS = conv.conv, {broken: 1}
+resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+worker.main()
+"""
+
+
+def test_a_slice():
+    report = supervise(range(200))
+    assert report.failed == []
+    assert report.kinds.total() == 200
+    assert {"gather", "winograd", "depthwise", "pruned", "pool", "sparse_conv"} < set(
+        report.kernels
+    )
+
+
+def test_a_wrong_element_and_a_read_beyond_a_tensor_are_reported_with_their_cases(capsys):
+    report = supervise(range(4), "llvm", worker=[sys.executable, "-c", BROKEN_WORKER])
+    assert (report.failed, report.kinds.total()) == ([1, 2], 2)
+    printed = capsys.readouterr().out
+    assert "Mismatched elements: 1 /" in printed
+    assert any(f"status {-each}" in printed for each in (signal.SIGSEGV, signal.SIGBUS))
+    assert printed.endswith("-m fuzz --backend llvm --case 2\n")

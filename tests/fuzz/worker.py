@@ -1,0 +1,67 @@
+"""The child process: runs a range of cases, and tells the supervisor of each in lines of JSON."""
+
+import faulthandler
+import json
+import os
+import sys
+import traceback
+
+import torch
+
+import skimconv as sc
+from fuzz import blocks, convolutions, pooling, saved, sparse
+from fuzz.draw import Draw
+from fuzz.operands import guarded_results
+from skimconv.backends.llvm.jit.target import use_target
+from support.kernels import kernels_launched
+from support.scratch import guarded_scratch
+
+# With how often each is drawn.
+KINDS = {
+    convolutions.dense: 26,
+    convolutions.winograd: 3,
+    convolutions.depthwise: 14,
+    convolutions.pruned: 14,
+    convolutions.huge_pruned: 3,
+    pooling.sliding: 8,
+    pooling.adaptive: 3,
+    blocks.blocks: 7,
+    sparse.sparse_conv: 11,
+    sparse.sparse_pool: 4,
+    saved.saved: 7,
+}
+_MIX = {"llvm": 8, "auto": 1, "torch": 1}
+_HUNG_AFTER_SECONDS = 300
+
+
+def run_case(number, backend):
+    draw = Draw(number)
+    kind, mixed, threads = draw.weighted(KINDS), draw.weighted(_MIX), draw.choice([1, 2, 2, 3, 5])
+    backend = mixed if backend == "mix" else backend
+    draw.note(kind=kind.__name__, backend=backend, threads=threads, target=draw.target.name)
+    torch.default_generator.manual_seed(number)
+    torch.set_num_threads(threads)
+    try:
+        with sc.backend(backend), use_target(draw.target), kernels_launched() as kernels:
+            with guarded_results(draw.side()):
+                kind(draw)
+    except Exception:  # noqa: BLE001
+        return {"error": f"{draw.notes}\n{traceback.format_exc()}"}
+    return {"kind": kind.__name__, "kernels": sorted(kernels)}
+
+
+def main():
+    start, stop, backend = sys.argv[1:]
+    # Whatever else prints must not get among the messages.
+    messages = os.fdopen(os.dup(1), "w", buffering=1)
+    os.dup2(2, 1)
+    faulthandler.enable()
+    with guarded_scratch():
+        for number in range(int(start), int(stop)):
+            print(json.dumps({"started": number}), file=messages)
+            faulthandler.dump_traceback_later(_HUNG_AFTER_SECONDS, exit=True)
+            print(json.dumps(run_case(number, backend)), file=messages)
+
+
+if __name__ == "__main__":
+    main()
