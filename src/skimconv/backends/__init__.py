@@ -4,7 +4,7 @@ import contextlib
 import contextvars
 from collections.abc import Iterator
 
-BACKENDS = ("auto", "llvm", "torch")
+BACKENDS = ("auto", "llvm", "triton", "torch")
 
 _chosen = contextvars.ContextVar("backend", default="auto")
 
@@ -22,9 +22,9 @@ def current_backend() -> str:
 def backend(name: str) -> Iterator[None]:
     """Choose who computes, for this thread or task, until the `with` block ends.
 
-    "llvm" runs skimconv's CPU kernels or raises, "torch" runs plain PyTorch on any device, and
-    "auto", the default, takes whichever is faster for each call. In eager mode a backward pass uses
-    the backend of its forward pass.
+    "llvm" runs skimconv's CPU kernels or raises, and "triton" likewise its GPU kernels. "torch"
+    runs plain PyTorch on any device, and "auto", the default, takes whichever is faster for each
+    call. In eager mode a backward pass uses the backend of its forward pass.
     """
     check_backend(name)
     token = _chosen.set(name)

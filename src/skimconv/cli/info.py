@@ -1,4 +1,4 @@
-"""Show the CPU, vector width, threads, kernel cache and versions."""
+"""Show the CPU, vector width, threads, GPUs, kernel cache and versions."""
 
 import argparse
 import platform
@@ -9,6 +9,7 @@ import torch
 from rich.console import Console
 
 import skimconv as sc
+from skimconv.backends import triton
 from skimconv.cli.display import fact_table
 
 
@@ -21,6 +22,7 @@ def run(args: argparse.Namespace, console: Console) -> None:
 
     facts = {
         **describe(),
+        **triton.describe(),
         "Threads": str(torch.get_num_threads()),
         "skimconv": sc.__version__,
         "PyTorch": torch.__version__,

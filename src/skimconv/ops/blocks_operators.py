@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from skimconv.backends.llvm import blocks as llvm_blocks
+from skimconv.backends.engines import engine
 from skimconv.backends.torch import blocks as torch_blocks
 from skimconv.operands import allocate
 from skimconv.operands.layout import in_layout, is_channels_last, strides_of
@@ -68,10 +68,10 @@ def _empty(like: Tensor, shape: Sequence[int], channels_last: bool) -> Tensor:
 def _gather(x: Tensor, corners: Tensor, extents: Sequence[int], backend: str) -> Tensor:
     shape, last = checked_stack_shape(x, corners, extents), is_channels_last(x)
     check_memory(x=x, corners=corners)
-    if resolve_backend(backend, x) == "torch":
+    if (backend := resolve_backend(backend, x)) == "torch":
         return in_layout(torch_blocks.gather(x, corners, extents), last)
     stack = allocate.empty(x, shape, last)
-    llvm_blocks.gather(x, corners, stack)
+    engine(backend).blocks.gather(x, corners, stack)
     return stack
 
 
@@ -80,8 +80,7 @@ def _fake_gather(x: Tensor, corners: Tensor, extents: Sequence[int], backend: st
 
 
 def _write(stack: Tensor, corners: Tensor, base: Tensor, add: bool, backend: str) -> Tensor:
-    in_torch = resolve_backend(backend, base) == "torch"
-    (torch_blocks.scatter if in_torch else llvm_blocks.scatter)(stack, corners, base, add)
+    engine(resolve_backend(backend, base)).blocks.scatter(stack, corners, base, add)
     return base
 
 

@@ -5,16 +5,14 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from skimconv.backends.llvm import conv as llvm_conv
-from skimconv.backends.llvm import conv_gradients as llvm_gradients
-from skimconv.backends.llvm import depthwise
-from skimconv.backends.llvm.rows import ActiveRows
+from skimconv.backends.engines import Rows, engine
 from skimconv.backends.torch import conv as torch_conv
+from skimconv.backends.torch.gather import repays
 from skimconv.backends.torch.padding import pad, unpad
 from skimconv.operands import allocate
 from skimconv.operands.layout import in_layout, is_channels_last
 from skimconv.operands.mask import as_flags
-from skimconv.ops import conv_costs
+from skimconv.ops import conv_costs, races
 from skimconv.ops.conv_costs import Route
 from skimconv.ops.conv_rules import Gradients, Problem
 
@@ -23,16 +21,36 @@ def _flags(problem: Problem, mask: Tensor | None) -> Tensor | None:
     return None if mask is None else as_flags(mask, problem.batch, problem.output_shape[2:])
 
 
+def active_rows(problem: Problem, mask: Tensor | None, backend: str) -> Rows | None:
+    """None where all are known to be active. The output is not empty."""
+    if mask is None:
+        return None
+    active: Rows = engine(backend).rows.ActiveRows(_flags(problem, mask))
+    return None if active.share == 1 else active
+
+
+def choose(
+    problem: Problem, x: Tensor, weight: Tensor, active: Rows | None, backend: str, backward: bool
+) -> Route:
+    """No operand is empty."""
+    if backend == "timed":
+        return races.conv_route(problem, x, weight, active, backward)
+    if backend == "triton":
+        return races.own_route(problem)
+    share = 1 if active is None or active.share is None else active.share
+    if backend != "torch":
+        return conv_costs.choose(problem, x, share, backend, backward)
+    sizes = problem.in_channels, problem.out_channels, problem.batch
+    return Route.GATHER if share < 1 and repays(problem.geometry, *sizes, share) else Route.TORCH
+
+
 def _route(
     problem: Problem, x: Tensor, weight: Tensor, mask: Tensor | None, backend: str, backward: bool
-) -> tuple[Route, ActiveRows | None]:
-    """The route, and for our kernels the active rows unless all are."""
-    if backend == "torch" or not (x.numel() and weight.numel()):
+) -> tuple[Route, Rows | None]:
+    if not (x.numel() and weight.numel()):
         return Route.TORCH, None
-    flags = _flags(problem, mask)
-    active = None if flags is None else ActiveRows(flags)
-    share = 1 if active is None else active.share
-    return conv_costs.choose(problem, x, share, backend, backward), None if share == 1 else active
+    active = active_rows(problem, mask, backend)
+    return choose(problem, x, weight, active, backend, backward), active
 
 
 def _padded(problem: Problem, x: Tensor) -> tuple[Problem, Tensor]:
@@ -58,11 +76,11 @@ def forward(
         fresh = allocate.empty if active is None else allocate.zeros
         out = fresh(x, problem.output_shape, is_channels_last(x))
     if route is Route.GATHER:
-        llvm_conv.conv(x, weight, bias, problem.geometry, active, out)
+        engine(backend).gather.conv(x, weight, bias, problem.geometry, active, out)
         return out
     if problem.geometry.padding_mode != "zeros":
         problem, x = _padded(problem, x)
-    depthwise.conv(x, weight, bias, problem.geometry, active, out)
+    engine(backend).depthwise.conv(x, weight, bias, problem.geometry, active, out)
     return out
 
 
@@ -116,7 +134,8 @@ def _gradients(
 ) -> Gradients:
     route, active = _route(problem, x, weight, mask, backend, backward=True)
     if route is not Route.TORCH:
-        kernels = depthwise if route is Route.DEPTHWISE else llvm_gradients
+        own = engine(backend)
+        kernels = own.depthwise if route is Route.DEPTHWISE else own.gather_gradients
         found: Gradients = kernels.gradients(grad, x, weight, problem.geometry, active, wanted)
         return found
     for_x, for_weight, for_bias = wanted

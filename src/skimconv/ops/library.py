@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from skimconv.backends import check_backend, current_backend
+from skimconv.backends import check_backend, current_backend, triton
 from skimconv.operands.layout import is_channels_last, strides_of
 from skimconv.ops.modes import check_not_traced
 
@@ -115,9 +115,10 @@ def is_transformed() -> bool:
     """Under `torch.func` or forward-mode differentiation, which only plain PyTorch supports."""
     if not (torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0):
         return False
-    if not torch.compiler.is_compiling() and current_backend() == "llvm":
+    if not torch.compiler.is_compiling() and (name := current_backend()) in ("llvm", "triton"):
         raise ValueError(
-            'backend is "llvm", but torch.func and forward-mode derivatives need "auto" or "torch"'
+            f'backend is "{name}", but torch.func and forward-mode derivatives need "auto" or '
+            '"torch"'
         )
     return True
 
@@ -127,11 +128,22 @@ def backend_argument() -> str:
 
 
 def resolve_backend(name: str, x: Tensor) -> str:
-    """The backend that an operator's argument means for `x`; "auto" only if there is a choice."""
+    """The backend that an operator's argument means for `x`.
+
+    "auto" stays so on the CPU, and becomes "timed" on a GPU that Triton supports, else "torch".
+    """
     name = current_backend() if name == CURRENT else name
     check_backend(name)
-    if x.is_cpu:
-        return name
-    if name == "llvm":
+    if name == "auto":
+        return _automatic(x)
+    if name == "llvm" and not x.is_cpu:
         raise ValueError(f'x is on {x.device}, but the "llvm" backend runs on the CPU only')
-    return "torch"
+    if name == "triton" and (reason := triton.obstacle(x.device)):
+        raise ValueError(f'x is on {x.device}, where the "triton" backend cannot run: {reason}')
+    return name
+
+
+def _automatic(x: Tensor) -> str:
+    if x.is_cpu:
+        return "auto"
+    return "torch" if triton.obstacle(x.device) else "timed"

@@ -180,7 +180,8 @@ def _left_to_pytorch(x: Tensor, settings: Sequence[Any], average: bool) -> Pooli
     pooling = checked_pooling(x, x.shape, settings)
     check_memory(x=x)
     backend, last = resolve_backend("auto", x), is_channels_last(x)
-    if pool_routes.takes_llvm(pooling, x, last, backend, average=average, training=True):
+    kernels = pool_routes.kernels_for(pooling, x, last, backend, average=average, training=True)
+    if kernels is not torch_pool:
         return None
     is_reduction = average and torch_pool.is_global(pooling)
     return pooling if is_reduction or torch_pool.is_native(pooling, average) else None

@@ -1,18 +1,20 @@
 """Sends a valid pooling to a backend."""
 
+from types import ModuleType
+
 import torch
 from torch import Tensor
 
-from skimconv.backends.llvm import pool as llvm_pool
+from skimconv.backends.engines import engine
 from skimconv.backends.torch import pool as torch_pool
 from skimconv.geometry import Pooling
 from skimconv.operands import allocate
 from skimconv.operands.layout import is_channels_last
-from skimconv.ops import pool_costs
+from skimconv.ops import pool_costs, races
 from skimconv.ops.pool_rules import output_shape
 
 
-def takes_llvm(
+def kernels_for(
     pooling: Pooling,
     like: Tensor,
     channels_last: bool,
@@ -20,12 +22,16 @@ def takes_llvm(
     *,
     average: bool,
     training: bool,
-) -> bool:
-    if backend != "auto":
-        return backend == "llvm"
-    if training and like.itemsize < 4:  # PyTorch would need float32 copies to add up in
-        return True
-    return pool_costs.llvm_is_faster(pooling, *like.shape[:2], channels_last, average, training)
+) -> ModuleType:
+    """The `pool` module of the backend that is to run it."""
+    takes_own = True
+    if backend == "timed":
+        takes_own = races.is_pooling_faster(pooling, like, channels_last, average, training)
+    # To train 16-bit types, PyTorch would need float32 copies to add up in.
+    elif backend == "auto" and not (training and like.itemsize < 4):
+        sizes = like.shape[:2]
+        takes_own = pool_costs.llvm_is_faster(pooling, *sizes, channels_last, average, training)
+    return engine(backend).pool if takes_own else torch_pool
 
 
 def max_pool(
@@ -35,9 +41,9 @@ def max_pool(
     if not x.numel():
         y = allocate.empty(x, output_shape(x.shape, pooling), last)
         return y, allocate.empty(x, y.shape, last, torch.int64) if with_indices else None
-    if takes_llvm(pooling, x, last, backend, average=False, training=with_indices):
-        return llvm_pool.max_pool(x, pooling, last, with_indices)
-    return torch_pool.max_pool(x, pooling, last, with_indices)
+    kernels = kernels_for(pooling, x, last, backend, average=False, training=with_indices)
+    found: tuple[Tensor, Tensor | None] = kernels.max_pool(x, pooling, last, with_indices)
+    return found
 
 
 def max_pool_gradient(
@@ -45,23 +51,23 @@ def max_pool_gradient(
 ) -> Tensor:
     if not grad.numel():
         return allocate.empty(grad, (*grad.shape[:2], *pooling.input_shape), channels_last)
-    if takes_llvm(pooling, grad, channels_last, backend, average=False, training=True):
-        return llvm_pool.max_pool_gradient(grad, indices, pooling, channels_last)
-    return torch_pool.max_pool_gradient(grad, indices, pooling, channels_last)
+    kernels = kernels_for(pooling, grad, channels_last, backend, average=False, training=True)
+    found: Tensor = kernels.max_pool_gradient(grad, indices, pooling, channels_last)
+    return found
 
 
 def avg_pool(x: Tensor, pooling: Pooling, backend: str) -> Tensor:
     last = is_channels_last(x)
     if not x.numel():
         return allocate.empty(x, output_shape(x.shape, pooling), last)
-    if takes_llvm(pooling, x, last, backend, average=True, training=False):
-        return llvm_pool.avg_pool(x, pooling, last)
-    return torch_pool.avg_pool(x, pooling, last)
+    kernels = kernels_for(pooling, x, last, backend, average=True, training=False)
+    found: Tensor = kernels.avg_pool(x, pooling, last)
+    return found
 
 
 def avg_pool_gradient(grad: Tensor, pooling: Pooling, channels_last: bool, backend: str) -> Tensor:
     if not grad.numel():
         return allocate.empty(grad, (*grad.shape[:2], *pooling.input_shape), channels_last)
-    if takes_llvm(pooling, grad, channels_last, backend, average=True, training=True):
-        return llvm_pool.avg_pool_gradient(grad, pooling, channels_last)
-    return torch_pool.avg_pool_gradient(grad, pooling, channels_last)
+    kernels = kernels_for(pooling, grad, channels_last, backend, average=True, training=True)
+    found: Tensor = kernels.avg_pool_gradient(grad, pooling, channels_last)
+    return found

@@ -9,7 +9,13 @@ from skimconv.operands.pruned import PrunedWeight
 from skimconv.ops import pruned_operators, pruned_routes
 from skimconv.ops.checks import check_memory
 from skimconv.ops.conv_rules import Problem, Settings
-from skimconv.ops.library import backend_argument, is_transformed, needs_dispatcher, standalone
+from skimconv.ops.library import (
+    backend_argument,
+    is_transformed,
+    needs_dispatcher,
+    resolve_backend,
+    standalone,
+)
 from skimconv.ops.modes import autocast, check_no_gradient
 
 _REMEMBERED = 1024
@@ -81,5 +87,6 @@ def _directly(
         known = _problems[key] = problem, settings
     check_memory(x=x, values=values, bias=bias)
     pattern = pattern_of(positions, pattern.shape)
-    y = pruned_routes.forward(known[0], x, values, pattern, bias, None, None, current_backend())
+    backend = resolve_backend(current_backend(), x)
+    y = pruned_routes.forward(known[0], x, values, pattern, bias, None, None, backend)
     return standalone(y, (x, values, bias))

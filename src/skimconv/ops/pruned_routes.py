@@ -1,12 +1,13 @@
 """Sends a valid pruned convolution to a backend, or densified to the dense routes."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from skimconv.backends.llvm import pruned as llvm_pruned
-from skimconv.backends.llvm.rows import ActiveRows
+from skimconv.backends.engines import engine
+from skimconv.backends.llvm.pruned import densify
 from skimconv.backends.torch import pruned as torch_pruned
 from skimconv.backends.torch.padding import pad, unpad
 from skimconv.operands import allocate
@@ -14,7 +15,7 @@ from skimconv.operands.layout import in_layout, is_channels_last
 from skimconv.operands.mask import as_flags
 from skimconv.operands.pattern import Pattern
 from skimconv.operands.pruned import PrunedWeight
-from skimconv.ops import conv_routes
+from skimconv.ops import conv_routes, races
 from skimconv.ops.conv_rules import Gradients, Problem
 from skimconv.ops.pruned_costs import is_dense_faster, is_huge
 
@@ -23,9 +24,28 @@ def _flags(problem: Problem, mask: Tensor) -> Tensor:
     return as_flags(mask, problem.batch, problem.output_shape[2:])
 
 
-def _active(problem: Problem, mask: Tensor) -> ActiveRows | None:
-    active = ActiveRows(_flags(problem, mask))
-    return None if active.share == 1 else active
+def _route(
+    problem: Problem,
+    x: Tensor,
+    values: Tensor,
+    pattern: Pattern,
+    mask: Tensor | None,
+    backend: str,
+    backward: bool,
+) -> tuple[Tensor | None, Any]:
+    """The dense weight if the dense routes are to run, and otherwise the active rows."""
+    if backend == "torch" or (
+        backend == "timed" and not races.is_pruned_faster(problem, x, values, pattern, backward)
+    ):
+        return PrunedWeight(pattern, values).to_dense(), None
+    active: Any = conv_routes.active_rows(problem, mask, backend)
+    if backend == "auto" and is_dense_faster(problem, x, pattern, active, backward):
+        return densify(values, pattern), None
+    return None, active
+
+
+def _is_by_products(problem: Problem, x: Tensor, pattern: Pattern, backend: str) -> bool:
+    return _is_empty(problem, x) or (backend == "torch" and is_huge(pattern, problem.geometry))
 
 
 def _is_empty(problem: Problem, x: Tensor) -> bool:
@@ -49,22 +69,21 @@ def forward(
     out: Tensor | None,
     backend: str,
 ) -> Tensor:
-    if backend == "torch" or _is_empty(problem, x):
+    if _is_by_products(problem, x, pattern, backend):
         y = forward_in_torch(problem, x, values, pattern, bias, mask)
         if out is None:
             return y
         return out.copy_(y) if mask is None else torch.where(_flags(problem, mask), y, out, out=out)
     channels_last = is_channels_last(x)
     problem, x = _zero_padded(problem, x)
-    active = None if mask is None else _active(problem, mask)
-    if backend == "auto" and is_dense_faster(problem, x, pattern, active, backward=False):
-        weight = llvm_pruned.densify(values, pattern)
+    weight, active = _route(problem, x, values, pattern, mask, backend, backward=False)
+    if weight is not None:
         y = conv_routes.forward(problem, x, weight, bias, mask, out, backend)
         return in_layout(y, channels_last) if out is None else out
     if out is None:
         fresh = allocate.empty if active is None else allocate.zeros
         out = fresh(x, problem.output_shape, channels_last)
-    llvm_pruned.conv(x, values, pattern, bias, problem.geometry, active, out)
+    engine(backend).pruned.conv(x, values, pattern, bias, problem.geometry, active, out)
     return out
 
 
@@ -118,15 +137,13 @@ def _gradients(
     wanted: Sequence[bool],
     backend: str,
 ) -> Gradients:
-    if _is_empty(problem, x) or (backend == "torch" and is_huge(pattern, problem.geometry)):
+    if _is_by_products(problem, x, pattern, backend):
         return _gradients_by_products(problem, grad, x, values, pattern, mask, wanted)
-    if backend == "torch":
-        weight = PrunedWeight(pattern, values).to_dense()
-    else:
-        active = None if mask is None else _active(problem, mask)
-        if backend == "llvm" or not is_dense_faster(problem, x, pattern, active, backward=True):
-            return llvm_pruned.gradients(grad, x, values, pattern, problem.geometry, active, wanted)
-        weight = llvm_pruned.densify(values, pattern)
+    weight, active = _route(problem, x, values, pattern, mask, backend, backward=True)
+    if weight is None:
+        operands = grad, x, values, pattern, problem.geometry, active, wanted
+        own: Gradients = engine(backend).pruned.gradients(*operands)
+        return own
     found = conv_routes.backward(problem, grad, x, weight, mask, wanted, backend)
     grad_x, grad_weight, grad_bias = found
     return grad_x, None if grad_weight is None else grad_weight.take(pattern.positions), grad_bias

@@ -14,10 +14,8 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 
 from skimconv.backends import current_backend
-from skimconv.backends.llvm import sparse as llvm_sparse
-from skimconv.backends.torch import sparse as torch_sparse
+from skimconv.backends.engines import engine
 from skimconv.geometry import Geometry
-from skimconv.operands.pairs import PairMap
 from skimconv.operands.sites import Sites, check_cells
 from skimconv.ops.library import is_transformed, resolve_backend
 
@@ -28,6 +26,8 @@ T = TypeVar("T")
 _MOST_KEPT = 64
 # A map has a table of its taps, and an entry for each tap in each block of sites.
 _MOST_TAPS, _MOST_LOOK_UPS = 2**20, 2**36
+# A GPU's map has an entry for each tap of each site. Beyond 1 GB, only the pairs are listed.
+_MOST_TABLE_ENTRIES = 2**28
 
 
 class Link(NamedTuple):
@@ -52,16 +52,16 @@ class Link(NamedTuple):
             and all(a.stride == 1 and a.window == 2 * a.before + 1 for a in self.geometry.axes)
         )
 
-    def pairs(self) -> PairMap:
+    def pairs(self) -> Any:
+        """The neighbour map, in the form that its `kernels` read."""
         if (by_target := self.source.cache.get("maps")) is None:
             by_target = self.source.cache["maps"] = weakref.WeakKeyDictionary()
         maps = by_target.setdefault(self.target, {})
         return _among_few(maps, (self.geometry, self.kernels, self.taps), self._build)
 
-    def _build(self) -> PairMap:
+    def _build(self) -> Any:
         taps = None if self.taps is None else self.source.keys.new_tensor(self.taps)
-        pairs: PairMap = self.kernels.neighbours(self.source, self.target, self.geometry, taps)
-        return pairs
+        return self.kernels.neighbours(self.source, self.target, self.geometry, taps)
 
 
 def link_from(
@@ -72,13 +72,16 @@ def link_from(
 ) -> Link:
     """On the current backend, to `target` or else to every output whose window holds a source."""
     _check_size(geometry, taps, source)
-    plain = is_transformed() or resolve_backend(current_backend(), source.keys) == "torch"
-    kernels, geometry = torch_sparse if plain else llvm_sparse, geometry._replace(groups=1)
+    backend = "torch" if is_transformed() else resolve_backend(current_backend(), source.keys)
+    kernels, geometry = engine(backend).sparse, geometry._replace(groups=1)
     if target is None:
         reached = source.cache.setdefault("reached", {})
         found = _among_few(reached, geometry, lambda: _reached(source, geometry, kernels))
         target = source if found is None else found
     _check_size(geometry, taps, target)
+    entries = (geometry.taps if taps is None else len(taps)) * max(len(source), len(target))
+    if backend == "timed" and entries > _MOST_TABLE_ENTRIES:
+        kernels = engine("torch").sparse
     return Link(source, target, geometry, kernels, taps)
 
 

@@ -1,0 +1,73 @@
+"""Launches a dense convolution or its transpose."""
+
+from torch import Tensor
+from triton import cdiv
+
+from skimconv.backends.triton import tiles, weights
+from skimconv.backends.triton.arguments import (
+    as_epilogue,
+    as_map,
+    as_walk,
+    farthest,
+    index_type,
+    rows_of,
+    vector,
+)
+from skimconv.backends.triton.kernels.gather import gather
+from skimconv.backends.triton.launch import card_of, launch
+from skimconv.backends.triton.rows import ActiveRows, row_arguments
+from skimconv.geometry import Geometry
+from skimconv.operands.activation import IDENTITY, Activation
+from skimconv.operands.layout import in_layout
+
+_FEWEST_STAGED_CHANNELS = 8
+
+
+def conv(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    geometry: Geometry,
+    active: ActiveRows | None,
+    out: Tensor,
+    activation: Activation = IDENTITY,
+    residual: Tensor | None = None,
+) -> None:
+    """Write the active positions of `out`. No operand is empty.
+
+    `residual` is another tensor with the strides of `out`, added before the activation.
+    """
+    x, card = staged(x, geometry, active), card_of(x.device)
+    grouped = weights.by_output(weight, geometry.groups, geometry.transposed)
+    groups, outputs, inputs = grouped.shape[:3]
+    for walk in geometry.walks():
+        total, added = len(x) * walk.rows, None if residual is None else rows_of(residual, walk)
+        tile = tiles.product(total, outputs, groups, x.dtype, card)
+        needed = cdiv(total, tile.rows) * groups * cdiv(outputs, tile.outputs)
+        launch(
+            gather,
+            needed if active is None else min(needed, card.programs),
+            x.device,
+            x=as_map(x, inputs),
+            weight=weights.packed(weights.taps_of(grouped, walk)),
+            out=as_map(rows_of(out, walk), outputs),
+            epilogue=as_epilogue(bias, added, activation),
+            walk=as_walk(walk),
+            groups=groups,
+            inputs=inputs,
+            outputs=outputs,
+            depth=walk.taps * inputs,
+            VECTOR=vector(x, inputs),
+            INDEX=index_type(x, weight, out, farthest(walk)),
+            ROWS=tile.rows,
+            STEP=tiles.step(x.dtype),
+            **row_arguments(None if active is None else active.of(walk), total),
+            **tiles.product_options(tile, x.dtype, card),
+        )
+
+
+def staged(x: Tensor, geometry: Geometry, active: ActiveRows | None) -> Tensor:
+    """`x`, or a channels-last copy where every tap will read all of it: only that loads vectors."""
+    is_reread = active is None and geometry.taps > 1
+    is_wide = x.shape[1] // geometry.groups >= _FEWEST_STAGED_CHANNELS
+    return in_layout(x, True) if is_reread and is_wide and x.stride(1) != 1 else x

@@ -1,0 +1,164 @@
+"""Launches the depthwise kernels: one input channel in each group. Padding is zeros."""
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor
+from triton import cdiv
+
+from skimconv.backends.triton import tiles, weights
+from skimconv.backends.triton.arguments import (
+    as_epilogue,
+    as_map,
+    as_walk,
+    constant,
+    farthest,
+    index_type,
+    is_planar,
+    rows_of,
+)
+from skimconv.backends.triton.backward import Gradients, gradients_by
+from skimconv.backends.triton.kernels import depthwise as kernels
+from skimconv.backends.triton.kernels.depthwise import Slide
+from skimconv.backends.triton.kernels.maps import Map
+from skimconv.backends.triton.launch import card_of, launch
+from skimconv.backends.triton.rows import ActiveRows
+from skimconv.geometry import Geometry, Walk
+from skimconv.operands.activation import IDENTITY, Activation
+from skimconv.operands.allocate import wide_dtype
+
+# What stays in registers: the taps of a slide, and the cells of its line.
+_MOST_TAPS, _MOST_CELLS = 32, 40
+_MOST_VECTOR_CELLS = 16  # with four elements for each thread
+
+
+def suits(geometry: Geometry, in_channels: int) -> bool:
+    return geometry.groups == in_channels
+
+
+@functools.lru_cache(maxsize=1024)
+def _slide(walk: Walk, planar: bool) -> tuple[Walk, Slide]:
+    """The walk of strips, and the slide; along the most taps, but across a planar map's lines."""
+    legs = walk.legs
+    axis = max(range(len(legs)), key=lambda n: (len(legs[n].taps), -n if planar else n))
+    leg = legs[axis]
+    taps = max(n for n in range(1, _MOST_TAPS + 1) if max(len(leg.taps), 1) % n == 0)
+    for rows in 8 if taps > 3 else 4, 2, 1:
+        step, reach = leg.step * (rows > 1), leg.reach * (taps > 1)
+        gap = math.gcd(step, reach) or 1
+        cells = ((rows - 1) * step + (taps - 1) * abs(reach)) // gap + 1
+        if cells <= _MOST_CELLS:
+            break
+    strips = leg._replace(
+        rows=leg.rows[::rows], taps=leg.taps[::taps], step=leg.step * rows, reach=leg.reach * taps
+    )
+    shape = axis, rows, taps, step // gap, reach // gap, min((taps - 1) * reach // gap, 0), cells
+    slide = Slide(len(leg.rows), gap, 0, *map(constant, shape))
+    return Walk((*legs[:axis], strips, *legs[axis + 1 :])), slide
+
+
+def _stretched(whole: Map, axis: int, times: int) -> Map:
+    strides = list(whole.strides)
+    strides[1 + axis] *= times
+    return whole._replace(strides=tuple(strides))
+
+
+def _arguments(
+    x: Tensor, filters: Tensor, out: Tensor, groups: int, walk: Walk, flags: Tensor | None
+) -> tuple[dict[str, Any], Map, Map, tiles.Patch]:
+    """What both kernels take; and the maps of `filters` [K, inputs, *kernel] and of `out`."""
+    (channels, inputs), planar = filters.shape[:2], is_planar(x)
+    strips, slide = _slide(walk, planar)
+    axis, rows, taps = slide.AXIS.value, slide.ROWS.value, slide.TAPS.value
+    filters = weights.taps_of(filters, walk)
+    tile = tiles.patch(planar, is_crowded=slide.CELLS.value > _MOST_VECTOR_CELLS)
+    arguments = {
+        "x": as_map(x, channels if channels == groups == x.shape[1] else 1),
+        "flags": None if flags is None else _stretched(as_map(rows_of(flags, walk), 1), axis, rows),
+        "walk": as_walk(strips),
+        "slide": slide._replace(tap_stride=filters.stride(2 + axis)),
+        "strips": len(x) * strips.rows,
+        "channels": channels,
+        "taps": inputs * strips.taps,
+        "inputs": inputs,
+        "multiplier": channels // groups,
+        "INDEX": index_type(x, filters, out, farthest(strips)),
+        "POSITIONS": tile.positions,
+        "CHANNELS": tile.channels,
+    }
+    return (
+        arguments,
+        _stretched(as_map(filters.transpose(0, 1), 1), axis, taps),
+        _stretched(as_map(rows_of(out, walk), channels), axis, rows),
+        tile,
+    )
+
+
+def conv(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    geometry: Geometry,
+    active: ActiveRows | None,
+    out: Tensor,
+    activation: Activation = IDENTITY,
+) -> None:
+    """Write the active positions of `out`. No operand is empty."""
+    filters = weight.reshape(out.shape[1], -1, *weight.shape[2:])
+    if not is_planar(x):  # so that neighbouring threads load neighbouring weights
+        filters = filters.movedim(0, -1).contiguous().movedim(-1, 0)
+    flags, epilogue = None if active is None else active.flags, as_epilogue(bias, None, activation)
+    for walk in geometry.walks():
+        shared, of_filters, of_out, tile = _arguments(x, filters, out, geometry.groups, walk, flags)
+        launch(
+            kernels.depthwise,
+            cdiv(shared["strips"], tile.positions) * cdiv(out.shape[1], tile.channels),
+            x.device,
+            weight=of_filters,
+            out=of_out,
+            epilogue=epilogue,
+            **shared,
+        )
+
+
+def gradients(
+    grad: Tensor,
+    x: Tensor,
+    weight: Tensor,
+    geometry: Geometry,
+    active: ActiveRows | None,
+    wanted: Sequence[bool],
+) -> Gradients:
+    def of_weight(grad: Tensor) -> Tensor:
+        if geometry.transposed:  # whose adjoint has the same weight, and one walk
+            return _of_weight(x, grad, weight, geometry.adjoint(), None)
+        return _of_weight(grad, x, weight, geometry, None if active is None else active.flags)
+
+    return gradients_by(
+        lambda grad, *rest: conv(grad, weight, None, *rest),
+        *(of_weight, grad, x, geometry, active, wanted),
+    )
+
+
+def _of_weight(
+    grad: Tensor, x: Tensor, weight: Tensor, geometry: Geometry, flags: Tensor | None
+) -> Tensor:
+    (walk,), wide = geometry.walks(), wide_dtype(x)
+    like = weight.new_empty(weight.shape, device="meta")
+    shared, of_part, of_grad, tile = _arguments(x, like, grad, geometry.groups, walk, flags)
+    needed = cdiv(len(weight), tile.channels) * shared["taps"]
+    parts = tiles.parts(needed, cdiv(shared["strips"], tile.positions), card_of(x.device))
+    partial = x.new_empty((parts, *weight.shape), dtype=wide)
+    launch(
+        kernels.depthwise_gradient,
+        parts * needed,
+        x.device,
+        grad=of_grad,
+        partial=of_part._replace(start=partial),
+        parts=parts,
+        part_stride=weight.numel(),
+        **shared,
+    )
+    return partial.sum(0).to(x.dtype)

@@ -1,0 +1,91 @@
+"""Launches the pooling kernels. Operands are [N, C, *spatial] and not empty."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from triton import cdiv
+
+from skimconv.backends.triton import tables, tiles
+from skimconv.backends.triton.arguments import as_map, index_type, is_planar
+from skimconv.backends.triton.boxes import as_boxes
+from skimconv.backends.triton.kernels import windows as kernels
+from skimconv.backends.triton.launch import launch
+from skimconv.geometry import Pooling
+from skimconv.operands import allocate
+from skimconv.operands.layout import in_layout
+
+
+def _fresh(
+    x: Tensor, spatial: tuple[int, ...], channels_last: bool, dtype: torch.dtype | None = None
+) -> Tensor:
+    return allocate.empty(x, (*x.shape[:2], *spatial), channels_last, dtype)
+
+
+def _reduce(
+    kernel: Any, x: Tensor, pooling: Pooling, channels_last: bool, backward: bool, **rest: Any
+) -> Tensor:
+    """Over each output's window, or `backward` over each input's readers."""
+
+    def boxes() -> kernels.Boxes:
+        spans = [axis.readers() if backward else axis.windows() for axis in pooling.axes]
+        return as_boxes(spans, x.shape[2:], x.device)
+
+    known = tables.kept((pooling.axes, backward), x.device, boxes)
+    out, channels = _fresh(x, known.targets, channels_last), x.shape[1]
+    positions, tile = out.numel() // channels, tiles.patch(is_planar(x))
+    launch(
+        kernel,
+        cdiv(positions, tile.positions) * cdiv(channels, tile.channels),
+        x.device,
+        x=as_map(x, channels),
+        out=as_map(out, channels),
+        boxes=known,
+        positions=positions,
+        channels=channels,
+        INDEX=index_type(x, out, known.cells),
+        POSITIONS=tile.positions,
+        CHANNELS=tile.channels,
+        **rest,
+    )
+    return out
+
+
+def max_pool(
+    x: Tensor, pooling: Pooling, channels_last: bool, with_indices: bool
+) -> tuple[Tensor, Tensor | None]:
+    """A window that lies wholly in the padding gives -inf, and the index -1."""
+    indices = _fresh(x, pooling.output_shape, channels_last, torch.int64) if with_indices else None
+    return _reduce(kernels.max_pool, x, pooling, channels_last, False, indices=indices), indices
+
+
+def max_pool_gradient(
+    grad: Tensor, indices: Tensor, pooling: Pooling, channels_last: bool
+) -> Tensor:
+    """An index outside its window is ignored."""
+    winners = as_map(in_layout(indices, channels_last), grad.shape[1])
+    return _reduce(kernels.max_pool_gradient, grad, pooling, channels_last, True, indices=winners)
+
+
+def _average(x: Tensor, pooling: Pooling, channels_last: bool, backward: bool) -> Tensor:
+    def divisors() -> tuple[Tensor, ...]:
+        found = [axis.divisors() for axis in pooling.axes]
+        if pooling.divisor is not None:
+            found = [
+                np.full_like(each, 1 if n else pooling.divisor) for n, each in enumerate(found)
+            ]
+        return tuple(tables.table(each, x.device) for each in found)
+
+    known = tables.kept(("divisors", pooling), x.device, divisors)
+    return _reduce(
+        kernels.avg_pool, x, pooling, channels_last, backward, divisors=known, SPREADS=backward
+    )
+
+
+def avg_pool(x: Tensor, pooling: Pooling, channels_last: bool) -> Tensor:
+    return _average(x, pooling, channels_last, backward=False)
+
+
+def avg_pool_gradient(grad: Tensor, pooling: Pooling, channels_last: bool) -> Tensor:
+    return _average(grad, pooling, channels_last, backward=True)
