@@ -37,7 +37,7 @@ def card_of(device: torch.device) -> Card:
 def launch(kernel: Any, programs: int, device: torch.device, /, **arguments: Any) -> None:
     """The grid has one axis, since only the first takes more than 65,535 programs."""
     if programs:
-        _run(kernel, programs, device, arguments)
+        _run(kernel, programs, device, arguments | {"enable_fp_fusion": True})
 
 
 def _run(kernel: Any, programs: int, device: torch.device, arguments: dict[str, Any]) -> None:

@@ -5,12 +5,12 @@ other. Triton runs threads along a tile's last axis, so that one is the position
 planar, and otherwise the channels.
 """
 
-from typing import Any, NamedTuple, TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import triton
 import triton.language as tl
 
-Numbers: TypeAlias = Any  # a tuple of tensors or integers, with one entry for each axis
+Numbers: TypeAlias = tl.tuple  # of tensors or integers, mostly one for each axis
 
 
 class Map(NamedTuple):
