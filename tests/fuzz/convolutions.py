@@ -79,7 +79,7 @@ def thin(draw, problem, densities=(0, 0.02, 0.1, 0.1, 0.3, 0.3, 1)):
 
 def pruned(draw):
     """Its kernels are compiled for the shape of a tile, which follows from all sizes."""
-    shared = draw.recurring(30)
+    shared = draw.recurring(40)
     axes = geometry.windows(shared, shared.rank())
     check(draw, thin(draw, geometry.convolution(shared, axes, *channels(shared, len(axes)))))
 

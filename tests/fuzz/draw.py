@@ -10,7 +10,7 @@ from support.tensors import DTYPES, GUARDED_SIDES
 
 # A new kernel variant takes as long as fifty cases. So what selects one is drawn once for each
 # round of this many cases, and everything else for each case.
-ROUND = 2000
+ROUND = 5000
 # Below, on and above the vector widths and register tiles of every target.
 _EDGES = (1, 2, 3, 4, 5, 7, 8, 9, 15, 16, 17, 23, 24, 25, 31, 32, 33, 47, 48, 49, 63, 64, 65, 129)
 

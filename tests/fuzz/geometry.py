@@ -22,10 +22,10 @@ class Window(NamedTuple):
 
 def windows(random, rank, taps=27):
     """With at most that many taps, and at most 12 phases of the stride."""
-    found = []
+    found, room = [], taps if random.random() < 0.3 else 9
     for _ in range(rank):
-        most_taps = taps // math.prod(each.kernel for each in found)
-        most_phases = 12 // math.prod(each.stride for each in found)
+        most_taps = room // math.prod(each.kernel for each in found)
+        most_phases = (12 if room == taps else 4) // math.prod(each.stride for each in found)
         kernel = random.choice([n for n in (1, 2, 3, 3, 3, 4, 5, 7, 13) if n <= most_taps])
         stride = random.choice([n for n in (1, 1, 1, 1, 2, 2, 3, 5) if n <= most_phases])
         found.append(Window(kernel, stride, random.choice([1, 1, 1, 1, 2, 3 if rank < 4 else 1])))
@@ -80,13 +80,13 @@ def _fitted_transposed(sizes, axes, padded):
 
 
 def convolution(draw, axes, inputs, outputs, groups=1, *, cells=None, modes=PADDING_MODES):
-    """A `Case` of about `cells` positions. One in twelve has enough work for several tasks."""
+    """A `Case` of about `cells` positions. One in twenty has enough work for several tasks."""
     kernel, stride, dilation = zip(*axes, strict=True)
     batch, transposed = draw.weighted({0: 0.1, 1: 6, 2: 3, 3: 1}), draw.chance(0.3)
     if cells is None:
-        work = 2_000_000 if draw.chance(1 / 12) else 60_000
+        work = 1_500_000 if draw.chance(0.05) else 30_000
         each = math.prod(kernel) * groups * (inputs * outputs + 4 * (inputs + outputs))
-        cells = min(work // (each * max(batch, 1)), work // 200) + 2
+        cells = min(work // (each * max(batch, 1)), work // 400) + 2
     options = {"stride": stride, "dilation": dilation, "padding": padding(draw, axes)}
     sizes = draw.sizes(len(axes), cells)
     if transposed:

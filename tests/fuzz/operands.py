@@ -5,6 +5,7 @@ from unittest import mock
 import numpy as np
 import torch
 
+from fuzz.arena import ARENA
 from skimconv.operands import allocate
 from support import tensors
 from support.compare import assert_exact
@@ -21,7 +22,7 @@ _MASK_DTYPES = (torch.bool, torch.bool, torch.bool, torch.uint8, torch.int64, to
 
 
 def _guarded(tensor, side):
-    return tensors.guarded(tensor, side).detach() if tensor.numel() else tensor
+    return ARENA.copy_of(tensor, side) if tensor.numel() else tensor
 
 
 def guarded_results(side):
@@ -81,8 +82,10 @@ def mask(draw, batch, spatial):
 
 def assert_same(actual, expected):
     """Exactly, unless sums come near where a 16-bit type skips integers: routes round apart."""
-    expected, eps = as_array(expected), torch.finfo(actual.dtype).eps
-    step = eps * np.abs(expected).max(initial=0)
+    expected = as_array(expected)
+    if np.array_equal(as_array(actual), expected):
+        return
+    step = torch.finfo(actual.dtype).eps * np.abs(expected).max(initial=0)
     if actual.itemsize > 2 or step <= 0.5:
         assert_exact(actual, expected)
     else:

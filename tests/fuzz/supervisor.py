@@ -15,7 +15,7 @@ BACKENDS = ("mix", "llvm", "auto", "torch", "triton")
 CASES_PER_SEED = 10**9
 WORKER = (sys.executable, "-m", "fuzz.worker")
 _MOST_FAILURES = 20
-_PROGRESS_EVERY = 5000
+_PROGRESS_EVERY = 2000
 
 
 @dataclasses.dataclass

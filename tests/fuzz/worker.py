@@ -1,8 +1,10 @@
 """The child process: runs a range of cases, and tells the supervisor of each in lines of JSON."""
 
 import faulthandler
+import gc
 import json
 import os
+import signal
 import sys
 import traceback
 
@@ -10,6 +12,7 @@ import torch
 
 import skimconv as sc
 from fuzz import blocks, convolutions, pooling, saved, sparse
+from fuzz.arena import ARENA
 from fuzz.draw import Draw
 from fuzz.operands import guarded_results
 from skimconv.backends.llvm.jit.target import use_target
@@ -31,16 +34,20 @@ KINDS = {
     saved.saved: 7,
 }
 _MIX = {"llvm": 8, "auto": 1, "torch": 1}
+_THREADS = (2, 1, 3, 2, 1, 2, 5)
 _HUNG_AFTER_SECONDS = 300
 
 
 def run_case(number, backend):
     draw = Draw(number)
-    kind, mixed, threads = draw.weighted(KINDS), draw.weighted(_MIX), draw.choice([1, 2, 2, 3, 5])
+    kind, mixed = draw.weighted(KINDS), draw.weighted(_MIX)
+    threads = _THREADS[number // 50 % len(_THREADS)]  # a change rebuilds PyTorch's pools
     backend = mixed if backend == "mix" else backend
     draw.note(kind=kind.__name__, backend=backend, threads=threads, target=draw.target.name)
     torch.default_generator.manual_seed(number)
-    torch.set_num_threads(threads)
+    if threads != torch.get_num_threads():
+        torch.set_num_threads(threads)
+    ARENA.reclaim()
     try:
         with sc.backend(backend), use_target(draw.target), kernels_launched() as kernels:
             with guarded_results(draw.side()):
@@ -56,10 +63,13 @@ def main():
     messages = os.fdopen(os.dup(1), "w", buffering=1)
     os.dup2(2, 1)
     faulthandler.enable()
+    faulthandler.register(signal.SIGALRM, chain=True)
+    gc.freeze()  # or each full collection walks all of PyTorch
+    gc.set_threshold(20_000)
     with guarded_scratch():
         for number in range(int(start), int(stop)):
             print(json.dumps({"started": number}), file=messages)
-            faulthandler.dump_traceback_later(_HUNG_AFTER_SECONDS, exit=True)
+            signal.alarm(_HUNG_AFTER_SECONDS)
             print(json.dumps(run_case(number, backend)), file=messages)
 
 
