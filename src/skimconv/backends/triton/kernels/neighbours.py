@@ -13,7 +13,7 @@ from skimconv.backends.triton.kernels.maps import Numbers, run, unravel
 
 
 class Axes(NamedTuple):
-    """The fields of `geometry.Axis`."""
+    """The fields of `geometry.Axis`, and the direction."""
 
     input: Numbers
     output: Numbers
@@ -21,16 +21,15 @@ class Axes(NamedTuple):
     stride: Numbers
     dilation: Numbers
     before: Numbers
+    TRANSPOSED: tl.constexpr
 
 
 @triton.jit
-def _source_key(
-    axes: Axes, place: Numbers, tap: Numbers, valid: tl.tensor, TRANSPOSED: tl.constexpr
-) -> Numbers:
+def _source_key(axes: Axes, place: Numbers, tap: Numbers, valid: tl.tensor) -> Numbers:
     key = place[0]
     for axis in tl.static_range(len(axes.input)):
         shift = tap[axis] * axes.dilation[axis] - axes.before[axis]
-        if TRANSPOSED:
+        if axes.TRANSPOSED:
             at = (place[axis + 1] - shift) // axes.stride[axis]
             valid = valid & (at * axes.stride[axis] + shift == place[axis + 1])
         else:
@@ -52,7 +51,6 @@ def find_neighbours(
     sources: tl.tensor,
     taps: tl.tensor,
     halvings: tl.tensor,
-    TRANSPOSED: tl.constexpr,
     ROWS: tl.constexpr,
     TAPS: tl.constexpr,
 ) -> None:
@@ -64,9 +62,9 @@ def find_neighbours(
         tap = run(block, TAPS, tl.int64)[None, :]
         flat = tap if kernel_taps is None else tl.load(kernel_taps + tap, tap < taps, 0)
         is_entry = (row < targets) & (tap < taps)
-        key, valid = _source_key(axes, place, unravel(flat, axes.kernel[1:]), is_entry, TRANSPOSED)
-        valid &= sources > 0
+        key, valid = _source_key(axes, place, unravel(flat, axes.kernel[1:]), is_entry)
         found = tl.full((ROWS, TAPS), 0, tl.int32)  # the last source whose key is not greater
+        valid &= found < sources  # the interpreter cannot broadcast a comparison of scalars
         for halving in range(halvings):
             probe = found + (1 << (halvings - 1 - halving))
             is_probed = valid & (probe < sources)
