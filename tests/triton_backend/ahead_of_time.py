@@ -94,7 +94,7 @@ def dense_input():
     for planar, activation in (False, Activation("gelu")), (True, Activation("clamp", (0.0, 6.0))):
         x = image(32, planar=planar)
         forward_and_back(lambda x: sc.max_pool(x, 3, 2), x.clone())
-        forward_and_back(lambda x: sc.avg_pool(x, 3, 2), x.clone())
+        forward_and_back(lambda x: sc.avg_pool(x, (3, 1), (2, 1)), x.clone())
         corners, stack = torch.zeros(2, 3, dtype=torch.int64), image(32, planar=planar, size=(4, 4))
         kernels.blocks.gather(x, corners, stack)
         kernels.blocks.scatter(stack, corners, x, add=planar)
@@ -118,7 +118,7 @@ def sparse_input():
     x, weight = sites(32), sc.PrunedWeight.from_dense(torch.ones(32, 32, 3, 3))
     forward_and_back(lambda w: submanifold(x, w, groups=32), torch.zeros(32, 1, 3, 3))
     forward_and_back(lambda v: submanifold(x, weight.with_values(v)), weight.values)
-    forward_and_back(lambda f: sc.max_pool(x.with_features(f), 2), x.features.clone())
+    forward_and_back(lambda f: sc.max_pool(x.with_features(f), (1, 2)), x.features.clone())
 
 
 if __name__ == "__main__":

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 
+from skimconv.backends.triton.arguments import constant
 from skimconv.backends.triton.kernels.windows import Boxes
 from skimconv.backends.triton.tables import table
 from skimconv.geometry import Spans
@@ -20,4 +21,5 @@ def as_boxes(spans: Sequence[Spans], sources: Sequence[int], device: torch.devic
         steps=tuple(axis.step for axis in spans),
         longest=longest,
         cells=math.prod(longest),
+        RANK=constant(len(spans)),
     )

@@ -28,6 +28,7 @@ class NeighbourMap:
         table = like.new_empty((self.targets, self.taps), dtype=torch.int32)
         signatures, (keys, rows) = torch.empty_like(like), source.ascending
         shared = {"table": table, "targets": self.targets, "taps": self.taps}
+        axes = *zip(*geometry.axes, strict=True), constant(geometry.transposed)
         shape = {"ROWS": SPARSE_ROWS, "TAPS": _TAPS_TOGETHER}
         launch(
             kernels.find_neighbours,
@@ -38,10 +39,9 @@ class NeighbourMap:
             source_rows=rows,
             kernel_taps=taps,
             signatures=signatures,
-            axes=kernels.Axes(*zip(*geometry.axes, strict=True)),
+            axes=kernels.Axes._make(axes),
             sources=len(source),
             halvings=max(len(source) - 1, 0).bit_length(),
-            TRANSPOSED=geometry.transposed,
             **shared,
             **shape,
         )

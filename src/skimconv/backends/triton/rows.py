@@ -14,6 +14,7 @@ from skimconv.backends.triton.launch import launch
 from skimconv.geometry import Walk
 
 _RUN = 1024  # flags in a step, and the most programs
+_ALIGNED_BYTES = 16  # Triton would compile anew for a mask that starts elsewhere
 
 
 class ActiveRows:
@@ -23,6 +24,8 @@ class ActiveRows:
 
     def __init__(self, flags: Tensor) -> None:
         self.flags = flags.contiguous()
+        if self.flags.data_ptr() % _ALIGNED_BYTES:
+            self.flags = self.flags.clone()
 
     @property
     def count(self) -> Tensor:

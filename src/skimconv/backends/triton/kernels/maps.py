@@ -3,6 +3,9 @@
 A *place* is a tuple (sample, *coordinates). A tile has positions on one axis and channels on the
 other. Triton runs threads along a tile's last axis, so that one is the positions if the map is
 planar, and otherwise the channels.
+
+An argument that holds tuples must end in a constant field. Without one, Triton 3.6 loses the 1 of
+an inner tuple such as (1, 8) on entering a loop.
 """
 
 from typing import NamedTuple, TypeAlias

@@ -31,12 +31,13 @@ class Boxes(NamedTuple):
     steps: Numbers
     longest: Numbers
     cells: int  # their product
+    RANK: tl.constexpr
 
 
 @triton.jit
 def _spans(boxes: Boxes, place: Numbers) -> Numbers:
     firsts, counts = (), ()
-    for axis in tl.static_range(len(boxes.targets)):
+    for axis in tl.static_range(boxes.RANK):
         pair = boxes.spans[axis] + 2 * place[axis + 1].to(tl.int64)
         firsts = firsts + (tl.load(pair).to(place[0].dtype),)
         counts = counts + (tl.load(pair + 1).to(place[0].dtype),)
@@ -48,7 +49,7 @@ def _cell(boxes: Boxes, spans: Numbers, number: tl.tensor, valid: tl.tensor) -> 
     """The place of a box's cell, and whether it has that cell. A span may wrap round its axis."""
     sample, firsts, counts = spans
     within, source = unravel(number, boxes.longest[1:]), (sample,)
-    for axis in tl.static_range(len(boxes.targets)):
+    for axis in tl.static_range(boxes.RANK):
         at = firsts[axis] + tl.cast(within[axis], sample.dtype) * boxes.steps[axis]
         source = source + (tl.where(at < boxes.sources[axis], at, at - boxes.sources[axis]),)
         valid = valid & (within[axis] < counts[axis])
@@ -82,11 +83,13 @@ def _flat(place: Numbers, sizes: Numbers) -> tl.tensor:
 
 
 @triton.jit
-def _divisor(divisors: Numbers, place: Numbers, valid: tl.tensor) -> tl.tensor:
+def _divided(value: tl.tensor, divisors: Numbers, place: Numbers, valid: tl.tensor) -> tl.tensor:
+    """Rounded correctly, which `/` in float32 is not on NVIDIA's cards."""
     product = tl.load(divisors[0] + place[1], valid, 1)
     for axis in tl.static_range(1, len(divisors)):
         product *= tl.load(divisors[axis] + place[axis + 1], valid, 1)
-    return product
+    divisor = tl.broadcast_to(product.to(value.dtype), value.shape)
+    return value / divisor if value.dtype == tl.float64 else tl.div_rn(value, divisor)
 
 
 @triton.jit(do_not_specialize=["positions", "channels"])
@@ -164,9 +167,9 @@ def avg_pool(
     for number in range(boxes.cells):
         source, is_cell = _cell(boxes, spans, number, everywhere)
         value = widened(tl.load(x.start + offsets(x, source, channel), valid & is_cell, 0))
-        total += value / _divisor(divisors, source, is_cell).to(value.dtype) if SPREADS else value
+        total += _divided(value, divisors, source, is_cell) if SPREADS else value
     if not SPREADS:
-        total /= _divisor(divisors, place, everywhere).to(total.dtype)
+        total = _divided(total, divisors, place, everywhere)
     tl.store(out.start + offsets(out, place, channel), total, valid)
 
 
