@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 
+import torch
 from torch import Tensor
 
 from skimconv.models.graph import Conv
@@ -46,7 +47,8 @@ def tuned_thresholds(
 
 
 def _distance(result: Tensor, expected: Tensor) -> float:
-    return float((result.double() - expected.double()).abs().max()) if result.numel() else 0.0
+    wide = torch.float32 if result.is_mps else torch.float64  # Apple's GPUs have no float64
+    return float((result.to(wide) - expected.to(wide)).abs().max()) if result.numel() else 0.0
 
 
 def _replay(

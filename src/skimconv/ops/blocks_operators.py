@@ -167,7 +167,8 @@ def _differentiate_sum(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
 
 def _overwritten(corners: Tensor, extents: list[int], base: Tensor, backend: str) -> Tensor:
     """Booleans [blocks, 1, *extents]: the cells that are not in the result of a scatter."""
-    numbers = torch.arange(1, corners.shape[0] + 1, dtype=torch.float64, device=corners.device)
+    widest = torch.float32 if corners.is_mps else torch.float64  # Apple's GPUs have no float64
+    numbers = torch.arange(1, corners.shape[0] + 1, dtype=widest, device=corners.device)
     numbers = numbers.view(-1, 1, *[1] * len(extents)).expand(-1, 1, *extents)
     blank = numbers.new_zeros(()).expand(base.shape[0], 1, *base.shape[2:])
     winners = scatter_blocks(numbers, corners, blank, False, backend)

@@ -19,6 +19,9 @@ CURRENT = "current"
 
 _library = torch.library.Library("skimconv", "DEF")
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
+# A first call keeps tables on the device, which Inductor forbids in its CUDA graphs' memory, and
+# the "torch" backend waits to count a mask.
+_TAGS = torch.Tag.pt2_compliant_tag, torch.Tag.cudagraph_unsafe
 
 
 class Operator(Generic[P, R]):
@@ -30,7 +33,7 @@ class Operator(Generic[P, R]):
     """
 
     def __init__(self, schema: str, run: Callable[P, R], fake: Callable[..., R]) -> None:
-        name = _library.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
+        name = _library.define(schema, tags=_TAGS)
         self._implementation = run
         _library.impl(name, self._run, "CompositeExplicitAutograd")
         self._overload = getattr(torch.ops.skimconv, name).default

@@ -26,12 +26,21 @@ def kernels_for(
     """The `pool` module of the backend that is to run it."""
     takes_own = True
     if backend == "timed":
-        takes_own = races.is_pooling_faster(pooling, like, channels_last, average, training)
+        takes_own = _copies_tables(pooling, average, training) or races.is_pooling_faster(
+            pooling, like, channels_last, average, training
+        )
     # To train 16-bit types, PyTorch would need float32 copies to add up in.
     elif backend == "auto" and not (training and like.itemsize < 4):
         sizes = like.shape[:2]
         takes_own = pool_costs.llvm_is_faster(pooling, *sizes, channels_last, average, training)
     return engine(backend).pool if takes_own else torch_pool
+
+
+def _copies_tables(pooling: Pooling, average: bool, training: bool) -> bool:
+    """Whether PyTorch's route does so on each call, which on a GPU waits for the device."""
+    is_plain = pooling.divisor in (None, 1) if average else not training
+    is_reduction = is_plain and torch_pool.is_global(pooling)
+    return not (is_reduction or torch_pool.is_native(pooling, average))
 
 
 def max_pool(

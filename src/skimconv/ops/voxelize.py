@@ -71,7 +71,7 @@ def _cells(
     if bounds is None:
         spanned = columns if columns.numel() else columns.new_zeros(len(columns), 1)
         low, high = spanned.aminmax(dim=1, keepdim=True)
-        counts = ((high - low) / size.to(columns)).floor().double() + 1
+        counts = ((high - low) / size.to(columns)).floor().cpu().double() + 1
         inside = columns.new_ones(columns.shape[1], dtype=torch.bool)
     else:
         low, high = _bounds(bounds, len(columns))

@@ -117,7 +117,9 @@ def _scaling(operation: Operation, x: View) -> tuple[Any, Any] | None:
     if operation.name in ("batch_norm", "_native_batch_norm_legit_no_training"):
         if given.get("training") or x.moved or operation.only_map() is None:
             return None
-        scale = (given["running_var"].double() + given["eps"]).rsqrt()
+        variance = given["running_var"]  # Apple's GPUs have no float64
+        variance = variance.float() if variance.is_mps else variance.double()
+        scale = (variance + given["eps"]).rsqrt()
         scale = scale if given["weight"] is None else scale * given["weight"]
         return scale, (0 if given["bias"] is None else given["bias"]) - scale * given[
             "running_mean"
