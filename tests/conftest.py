@@ -1,5 +1,12 @@
-"""Makes every test repeatable, and keeps the suite out of the user's kernel cache."""
+"""Makes every test repeatable, keeps it out of the user's kernel cache, and picks its backends.
 
+A test that takes `backend` is shared between backends. On the CPU, "triton" means Triton's slow
+interpreter, so it gets only those marked `interpreted`. With `--device cuda` it gets all of them.
+"""
+
+import collections
+import importlib.util
+import itertools
 import os
 import tempfile
 
@@ -21,12 +28,88 @@ settings.register_profile(
 )
 settings.load_profile("repeatable")
 
+_BACKENDS = {"cpu": ["llvm", "torch", "triton"], "cuda": ["triton", "torch", "auto"]}
+_SHARING_FIXTURES = {"backend", "any_backend", "route"}
+_CPU_ROUTES = {"llvm", "tiled", "scatter", "densified"}
+_CPU_FOLDERS = {"cli", "depthwise", "fuzz", "llvm", "reliability"}
+_MARKERS = [
+    "interpreted(every=1): a shared test of which every n-th case runs in Triton's interpreter",
+    "cpu_only: left out with --device cuda",
+    "gpu_only: left out without --device cuda",
+]
+
+
+def pytest_addoption(parser):
+    parser.addoption("--device", choices=sorted(_BACKENDS), default="cpu", help="of all tensors")
+    parser.addoption(
+        "--interpret-all",
+        action="store_true",
+        help="run every shared test in Triton's interpreter too, which is very slow",
+    )
+
 
 def pytest_configure(config):
+    for marker in _MARKERS:
+        config.addinivalue_line("markers", marker)
+    if config.getoption("device") == "cuda":
+        _use_gpu()
+    else:
+        os.environ["TRITON_INTERPRET"] = "1"  # read when Triton is imported
     if "SKIMCONV_CACHE_DIR" not in os.environ:
         folder = tempfile.TemporaryDirectory(prefix="skimconv-tests-")
         os.environ["SKIMCONV_CACHE_DIR"] = folder.name
         config.add_cleanup(folder.cleanup)
+
+
+def _use_gpu():
+    if not torch.cuda.is_available():
+        raise pytest.UsageError(f"--device is cuda, but PyTorch {torch.__version__} finds no GPU")
+    os.environ.pop("TRITON_INTERPRET", None)
+    torch.set_default_device("cuda")
+    torch.backends.cudnn.allow_tf32 = False  # most comparisons are exact
+
+
+def pytest_generate_tests(metafunc):
+    if "backend" in metafunc.fixturenames:
+        names = _BACKENDS[metafunc.config.getoption("device")]
+        metafunc.parametrize("backend", names, indirect=True)
+
+
+@pytest.hookimpl(tryfirst=True)  # before -k, so that it does not change which case is the n-th
+def pytest_collection_modifyitems(config, items):
+    if config.getoption("device") == "cuda":
+        items[:] = filter(_suits_gpu, items)
+        return
+    items[:] = [item for item in items if not item.get_closest_marker("gpu_only")]
+    if not config.getoption("interpret_all"):
+        counters = collections.defaultdict(itertools.count)
+        items[:] = [item for item in items if _is_affordable(item, counters, config.args)]
+
+
+def _shared_backends(item):
+    parameters = item.callspec.params if hasattr(item, "callspec") else {}
+    return {parameters[name] for name in _SHARING_FIXTURES if name in parameters}
+
+
+def _suits_gpu(item):
+    backends = _shared_backends(item)
+    needs_cpu = (
+        item.get_closest_marker("cpu_only")
+        or item.path.parent.name in _CPU_FOLDERS
+        or "llvm" in item.fixturenames
+        or backends & _CPU_ROUTES
+    )
+    return not needs_cpu and bool(backends or "triton" in item.fixturenames)
+
+
+def _is_affordable(item, counters, asked_for):
+    if "triton" not in _shared_backends(item):
+        return True
+    if any(each.endswith(f"::{item.name}") for each in asked_for):
+        return True
+    marker = item.get_closest_marker("interpreted")
+    number = next(counters[item.path, item.originalname])
+    return marker is not None and number % marker.kwargs.get("every", 1) == 0
 
 
 @pytest.fixture(autouse=True)
@@ -43,11 +126,29 @@ def _guarded_scratch():
         yield
 
 
-@pytest.fixture(params=["llvm", "torch"])
+@pytest.fixture(scope="session")
+def triton_installed():
+    if importlib.util.find_spec("triton") is None:
+        pytest.skip("needs Triton")
+    from triton_backend.interpreter import hastened
+
+    with hastened():
+        yield
+
+
+@pytest.fixture
 def backend(request):
     """Runs the test once with each backend forced."""
+    if request.param == "triton":
+        request.getfixturevalue("triton_installed")
     with sc.backend(request.param):
         yield request.param
+
+
+@pytest.fixture
+def triton(triton_installed):
+    with sc.backend("triton"):
+        yield
 
 
 @pytest.fixture

@@ -42,6 +42,7 @@ def test_active_tiles_equal_the_dense_layer(backend, sides, share, round_up):
 
 
 @pytest.mark.parametrize("inplace", [False, True])
+@pytest.mark.interpreted(every=2)
 def test_a_padded_layer_has_its_halo_cropped(inplace, backend):
     x, weight, mask = (
         integers(2, 3, 13, 17),
@@ -69,6 +70,7 @@ def test_any_non_zero_value_is_active(backend):
     assert sc.Blocks(mask, 2, 3).indices.tolist() == [[0, 1], [0, 2], [0, 4]]
 
 
+@pytest.mark.interpreted
 def test_four_dimensions(backend):
     mask, x = random_mask(2, 3, 4, 5, 6, share=0.01), integers(2, 2, 3, 4, 5, 6)
     blocks = sc.Blocks(mask, 2, 1, ndim=4)
@@ -82,6 +84,7 @@ def test_counts_are_rounded_to_a_few_sizes():
 
 
 @pytest.mark.parametrize("shape", [(0, 2, 4, 4), (2, 0, 4, 4), (2, 2, 0, 4)], ids=str)
+@pytest.mark.interpreted
 def test_empty_maps(shape, backend):
     x, blocks = torch.ones(shape), sc.Blocks(torch.ones(shape[0], *shape[2:]), 2, 1)
     assert blocks.scatter(blocks.gather(x), x).shape == shape
@@ -124,12 +127,13 @@ def test_compiles_whole_and_works_under_torch_func(blocks):
 def test_autocast_keeps_the_dtype_of_base(blocks, backend):
     x, weight = integers(2, 3, 8, 8), integers(3, 3, 3, 3, most=1)
     expected = blocks.scatter(F.conv2d(blocks.gather(x), weight), x)
-    with torch.autocast("cpu"):
+    with torch.autocast(torch.get_default_device().type):
         y = blocks.scatter(F.conv2d(blocks.gather(x), weight), x)
     assert y.dtype == torch.float32
     assert_exact(y, expected)
 
 
+@pytest.mark.interpreted
 def test_autograd_sees_a_scatter_in_place(blocks, backend):
     base, scale = integers(2, 3, 8, 8), torch.ones((), requires_grad=True)
     loss = (base * scale).sum()

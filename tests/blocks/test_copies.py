@@ -117,6 +117,7 @@ def test_nothing_is_touched_beyond_the_operands(side, layout, width, llvm):
         assert_exact(y, scattered(stack, corners, x, add))
 
 
+@pytest.mark.interpreted
 def test_the_farthest_corners_lie_outside(backend):
     far = [-(2**63), 2**63 - 1, 0]
     corners, x = torch.tensor(list(itertools.product(far, repeat=3))), integers(1, 2, 5, 9)
@@ -134,6 +135,7 @@ def test_offsets_beyond_32_bits(llvm):
 
 
 @pytest.mark.parametrize("layout", DENSE)
+@pytest.mark.interpreted
 def test_results_have_the_layout_of_the_map(layout, backend):
     x = LAYOUTS[layout](integers(2, 3, 6, 7))
     corners = random_corners(5, x.shape, (2, 3))

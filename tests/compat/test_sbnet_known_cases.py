@@ -83,6 +83,7 @@ def plain(value):
 
 
 @pytest.mark.parametrize("pipeline", PIPELINES)
+@pytest.mark.interpreted(every=3)
 def test_known_answers(pipeline, backend):
     for case in known_answers("sbnet", pipeline):
         expected = case["expected"]

@@ -41,8 +41,10 @@ def call(request):
     return CALLS[request.param]
 
 
-@pytest.fixture(params=["auto", "llvm", "torch"])
+@pytest.fixture(params=["auto", "llvm", "torch", "triton"])
 def any_backend(request):
+    if request.param == "triton":
+        request.getfixturevalue("triton_installed")
     with sc.backend(request.param):
         yield
 

@@ -32,7 +32,10 @@ def uses_pytorch(function, *arguments, **named):
     ids=str,
 )
 @pytest.mark.parametrize("share", [None, 0.3])
+@pytest.mark.interpreted(every=8)
 def test_a_forced_backend_runs_its_own_kernels(problem, share, backend):
+    if backend == "auto":
+        pytest.skip("either may be faster")
     mask = None if share is None else problem.mask(share)
     leaves = [each.requires_grad_() for each in problem.integers()]
     assert uses_pytorch(problem.run, *leaves, mask=mask) == (backend == "torch")

@@ -37,7 +37,7 @@ BAD_TENSORS = [
     ({"x": ones(X, dtype=torch.complex64)}, TypeError, "x is torch.complex64"),
     ({"x": ones(5, 6)}, ValueError, r"x has shape \[5, 6\]"),
     ({"x": ones(2, 3, 5, 6)}, ValueError, "x has 3 channels.*takes 4"),
-    ({"x": ones(X, device="meta")}, ValueError, "weight is on cpu.*x on meta"),
+    ({"x": ones(X, device="meta")}, ValueError, "weight is on (cpu|cuda).*x on meta"),
     ({"x": freed(*X)}, ValueError, "x needs 960 bytes.*holds 0"),
     ({"x": freed(*X, kept_bytes=956)}, ValueError, "x needs 960 bytes.*holds 956"),
     ({"weight": ones(WEIGHT).double()}, TypeError, "weight is torch.float64.*float32"),

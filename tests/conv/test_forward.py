@@ -37,6 +37,7 @@ def test_any_geometry(transposed):
 
 @both_ways
 @pytest.mark.parametrize("rank", range(1, 9))
+@pytest.mark.interpreted(every=6)
 def test_every_rank(rank, transposed):
     problem = case(
         (4, 3, 2, 3, 2, 1, 2, 3)[:rank],
@@ -60,6 +61,7 @@ def test_every_rank(rank, transposed):
     [0, 2, (1,), (2, 1), [1, 2], ((0, 3), (2, 1)), (1, [0, 2]), "valid", "same", "full"],
     ids=str,
 )
+@pytest.mark.interpreted(every=9)
 def test_every_form_of_padding(padding, stride, transposed):
     options = {"padding": padding, "stride": stride, "dilation": (1, 2)}
     case((7, 8), (4, 3), transposed=transposed, **options).check()
@@ -68,6 +70,7 @@ def test_every_form_of_padding(padding, stride, transposed):
 @pytest.mark.parametrize("mode", PADDING_MODES)
 @pytest.mark.parametrize("padding", ["same", "full", ((3, 0),)], ids=str)
 @pytest.mark.parametrize("rank", [1, 2, 4])
+@pytest.mark.interpreted(every=7)
 def test_every_padding_mode(rank, padding, mode):
     sizes, kernel = (5, 4, 4, 4)[:rank], (4, 3, 1, 2)[:rank]
     problem = case(sizes, kernel, stride=2, padding=padding, padding_mode=mode)
@@ -76,6 +79,7 @@ def test_every_padding_mode(rank, padding, mode):
 
 
 @pytest.mark.parametrize(("mode", "widest"), [("reflect", 2), ("circular", 3), ("replicate", 9)])
+@pytest.mark.interpreted
 def test_widest_padding_of_each_mode(mode, widest):
     problem = case((3, 3), (2, 3), padding=widest, padding_mode=mode)
     problem.check()
@@ -123,30 +127,35 @@ def test_whole_numbers_are_exact_in_every_dtype(problem, dtype):
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize("problem", DTYPE_CASES, ids=str)
+@pytest.mark.interpreted(every=5)
 def test_random_numbers_err_only_by_rounding(problem, dtype, backend):
     operands = problem.randoms(dtype)
     expected, magnitude = problem.expected(*operands), problem.expected(*map(abs, operands))
-    roundings = 1 if backend == "llvm" else 2  # PyTorch may store the sum before it adds the bias
+    # PyTorch may store the sum before it adds the bias.
+    roundings = 1 if backend in ("llvm", "triton") else 2
     assert_within_rounding(problem.run(*operands), expected, magnitude, problem.terms, roundings)
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.interpreted
 def test_half_precision_is_summed_in_float32(dtype):
     ones = torch.ones(1, 64, 64, dtype=dtype)
     assert sc.conv(ones, ones).item() == 4096  # counting in either dtype stalls before this
 
 
 @both_ways
+@pytest.mark.interpreted
 def test_nan_in_a_kept_term_propagates(transposed):
     problem = case((6, 7), (3, 3), transposed=transposed, padding=1)
     x, weight, bias = problem.integers()
     x[1, 2, 3, 3] = math.nan
-    reached = torch.from_numpy(problem.expected(x, weight, bias)).isnan()
+    reached = torch.as_tensor(problem.expected(x, weight, bias)).isnan()
     assert reached.sum() == 9 * problem.outputs
     assert problem.run(x, weight, bias)[reached].isnan().all()
 
 
 @both_ways
+@pytest.mark.interpreted
 def test_weights_and_bias_are_read_on_every_call(transposed):
     problem = case((6, 7), (3, 3), transposed=transposed)
     x, *parameters = problem.integers()

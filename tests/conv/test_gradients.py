@@ -37,6 +37,7 @@ def test_any_geometry(transposed):
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize("share", [None, 0.4])
 @pytest.mark.parametrize("groups", [1, 13], ids=["dense", "depthwise"])
+@pytest.mark.interpreted(every=5)
 def test_random_numbers_err_only_by_rounding(groups, share, dtype, backend):
     problem = case((7, 9), (3, 3), 13 // groups, 13 // groups, groups=groups, padding=1)
     x, weight, bias = problem.randoms(dtype)
@@ -71,6 +72,7 @@ def test_16_bit_sums_round_once(dilation, rank, transposed, dtype, backend):
 
 @pytest.mark.parametrize("wanted", list(itertools.product([False, True], repeat=3))[1:], ids=str)
 @pytest.mark.parametrize("mode", ["zeros", "reflect"])
+@pytest.mark.interpreted(every=5)
 def test_any_subset_of_the_gradients(mode, wanted):
     problem = case((5, 6), (3, 3), padding=1, padding_mode=mode)
     operands, grad = problem.integers(), integers(*problem.output_shape)
@@ -82,6 +84,7 @@ def test_any_subset_of_the_gradients(mode, wanted):
             assert_exact(leaf.grad, gradient)
 
 
+@pytest.mark.interpreted
 def test_backward_changes_none_of_its_inputs():
     problem = case((5, 6), (3, 3), padding=1, padding_mode="circular")
     tensors = [integers(*problem.output_shape), *problem.integers(), problem.mask()]
@@ -112,6 +115,7 @@ def test_a_mask_changed_before_backward_raises():
     ],
     ids=str,
 )
+@pytest.mark.interpreted(every=16)
 def test_against_finite_differences(problem, masked, check):
     leaves = [each.requires_grad_() for each in problem.randoms(torch.float64)]
     mask = problem.mask() if masked else None

@@ -12,6 +12,7 @@ from support.tensors import channels_last, integers, random_mask
 pytestmark = pytest.mark.usefixtures("backend")
 
 
+@pytest.mark.interpreted
 def test_bias_is_added_once_in_four_dimensions():
     y = sc.conv(torch.randn(2, 1, 5, 5, 5, 5), torch.zeros(1, 1, 3, 1, 1, 1), torch.ones(1))
     assert_exact(y, torch.ones(2, 1, 3, 5, 5, 5))
@@ -34,11 +35,13 @@ def test_odd_geometry(problem):
     problem.check_gradients()
 
 
+@pytest.mark.interpreted
 def test_groups_do_not_mix():
     x = torch.tensor([0.0, 0, 0, 1]).view(1, 4, 1, 1)
     assert sc.conv(x, torch.ones(16, 2, 1, 1), groups=2).flatten().tolist() == [0] * 8 + [1] * 8
 
 
+@pytest.mark.interpreted
 def test_one_contiguous_channel_with_channels_last_weights():
     problem = case((6, 7), (3, 3), inputs=1)
     x, weight, bias = problem.integers()
@@ -66,6 +69,7 @@ def test_a_mask_for_each_sample_with_stride_dilation_and_groups(transposed):
 
 
 @pytest.mark.parametrize("transposed", [False, True])
+@pytest.mark.interpreted
 def test_an_all_zero_mask_gives_zeros_forward_and_backward(transposed):
     problem = case((6, 7), (3, 3), transposed=transposed, stride=2)
     operands, mask = problem.integers(), problem.mask(0)

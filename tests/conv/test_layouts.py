@@ -48,6 +48,7 @@ def test_output_is_channels_last_exactly_if_x_is(problem):
 
 
 @pytest.mark.parametrize("lay_out", [torch.Tensor.contiguous, channels_last])
+@pytest.mark.interpreted
 def test_one_channel_keeps_its_layout_as_in_pytorch(lay_out):
     problem = case((6, 7), (3, 3), inputs=1)
     x, weight, _ = problem.integers()
@@ -56,6 +57,7 @@ def test_one_channel_keeps_its_layout_as_in_pytorch(lay_out):
 
 @each_problem
 @pytest.mark.parametrize("axis", [0, 1, -1])
+@pytest.mark.interpreted(every=4)
 def test_expanded_operands(problem, axis):
     x, weight, bias = problem.integers()
     grad = integers(*problem.output_shape)
@@ -97,6 +99,7 @@ def test_without_a_batch_axis(problem):
         pytest.param(case((0, 5), (3, 3), padding=2), id="nothing but padding"),
     ],
 )
+@pytest.mark.interpreted
 def test_empty_operands(problem):
     operands, grad = problem.integers(), integers(*problem.output_shape)
     for mask in None, problem.mask():

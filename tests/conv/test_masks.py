@@ -34,6 +34,7 @@ each_problem = pytest.mark.parametrize(
 
 @each_problem
 @pytest.mark.parametrize("leading", [(), (2,), (2, 1), (1,), (1, 1)], ids=str)
+@pytest.mark.interpreted(every=9)
 def test_every_shape_of_mask(problem, leading):
     mask = random_mask(*leading, *problem.output_shape[2:])
     problem.check(mask=mask)
@@ -67,6 +68,7 @@ def test_any_non_zero_of_any_dtype_is_active(dtype, active):
     [sliced, reversed_axes, lambda mask: mask[..., :1].expand_as(mask)],
     ids=["sliced", "reversed_axes", "expanded"],
 )
+@pytest.mark.interpreted
 def test_strided_masks(lay_out):
     mask = lay_out(PROBLEM.mask())
     PROBLEM.check(mask=mask)
@@ -74,6 +76,7 @@ def test_strided_masks(lay_out):
 
 
 @each_problem
+@pytest.mark.interpreted(every=4)
 def test_single_full_and_clustered_masks(problem):
     first, last, block = (problem.mask(0) for _ in range(3))
     first.view(-1)[0] = last.view(-1)[-1] = block[1, 1:3, 1:] = True
@@ -81,6 +84,7 @@ def test_single_full_and_clustered_masks(problem):
         problem.check(mask=mask)
 
 
+@pytest.mark.interpreted
 def test_a_mask_is_read_on_every_call():
     mask = PROBLEM.mask()
     PROBLEM.check(mask=mask)
@@ -91,6 +95,7 @@ def test_a_mask_is_read_on_every_call():
 @each_problem
 @pytest.mark.parametrize("poison", [math.nan, math.inf])
 @pytest.mark.parametrize("operand", range(3), ids=["x", "weight", "bias"])
+@pytest.mark.interpreted(every=7)
 def test_non_finite_operands_never_reach_outside_the_mask(problem, operand, poison):
     operands, mask = problem.integers(), problem.mask()
     operands[operand].fill_(poison)
@@ -103,6 +108,7 @@ def test_non_finite_operands_never_reach_outside_the_mask(problem, operand, pois
 
 
 @each_problem
+@pytest.mark.interpreted(every=4)
 def test_the_gradient_outside_the_mask_is_ignored(problem):
     mask = problem.mask()
     grad = integers(*problem.output_shape).masked_fill(~mask[:, None], math.nan)
@@ -112,17 +118,20 @@ def test_the_gradient_outside_the_mask_is_ignored(problem):
 
 @each_problem
 @pytest.mark.parametrize("layout", sorted(LAYOUTS))
+@pytest.mark.interpreted(every=5)
 def test_out_is_overwritten_inside_the_mask_and_kept_outside(problem, layout):
     for mask in None, problem.mask(0.3):
         problem.check(mask=mask, out=LAYOUTS[layout](torch.full(problem.output_shape, math.nan)))
     problem.check(mask=problem.mask(0.3), out=LAYOUTS[layout](integers(*problem.output_shape)))
 
 
+@pytest.mark.interpreted
 def test_an_all_zero_mask_keeps_all_of_out():
     before = integers(*PROBLEM.output_shape)
     assert_exact(PROBLEM.run(*PROBLEM.integers(), mask=PROBLEM.mask(0), out=before.clone()), before)
 
 
+@pytest.mark.interpreted
 def test_x_and_out_may_be_different_channels_of_one_buffer():
     x, weight, bias = PROBLEM.integers()
     buffer = channels_last(torch.full((2, 10, 7, 9), math.nan))

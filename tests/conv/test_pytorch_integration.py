@@ -67,6 +67,7 @@ def test_opcheck(problem, layout, masked, backend):
     [PROBLEM, TRANSPOSED, FOUR_AXES, case((1, 1), (1, 1), 1, 4), case((3, 3), (3, 3), 4, 1)],
     ids=str,
 )
+@pytest.mark.interpreted(every=7)
 def test_fake_results_have_the_real_strides(problem, layout, backend):
     def on_meta(tensor):
         return tensor.new_empty_strided(tensor.shape, tensor.stride(), device="meta")
@@ -103,6 +104,7 @@ def test_one_full_graph_serves_all_sizes_forward_and_backward(problem, backend):
     assert counter.frame_count == 1
 
 
+@pytest.mark.interpreted
 def test_compiled_call_with_out(backend):
     operands, mask = PROBLEM.integers(), PROBLEM.mask()
     eager, traced = (torch.full(PROBLEM.output_shape, math.nan) for _ in range(2))
@@ -167,10 +169,11 @@ def test_meta_tensors_give_shapes(problem, backend):
 
 @both_ways
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.interpreted(every=3)
 def test_autocast(problem, dtype, backend):
     x, weight, bias = (each.requires_grad_() for each in problem.integers(most=1))
     grad = integers(*problem.output_shape, dtype=dtype, most=1)
-    with torch.autocast("cpu", dtype):
+    with torch.autocast(torch.get_default_device().type, dtype):
         y = problem.run(x.to(dtype), weight, bias)
         assert problem.run(x.double(), weight.double()).dtype == torch.float64
     assert y.dtype == dtype
@@ -181,6 +184,7 @@ def test_autocast(problem, dtype, backend):
 
 
 @both_ways
+@pytest.mark.interpreted(every=3)
 def test_inference_mode(problem, backend):
     x, weight, bias = problem.integers()
     with torch.inference_mode():

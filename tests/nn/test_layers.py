@@ -52,6 +52,7 @@ def test_attributes_and_initial_values_are_pytorchs(name, arguments):
 
 
 @pytest.mark.parametrize(("name", "arguments"), LIKE_PYTORCH)
+@pytest.mark.interpreted(every=5)
 def test_results_and_gradients_are_pytorchs(name, arguments, backend):
     layers = twins(name, arguments)
     dtype = torch.float64 if torch.float64 in arguments else torch.float32
@@ -66,13 +67,14 @@ def test_results_and_gradients_are_pytorchs(name, arguments, backend):
 
 
 @pytest.mark.parametrize("transposed", [False, True])
+@pytest.mark.interpreted
 def test_four_dimensions_with_a_mask(transposed, backend):
     options = {"stride": (1, 2, 1, 2), "padding": [(1, 0), 1, 0, (0, 1)]}
     layer = (sc.nn.ConvTranspose4d if transposed else sc.nn.Conv4d)(2, 3, 2, **options).double()
     x = torch.randn(2, 2, 3, 4, 3, 4, dtype=torch.float64)
     mask = random_mask(2, *layer(x).shape[2:])
     by_hand = reference.conv_transpose if transposed else reference.conv
-    expected = torch.from_numpy(by_hand(x, layer.weight, layer.bias, **options, mask=mask))
+    expected = torch.as_tensor(by_hand(x, layer.weight, layer.bias, **options, mask=mask))
     torch.testing.assert_close(layer(x, mask), expected)
 
 

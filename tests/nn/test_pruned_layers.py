@@ -94,7 +94,7 @@ def test_casts_moves_and_edits_of_the_values_are_seen(x, backend):
 @each_pair
 def test_autocast(ours, theirs, arguments, x):
     dense = removed(theirs(*arguments))
-    with torch.autocast("cpu", torch.bfloat16):
+    with torch.autocast(torch.get_default_device().type, torch.bfloat16):
         found, expected = ours.from_dense(dense)(x), dense(x)
     torch.testing.assert_close(found, expected, rtol=0.02, atol=0.02)
 

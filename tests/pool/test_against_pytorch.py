@@ -16,9 +16,11 @@ from support.strategies import seeds
 from support.tensors import channels_last, integers
 
 
-@pytest.fixture(autouse=True, params=["llvm", "torch", "auto"])
-def _backend(request):
+@pytest.fixture(autouse=True, params=["llvm", "torch", "auto", "triton"])
+def any_backend(request):
     """With "auto" too, which leaves some derivatives to PyTorch."""
+    if request.param == "triton":
+        request.getfixturevalue("triton_installed")
     with sc.backend(request.param):
         yield
 
@@ -84,7 +86,7 @@ def test_avg_pool(problem, divisor):
     given_options = {name: value for name, value in options.items() if value is not None}
     y = check_like(lambda x: sc.avg_pool(x, **options), lambda x: theirs(x, **given_options), x)
     by_hand = reference.averages(x, axes, options.get("divisor_override"))
-    torch.testing.assert_close(y, torch.from_numpy(by_hand).float())
+    torch.testing.assert_close(y, torch.as_tensor(by_hand).float())
 
 
 @pytest.mark.parametrize("kind", ["max", "avg"])
@@ -97,7 +99,7 @@ def test_adaptive_pools(kind, data, output):
     y = check_like(lambda x: ours(x, output), lambda x: theirs(x, output), x)
     axes = reference.adaptive(x.shape[2:], output)
     by_hand = reference.maxima(x, axes)[0] if kind == "max" else reference.averages(x, axes)
-    torch.testing.assert_close(y, torch.from_numpy(by_hand).float())
+    torch.testing.assert_close(y, torch.as_tensor(by_hand).float())
 
 
 def test_none_keeps_an_axis():

@@ -70,6 +70,7 @@ def test_layouts(check, sizes, layout):
 
 
 @both_kinds
+@pytest.mark.interpreted
 def test_expanded_input_and_gradient(check):
     def expanded(tensor):
         return tensor[:1, :, :, :1].expand_as(tensor)
@@ -99,6 +100,7 @@ def test_16_bit_sums_are_kept_in_float32(dtype):
 @both_kinds
 @pytest.mark.parametrize("side", GUARDED_SIDES)
 @pytest.mark.parametrize("layout", ["contiguous", "channels_last"])
+@pytest.mark.cpu_only
 def test_nothing_is_read_outside_the_operands(check, side, layout):
     def fenced(tensor):
         return guarded(LAYOUTS[layout](tensor), side)
@@ -113,6 +115,7 @@ def test_nothing_is_read_outside_the_operands(check, side, layout):
 
 @pytest.mark.parametrize("shape", [(0, 3, 4, 6), (2, 0, 4, 6)], ids=str)
 @pytest.mark.parametrize("pool", [sc.max_pool, sc.avg_pool])
+@pytest.mark.interpreted
 def test_no_samples_or_no_channels(pool, shape):
     y, _, grad_x = with_gradient(lambda x: pool(x, 2), torch.empty(shape))
     assert (y.shape, grad_x.shape) == ((*shape[:2], 2, 3), shape)

@@ -100,6 +100,7 @@ def test_gradient_operators_check_their_tensors(backend):
 
 @pytest.mark.parametrize("channels_last", [False, True])
 @pytest.mark.parametrize("index", [-1, -(2**40), 24, 2**32, 2**40])
+@pytest.mark.interpreted(every=3)
 def test_indices_out_of_range_are_ignored(index, channels_last, backend):
     indices = torch.full((2, 3, 2, 3), index)
     arguments = torch.ones(indices.shape), indices, X.shape, channels_last, *WINDOWS, backend

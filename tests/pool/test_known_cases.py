@@ -14,17 +14,20 @@ from support.tensors import integers
 pytestmark = pytest.mark.usefixtures("backend")
 
 
+@pytest.mark.interpreted
 def test_ceil_mode_drops_a_window_that_starts_past_the_input():
     assert sc.max_pool(torch.ones(1, 1, 6, 7), 1, 2, ceil_mode=True).shape == (1, 1, 3, 4)
     assert sc.max_pool(torch.ones(1, 1, 5), 2, 2, 1, ceil_mode=True).shape == (1, 1, 3)
 
 
+@pytest.mark.interpreted
 def test_ceil_mode_averages_only_the_cells_that_exist():
     y = sc.avg_pool(torch.arange(49.0).view(1, 1, 7, 7), 2, 3, ceil_mode=True)
     assert y[0, 0].tolist() == [[4, 7, 9.5], [25, 28, 30.5], [42.5, 45.5, 48]]
 
 
 @pytest.mark.parametrize("rank", [1, 2, 3, 4])
+@pytest.mark.interpreted
 def test_nan_wins_and_minus_infinity_has_an_index(rank):
     x = torch.tensor([[1, math.nan, 5, 6], [-math.inf] * 4]).view(1, 2, *[1] * (rank - 1), 4)
     y, indices = sc.max_pool(x, x.shape[2:], return_indices=True)
@@ -33,6 +36,7 @@ def test_nan_wins_and_minus_infinity_has_an_index(rank):
     assert indices.flatten().tolist() == [1, 0]
 
 
+@pytest.mark.interpreted
 def test_padding_never_wins():
     x = torch.tensor([[[-3.0, -1]]])
     y, indices = sc.max_pool(x, 2, 1, 2, return_indices=True)
@@ -41,6 +45,7 @@ def test_padding_never_wins():
     assert sc.avg_pool(x, 2, 1, 2, count_include_pad=False).flatten().tolist() == [0, -3, -2, -1, 0]
 
 
+@pytest.mark.interpreted
 def test_infinity_reaches_only_its_own_averages():
     x = torch.tensor([[[math.inf, 2, 4, 6, math.nan]]])
     y = sc.avg_pool(x, 2, 1, [(2, 0)], count_include_pad=False)
@@ -64,6 +69,7 @@ def test_same_with_kernel_7_and_stride_2_on_224_pads_2_and_3():
         pytest.param((2, 2), {"kernel_size": 2, "padding": 1, "dilation": 3}, id="taps miss"),
     ],
 )
+@pytest.mark.interpreted(every=2)
 def test_odd_geometry(check, sizes, options):
     check(integers(2, 3, *sizes), **options)
 

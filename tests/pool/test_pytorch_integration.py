@@ -131,7 +131,7 @@ def test_meta_autocast_and_inference_mode(pool, shape, backend):
     expected = pool(x)
     y, _, grad_x = with_gradient(pool, x.to("meta"), lambda grad: grad.to("meta"))
     assert (y.is_meta, y.shape, grad_x.shape) == (True, expected.shape, shape)
-    with torch.autocast("cpu"):
+    with torch.autocast(torch.get_default_device().type):
         assert_exact(pool(x), expected)
         assert pool(x.bfloat16()).dtype == torch.bfloat16
     with torch.inference_mode():
@@ -158,7 +158,10 @@ def test_forced_llvm_refuses_transforms(llvm):
 
 
 @pytest.mark.parametrize("pool", [sc.max_pool, sc.avg_pool])
+@pytest.mark.interpreted
 def test_a_backward_pass_uses_the_backend_of_its_forward(pool, backend):
+    if backend == "auto":
+        pytest.skip("either may be faster")
     x = torch.randn(2, 3, 8, 8, requires_grad=True)
     with aten_calls("pool") as in_forward:
         loss = pool(x, 2).sum()

@@ -32,7 +32,7 @@ class PrunedCase(Case):
     @functools.cached_property
     def weight(self):
         values = torch.zeros(self.indices.shape[1])
-        return sc.PrunedWeight.from_coo(torch.from_numpy(self.indices), values, self.weight_shape)
+        return sc.PrunedWeight.from_coo(torch.as_tensor(self.indices), values, self.weight_shape)
 
     @property
     def shapes(self):

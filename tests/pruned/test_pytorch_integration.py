@@ -142,7 +142,7 @@ def test_meta_tensors_give_shapes(problem):
 def test_autocast(backend):
     x, values, bias = (each.requires_grad_() for each in LAYER.integers(most=1))
     grad = integers(*LAYER.output_shape, dtype=torch.bfloat16, most=1)
-    with torch.autocast("cpu", torch.bfloat16):
+    with torch.autocast(torch.get_default_device().type, torch.bfloat16):
         y = LAYER.run(x, values, bias)
     assert y.dtype == torch.bfloat16
     assert_exact(y, LAYER.expected(x, values, bias))

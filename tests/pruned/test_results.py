@@ -51,6 +51,7 @@ def test_layers_of_real_networks(problem, route):
 
 
 @pytest.mark.parametrize("layout", sorted(LAYOUTS))
+@pytest.mark.interpreted(every=11)
 def test_layouts(problem, layout, backend):
     x, values, bias = problem.integers()
     operands = LAYOUTS[layout](x), sliced(values), sliced(bias)
@@ -95,6 +96,7 @@ def test_masks(problem, share, route):
     problem.check_gradients(grad=grad, mask=mask, require=require)
 
 
+@pytest.mark.interpreted(every=3)
 def test_without_a_batch_axis(problem, backend):
     x, values, bias = problem.integers()
     expected, out = problem.expected(x, values, bias)[0], torch.empty(problem.output_shape[1:])
@@ -121,6 +123,7 @@ def test_second_derivatives(problem, backend):
 
 
 @pytest.mark.parametrize("transposed", [False, True])
+@pytest.mark.interpreted
 def test_an_all_zero_weight_gives_the_bias(transposed, route):
     problem = pruned_case((6, 7), (3, 3), density=0, transposed=transposed)
     problem.check()
@@ -146,6 +149,7 @@ def test_channels_without_weights(route):
     ],
     ids=str,
 )
+@pytest.mark.interpreted
 def test_empty_operands(problem, backend):
     x, values, bias = (each.requires_grad_() for each in problem.integers())
     y = problem.run(x, values, bias)
@@ -156,6 +160,7 @@ def test_empty_operands(problem, backend):
     assert_exact(bias.grad, torch.full_like(bias, len(y) * math.prod(y.shape[2:])))
 
 
+@pytest.mark.interpreted
 def test_nan_in_a_kept_term_propagates(route):
     x, values, bias = LAYER.integers()
     x[1, 2, 4, 5] = math.nan

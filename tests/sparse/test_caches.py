@@ -1,7 +1,6 @@
 """Output sites and neighbour maps are built once, and go with their sites without the collector."""
 
 import gc
-import importlib
 import weakref
 from unittest import mock
 
@@ -9,8 +8,10 @@ import pytest
 import torch
 
 import skimconv as sc
+from skimconv.backends.engines import engine
 from skimconv.backends.llvm import sparse as llvm_sparse
 from skimconv.operands.pairs import PairMap
+from skimconv.ops.library import resolve_backend
 from sparse.checks import random_sparse, with_grad
 from sparse.network import seeded_network
 from support.kernels import variants_used
@@ -21,12 +22,12 @@ from support.tensors import integers
 @pytest.fixture
 def maps(backend):
     """Weak references to every map that is built, with the cycle collector off."""
-    kernels = importlib.import_module(f"skimconv.backends.{backend}.sparse")
+    kernels = engine(resolve_backend(backend, torch.empty(0))).sparse
     built, original = [], kernels.neighbours
 
     def record(*arguments):
         found = original(*arguments)
-        built.append(weakref.ref(found.starts))
+        built.append(weakref.ref(getattr(found, "starts", found)))
         return found
 
     gc.disable()
@@ -39,6 +40,7 @@ def alive(references):
     return sum(reference() is not None for reference in references)
 
 
+@pytest.mark.interpreted
 def test_submanifold_layers_train_with_one_map(maps):
     x = with_grad(random_sparse((8, 8), 4))
     layers = [sc.nn.SubmanifoldConv2d(4, 4, 3, groups=groups) for groups in (1, 2, 4)]

@@ -79,7 +79,7 @@ def test_random_values_are_summed_in_at_least_float32(dtype):
     y, dense = sc.conv(x, weight, padding=2, sites=x), spread(x.features, x)
     expected = rows_at(reference.conv(dense, weight, padding=2), y)
     magnitude = rows_at(reference.conv(dense.abs(), weight.abs(), padding=2), y)
-    assert_within_rounding(y.features, expected.numpy(), magnitude.numpy(), 32 * 25)
+    assert_within_rounding(y.features, *map(reference.as_array, (expected, magnitude)), 32 * 25)
 
 
 def expanded(tensor):
@@ -88,6 +88,7 @@ def expanded(tensor):
 
 @pytest.mark.parametrize("lay_out", [sliced, reversed_axes, negated, expanded])
 @pytest.mark.parametrize("kind", ["dense", "depthwise", "pruned"])
+@pytest.mark.interpreted(every=5)
 def test_layouts(kind, lay_out):
     x, groups = random_sparse((9, 8), 6), 6 if kind == "depthwise" else 1
     weight = lay_out(integers(6, 6 // groups, 3, 2))
@@ -119,6 +120,7 @@ def test_six_axes():
 
 @pytest.mark.parametrize("padding", [0, 1, "same", [(1, 0), (0, 2)]])
 @pytest.mark.parametrize("shape", [(9, 10), (10, 11), (11, 9)])
+@pytest.mark.interpreted(every=4)
 def test_transpose_to_an_encoders_sites_is_the_gradient(shape, padding):
     x, weight = with_grad(random_sparse(shape, 3)), integers(5, 3, 3, 4)
     y = sc.conv(x, weight, stride=(2, 3), padding=padding)
@@ -133,6 +135,7 @@ def test_transpose_to_an_encoders_sites_is_the_gradient(shape, padding):
 @pytest.mark.parametrize("chosen", [False, True])
 @pytest.mark.parametrize("share", [0, 0.01, 0.5])
 @pytest.mark.parametrize("groups", [1, 2, 16])
+@pytest.mark.interpreted(every=7)
 def test_pruned_weights_with_unused_taps(groups, share, chosen, transposed):
     x, weight = random_sparse((9, 8), 16), integers(16, 16 // groups, 3, 3)
     weight = weight * random_mask(*weight.shape, share=share) * random_mask(3, 3)
@@ -146,6 +149,7 @@ def test_pruned_weights_with_unused_taps(groups, share, chosen, transposed):
 @each_direction
 @pytest.mark.parametrize("groups", [1, 4])
 @pytest.mark.parametrize("is_pruned", [False, True])
+@pytest.mark.interpreted(every=3)
 def test_no_sites(is_pruned, groups, transposed):
     some, none = random_sparse((5, 6), 4), random_sparse((5, 6), 4, 0)
     weight = integers(4, 4 // groups, 3, 3)
@@ -156,11 +160,13 @@ def test_no_sites(is_pruned, groups, transposed):
 
 
 @pytest.mark.parametrize(("inputs", "outputs"), [(0, 3), (3, 0)])
+@pytest.mark.interpreted
 def test_no_channels(inputs, outputs):
     x, weight = random_sparse((5, 6), inputs), integers(outputs, inputs, 3, 3)
     check_conv(x, weight, integers(outputs), padding=1)
 
 
+@pytest.mark.interpreted
 def test_nan_reaches_only_the_outputs_that_read_it():
     x = random_sparse((9, 9), 5)
     x.features[3, 1] = torch.nan

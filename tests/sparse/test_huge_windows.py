@@ -58,6 +58,7 @@ def test_results_and_gradients_of_a_large_window(llvm):
     check_conv(random_sparse((3, 4), 1), integers(1, 2, 33, 34), transposed=True, stride=2)
 
 
+@pytest.mark.interpreted
 def test_a_huge_pruned_kernel_costs_its_non_zeros(backend):
     x = listed([1, 2, 4], [(5, 5), (9999, 9999), (10000, 9999)], (10001, 10001))
     y = sc.conv(x, diagonal(10000, [5, 9999]))

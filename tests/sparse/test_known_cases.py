@@ -13,12 +13,14 @@ from support.tensors import integers
 pytestmark = pytest.mark.usefixtures("backend")
 
 
+@pytest.mark.interpreted
 def test_submanifold():
     x = listed([1] * 5, [(0, 0), (0, 2), (1, 1), (2, 0), (3, 3)], (4, 4))
     y = sc.conv(x, torch.ones(1, 1, 3, 3), padding="same", sites=x)
     assert y.features.flatten().tolist() == [2, 2, 4, 2, 1]
 
 
+@pytest.mark.interpreted
 def test_an_even_kernel():
     y = sc.conv(
         listed([2, 1, 3], [(0, 1), (1, 0), (1, 1)], (2, 2)), torch.ones(1, 1, 2, 2), padding=1
@@ -27,6 +29,7 @@ def test_an_even_kernel():
     assert len(y.features) == 8
 
 
+@pytest.mark.interpreted
 def test_a_site_under_no_window():
     x = listed([1], [(7, 153, 142)], (8, 200, 200))
     y = sc.conv(x, torch.ones(1, 1, 3, 3, 3), stride=2, padding=(0, 1, 1))
@@ -42,6 +45,7 @@ def test_a_kernel_that_does_not_fit():
     ("batch", "shape"),
     [(32, (65536, 65536)), (1, (2**31, 2**31)), (4, (2**20,) * 3), (1, (2**62,)), (2**40, (8, 8))],
 )
+@pytest.mark.interpreted(every=2)
 def test_the_far_corner_of_a_huge_grid(batch, shape):
     """It behaves as a small grid does, moved there."""
     small = random_sparse((6,) * len(shape), 3, 0.5, batch=1)
@@ -58,6 +62,7 @@ def test_the_far_corner_of_a_huge_grid(batch, shape):
 
 
 @pytest.mark.parametrize("size", [612, 662, 1224, 1324])
+@pytest.mark.interpreted
 def test_a_transposed_site_does_not_depend_on_the_grid(size):
     x = listed([1], [(285, 280, 256)], (size,) * 3)
     y = sc.conv_transpose(x, torch.ones(1, 1, 2, 2, 2), stride=2)
@@ -65,6 +70,7 @@ def test_a_transposed_site_does_not_depend_on_the_grid(size):
     assert list(map(tuple, y.coords.tolist())) == list(expected)
 
 
+@pytest.mark.interpreted
 def test_the_maximum_of_negative_values():
     assert sc.max_pool(listed([-3, -1], [(0, 0), (1, 1)], (2, 2)), 2).features.tolist() == [[-1]]
 
@@ -84,7 +90,7 @@ def test_bias_in_eval():
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
 def test_half_features_with_float32_weights_under_autocast(dtype):
     x, weight = random_sparse((6, 6), 4, dtype=dtype), integers(4, 4, 3, 3).requires_grad_()
-    with torch.autocast("cpu", dtype):
+    with torch.autocast(torch.get_default_device().type, dtype):
         y = sc.conv(x, weight, integers(4) * 0)
         from_pruned = sc.conv(x, sc.PrunedWeight.from_dense(weight))
     y.features.sum().backward()

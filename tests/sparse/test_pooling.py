@@ -20,6 +20,7 @@ each_kind = pytest.mark.parametrize("kind", ["max", "avg"])
 @pytest.mark.parametrize("ceil_mode", [False, True])
 @pytest.mark.parametrize("window", [(2,), (3, 2, 1), (3, 1, 1), (2, 3), (1, 2), (5, 2, 2)])
 @pytest.mark.parametrize("shape", [(31,), (9, 12), (7, 6, 5)])
+@pytest.mark.interpreted(every=9)
 def test_windows(shape, window, ceil_mode, kind):
     check_pool(kind, random_sparse(shape, 5), *window, ceil_mode=ceil_mode)
 
@@ -32,6 +33,7 @@ def test_dtypes_on_thousands_of_sliced_rows(dtype, kind):
 
 
 @each_kind
+@pytest.mark.interpreted
 def test_no_sites_and_no_channels(kind):
     check_pool(kind, random_sparse((6, 6), 3, 0), 2)
     x = with_grad(random_sparse((6, 6), 0, 1))
@@ -40,6 +42,7 @@ def test_no_sites_and_no_channels(kind):
     assert (y.features.shape, x.features.grad.shape) == ((18, 0), (72, 0))
 
 
+@pytest.mark.interpreted
 def test_a_divisor_with_dilation_in_four_dimensions():
     x, window = random_sparse((5, 4, 6, 5), 3), {"stride": 2, "padding": "same", "dilation": 2}
     y = sc.avg_pool(x, 2, divisor_override=4, **window)
@@ -47,6 +50,7 @@ def test_a_divisor_with_dilation_in_four_dimensions():
     assert_exact(y.to_dense(), sums / 4)
 
 
+@pytest.mark.interpreted
 def test_indices_are_those_of_the_dense_grid():
     x = random_sparse((9, 8), 4)
     y, indices = sc.max_pool(x, 3, 2, 1, return_indices=True)
@@ -54,6 +58,7 @@ def test_indices_are_those_of_the_dense_grid():
     torch.testing.assert_close(indices, rows_at(expected, y))
 
 
+@pytest.mark.interpreted
 def test_nan_and_infinity():
     values = [1, math.nan, 5, -math.inf, -math.inf]
     y, indices = sc.max_pool(listed(values, [[0], [1], [2], [5], [6]], [8]), 4, return_indices=True)
@@ -61,6 +66,7 @@ def test_nan_and_infinity():
     assert indices.tolist() == [[1], [5]]
 
 
+@pytest.mark.interpreted
 def test_an_average_of_large_halves_does_not_overflow():
     x = listed([60000, 60000], [[0], [1]], [2]).to(torch.float16)
     assert sc.avg_pool(x, 2).features.item() == sc.global_pool(x).item() == 60000
