@@ -16,7 +16,8 @@ def taps_of(weight: Tensor, walk: Walk) -> Tensor:
     taps = walk.kernel_coordinates
     if tuple(map(len, taps)) == weight.shape[-len(taps) :]:
         return weight
-    return weight[(..., *(slice(each.start, None, each.step) for each in taps))]
+    whole = [slice(None)] * (weight.ndim - len(taps))
+    return weight[(*whole, *(slice(each.start, None, each.step) for each in taps))]
 
 
 def packed(grouped: Tensor) -> Tensor:
