@@ -74,6 +74,15 @@ def _load_line(
 
 
 @triton.jit
+def _copies(tile: tl.tensor, COUNT: tl.constexpr) -> Numbers:
+    """The interpreter of Triton 3.6 cannot multiply a tuple."""
+    found = ()
+    for _ in tl.static_range(COUNT):
+        found = found + (tile,)
+    return found
+
+
+@triton.jit
 def _row_stride(out: Map, slide: Slide) -> tl.tensor:
     """The map is of strips."""
     return whole_vectors(out.strides[slide.AXIS + 1] // slide.ROWS, out.VECTOR)
@@ -108,7 +117,7 @@ def depthwise(
         zero = biased(
             zero_sums(x.start, valid.shape[0], valid.shape[1]), epilogue.bias, k, k < channels
         )
-        sums = (zero,) * slide.ROWS
+        sums = _copies(zero, slide.ROWS)
         for step in range(taps):
             tap = unravel(tl.cast(step, INDEX), walk.taps)
             channel = k if x.VECTOR > 1 else k // multiplier * inputs + tap[0]
