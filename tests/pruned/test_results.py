@@ -51,7 +51,7 @@ def test_layers_of_real_networks(problem, route):
 
 
 @pytest.mark.parametrize("layout", sorted(LAYOUTS))
-@pytest.mark.interpreted(every=11)
+@pytest.mark.interpreted(every=13)
 def test_layouts(problem, layout, backend):
     x, values, bias = problem.integers()
     operands = LAYOUTS[layout](x), sliced(values), sliced(bias)

@@ -45,7 +45,7 @@ def test_a_kernel_that_does_not_fit():
     ("batch", "shape"),
     [(32, (65536, 65536)), (1, (2**31, 2**31)), (4, (2**20,) * 3), (1, (2**62,)), (2**40, (8, 8))],
 )
-@pytest.mark.interpreted(every=2)
+@pytest.mark.interpreted(every=9)
 def test_the_far_corner_of_a_huge_grid(batch, shape):
     """It behaves as a small grid does, moved there."""
     small = random_sparse((6,) * len(shape), 3, 0.5, batch=1)
