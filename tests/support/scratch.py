@@ -16,7 +16,7 @@ _CANARY_BYTES = 256
 @contextlib.contextmanager
 def guarded_scratch():
     """Launches prepared inside start on scratch full of NaN, with canaries behind each array."""
-    prepare, launch, allocate = kernel.Launch.__init__, kernel.Launch.__call__, kernel._scratch
+    prepare, launch = kernel.Launch.__init__, kernel.Launch.__call__
     latest = threading.local()
 
     def prepare_with_canaries(self, variant, fixed):
@@ -30,17 +30,17 @@ def guarded_scratch():
         self._fixed = fixed
         self.canaries = {name: self._words[at] + fixed[name] * size for at, name, size in arrays}
 
-    def allocate_filled(size):
-        memory, address = allocate(size)
-        latest.scratch = memory[address - memory.ctypes.data :][:size]
+    def allocate_filled(team, size):
+        made = kernel.new_scratch(team, size)
+        latest.scratch = made.owner[made.address - made.owner.ctypes.data :][: team * size]
         latest.scratch.fill(_FILLER)
-        return memory, address
+        return made
 
     def launch_and_check(self, tasks, **arguments):
         launch(self, tasks, **arguments)
         if tasks:
             for name, start in getattr(self, "canaries", {}).items():
-                by_thread = latest.scratch.reshape(-1, self._scratch_bytes)
+                by_thread = latest.scratch.reshape(-1, self.scratch_bytes)
                 is_intact = np.all(by_thread[:, start : start + _CANARY_BYTES] == _FILLER)
                 assert is_intact, f"{self._variant.title} wrote past the end of {name}"
 

@@ -1,6 +1,7 @@
 """Fresh tensors. Once arithmetic is skipped, faulting in a large output is most of a call."""
 
 import ctypes
+import math
 import mmap
 import sys
 from collections.abc import Sequence
@@ -9,6 +10,7 @@ import torch
 from torch import Tensor
 
 from skimconv.operands.layout import strides_of
+from skimconv.operands.recycling import LEAST_BYTES, recycler
 
 # From this size on, glibc maps new pages for each allocation; below, it reuses warm ones.
 _ALWAYS_FRESH_BYTES = 32 << 20
@@ -23,17 +25,15 @@ def empty(
     like: Tensor, shape: Sequence[int], channels_last: bool, dtype: torch.dtype | None = None
 ) -> Tensor:
     """An uninitialised [N, C, *spatial] tensor on the device of `like`."""
-    tensor = like.new_empty_strided(shape, strides_of(shape, channels_last), dtype=dtype)
-    if sys.platform == "linux" and tensor.nbytes >= _HUGE_PAGES_FROM_BYTES and tensor.is_cpu:
-        _madvise(*_whole_pages(tensor), mmap.MADV_HUGEPAGE)  # a third of the time to fault in
-    return tensor
+    return _allocated(like, shape, channels_last, dtype)[0]
 
 
 def zeros(
     like: Tensor, shape: Sequence[int], channels_last: bool, dtype: torch.dtype | None = None
 ) -> Tensor:
-    tensor = empty(like, shape, channels_last, dtype)
-    return tensor if _is_fresh(tensor) and _zero_lazily(tensor) else tensor.zero_()
+    tensor, is_new = _allocated(like, shape, channels_last, dtype)
+    is_unmapped = is_new and tensor.nbytes >= _ALWAYS_FRESH_BYTES
+    return tensor if is_unmapped and _zero_lazily(tensor) else tensor.zero_()
 
 
 def wide_dtype(like: Tensor) -> torch.dtype:
@@ -41,8 +41,35 @@ def wide_dtype(like: Tensor) -> torch.dtype:
     return torch.promote_types(like.dtype, torch.float32)
 
 
-def _is_fresh(tensor: Tensor) -> bool:
-    return tensor.nbytes >= _ALWAYS_FRESH_BYTES and tensor.is_cpu
+def _allocated(
+    like: Tensor, shape: Sequence[int], channels_last: bool, dtype: torch.dtype | None
+) -> tuple[Tensor, bool]:
+    """Also whether it is a large block that is new from the C library."""
+    strides, size = (
+        strides_of(shape, channels_last),
+        math.prod(shape) * (dtype or like.dtype).itemsize,
+    )
+    if not _is_plain_memory(like) or size < LEAST_BYTES:
+        return like.new_empty_strided(shape, strides, dtype=dtype), False
+    if (storage := recycler.take(size)) is not None:
+        return like.new_empty(0, dtype=dtype).set_(storage, 0, shape, strides), False
+    tensor = like.new_empty_strided(shape, strides, dtype=dtype)
+    recycler.remember(tensor.untyped_storage())
+    if sys.platform == "linux" and size >= _HUGE_PAGES_FROM_BYTES:
+        _madvise(*_whole_pages(tensor), mmap.MADV_HUGEPAGE)  # a third of the time to fault in
+    return tensor, True
+
+
+def _is_plain_memory(like: Tensor) -> bool:
+    """On the CPU, with nothing that traces or transforms what is made from it."""
+    return (
+        not torch.compiler.is_compiling()
+        and like.is_cpu
+        and type(like) in (Tensor, torch.nn.Parameter)
+        and not (
+            torch._C._len_torch_dispatch_stack() or torch._C._are_functorch_transforms_active()
+        )
+    )
 
 
 def _whole_pages(tensor: Tensor) -> tuple[int, int]:

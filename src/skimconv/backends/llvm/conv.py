@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections.abc import Hashable
 
 from torch import Tensor
 
@@ -17,6 +18,7 @@ from skimconv.backends.llvm.limits import checked_walks
 from skimconv.backends.llvm.rows import ActiveRows, Step, step_over
 from skimconv.geometry import Geometry
 from skimconv.operands.activation import IDENTITY, Activation
+from skimconv.operands.allocate import wide_dtype
 from skimconv.operands.layout import Form, form_of
 
 _MOST_FETCHED_BYTES = 512  # of a row; beyond these the hardware's own prefetcher has caught on
@@ -58,15 +60,24 @@ def conv(
     out: Tensor,
     activation: Activation = IDENTITY,
     residual: Tensor | None = None,
+    packings: dict[Hashable, Tensor] | None = None,
 ) -> None:
     """Write the active positions of `out`. No operand is empty.
 
-    `residual` is another tensor with the strides of `out`, added before the activation.
+    `residual` is another tensor with the strides of `out`, added before the activation. A caller
+    whose weight and bias never change may pass the same `packings` each time, to keep them packed.
     """
     x = staged(x, out, geometry, active)
     x_form, bias_stride = form_of(x), 0 if bias is None else bias.stride(0)
     forms = x_form, form_of(weight), bias_stride, form_of(out), geometry
-    tensors = {"x": x, "weight": weight, "bias": bias, "out": out, "residual": residual}
+    tensors = {
+        "x": x,
+        "weight": weight,
+        "bias": bias,
+        "out": out,
+        "residual": residual,
+        "kept": None,
+    }
     fused, fetched = (
         (activation, residual is not None),
         0 if active is None else fetched_bytes(x_form),
@@ -76,7 +87,11 @@ def conv(
         count = step.row_count if rows is None else rows.count
         if count == 0:
             return
-        split = step.split if rows is None else step.tiling.split(count, threads.count())
+        own, split = tensors, step.split
+        if packings is not None:
+            own = tensors | {"weight": None, "kept": _kept(step, weight, bias, packings)}
+        if rows is not None or packings is not None:
+            split = step.tiling.split(count, threads.count(), packings is not None)
         step.launch(
             split.tasks,
             fetched_bytes=fetched,
@@ -85,7 +100,7 @@ def conv(
             chunk_rows=split.chunk_rows,
             chunks=split.chunks,
             slab_panels=split.slab_panels,
-            **tensors,
+            **own,
             **more,
         )
 
@@ -100,6 +115,21 @@ def conv(
             return
     for step in _plan(*forms, fused):
         run(step, None if active is None else active.of(step.walk))
+
+
+def _kept(
+    step: Step, weight: Tensor, bias: Tensor | None, packings: dict[Hashable, Tensor]
+) -> Tensor:
+    """The panels of `step`, which a launch without rows packs."""
+    tiling = step.tiling
+    key = step.walk.kernel_coordinates, tiling.width, tiling.panel_size
+    if key not in packings:
+        kept = weight.new_empty(tiling.panels * tiling.panel_size, dtype=wide_dtype(weight))
+        unused = dict.fromkeys(("x", "out", "residual", "rows", "mask", "fetched_bytes"))
+        sizes = {"row_count": 0, "chunk_rows": 0, "chunks": 1, "slab_panels": 1}
+        step.launch.fixing(weight=weight, bias=bias, kept=kept, **unused, **sizes)(tiling.panels)
+        packings[key] = kept
+    return packings[key]
 
 
 @functools.lru_cache(maxsize=1024)

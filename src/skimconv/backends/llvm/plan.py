@@ -68,11 +68,11 @@ class Tiling(NamedTuple):
     panel_size: int
     fitting: int  # the most panels in a slab
 
-    def split(self, rows: int, threads: int) -> Split:
+    def split(self, rows: int, threads: int, is_packed: bool = False) -> Split:
         """Split rows where there are plenty; on small maps, where packing would repeat, panels."""
         tasks = task_count(rows * self.panels * self.panel_size, threads)
         chunks = min(max(rows // _ROWS_WORTH_PACKING, 1), tasks)
-        slabs = self._slabs(tasks, chunks)
+        slabs = ceil_div(self.panels, self.fitting) if is_packed else self._slabs(tasks, chunks)
         if slabs < 4 * threads or chunks * slabs > tasks:
             chunks = ceil_div(tasks, slabs)
         chunk_rows = ceil_div(rows, chunks * self.tile.rows) * self.tile.rows

@@ -21,6 +21,7 @@ from skimconv.operands.layout import in_layout
 LONG_AXIS = 1 << 13
 _PIECE = 2048  # input elements of a line that are reduced together, in L1
 _BAND = 1 << 16  # elements of a gradient that are cleared and then filled, in L2
+_MOST_VECTOR_STRIDE, _FEWEST_REGULAR = 3, 8
 _PASS_COST = 8  # writing an element and reading it back, in taps
 _TAP_PRODUCTS = 8  # the time of a tap in multiply-adds, for sizing tasks
 
@@ -88,6 +89,18 @@ def _pieces(line: _Axis, inner: int) -> tuple[int, Integers]:
     return piece, np.stack([np.minimum(low, high), np.maximum(high - low, 0)], 1)
 
 
+def _regular_run(line: _Axis) -> tuple[int, range]:
+    """The stride and the outputs of the like windows around a line's middle; 0 if too few."""
+    (first, count, _), middle = line.spans, line.outputs // 2
+    stride = int(first[middle] - first[middle - 1])
+    is_like = (count == count[middle]) & (line.divisors == line.divisors[middle])
+    is_like &= first - first[middle] == (np.arange(line.outputs) - middle) * stride
+    others = np.array([-1, *np.flatnonzero(~is_like), line.outputs])
+    run = range(int(others[others < middle].max()) + 1, int(others[others > middle].min()))
+    is_useful = 1 <= stride <= _MOST_VECTOR_STRIDE and len(run) >= _FEWEST_REGULAR
+    return (stride, run) if is_useful else (0, range(0))
+
+
 def _prepare(
     reduction: Reduction,
     types: Types,
@@ -124,7 +137,11 @@ def _prepare(
         piece_count * held * (window + _PASS_COST) * _TAP_PRODUCTS, threads.count()
     )
     task_pieces = plan.ceil_div(piece_count, tasks)
-    launch = pool(reduction, types, pools_line).prepare(
+    is_planar_line = pools_line and inner == 1 and reduction is not Reduction.SPREAD
+    line_stride, regular = _regular_run(line) if is_planar_line else (0, range(0))
+    launch = pool(reduction, types, pools_line, line_stride).prepare(
+        regular_from=regular.start,
+        regular_to=regular.stop,
         sides=linked(sides),
         pieces=table(pieces),
         rank=len(outer),
@@ -140,8 +157,8 @@ def _prepare(
         offsets=window,
         line_indices=window,
         weights=window,
-        held=held,
-        held_indices=held,
+        held=held + line_stride,  # a vector of strided inputs ends past the last one used
+        held_indices=held + line_stride,
     )
     return launch, plan.ceil_div(piece_count, task_pieces)
 

@@ -14,13 +14,14 @@ from skimconv.backends.llvm.jit.types import TYPE_OF
 from skimconv.backends.llvm.kernels import pruned as kernels
 from skimconv.backends.llvm.pruned_steps import kept, steps_of
 from skimconv.backends.llvm.rows import ActiveRows
-from skimconv.geometry import Geometry
+from skimconv.geometry import Axis, Geometry
 from skimconv.operands import allocate
 from skimconv.operands.activation import IDENTITY, Activation
 from skimconv.operands.layout import dense_form, form_of, is_channels_last
 from skimconv.operands.pattern import Pattern
 
 _DENSIFY_CHUNK = 1 << 13
+_FEWEST_THINNED = 1 << 21  # elements; a smaller input does not repay a call into PyTorch
 _MOST_PHASES = 64  # of a transposed stride, each of which is packed and launched on its own
 _PACKING_CYCLES = 150  # for each non-zero, and 10,000 times to start; scattering needs none
 
@@ -108,10 +109,24 @@ def conv(
         out.copy_(y if active is None else torch.where(active.flags, y, out))
         return
     bias = None if bias is None else bias.contiguous()
+    if active is None:
+        x, geometry = _without_stride(x, geometry)
     for step in steps_of(
         form_of(x), form_of(out), pattern, geometry, (activation, residual is not None)
     ):
         step.run(step.split(active), x=x, out=out, values=values, bias=bias, residual=residual)
+
+
+def _without_stride(x: Tensor, geometry: Geometry) -> tuple[Tensor, Geometry]:
+    """A planar input that one tap meets at a stride is thinned once, not by each slice singly."""
+    axes = geometry.axes
+    if geometry.taps > 1 or geometry.transposed or x.stride(-1) != 1 or axes[-1].stride == 1:
+        return x, geometry
+    if x.numel() < _FEWEST_THINNED or any(axis.before or axis.after > 0 for axis in axes):
+        return x, geometry
+    met = x[(..., *(slice(0, axis.output * axis.stride, axis.stride) for axis in axes))]
+    thinned = tuple(Axis(axis.output, axis.output, 1, 1, 1, 0) for axis in axes)
+    return allocate.empty(x, met.shape, False).copy_(met), geometry._replace(axes=thinned)
 
 
 def gradients(

@@ -16,8 +16,8 @@ from skimconv.operands.pattern import Pattern
 
 _BLOCK_BYTES = 24 << 10  # of patches, in L1
 _LARGEST_BLOCK_BYTES = 128 << 10  # in L2, for patterns so sparse that visits would dominate
-_ENTRIES_PER_VISIT = 8
-_SLICE_BYTES = 192 << 10  # of a slice's tiles, in L2
+_ENTRIES_PER_VISIT = 12
+_SLICE_BYTES = 384 << 10  # of a slice's tiles, in L2
 
 
 class Entries(NamedTuple):
@@ -89,16 +89,16 @@ def pack(
     key = place * outputs + entries.outputs
     order = np.argsort(key, kind="stable")
     key, place = key[order], place[order]
-    visit_ends = np.flatnonzero(np.diff(key, append=-1)) + 1
-    visit_places, visit_outputs = np.divmod(key[visit_ends - 1], outputs)
+    slice_starts = np.arange(len(cuts)) * blocks
+    first_entries = np.searchsorted(place, slice_starts)
+    visit_keys = _visits(key, place, first_entries, slice_starts, slice_of)
+    visit_places, visit_outputs = np.divmod(visit_keys, outputs)
     block_ends = np.flatnonzero(np.diff(visit_places, append=-1)) + 1
     block_places = visit_places[block_ends - 1]
     first_inputs = block_places % blocks * block
-    slice_starts = np.arange(len(cuts)) * blocks
-    first_entries = np.searchsorted(place, slice_starts)
-    places, visit_starts = entries.order[order], np.append(0, visit_ends)[:-1]
+    places, visit_starts = entries.order[order], np.searchsorted(key, visit_keys)
     in_slice = visit_outputs - cuts[visit_places // blocks]
-    visits = np.stack([visit_starts, in_slice, places[visit_starts]], 1)
+    visits = np.stack([visit_starts, in_slice, np.append(places, 0)[visit_starts]], 1)
     are_adjacent = bool(((np.diff(places) == 1) | (np.diff(key) != 0)).all())
     offsets = (
         (entries.inputs % block * len(slots.patch) + slots.of_taps[entries.taps]) * lanes * size
@@ -119,6 +119,16 @@ def pack(
         "packed": int(np.diff(first_entries).max()),
     }
     return Packing(tables, len(cuts) - 1, are_adjacent)
+
+
+def _visits(
+    keys: Integers, places: Integers, firsts: Integers, starts: Integers, slice_of: Integers
+) -> Integers:
+    """The distinct sorted `keys`, and every channel's in its slice's first and last used block."""
+    is_used, padded = firsts[:-1] < firsts[1:], np.append(places, 0)
+    ends = np.where(is_used, padded[np.stack([firsts[:-1], firsts[1:] - 1])], starts[:-1])
+    every_channel = ends[:, slice_of] * len(slice_of) + np.arange(len(slice_of))
+    return np.union1d(keys[np.diff(keys, append=-1) != 0], every_channel)
 
 
 def _int32(numbers: Integers) -> torch.Tensor:

@@ -129,10 +129,10 @@ def describe_groups(walk: Walk, batch: int, tiling: Tiling, lanes: int) -> dict[
         own_from = np.arange(0, size, extent)
         tables.append(table(np.stack([np.minimum(own_from, size - extent), own_from], 1)))
     if tiling.spread > 1:
-        starts = np.add.outer(
-            np.arange(0, size, extent * tiling.spread), np.arange(tiling.spread)
-        ).ravel()
-        tables[-1] = table(np.stack([starts, starts], 1))
+        length = extent * tiling.spread
+        own_from = np.arange(0, size, length)
+        starts = np.add.outer(np.minimum(own_from, max(size - length, 0)), np.arange(tiling.spread))
+        tables[-1] = table(np.stack([starts.ravel(), own_from.repeat(tiling.spread)], 1))
     corners = linked([entry for each in tables[::-1] for entry in (len(each) // 2, each)])
     axes = len(tables)
     return {

@@ -161,8 +161,12 @@ def conv(
     out: Tensor,
     activation: Activation = IDENTITY,
     residual: Tensor | None = None,
+    packings: object = None,
 ) -> None:
-    """Write the active positions of `out`. `residual` is added before the activation."""
+    """Write the active positions of `out`. `residual` is added before the activation.
+
+    Nothing is kept in `packings`.
+    """
     for walk in geometry.walks():
         products, rows = _products(_taps_of(walk, weight, geometry)), _rows_of(walk, out)
         for chunk in _chunks_of(walk, active, x, out):

@@ -1,5 +1,7 @@
 """Launches a dense convolution or its transpose."""
 
+from collections.abc import Hashable
+
 from torch import Tensor
 from triton import cdiv
 
@@ -32,15 +34,20 @@ def conv(
     out: Tensor,
     activation: Activation = IDENTITY,
     residual: Tensor | None = None,
+    packings: dict[Hashable, Tensor] | None = None,
 ) -> None:
     """Write the active positions of `out`. No operand is empty.
 
-    `residual` is another tensor with the strides of `out`, added before the activation.
+    `residual` is another tensor with the strides of `out`, added before the activation. A caller
+    whose weight never changes may pass the same `packings` each time, to keep it packed.
     """
     x, card = staged(x, geometry, active), card_of(x.device)
     grouped = weights.by_output(weight, geometry.groups, geometry.transposed)
     groups, outputs, inputs = grouped.shape[:3]
+    packings = {} if packings is None else packings
     for walk in geometry.walks():
+        if (taps := walk.kernel_coordinates) not in packings:
+            packings[taps] = weights.packed(weights.taps_of(grouped, walk))
         total, added = len(x) * walk.rows, None if residual is None else rows_of(residual, walk)
         tile = tiles.product(total, outputs, groups, x.dtype, card)
         needed = cdiv(total, tile.rows) * groups * cdiv(outputs, tile.outputs)
@@ -49,7 +56,7 @@ def conv(
             needed if active is None else min(needed, card.programs),
             x.device,
             x=as_map(x, inputs),
-            weight=weights.packed(weights.taps_of(grouped, walk)),
+            weight=packings[taps],
             out=as_map(rows_of(out, walk), outputs),
             epilogue=as_epilogue(bias, added, activation),
             walk=as_walk(walk),

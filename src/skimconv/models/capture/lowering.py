@@ -16,6 +16,7 @@ from skimconv.models.pruned import LEAST_ZEROS_WITH_ONE_TAP
 _COPIES = {"clone", "contiguous", "detach", "alias", "to", "_to_copy", "type_as"}
 _RESHAPES = {"slice", "view", "reshape", "expand"}
 _SPLITS = {"chunk", "split", "split_with_sizes"}
+_FEWEST_FOR_ONE_ROW = 1 << 18  # weights; fewer take less time than the reshaping steps
 _NEED_STRIDES = {"as_strided", "as_strided_scatter", "view_as_complex"}
 
 
@@ -82,7 +83,7 @@ class _Lowering:
         moved = operation.views[0].moved
         if (node := pixelwise.recognise(operation)) is not None:
             return self._append(node, operation, moved)
-        if name == "linear" and (result := self._pruned_linear(operation)) is not None:
+        if name == "linear" and (result := self._linear_as_line(operation)) is not None:
             return result
         rank = len(Value.like(operation.example).shape)
         return self._opaque(operation, moved and rank == len(views[0].value.shape))
@@ -104,15 +105,22 @@ class _Lowering:
             )
         return item
 
-    def _pruned_linear(self, operation: Operation) -> View | None:
-        """As a convolution over a line of all its rows, so that the pruned kernel can take it."""
+    def _linear_as_line(self, operation: Operation) -> View | None:
+        """As a convolution over a line of all its rows, where our kernels are the faster.
+
+        They are for a pruned weight, and for one row, which PyTorch may multiply on one thread.
+        """
         x, weight, bias = operation.arguments.values()
         if operation.views != [x] or x.moved or weight.ndim != 2 or not operation.example.numel():
             return None
-        if weight.count_nonzero() > (1 - LEAST_ZEROS_WITH_ONE_TAP) * weight.numel():
-            return None
         (outputs, inputs), result = weight.shape, operation.output()
         rows = operation.example.numel() // outputs
+        is_vector = rows == 1 and weight.is_cpu and weight.numel() >= _FEWEST_FOR_ONE_ROW
+        if (
+            not is_vector
+            and weight.count_nonzero() > (1 - LEAST_ZEROS_WITH_ONE_TAP) * weight.numel()
+        ):
+            return None
         line, product = (
             Value((1, n, rows), result.dtype, result.device) for n in (inputs, outputs)
         )

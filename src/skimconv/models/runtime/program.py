@@ -1,6 +1,7 @@
 """The executor under all three wrappers."""
 
 import functools
+import itertools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias
 
@@ -8,7 +9,7 @@ from torch import Tensor
 from torch.utils import _pytree as pytree
 
 from skimconv.backends.engines import engine
-from skimconv.backends.llvm.jit.kernel import replayable
+from skimconv.backends.llvm.jit.chain import Chain, record
 from skimconv.models.graph import Graph, Value
 from skimconv.models.runtime import buffers
 from skimconv.models.runtime.regions import Mode, Region
@@ -48,7 +49,7 @@ class Program:
             if has_cpu_kernels and step.constants
             if {step.node.output, *step.node.inputs} <= self.buffers.keys()
         }
-        self._replays: dict[Step, Callable[[], None] | None] = {}
+        self._replays: dict[Step, Chain] = {}
 
     def start(self, inputs: Sequence[Tensor]) -> dict[Value, Any]:
         return self.buffers | dict(zip(self.graph.inputs, inputs, strict=True))
@@ -60,13 +61,30 @@ class Program:
         watcher: Watcher | None,
     ) -> None:
         """Compute the values that have a region, or with None all of them in full."""
-        for step, released in zip(self.steps, self._released, strict=True):
-            if regions is None:
+        schedule = zip(self.steps, self._released, strict=True)
+        is_chained = regions is None and watcher is None and not self._unrecorded
+        for step, released in self._chained if is_chained else schedule:
+            if isinstance(step, Chain):
+                step()
+            elif regions is None:
                 self.run_step(step, tensors, None, watcher)
             elif step.node.output in regions:
                 self.run_step(step, tensors, regions[step.node.output], watcher)
             for value in released:
                 tensors.pop(value, None)
+
+    @functools.cached_property
+    def _chained(self) -> list[tuple[Step | Chain, list[Value]]]:
+        """The steps and what each releases, with every run of recorded ones as one chain."""
+        found: list[tuple[Step | Chain, list[Value]]] = []
+        schedule = zip(self.steps, self._released, strict=True)
+        for is_recorded, run in itertools.groupby(schedule, lambda each: each[0] in self._replays):
+            if is_recorded:
+                links = [link for step, _ in run for link in self._replays[step].links]
+                found.append((Chain(links), []))
+            else:
+                found += run
+        return found
 
     def run_step(
         self, step: Step, tensors: dict[Value, Any], region: Region, watcher: Watcher | None
@@ -78,10 +96,12 @@ class Program:
         if region is not None and step.fills and region.share == 0:
             return
         node = step.node
-        operands = tensors[node.output] if step.fills else None, *map(tensors.get, node.inputs)
+        out = tensors[node.output] if step.fills else None
+        operands: tuple[Any, ...] = out, *map(tensors.get, node.inputs)
         if is_plain and step in self._unrecorded:
             call = functools.partial(step, None, *operands)
-            self._replays[step] = replayable(call, [*operands, *(step.constants or ())])
+            if links := record(call, operands, lambda: step.constants or ()):
+                self._replays[step] = Chain(links)
             self._unrecorded.remove(step)
             return
         result = step(region, *operands) if watcher is None else watcher(step, region, *operands)

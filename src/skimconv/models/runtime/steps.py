@@ -1,6 +1,7 @@
 """A step is a node with its route chosen and all but its tensors and its region bound."""
 
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Hashable
 from typing import Any, ClassVar
 
 import torch
@@ -117,16 +118,19 @@ class Dense(_OnEngine):
     node: Conv
     route, reason = "gather", "dense weight"
 
+    @functools.cached_property
+    def _packings(self) -> dict[Hashable, Tensor]:
+        return {}
+
     @property
     def constants(self) -> tuple[Tensor | None, ...]:
-        return self.node.weight, self.node.bias
+        return self.node.weight, self.node.bias, *self._packings.values()
 
     def __call__(self, region: Region, out: Tensor, *inputs: Tensor) -> Tensor:
         node = self.node
         residual = self._laid_out_like(out, region, inputs[1]) if len(inputs) > 1 else None
-        self._engine.gather.conv(
-            inputs[0], node.weight, node.bias, node.geometry, region, out, node.activation, residual
-        )
+        operands = inputs[0], node.weight, node.bias, node.geometry, region, out
+        self._engine.gather.conv(*operands, node.activation, residual, self._packings)
         return out
 
     def _laid_out_like(self, out: Tensor, region: Region, residual: Tensor) -> Tensor:
@@ -169,6 +173,11 @@ class Chosen(Dense):
         assert isinstance(usual.node, Conv)
         self.node, self._choose = usual.node, choose
         self.route, self.reason = usual.route, usual.reason
+        self._usual = usual
+
+    @property
+    def constants(self) -> tuple[Tensor | None, ...]:
+        return self._usual.constants or ()
 
     def __call__(self, region: Region, out: Tensor, *inputs: Tensor) -> Tensor:
         step = self._choose(inputs[0], region)

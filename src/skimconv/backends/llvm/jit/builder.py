@@ -20,18 +20,22 @@ from typing import NamedTuple
 from skimconv.backends.llvm.jit.code import Code
 from skimconv.backends.llvm.jit.memory import Pointer
 from skimconv.backends.llvm.jit.target import Target
-from skimconv.backends.llvm.jit.types import I8, I64, Type
+from skimconv.backends.llvm.jit.types import I8, I32, I64, Type
 from skimconv.backends.llvm.jit.values import Operand, Value, Variable, coerce, constant, minimum
 
 
 class Header(IntEnum):
     """The 64-bit words that stand before a launch's arguments."""
 
-    NEXT_TASK = 0
-    NEXT_THREAD = 1
-    TASKS = 2
-    SCRATCH = 3
-    SCRATCH_BYTES_PER_THREAD = 4
+    TASKS = 0
+    TEAM = 1
+    SEATS = 2  # the address of `SEAT_WORDS` zeros for each thread
+    THREAD_NUMBER = 3  # the address of `omp_get_thread_num`, or 0
+    SCRATCH = 4
+    SCRATCH_BYTES_PER_THREAD = 5
+
+
+SEAT_WORDS = 8  # a cache line: how many threads have claimed the seat, and how many of its tasks
 
 
 class Kind(Enum):
@@ -54,13 +58,28 @@ class Builder:
         self.code = Code(target)
         self.parameters: list[Parameter] = []
         self._words = Pointer(self.code, I64, "%arguments")
-        thread = self._take(Header.NEXT_THREAD)
-        self._scratch = Pointer.at(self._words[Header.SCRATCH.value], I8) + (
-            thread * self._words[Header.SCRATCH_BYTES_PER_THREAD.value]
+        self.team, self._seats = self._header(Header.TEAM), self._header(Header.SEATS)
+        self._seat = self._claim_seat()
+        self._scratch = Pointer.at(self._header(Header.SCRATCH), I8) + (
+            self._seat * self._header(Header.SCRATCH_BYTES_PER_THREAD)
         )
 
-    def _take(self, counter: Header) -> Value:
-        return (self._words + counter.value).take(1)
+    def _header(self, word: Header) -> Value:
+        return self._words[word.value]
+
+    def _take(self, seat: Value, word: int) -> Value:
+        return (Pointer.at(self._seats, I64) + (seat * SEAT_WORDS + word)).take(1)
+
+    def _claim_seat(self) -> Value:
+        """The same in every launch where OpenMP numbers its threads, and never another's."""
+        seat, function = self.variable(0), Pointer.at(self._header(Header.THREAD_NUMBER), I8)
+        with self.when(function.is_given):
+            number = Value(self.code, I32, self.code.define(f"call i32 {function.name}()"))
+            seat.set(number.to(I64) % self.team)
+        with self.repeat() as loop:
+            loop.only_while(self._take(seat.get(), 0) != 0)
+            seat.set((seat + 1) % self.team)
+        return seat.get()
 
     def _argument(self, name: str, kind: Kind, element: Type) -> Value:
         self.parameters.append(Parameter(name, kind, element))
@@ -153,14 +172,20 @@ class Builder:
 
     @contextmanager
     def tasks(self) -> Iterator[Value]:
-        """Take task numbers, in ascending order, until the launch has none left.
+        """Take task numbers until the launch has none left.
 
-        Which thread gets a task differs from run to run, so no result may depend on it.
+        A thread goes through its own equal run of them, and then helps with the others'. So it
+        mostly reads what it wrote in the layer before, which cores that share no cache need. Who
+        gets a task still differs from run to run, so no result may depend on it.
         """
-        with self.repeat() as loop:
-            task = self._take(Header.NEXT_TASK)
-            loop.only_while(task < self._words[Header.TASKS.value])
-            yield task
+        count = self._header(Header.TASKS)
+        with self.loop(self.team) as helped:
+            seat = (self._seat + helped) % self.team
+            first, stop = (seat * count // self.team, (seat + 1) * count // self.team)
+            with self.repeat() as loop:
+                task = first + self._take(seat, 1)
+                loop.only_while(task < stop)
+                yield task
 
 
 class Repeat(NamedTuple):

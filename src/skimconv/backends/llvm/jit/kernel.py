@@ -1,5 +1,6 @@
 """The `@kernel` decorator: build, compile or fetch, and launch."""
 
+import contextlib
 import functools
 import os
 import reprlib
@@ -7,8 +8,8 @@ import sys
 import threading
 from array import array
 from collections import Counter
-from collections.abc import Callable, Hashable, Sequence
-from typing import Any, Concatenate, Generic, ParamSpec, TypeVar
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from typing import Any, Concatenate, Generic, NamedTuple, ParamSpec, TypeVar
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -22,29 +23,43 @@ P = ParamSpec("P")
 R = TypeVar("R")
 
 CACHE_LINE = 64
-_KEPT_SCRATCH_BYTES = 32 << 20
-_TASKS, _SCRATCH = int(Header.TASKS), int(Header.SCRATCH)
+_KEPT_SCRATCH_BYTES = 16 << 20  # for each thread
+_TASKS, _SCRATCH, _PITCH = map(int, (Header.TASKS, Header.SCRATCH, Header.SCRATCH_BYTES_PER_THREAD))
 
 statistics: Counter[str] = Counter()  # variants "built" in this process; of those, "compiled"
 
 
+class Scratch(NamedTuple):
+    team: int
+    owner: "np.ndarray[Any, Any]"
+    address: int
+    bytes_per_thread: int
+
+
 class _Local(threading.local):
-    scratch: tuple[int, object, int] | None = None  # size, owner, address
+    scratch: Scratch | None = None
     recorded: "list[tuple[Launch, int, dict[str, Any]]] | None" = None
 
 
 _local = _Local()
 
 
-def _scratch(size: int) -> tuple[object, int]:
-    """An owner and an aligned address. Kept between launches, since fresh pages are slow."""
+def new_scratch(team: int, size: int) -> Scratch:
+    memory = np.empty(team * size + CACHE_LINE, np.uint8)
+    return Scratch(team, memory, -(-memory.ctypes.data // CACHE_LINE) * CACHE_LINE, size)
+
+
+def _scratch(team: int, size: int) -> Scratch:
+    """Kept between launches, so that each thread finds its part mapped and in its own cache."""
     kept = _local.scratch
-    if kept is None or kept[0] < size:
-        memory = np.empty(size + CACHE_LINE, np.uint8)
-        kept = (size, memory, -(-memory.ctypes.data // CACHE_LINE) * CACHE_LINE)
-        if size <= _KEPT_SCRATCH_BYTES:
-            _local.scratch = kept
-    return kept[1:]
+    if kept is not None and team <= kept.team and size <= kept.bytes_per_thread:
+        return kept
+    if size > _KEPT_SCRATCH_BYTES:
+        return new_scratch(team, size)
+    if kept is not None:
+        team, size = max(team, kept.team), max(size, kept.bytes_per_thread)
+    _local.scratch = new_scratch(team, size)
+    return _local.scratch
 
 
 class Variant:
@@ -109,17 +124,16 @@ class Launch:
     def __init__(self, variant: Variant, fixed: dict[str, Any]) -> None:
         self._variant, self._fixed = variant, fixed  # which also keeps the tables alive
         self._open: dict[str, int] = {}
-        words, self._scratch_bytes = [0] * len(Header), 0
+        words, self.scratch_bytes = [0] * len(Header), 0
         for name, kind, element in variant.parameters:
             if kind is Kind.SCRATCH:
-                words.append(self._scratch_bytes)
-                self._scratch_bytes += -(-fixed[name] * element.size // CACHE_LINE) * CACHE_LINE
+                words.append(self.scratch_bytes)
+                self.scratch_bytes += -(-fixed[name] * element.size // CACHE_LINE) * CACHE_LINE
             else:
                 if name not in fixed:
                     self._open[name] = len(words)
                 words.append(_word(fixed.get(name)))
         assert len(fixed) + len(self._open) == len(variant.parameters), "unknown argument"
-        words[Header.SCRATCH_BYTES_PER_THREAD] = self._scratch_bytes
         self._words = array("q", words)
 
     def fixing(self, **more: Any) -> "Launch":
@@ -132,15 +146,28 @@ class Launch:
             return
         if arguments and (recorded := _local.recorded) is not None:
             recorded.append((self, tasks, arguments))
-        words = self._words[:]
+        team = min(tasks, threads.count()) if tasks > 1 else 1
+        scratch = _scratch(team, self.scratch_bytes)
+        words = self.words(tasks, scratch)
         for name, index in self._open.items():
             words[index] = _word(arguments[name])
-        team = min(tasks, threads.count()) if tasks > 1 else 1
-        _owner, words[_SCRATCH] = _scratch(team * self._scratch_bytes)
-        words[_TASKS] = tasks
         if self._variant.is_shown:
             self._show_plan(tasks, team, self._fixed | arguments)
-        threads.run(self._variant.code, words.buffer_info()[0], team)
+        threads.run(self._variant.code, words, team)
+
+    @property
+    def address(self) -> int:
+        return self._variant.code.kernel
+
+    def words(self, tasks: int, scratch: Scratch) -> "array[int]":
+        """The fixed arguments, for one launch."""
+        words = self._words[:]
+        words[_TASKS], words[_SCRATCH], words[_PITCH] = (
+            tasks,
+            scratch.address,
+            scratch.bytes_per_thread,
+        )
+        return words
 
     def _show_plan(self, tasks: int, team: int, arguments: dict[str, Any]) -> None:
         lines = [f"{tasks} tasks on {team} threads"]
@@ -152,29 +179,14 @@ class Launch:
         _show(f"plan of {self._variant.title}", "\n".join(lines))
 
 
-def replayable(
-    call: Callable[[], object], operands: Sequence[Tensor | None]
-) -> Callable[[], None] | None:
-    """Make the call, and return its launches with every argument laid out.
-
-    None if they read or wrote floats other than `operands`: then PyTorch has done a part too.
-    """
-    recorded = _local.recorded = list[tuple[Launch, int, dict[str, Any]]]()
+@contextlib.contextmanager
+def recording() -> Iterator[list[tuple[Launch, int, dict[str, Any]]]]:
+    """Gathers this thread's launches that are given arguments, with their tasks and those."""
+    _local.recorded = []
     try:
-        call()
+        yield _local.recorded
     finally:
         _local.recorded = None
-    given = [each for _, _, arguments in recorded for each in arguments.values()]
-    floats = {id(each) for each in given if isinstance(each, Tensor) and each.is_floating_point()}
-    if floats != {id(each) for each in operands if each is not None}:
-        return None
-    launches = [(launch.fixing(**arguments), tasks) for launch, tasks, arguments in recorded]
-
-    def replay() -> None:
-        for launch, tasks in launches:
-            launch(tasks)
-
-    return replay
 
 
 def _show(heading: str, text: str) -> None:

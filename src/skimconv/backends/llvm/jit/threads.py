@@ -4,15 +4,19 @@ import ctypes
 import functools
 import os
 import sys
+from array import array
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
 import torch
 
+from skimconv.backends.llvm.jit.builder import SEAT_WORDS, Header
 from skimconv.backends.llvm.jit.compiler import Loaded
 
 _KERNEL = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
+_SEAT = bytes(8 * SEAT_WORDS)
+_TEAM, _SEATS, _THREAD_NUMBER = map(int, (Header.TEAM, Header.SEATS, Header.THREAD_NUMBER))
 _forked = False
 
 
@@ -28,6 +32,13 @@ if hasattr(os, "register_at_fork"):
 class Pool(NamedTuple):
     name: str
     run: Callable[[Loaded, int, int], None]  # code, address of its arguments, threads
+    thread_number: int  # the address of `omp_get_thread_num`, or 0
+    barrier: int  # and of a barrier without arguments
+
+
+def _address(library: ctypes.CDLL, name: str) -> int:
+    function = getattr(library, name, None)
+    return ctypes.cast(function, ctypes.c_void_p).value or 0  # type: ignore[arg-type]
 
 
 def _gnu_pool(library: ctypes.CDLL) -> Pool:
@@ -38,6 +49,8 @@ def _gnu_pool(library: ctypes.CDLL) -> Pool:
     return Pool(
         "OpenMP (GOMP_parallel)",
         lambda code, arguments, threads: parallel(code.kernel, arguments, threads, 0),
+        _address(library, "omp_get_thread_num"),
+        _address(library, "GOMP_barrier"),
     )
 
 
@@ -57,7 +70,7 @@ def _intel_pool(library: ctypes.CDLL) -> Pool:
         ask_for_threads(location, thread_number(location), threads)
         fork(location, 1, code.microtask, ctypes.c_void_p(arguments))
 
-    return Pool("OpenMP (__kmpc_fork_call)", run)
+    return Pool("OpenMP (__kmpc_fork_call)", run, _address(library, "omp_get_thread_num"), 0)
 
 
 def _libraries() -> Iterator[str | None]:
@@ -87,10 +100,27 @@ def count() -> int:
     return 1 if _forked or pool() is None else torch.get_num_threads()
 
 
-def run(code: Loaded, arguments: int, threads: int) -> None:
-    """Call the kernel once on each of at most `threads` threads, without the GIL."""
-    shared = pool()
-    if threads > 1 and shared is not None:
-        shared.run(code, arguments, threads)
+def seat_words(team: int) -> int:
+    return team * SEAT_WORDS
+
+
+def add_seats(words: "array[int]", team: int, address: int = 0) -> int:
+    """Complete a launch's arguments, and say where they lie: here, or copied to `address`."""
+    arguments, shared = len(words), pool()
+    words.frombytes(_SEAT * team)
+    address = address or words.buffer_info()[0]
+    words[_TEAM], words[_SEATS] = team, address + arguments * words.itemsize
+    words[_THREAD_NUMBER] = shared.thread_number if team > 1 and shared is not None else 0
+    return address
+
+
+def run(code: Loaded, words: "array[int]", team: int) -> None:
+    """Call the kernel once on each of at most `team` threads, without the GIL.
+
+    `words` are its arguments, which gain the threads' seats and serve this one launch.
+    """
+    address, shared = add_seats(words, team), pool()
+    if team > 1 and shared is not None:
+        shared.run(code, address, team)
     else:
-        _KERNEL(code.kernel)(arguments)
+        _KERNEL(code.kernel)(address)

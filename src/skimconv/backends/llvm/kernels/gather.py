@@ -17,7 +17,7 @@ from skimconv.backends.llvm.jit.memory import Pointer
 from skimconv.backends.llvm.jit.target import Tile
 from skimconv.backends.llvm.jit.types import I8, Type
 from skimconv.backends.llvm.jit.values import Value, minimum, where
-from skimconv.backends.llvm.kernels.panels import Panels, slab_tasks
+from skimconv.backends.llvm.kernels.panels import Panels, packed_slab_tasks
 from skimconv.backends.llvm.kernels.taps import TapTables
 from skimconv.backends.llvm.kernels.tiles import Sums
 from skimconv.operands.activation import IDENTITY, Activation
@@ -44,13 +44,14 @@ def gather(
     fetched_bytes = b.integer("fetched_bytes")  # of each input row, a block ahead of its use
     tables = TapTables(b, TILE.rows, PADDING_MODE)
     panels = Panels(b, DTYPE, TILE.vectors, tables.taps)
-    slab, zeros = b.scratch("slab", DTYPE.widened), b.pointer("zeros", I8).address
+    zeros = b.pointer("zeros", I8).address
     panel_size = panels.width + panels.size  # the biases come first
 
-    def pack(panel: Value, index: Value) -> None:
-        panels.pack_with_bias(panel, weight, bias, bias_stride, slab + index * panel_size)
+    def pack(panel: Value, packed: Pointer) -> None:
+        panels.pack_with_bias(panel, weight, bias, bias_stride, packed)
 
-    with slab_tasks(b, chunks, pack) as (first_panel, slab_count, chunk):
+    tasks = packed_slab_tasks(b, chunks, weight, panel_size, pack)
+    with tasks as (slab, first_panel, slab_count, chunk):
         rows = chunk * chunk_rows, minimum((chunk + 1) * chunk_rows, row_count)
         with tables.blocks(*rows, x.address, zeros) as block, b.loop(slab_count) as index:
             packed = slab + index * panel_size

@@ -2,7 +2,7 @@
 
 A panel holds `width` neighbouring output channels of one group as [tap][input channel][width],
 with zeros beyond the group's last channel. Tasks pack the panels that they need on every call, so
-a changed weight is always seen and no whole copy is ever made.
+a changed weight is always seen and no whole copy is made. Only a model's snapshot keeps its panels.
 """
 
 import functools
@@ -72,6 +72,33 @@ def slab_tasks(
                 pack(first + index, index)
             packed_from.set(first)
         yield first, count, task % parts
+
+
+@contextmanager
+def packed_slab_tasks(
+    b: Builder,
+    parts: Value,
+    weight: Pointer,
+    panel_size: Value,
+    pack: Callable[[Value, Pointer], None],
+) -> Iterator[tuple[Pointer, Value, Value, Value]]:
+    """`slab_tasks`, after the slab's address. `pack` gets each panel and where to put it.
+
+    With `kept`, all slabs lie there rather than in scratch; without `weight`, they already do.
+    """
+    WIDE = weight.element.widened
+    scratch, kept = b.scratch("slab", WIDE), b.pointer("kept", WIDE)
+
+    def place(panel: Value, index: Value | int) -> Pointer:
+        options = kept + panel * panel_size, scratch + panel_size * index
+        return Pointer.at(where(kept.is_given, *(each.address for each in options)), WIDE)
+
+    def pack_if_given(panel: Value, index: Value) -> None:
+        with b.when(weight.is_given):
+            pack(panel, place(panel, index))
+
+    with slab_tasks(b, parts, pack_if_given) as (first, count, part):
+        yield place(first, 0), first, count, part
 
 
 class Panels:

@@ -19,7 +19,7 @@ from skimconv.backends.llvm.jit.values import Value, minimum, vector_of, where
 from skimconv.backends.llvm.kernels.transpose import transposed
 
 _FEWEST_IN_SQUARE = 3  # slots; fewer are gathered faster than a square is transposed
-_CHANNELS_AHEAD = 4  # stretches are too short for the hardware to prefetch
+CHANNELS_AHEAD = 4  # stretches are too short for the hardware to prefetch
 
 
 class Adjacent(Enum):
@@ -36,6 +36,17 @@ class _Side(NamedTuple):
     step: Value  # of a corner's coordinate
     size: Value
     stride: Value
+
+
+class Stretch(NamedTuple):
+    """If `is_whole`, a group's patch lies in the tensor just as it does in scratch."""
+
+    is_whole: Value
+    first: Value
+    channel: Value
+
+    def of(self, tensor: Pointer, channel: Value) -> Pointer:
+        return tensor + (self.first + channel * self.channel)
 
 
 class Groups:
@@ -149,6 +160,10 @@ class Patch:
             stop += 1
         return stop - slot
 
+    def as_stretch(self) -> "Stretch":
+        is_whole = self._stretch(self._b.constant(I64, 0)) == self.slots
+        return Stretch(is_whole, self._offsets[0], self._channel)
+
     @contextmanager
     def _stretches(
         self, slot: Value, length: Value, first: Value, count: Value, packed: Pointer, write: bool
@@ -157,7 +172,7 @@ class Patch:
         start, lanes = self.data + self._offsets[slot * self._lanes], self._lanes
         with self._b.when(length > 0), self._channels(first, count, packed) as (offset, place):
             with self._b.span(0, length * lanes, lanes) as at:
-                (start + offset + at).prefetch(_CHANNELS_AHEAD * self._channel, write=write)
+                (start + offset + at).prefetch(CHANNELS_AHEAD * self._channel, write=write)
                 yield start + offset + at, place + at
 
     @contextmanager

@@ -35,7 +35,7 @@ def _rows(b: Builder) -> Iterator[tuple[Value, Value, Value]]:
         row = b.variable(index)
         with b.when(rows.is_given):
             row.set(rows[index])
-        with b.when(row >= (sample + 1) * pixels):
+        with b.when((row < sample * pixels) | (row >= (sample + 1) * pixels)):
             sample.set(row // pixels)
         yield row.get(), sample.get(), row - sample * pixels
 

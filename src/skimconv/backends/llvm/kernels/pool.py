@@ -21,7 +21,7 @@ from skimconv.backends.llvm.jit.builder import Builder
 from skimconv.backends.llvm.jit.kernel import kernel
 from skimconv.backends.llvm.jit.memory import Pointer
 from skimconv.backends.llvm.jit.types import I64, Type
-from skimconv.backends.llvm.jit.values import Value, minimum, where
+from skimconv.backends.llvm.jit.values import Value, maximum, minimum, where
 
 
 class Reduction(Enum):
@@ -119,11 +119,12 @@ class Types(NamedTuple):
 
 
 @kernel
-def pool(b: Builder, REDUCTION: Reduction, TYPES: Types, POOLS_LINE: bool) -> None:
+def pool(b: Builder, REDUCTION: Reduction, TYPES: Types, POOLS_LINE: bool, STRIDE: int = 0) -> None:
     """Without `POOLS_LINE` lines pass through, and may bring the indices of an earlier pooling.
 
     `sides` has the outer axes from the innermost on, and then the line. `pieces` has the first
-    input of each `piece` outputs of a line, and how many inputs they cover.
+    input of each `piece` outputs of a line, and how many inputs they cover. With a `STRIDE`, `inner`
+    is 1 and the `regular` outputs have like windows that far apart, so they go by vectors.
     """
     WIDE, INDEX, lanes = TYPES.x.widened, TYPES.indices, b.lanes(TYPES.x)
     x, out = b.pointer("x", TYPES.x), b.pointer("out", TYPES.out)
@@ -137,6 +138,7 @@ def pool(b: Builder, REDUCTION: Reduction, TYPES: Types, POOLS_LINE: bool) -> No
     piece, line_pieces, piece_count, task_pieces = b.integers(
         "piece line_pieces piece_count task_pieces"
     )
+    regular = b.integers("regular_from regular_to")
     lines, held, held_indices = (
         _Lines(b, WIDE),
         b.scratch("held", WIDE),
@@ -173,31 +175,49 @@ def pool(b: Builder, REDUCTION: Reduction, TYPES: Types, POOLS_LINE: bool) -> No
                 )
         return running
 
-    def reduce_windows(
-        first_output: Value, outputs: Value, first_input: Value, target: Value
+    def reduce_window(
+        output: Value, channel: Value | int, width: int, first_input: Value, target: Value, GAP: int
     ) -> None:
-        along = side(rank)
-        for channel, width in b.cover(inner, widths):
-            with b.loop(outputs) as output:
-                first, taps = along.span(first_output + output)
-                vectors = _vectors(width, lanes)
-                never = None if INDEX is None else b.constant(INDEX, 2 ** (INDEX.bits - 1) - 1)
-                running = [_Running(b, REDUCTION, WIDE * count, never) for _, count in vectors]
-                with b.loop(taps) as tap:
-                    position = first + tap * along.step
-                    offset = (position - first_input) * inner + channel
-                    spreads = REDUCTION is Reduction.SPREAD
-                    weight = 1.0 / along.divisor(position, WIDE) if spreads else None
-                    for each, (at, count) in zip(running, vectors, strict=True):
-                        index = INDEX and held_indices.load(offset + at, count) + position.to(INDEX)
-                        each.take(held.load(offset + at, count), weight, index, False)
-                by = lines.divisor.get()
-                if REDUCTION is Reduction.MEAN:
-                    by = by * along.divisor(first_output + output, WIDE)
-                for each, (at, _) in zip(running, vectors, strict=True):
-                    finish(
-                        each, target + output * inner + channel + at, by, taps * lines.count == 0
-                    )
+        """Of `width` channels; or with a `GAP` between their inputs, of `width` outputs."""
+        along, vectors = side(rank), _vectors(width, lanes)
+        first, taps = along.span(output)
+        never = None if INDEX is None else b.constant(INDEX, 2 ** (INDEX.bits - 1) - 1)
+        running = [_Running(b, REDUCTION, WIDE * count, never) for _, count in vectors]
+
+        def load(source: Pointer, offset: Value, count: int) -> Value:
+            loaded = source.load(offset, count * max(GAP, 1))
+            return loaded.shuffle(range(0, count * GAP, GAP)) if GAP > 1 else loaded
+
+        with b.loop(taps) as tap:
+            position = first + tap * along.step
+            offset = (position - first_input) * inner + channel
+            spreads = REDUCTION is Reduction.SPREAD
+            weight = 1.0 / along.divisor(position, WIDE) if spreads else None
+            for each, (at, count) in zip(running, vectors, strict=True):
+                index = INDEX and load(held_indices, offset + at, count) + position.to(INDEX)
+                if INDEX and index is not None and GAP:
+                    index = index + b.constant(INDEX, range(0, count * GAP, GAP))
+                each.take(load(held, offset + at, count), weight, index, False)
+        by = lines.divisor.get()
+        if REDUCTION is Reduction.MEAN:
+            by = by * along.divisor(output, WIDE)
+        for each, (at, _) in zip(running, vectors, strict=True):
+            finish(each, target + output * inner + channel + at, by, taps * lines.count == 0)
+
+    def reduce_windows(first: Value, stop: Value, first_input: Value, target: Value) -> None:
+        """`target` is the offset of the line's first output."""
+        if not STRIDE:
+            for channel, width in b.cover(inner, widths):
+                with b.span(first, stop) as output:
+                    reduce_window(output, channel, width, first_input, target, 0)
+            return
+        low, high = maximum(first, regular[0]), minimum(stop, regular[1])
+        low, high = (where(high - low >= lanes, each, stop) for each in (low, high))
+        for at, _ in b.cover(high - low, [lanes]):
+            reduce_window(low + at, 0, lanes, first_input, target, STRIDE)
+        with b.loop(stop - first - (high - low)) as other:
+            output = first + other + where(first + other < low, 0, high - low)
+            reduce_window(output, 0, 1, first_input, target, 0)
 
     with b.tasks() as task:
         with b.span(task * task_pieces, minimum((task + 1) * task_pieces, piece_count)) as number:
@@ -222,8 +242,8 @@ def pool(b: Builder, REDUCTION: Reduction, TYPES: Types, POOLS_LINE: bool) -> No
                     if each.index is not None:
                         held_indices.store(start + at, each.index)
             if POOLS_LINE:
-                outputs = minimum(line_outputs - part * piece, piece)
-                reduce_windows(part * piece, outputs, first_input, target)
+                stop = minimum(part * piece + piece, line_outputs)
+                reduce_windows(part * piece, stop, first_input, line * line_outputs * inner)
 
 
 @kernel

@@ -20,10 +20,10 @@ from typing import NamedTuple
 from skimconv.backends.llvm.jit.builder import Builder
 from skimconv.backends.llvm.jit.kernel import CACHE_LINE, kernel
 from skimconv.backends.llvm.jit.memory import Pointer
-from skimconv.backends.llvm.jit.types import I8, I16, I32, I64, Type
+from skimconv.backends.llvm.jit.types import BOOL, I8, I16, I32, I64, Type
 from skimconv.backends.llvm.jit.values import Value, Variable, fma, minimum, where
 from skimconv.backends.llvm.kernels.activation import activate
-from skimconv.backends.llvm.kernels.patches import Adjacent, Groups, Patch
+from skimconv.backends.llvm.kernels.patches import CHANNELS_AHEAD, Adjacent, Groups, Patch, Stretch
 from skimconv.operands.activation import Activation
 
 VISITS_AHEAD = 6
@@ -42,13 +42,19 @@ def partial_sums(positions: int) -> int:
     return min(max(8 // positions, 1), 4)
 
 
+def _prefetch(first: Pointer, count: int, write: bool) -> None:
+    line = CACHE_LINE // first.element.size
+    for at in range(0, count + line - 1, line):
+        first.prefetch(min(at, count - 1), write=write)
+
+
 class _Task:
     """Walks a packed pattern, whose tables are ordered by slice, block, channel and non-zero.
 
     `slices`: first output channel, first block, first non-zero; and a last row that ends them.
     `blocks`: first input channel, channels, first visit, end of the visits.
     `visits`: first non-zero, output channel within the slice, and the first's place in `values`;
-    then rows that end them.
+    then rows that end them. A slice's first block and its last visit all of its channels.
     `offsets`: each non-zero's byte offset in the block's patches. `order`: its place in `values`.
     """
 
@@ -56,7 +62,7 @@ class _Task:
         self, b: Builder, DTYPE: Type, SHAPE: Shape, ADJACENT: tuple[Adjacent, Adjacent]
     ) -> None:
         self._b, self._shape, self.lanes = b, SHAPE, b.lanes(DTYPE)
-        self._groups = Groups(b, self.lanes)
+        self._groups, self._is_flat = Groups(b, self.lanes), ADJACENT[0] is Adjacent.LANES
         self._x = Patch(self._groups, "x", DTYPE, ADJACENT[0])
         self.out = Patch(self._groups, "out", DTYPE, ADJACENT[1])
         self._mask = Patch(self._groups, "mask", I8, Adjacent.LANES)
@@ -94,12 +100,27 @@ class _Task:
     @contextmanager
     def visits(self) -> Iterator[tuple[Pointer, tuple[Value, Value]]]:
         """Each visit's tile in scratch and its range of non-zeros, with its block copied."""
+        stretch = self._x.as_stretch()
         with self._b.span(*self._block_range) as number:
+            self.opens, self.closes = (
+                number == self._block_range[0],
+                number + 1 == self._block_range[1],
+            )
             block = self._blocks + number * 4
             self._x.read(block[0], block[1], self._patches, self._shape.patch_width)
+            # Each visit asks for one channel of the next block, or of the next group's first.
+            following = self._blocks + where(self.closes, self._block_range[0], number + 1) * 4
+            later = stretch.of(self._x.data, following[0]) + where(self.closes, self.tile_size, 0)
+            later_count = following[1]
             with self._b.span(block[2], block[3]) as visit:
                 self.visit = self._visits + visit * 3
                 first, channel, stop = (self.visit[n].to(I64) for n in (0, 1, 3))
+                self.channel = self.first_channel + channel
+                if self._is_flat:
+                    with self._b.when(visit - block[2] < later_count):
+                        _prefetch(
+                            later + (visit - block[2]) * stretch.channel, self.tile_size, False
+                        )
                 yield self.tiles + channel * self.tile_size, (first, stop)
 
     def inputs(self, entry: Value) -> Iterator[Value]:
@@ -147,25 +168,45 @@ def pruned(
     in_place = b.integer("in_place") != 0
     packed, packed_slice = b.scratch("packed", DTYPE.widened), b.variable(-1)
     finish = functools.partial(activate, activation=ACTIVATION)
+
+    def add(sums: list[Variable], source: Pointer) -> None:
+        for n, total in enumerate(sums):
+            total.set(total + source.load(n * lanes, lanes))
+
+    def streamed(stretch: Stretch, tensor: Pointer, write: bool) -> Pointer:
+        _prefetch(stretch.of(tensor, task.channel + CHANNELS_AHEAD), task.tile_size, write)
+        return stretch.of(tensor, task.channel)
+
     with task.tasks():
         ordered = packed + -task.entries[0]
         with b.when((packed_slice != task.slice) & ~in_place), b.span(*task.entries) as entry:
             ordered[entry] = values[task.order[entry].to(I64)]
         packed_slice.set(task.slice)
         with task.groups(only_own=False):
+            # A tile that is a stretch of the output streams from the residual and to the output
+            # within its visits, so that memory and arithmetic overlap.
+            stretch = task.out.as_stretch()
+            streams = stretch.is_whole if ADJACENT[1] is Adjacent.LANES else b.constant(BOOL, 0)
             if RESIDUAL:
-                task.out.over(residual).read(
-                    task.first_channel, task.channels, task.tiles, SHAPE.width
-                )
-            with b.loop(task.channels) as channel:
-                start = b.variable(0.0, DTYPE.widened)
-                with b.when(bias.is_given):
-                    start.set(bias[task.first_channel + channel])
-                tile, filled = task.tiles + channel * task.tile_size, start.broadcast(lanes)
-                for position in range(positions):
-                    (tile.add if RESIDUAL else tile.store)(position * lanes, filled)
+                with b.when(~streams):
+                    channels = task.first_channel, task.channels
+                    task.out.over(residual).read(*channels, task.tiles, SHAPE.width)
             with task.visits() as (tile, entries):
-                sums = [b.variable(tile.load(n * lanes, lanes)) for n in range(positions)]
+                sums = [b.variable(0.0, DTYPE.widened * lanes) for _ in range(positions)]
+                with b.when(task.opens):
+                    start = b.variable(0.0, DTYPE.widened)
+                    with b.when(bias.is_given):
+                        start.set(bias[task.channel])
+                    for total in sums:
+                        total.set(start.broadcast(lanes))
+                    if RESIDUAL:
+                        with b.when(streams):
+                            add(sums, streamed(stretch, residual, write=False))
+                        with b.when(~streams):
+                            add(sums, tile)
+                with b.when(~task.opens):
+                    for n, total in enumerate(sums):
+                        total.set(tile.load(n * lanes, lanes))
                 own = values + (task.visit[2].to(I64) - entries[0])
                 own_values = Pointer.at(
                     where(in_place, own.address, ordered.address), DTYPE.widened
@@ -174,9 +215,15 @@ def pruned(
                     for ahead in 0, CACHE_LINE // DTYPE.size:
                         values.prefetch(task.visit[3 * VISITS_AHEAD + 2].to(I64) + ahead)
                 _add_products(b, task, sums, own_values, *entries)
-                for position, total in enumerate(sums):
-                    tile.store(position * lanes, total)
-            task.out.write(task.tiles, task.first_channel, task.channels, SHAPE.width, finish)
+                with b.when(streams & task.closes):
+                    target = streamed(stretch, task.out.data, write=True)
+                    for n, total in enumerate(sums):
+                        target.store(n * lanes, finish(total.get()))
+                with b.when(~(streams & task.closes)):
+                    for n, total in enumerate(sums):
+                        tile.store(n * lanes, total)
+            with b.when(~streams):
+                task.out.write(task.tiles, task.first_channel, task.channels, SHAPE.width, finish)
 
 
 @kernel

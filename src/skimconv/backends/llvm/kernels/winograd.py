@@ -22,7 +22,7 @@ from skimconv.backends.llvm.jit.memory import Pointer
 from skimconv.backends.llvm.jit.target import Tile
 from skimconv.backends.llvm.jit.types import I8, I16, I64, Type
 from skimconv.backends.llvm.jit.values import Value, Variable, ceil_div, minimum, where
-from skimconv.backends.llvm.kernels.panels import Panels, slab_tasks
+from skimconv.backends.llvm.kernels.panels import Panels, packed_slab_tasks
 from skimconv.backends.llvm.kernels.taps import LINE, TapTable, TapTables
 from skimconv.backends.llvm.kernels.tiles import Sums, clear
 from skimconv.operands.activation import Activation
@@ -154,7 +154,7 @@ def winograd(
     outer_taps = tables.taps // PRODUCTS
     panels = Panels(b, DTYPE, TILE.vectors, outer_taps * KERNEL_TAPS)
     patches, width = _Patches(b, DTYPE, TILE.rows, panels.inputs, zeros), panels.width
-    slab, plain, totals = (b.scratch(name, WIDE) for name in ("slab", "plain", "totals"))
+    plain, totals = b.scratch("plain", WIDE), b.scratch("totals", WIDE)
     panel_size, tile_size = width + tables.taps * panels.tap_size, TILE.rows * width
     results, no_sums = b.stack(WIDE, QUAD * width), b.stack(WIDE, tile_size)
     clear(b, no_sums, tile_size)
@@ -201,13 +201,13 @@ def winograd(
             sums.activate(ACTIVATION)
             sums.store_columns([table.output(out, row) + shift], columns, out_channel)
 
-    def pack(panel: Value, index: Value) -> None:
-        packed = slab + index * panel_size
+    def pack(panel: Value, packed: Pointer) -> None:
         panels.pack_with_bias(panel, weight, bias, bias_stride, plain)
         packed.copy_from(plain, width)
         _transform_panel(b, panels, outer_taps, plain + width, packed + width, FLIPPED)
 
-    with slab_tasks(b, chunks, pack) as (first_panel, slab_count, chunk):
+    tasks = packed_slab_tasks(b, chunks, weight, panel_size, pack)
+    with tasks as (slab, first_panel, slab_count, chunk):
         first_row = chunk * chunk_rows
         done, last_row = b.variable(first_row), minimum(first_row + chunk_rows, row_count)
         with (
