@@ -12,7 +12,7 @@ _NUMPY_MODES = {"zeros": "constant", "reflect": "reflect", "replicate": "edge", 
 
 def as_array(tensor):
     if isinstance(tensor, torch.Tensor):
-        return tensor.detach().resolve_neg().double().numpy()
+        return tensor.detach().resolve_neg().double().cpu().numpy()
     return np.asarray(tensor, np.float64)
 
 
@@ -42,7 +42,7 @@ def active(mask, shape):
     """A mask of any accepted form as booleans of an output's `shape`."""
     if mask is None:
         return np.ones(shape, bool)
-    flags = np.asarray(mask != 0)
+    flags = as_array(mask != 0) != 0
     return np.broadcast_to(flags[:, None] if flags.ndim == len(shape) - 1 else flags, shape)
 
 

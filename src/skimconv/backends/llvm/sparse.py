@@ -142,8 +142,8 @@ def _per_channel(
         bias=bias,
         out=out,
         channels=channels,
-        held=pairs.block_rows * channels,
-        cursors=pairs.taps,
+        ends=pairs.block_rows,
+        entries=2 * min(len(pairs.pairs), pairs.block_rows * pairs.taps),
         **_map(pairs, parts),
     )
     return out

@@ -29,10 +29,15 @@ class _Table:
         self._b, self._buckets = b, b.pointer("buckets", I64)
         self.rows, self._bits = b.pointer("rows", I32), b.integer("table_bits")
 
+    def _home(self, key: Value) -> Value:
+        return (((key >> 6) + 1) * _GOLDEN) >> (64 - self._bits)
+
+    def prefetch(self, key: Value) -> None:
+        self._buckets.prefetch(self._home(key) * BUCKET_WORDS)
+
     def bucket(self, key: Value) -> Pointer:
         """The key's bucket, or the unused one where it would go."""
-        tag = (key >> 6) + 1
-        slot = self._b.variable((tag * _GOLDEN) >> (64 - self._bits))
+        tag, slot = (key >> 6) + 1, self._b.variable(self._home(key))
         with self._b.repeat() as loop:
             found = self._buckets[slot * BUCKET_WORDS + _TAG]
             # As one test, since a branch on "unused" alone would be mispredicted all the time.
@@ -175,7 +180,10 @@ def find_pairs(b: Builder) -> None:
         with b.loop(windows.taps) as tap:
             own_starts[tap] = count
             with windows.words(tap) as (word, inside), b.when(inside != 0):
-                with windows.each(word, inside & windows.test(word, is_stale)) as site:
+                stale = inside & windows.test(word, is_stale)
+                with windows.each(word, stale) as site:
+                    table.prefetch(windows.keys(site))
+                with windows.each(word, stale) as site:
                     bucket = table.bucket(windows.keys(site))
                     tags[site] = windows.keys(site) >> 6
                     bits[site], ends[site] = bucket[_BITS], bucket[_END]

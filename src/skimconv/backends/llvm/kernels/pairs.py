@@ -58,6 +58,34 @@ class Pairs:
             with b.when(start < stop):
                 yield tap, start, stop.get()
 
+    @contextmanager
+    def by_target(self) -> Iterator[tuple[Value, Value, Value]]:
+        """Each target of the current block, and the range of its entries, which ascend by tap."""
+        b, (first, stop) = self._b, self._rows
+        ends, self._entries = b.scratch("ends", I32) + -first, b.scratch("entries", I32)
+        with b.span(first, stop) as target:
+            ends[target] = 0
+        with b.span(self._block_starts[0], self.block_end) as pair:
+            ends[self.target(pair)] += 1
+        before = b.variable(0, I32)
+        with b.span(first, stop) as target:
+            count = ends[target]
+            ends[target] = before
+            before += count
+        with self.taps_in_use() as (tap, start, end), b.span(start, end) as pair:
+            place = ends + self.target(pair)
+            entry = self._entries + place[0].to(I64) * 2
+            place[0] += 1
+            entry[0], entry[1] = self._pairs[pair * 2], tap.to(I32)
+        done = b.variable(0)
+        with b.span(first, stop) as target:
+            yield target, done.get(), ends[target].to(I64)
+            done.set(ends[target].to(I64))
+
+    def of_target(self, entry: Value) -> tuple[Value, Value]:
+        """The source and the tap."""
+        return self._entries[entry * 2].to(I64), self._entries[entry * 2 + 1].to(I64)
+
     def source(self, pair: Value) -> Value:
         return self._pairs[pair * 2].to(I64)
 

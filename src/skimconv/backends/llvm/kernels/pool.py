@@ -123,8 +123,8 @@ def pool(b: Builder, REDUCTION: Reduction, TYPES: Types, POOLS_LINE: bool, STRID
     """Without `POOLS_LINE` lines pass through, and may bring the indices of an earlier pooling.
 
     `sides` has the outer axes from the innermost on, and then the line. `pieces` has the first
-    input of each `piece` outputs of a line, and how many inputs they cover. With a `STRIDE`, `inner`
-    is 1 and the `regular` outputs have like windows that far apart, so they go by vectors.
+    input of each `piece` outputs of a line, and how many inputs they cover. With a `STRIDE`,
+    `inner` is 1 and the `regular` outputs have like windows that far apart, so they go by vectors.
     """
     WIDE, INDEX, lanes = TYPES.x.widened, TYPES.indices, b.lanes(TYPES.x)
     x, out = b.pointer("x", TYPES.x), b.pointer("out", TYPES.out)

@@ -1,8 +1,8 @@
 """Per-channel work over a neighbour map: depthwise convolution, pooling and their gradients.
 
     task: some blocks of targets
-      block: its results stay in L2 until they are complete
-        tap, a few vectors of channels, pair
+      block, target, a few vectors of channels in registers: the target's pairs
+      (for a weight's gradient or a maximum: block, tap, a few vectors, the tap's pairs)
 
 Rows are dense [rows, channels] and weights [taps, channels]. Sums are float32 or float64.
 """
@@ -13,16 +13,19 @@ from skimconv.backends.llvm.jit.builder import Builder
 from skimconv.backends.llvm.jit.kernel import kernel
 from skimconv.backends.llvm.jit.memory import Pointer
 from skimconv.backends.llvm.jit.types import I32, I64, Type
-from skimconv.backends.llvm.jit.values import Value, fma, where
+from skimconv.backends.llvm.jit.values import Value, where
 from skimconv.backends.llvm.kernels.pairs import Pairs
-from skimconv.backends.llvm.kernels.tiles import copy_channels
+
+_MOST_SUMS = 12  # vectors in registers
 
 
-def _channel_runs(b: Builder, channels: Value, lanes: int) -> Iterator[list[tuple[Value, int]]]:
-    """Use with `for`: each channel once, in runs of (first channel, lanes)."""
+def _channel_runs(
+    b: Builder, channels: Value, lanes: int, most: int = 4
+) -> Iterator[list[tuple[Value, int]]]:
+    """Use with `for`: each channel once, in runs of at `most` (first channel, lanes)."""
     done = b.constant(I64, 0)
-    for width in 4 * lanes, lanes, 1:
-        stop = channels & -width
+    for width in sorted({most * lanes, 4 * lanes, lanes, 1}, reverse=True):
+        stop = done + (channels - done) // width * width
         with b.span(done, stop, width) as first:
             yield [(first + at, min(width, lanes)) for at in range(0, width, lanes)]
         done = stop
@@ -41,28 +44,25 @@ def sparse_depthwise(b: Builder, DTYPE: Type, ROUTED: bool) -> None:
     """
     x, bias, out = (b.pointer(name, DTYPE) for name in ("x", "bias", "out"))
     factors = b.pointer("factors", I32 if ROUTED else DTYPE)
-    pairs, channels, held = Pairs(b), b.integer("channels"), b.scratch("held", DTYPE.widened)
-    lanes, one = b.lanes(DTYPE), b.constant(I64, 1)
-    with b.tasks() as part, pairs.blocks(part) as (first, rows):
-        with b.when(bias.is_given), b.loop(rows) as row:
-            copy_channels(b, bias, one, channels, held + row * channels)
-        with b.when(~bias.is_given):
-            _fill(b, held, rows * channels, lanes, 0.0)
-        with pairs.taps_by_stripes(channels * DTYPE.widened.size) as (tap, start, stop):
-            for run in _channel_runs(b, channels, lanes):
-                weights = [] if ROUTED else [factors.load(tap * channels + c, n) for c, n in run]
-                with b.span(start, stop) as pair:
-                    source, target = pairs.source(pair) * channels, pairs.target(pair)
-                    totals = held + (target - first) * channels
-                    for index, (c, n) in enumerate(run):
-                        value = x.load(source + c, n)
-                        if ROUTED:
-                            totals.add(
-                                c, where(factors.load(source + c, n) == target.to(I32), value, 0.0)
-                            )
-                        else:
-                            totals.store(c, fma(value, weights[index], totals.load(c, n)))
-        copy_channels(b, held, one, rows * channels, out + first * channels)
+    pairs, channels, lanes = Pairs(b), b.integer("channels"), b.lanes(DTYPE)
+    with b.tasks() as part, pairs.blocks(part), pairs.by_target() as (target, start, stop):
+        for run in _channel_runs(b, channels, lanes, _MOST_SUMS):
+            totals = [b.variable(0.0, DTYPE.widened * n) for _, n in run]
+            with b.when(bias.is_given):
+                for total, (c, n) in zip(totals, run, strict=True):
+                    total.set(bias.load(c, n))
+            with b.span(start, stop) as entry:
+                source, tap = pairs.of_target(entry)
+                row = (x + source * channels + run[0][0]).opaque()
+                own = (factors + (source if ROUTED else tap) * channels + run[0][0]).opaque()
+                for number, (total, (_, n)) in enumerate(zip(totals, run, strict=True)):
+                    value, factor = row.load(number * n, n), own.load(number * n, n)
+                    if ROUTED:
+                        total.set(total + where(factor == target.to(I32), value, 0.0))
+                    else:
+                        total.add_product(value, factor)
+            for total, (c, _) in zip(totals, run, strict=True):
+                out.store(target * channels + c, total)
 
 
 @kernel
@@ -79,7 +79,7 @@ def sparse_depthwise_gradient(b: Builder, DTYPE: Type) -> None:
         pairs.blocks(part),
         pairs.taps_by_stripes(channels * DTYPE.widened.size) as (tap, start, stop),
     ):
-        for run in _channel_runs(b, channels, b.lanes(DTYPE)):
+        for run in _channel_runs(b, channels, b.lanes(DTYPE), _MOST_SUMS):
             totals = [b.variable(0.0, DTYPE.widened * n) for _, n in run]
             with b.span(start, stop) as pair:
                 source, target = (

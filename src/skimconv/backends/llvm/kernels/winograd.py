@@ -13,15 +13,15 @@ The transforms only add, subtract and halve, and an output depends only on input
 window. `x` is channels-last with a vector of channels or more, and there is one group.
 """
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 
 from skimconv.backends.llvm.jit.builder import Builder
 from skimconv.backends.llvm.jit.kernel import CACHE_LINE, kernel
 from skimconv.backends.llvm.jit.memory import Pointer
 from skimconv.backends.llvm.jit.target import Tile
 from skimconv.backends.llvm.jit.types import I8, I16, I64, Type
-from skimconv.backends.llvm.jit.values import Value, Variable, ceil_div, minimum, where
+from skimconv.backends.llvm.jit.values import Value, Variable, ceil_div, minimum, vector_of, where
+from skimconv.backends.llvm.kernels.activation import activate
 from skimconv.backends.llvm.kernels.panels import Panels, packed_slab_tasks
 from skimconv.backends.llvm.kernels.taps import LINE, TapTable, TapTables
 from skimconv.backends.llvm.kernels.tiles import Sums, clear
@@ -120,23 +120,22 @@ class _Quads:
             line.prefetch(write=True)
             line.prefetch(self._out_pixel, write=True)
 
-    @contextmanager
-    def wanted(self, number: Value) -> Iterator[tuple[Value, Value]]:
-        """Each one's place in the quad, and its offset in the output from the quad's first."""
+    def wanted(self, number: Value) -> Value:
+        """A bit for each place in the quad."""
         b, across, down = self._b, ceil_div(self._width, 2), ceil_div(self._height, 2)
         line, left = number // across, number % across * 2
         plane, top = line // down, line % down * 2
-        with (
-            b.loop(minimum(self._height - top, 2)) as y,
-            b.loop(minimum(self._width - left, 2)) as x,
-        ):
-            is_active = b.variable(~self._mask.is_given)
-            with b.when(self._mask.is_given):
-                is_active.set(
-                    self._mask[(plane * self._height + top + y) * self._width + left + x] != 0
-                )
-            with b.when(is_active):
-                yield y * 2 + x, y * self._out_line + x * self._out_pixel
+        right, below = minimum(self._width - left - 1, 1), minimum(self._height - top - 1, 1)
+        bits = b.variable((1 + 2 * right) * (1 + 4 * below))
+        with b.when(self._mask.is_given):
+            first = self._mask + (plane * self._height + top) * self._width + left
+            shifts = 0, right, below * self._width, below * self._width + right
+            bits.set(bits & (vector_of([first[each] for each in shifts]) != 0).lane_bits())
+        return bits.get()
+
+    def offset(self, place: Value | int) -> Value:
+        """In the output, from the quad's first."""
+        return self._out_line * (place >> 1) + self._out_pixel * (place & 1)
 
 
 @kernel
@@ -184,18 +183,26 @@ def winograd(
                 for r in range(TILE.rows):
                     sums.store_row(r, tile + r * width)
 
-    def finish(table: TapTable, row: Value, number: Value, index: Value, panel: Value) -> None:
-        _, first_output, columns = panels.locate(panel)
+    def finish(table: TapTable, row: Value, wanted: Value, index: Value, panel: Value) -> None:
+        first_output = panel * width
+        columns = minimum(panels.outputs - first_output, width)
+        is_whole = (wanted == 2**QUAD - 1) & (columns == width) & (out_channel == 1)
         with b.span(0, width, lanes) as at:
             products = totals + index * PRODUCTS * tile_size + row * width + at
             biases = (slab + index * panel_size).load(at, lanes)
-            for n, value in enumerate(
-                _along_both_axes(_outputs, 4, lambda n: products.load(n * tile_size, lanes))
-            ):
-                results.store(n * width + at, value + biases)
-        with quads.wanted(number) as (place, offset):
+            quad = _along_both_axes(_outputs, 4, lambda n: products.load(n * tile_size, lanes))
+            with b.when(is_whole):
+                for n, value in enumerate(quad):
+                    shift, total = quads.offset(n) + first_output + at, value + biases
+                    if RESIDUAL:
+                        total = total + table.output(residual, row).load(shift, lanes)
+                    table.output(out, row).store(shift, activate(total, ACTIVATION))
+            with b.when(~is_whole):
+                for n, value in enumerate(quad):
+                    results.store(n * width + at, value + biases)
+        with b.when(~is_whole), b.loop(QUAD) as place, b.when((wanted >> place) & 1 != 0):
             sums = Sums(b, DTYPE, 1, TILE.vectors, initial=[results + place * width])
-            shift = first_output * out_channel + offset
+            shift = first_output * out_channel + quads.offset(place)
             if RESIDUAL:
                 sums.add_from([table.output(residual, row) + shift], columns, out_channel)
             sums.activate(ACTIVATION)
@@ -221,9 +228,9 @@ def winograd(
                 )
             multiply(table, later, slab_count)
             with b.loop(rows) as row:
-                number = tables.row_number(done + row)
+                wanted = quads.wanted(tables.row_number(done + row))
                 with b.loop(slab_count) as index:
-                    finish(table, row, number, index, first_panel + index)
+                    finish(table, row, wanted, index, first_panel + index)
             done += rows
 
 
