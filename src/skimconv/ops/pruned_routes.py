@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 
 from skimconv.backends.engines import engine
-from skimconv.backends.llvm.pruned import densify
 from skimconv.backends.torch import pruned as torch_pruned
 from skimconv.backends.torch.padding import pad, unpad
 from skimconv.operands import allocate
@@ -40,7 +39,7 @@ def _route(
         return PrunedWeight(pattern, values).to_dense(), None
     active: Any = conv_routes.active_rows(problem, mask, backend)
     if backend == "auto" and is_dense_faster(problem, x, pattern, active, backward):
-        return densify(values, pattern), None
+        return engine(backend).pruned.densify(values, pattern), None
     return None, active
 
 

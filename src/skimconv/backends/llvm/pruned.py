@@ -124,7 +124,7 @@ def _without_stride(x: Tensor, geometry: Geometry) -> tuple[Tensor, Geometry]:
         return x, geometry
     if x.numel() < _FEWEST_THINNED or any(axis.before or axis.after > 0 for axis in axes):
         return x, geometry
-    met = x[(..., *(slice(0, axis.output * axis.stride, axis.stride) for axis in axes))]
+    met = x[(slice(None),) * 2 + tuple(slice(0, a.output * a.stride, a.stride) for a in axes)]
     thinned = tuple(Axis(axis.output, axis.output, 1, 1, 1, 0) for axis in axes)
     return allocate.empty(x, met.shape, False).copy_(met), geometry._replace(axes=thinned)
 
