@@ -6,12 +6,11 @@ Boxes may pass the tensor's edges, and one whose sample does not exist lies whol
 from typing import Any
 
 from torch import Tensor
-from triton import cdiv
 
 from skimconv.backends.triton import tiles
 from skimconv.backends.triton.arguments import as_map, is_planar
 from skimconv.backends.triton.kernels import blocks as kernels
-from skimconv.backends.triton.launch import launch
+from skimconv.backends.triton.launch import ceil_div, launch
 
 _NUMBERED_TOGETHER = 512
 
@@ -28,7 +27,7 @@ def _copy(kernel: Any, tensor: Tensor, stack: Tensor, /, **rest: Any) -> None:
     cells, channels, tile = _cells(tensor, stack), stack.shape[1], tiles.patch(is_planar(tensor))
     launch(
         kernel,
-        cdiv(cells["cells"], tile.positions) * cdiv(channels, tile.channels),
+        ceil_div(cells["cells"], tile.positions) * ceil_div(channels, tile.channels),
         stack.device,
         stack=as_map(stack, channels),
         channels=channels,
@@ -55,7 +54,7 @@ def scatter(stack: Tensor, corners: Tensor, base: Tensor, add: bool) -> None:
     pixels = corners.new_empty(cells["cells"])
     launch(
         kernels.number_pixels,
-        cdiv(len(pixels), _NUMBERED_TOGETHER),
+        ceil_div(len(pixels), _NUMBERED_TOGETHER),
         base.device,
         pixels=pixels,
         corners=corners.contiguous(),

@@ -3,7 +3,6 @@
 from collections.abc import Hashable
 
 from torch import Tensor
-from triton import cdiv
 
 from skimconv.backends.triton import tiles, weights
 from skimconv.backends.triton.arguments import (
@@ -16,7 +15,7 @@ from skimconv.backends.triton.arguments import (
     vector,
 )
 from skimconv.backends.triton.kernels.gather import gather
-from skimconv.backends.triton.launch import card_of, launch
+from skimconv.backends.triton.launch import card_of, ceil_div, launch
 from skimconv.backends.triton.rows import ActiveRows, row_arguments
 from skimconv.geometry import Geometry
 from skimconv.operands.activation import IDENTITY, Activation
@@ -50,7 +49,7 @@ def conv(
             packings[taps] = weights.packed(weights.taps_of(grouped, walk))
         total, added = len(x) * walk.rows, None if residual is None else rows_of(residual, walk)
         tile = tiles.product(total, outputs, groups, x.dtype, card)
-        needed = cdiv(total, tile.rows) * groups * cdiv(outputs, tile.outputs)
+        needed = ceil_div(total, tile.rows) * groups * ceil_div(outputs, tile.outputs)
         launch(
             gather,
             needed if active is None else min(needed, card.programs),

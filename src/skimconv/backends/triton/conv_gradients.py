@@ -4,13 +4,12 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor
-from triton import cdiv
 
 from skimconv.backends.triton import conv, tiles, weights
 from skimconv.backends.triton.arguments import as_map, as_walk, farthest, index_type, rows_of
 from skimconv.backends.triton.backward import Gradients, gradients_by
 from skimconv.backends.triton.kernels.gather import weight_gradient
-from skimconv.backends.triton.launch import card_of, launch
+from skimconv.backends.triton.launch import card_of, ceil_div, launch
 from skimconv.backends.triton.rows import ActiveRows, row_arguments
 from skimconv.geometry import Geometry
 from skimconv.operands.allocate import wide_dtype
@@ -44,8 +43,8 @@ def _of_weight(
             continue
         total, depth, step = len(x) * walk.rows, walk.taps * inputs, tiles.step(x.dtype)
         tile = tiles.product(depth, outputs, groups, x.dtype, card)
-        needed = groups * cdiv(outputs, tile.outputs) * cdiv(depth, tile.rows)
-        parts = tiles.parts(needed, cdiv(total, step), card)
+        needed = groups * ceil_div(outputs, tile.outputs) * ceil_div(depth, tile.rows)
+        parts = tiles.parts(needed, ceil_div(total, step), card)
         own = weights.taps_of(grouped, walk).movedim(2, -1)
         partial = x.new_empty((parts, *own.shape), dtype=wide_dtype(x))
         launch(

@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from typing import Any
 
 from torch import Tensor
-from triton import cdiv
 
 from skimconv.backends.triton import tiles, weights
 from skimconv.backends.triton.arguments import (
@@ -23,7 +22,7 @@ from skimconv.backends.triton.backward import Gradients, gradients_by
 from skimconv.backends.triton.kernels import depthwise as kernels
 from skimconv.backends.triton.kernels.depthwise import Slide
 from skimconv.backends.triton.kernels.maps import Map
-from skimconv.backends.triton.launch import card_of, launch
+from skimconv.backends.triton.launch import card_of, ceil_div, launch
 from skimconv.backends.triton.rows import ActiveRows
 from skimconv.geometry import Geometry, Walk
 from skimconv.operands.activation import IDENTITY, Activation
@@ -114,7 +113,7 @@ def conv(
         shared, of_filters, of_out, tile = _arguments(x, filters, out, geometry.groups, walk, flags)
         launch(
             kernels.depthwise,
-            cdiv(shared["strips"], tile.positions) * cdiv(out.shape[1], tile.channels),
+            ceil_div(shared["strips"], tile.positions) * ceil_div(out.shape[1], tile.channels),
             x.device,
             weight=of_filters,
             out=of_out,
@@ -148,8 +147,8 @@ def _of_weight(
     (walk,), wide = geometry.walks(), wide_dtype(x)
     like = weight.new_empty(weight.shape, device="meta")
     shared, of_part, of_grad, tile = _arguments(x, like, grad, geometry.groups, walk, flags)
-    needed = cdiv(len(weight), tile.channels) * shared["taps"]
-    parts = tiles.parts(needed, cdiv(shared["strips"], tile.positions), card_of(x.device))
+    needed = ceil_div(len(weight), tile.channels) * shared["taps"]
+    parts = tiles.parts(needed, ceil_div(shared["strips"], tile.positions), card_of(x.device))
     partial = x.new_empty((parts, *weight.shape), dtype=wide)
     launch(
         kernels.depthwise_gradient,

@@ -6,12 +6,11 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 from torch import Tensor
-from triton import cdiv
 
 from skimconv.backends.triton.arguments import as_map, index_type
 from skimconv.backends.triton.boxes import as_boxes
 from skimconv.backends.triton.kernels.windows import Boxes, grow
-from skimconv.backends.triton.launch import launch
+from skimconv.backends.triton.launch import ceil_div, launch
 from skimconv.geometry import Spans
 
 _POSITIONS = 512
@@ -47,7 +46,7 @@ class Growth:
             source, flags = flags, flags.new_empty((len(flags), 1, *boxes.targets))
             launch(
                 grow,
-                cdiv(flags.numel(), _POSITIONS),
+                ceil_div(flags.numel(), _POSITIONS),
                 device,
                 flags=as_map(source, 1),
                 grown=flags,

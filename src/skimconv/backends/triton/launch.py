@@ -34,6 +34,11 @@ def card_of(device: torch.device) -> Card:
     return Card(processors, bool(torch.version.hip))
 
 
+def ceil_div(count: int, step: int) -> int:
+    """On the host, where `triton.cdiv` takes ten times as long."""
+    return -(-count // step)
+
+
 def launch(kernel: Any, programs: int, device: torch.device, /, **arguments: Any) -> None:
     """The grid has one axis, since only the first takes more than 65,535 programs."""
     if programs:

@@ -4,12 +4,11 @@ from functools import cached_property
 
 import torch
 from torch import Tensor
-from triton import cdiv
 
 from skimconv.backends.triton.arguments import constant
 from skimconv.backends.triton.kernels import neighbours as kernels
 from skimconv.backends.triton.kernels.sites import Neighbours
-from skimconv.backends.triton.launch import launch
+from skimconv.backends.triton.launch import ceil_div, launch
 from skimconv.backends.triton.tiles import SPARSE_ROWS
 from skimconv.geometry import Geometry
 from skimconv.operands.sites import Sites
@@ -24,7 +23,7 @@ class NeighbourMap:
         self, source: Sites, target: Sites, geometry: Geometry, taps: Tensor | None
     ) -> None:
         self.targets, self.taps = len(target), geometry.taps if taps is None else len(taps)
-        self.tiles, like = cdiv(self.targets, SPARSE_ROWS), target.keys
+        self.tiles, like = ceil_div(self.targets, SPARSE_ROWS), target.keys
         table = like.new_empty((self.targets, self.taps), dtype=torch.int32)
         signatures, (keys, rows) = torch.empty_like(like), source.ascending
         shared = {"table": table, "targets": self.targets, "taps": self.taps}

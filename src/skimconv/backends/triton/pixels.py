@@ -4,12 +4,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from triton import cdiv
 
 from skimconv.backends.triton import tiles
 from skimconv.backends.triton.arguments import as_epilogue, as_map, index_type, is_planar
 from skimconv.backends.triton.kernels import pixels as kernels
-from skimconv.backends.triton.launch import card_of, launch
+from skimconv.backends.triton.launch import card_of, ceil_div, launch
 from skimconv.backends.triton.rows import ActiveRows, row_arguments
 from skimconv.operands import allocate
 from skimconv.operands.activation import IDENTITY, Activation
@@ -21,7 +20,7 @@ def _launch(
     """The tiles lie as the memory of `leader` does."""
     channels, tile = leader.shape[1], tiles.patch(is_planar(leader))
     total = leader.numel() // channels
-    needed = cdiv(total, tile.positions) * cdiv(channels, tile.channels)
+    needed = ceil_div(total, tile.positions) * ceil_div(channels, tile.channels)
     launch(
         kernel,
         min(needed, 4 * card_of(leader.device).programs),

@@ -5,13 +5,12 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from triton import cdiv
 
 from skimconv.backends.triton import tables, tiles
 from skimconv.backends.triton.arguments import as_map, index_type, is_planar
 from skimconv.backends.triton.boxes import as_boxes
 from skimconv.backends.triton.kernels import windows as kernels
-from skimconv.backends.triton.launch import launch
+from skimconv.backends.triton.launch import ceil_div, launch
 from skimconv.geometry import Pooling
 from skimconv.operands import allocate
 from skimconv.operands.layout import in_layout
@@ -37,7 +36,7 @@ def _reduce(
     positions, tile = out.numel() // channels, tiles.patch(is_planar(x))
     launch(
         kernel,
-        cdiv(positions, tile.positions) * cdiv(channels, tile.channels),
+        ceil_div(positions, tile.positions) * ceil_div(channels, tile.channels),
         x.device,
         x=as_map(x, channels),
         out=as_map(out, channels),

@@ -5,7 +5,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from triton import cdiv
 
 from skimconv.backends.triton import tiles
 from skimconv.backends.triton.arguments import (
@@ -19,7 +18,7 @@ from skimconv.backends.triton.arguments import (
 from skimconv.backends.triton.backward import Gradients, gradients_by
 from skimconv.backends.triton.kernels import pruned as kernels
 from skimconv.backends.triton.kernels.pruned import Entries
-from skimconv.backends.triton.launch import card_of, launch
+from skimconv.backends.triton.launch import card_of, ceil_div, launch
 from skimconv.backends.triton.rows import ActiveRows, row_arguments
 from skimconv.geometry import Geometry, Walk
 from skimconv.operands.activation import IDENTITY, Activation
@@ -83,7 +82,7 @@ def conv(
     """Write the active positions of `out`. The rest is as in the dense `conv`."""
     x, outputs = _staged(x, active), out.shape[1]
     for walk in geometry.walks():
-        needed = cdiv(len(x) * walk.rows, _ROWS) * outputs
+        needed = ceil_div(len(x) * walk.rows, _ROWS) * outputs
         added = None if residual is None else rows_of(residual, walk)
         launch(
             kernels.pruned,
@@ -125,14 +124,14 @@ def _of_values(
     grad: Tensor, x: Tensor, pattern: Pattern, geometry: Geometry, active: ActiveRows | None
 ) -> Tensor:
     walks = geometry.walks()
-    steps = cdiv(len(x) * walks[0].rows, _ROWS)
-    parts = tiles.parts(max(cdiv(pattern.nnz, ENTRIES), 1), steps, card_of(x.device))
+    steps = ceil_div(len(x) * walks[0].rows, _ROWS)
+    parts = tiles.parts(max(ceil_div(pattern.nnz, ENTRIES), 1), steps, card_of(x.device))
     partial = x.new_zeros((parts, pattern.nnz), dtype=wide_dtype(x))
     for walk in walks:
         entries = _entries(pattern, geometry, walk, grad.shape[1])
         launch(
             kernels.pruned_gradient,
-            parts * cdiv(len(entries.numbers), ENTRIES),
+            parts * ceil_div(len(entries.numbers), ENTRIES),
             x.device,
             grad=as_map(rows_of(grad, walk), 1),
             entries=entries,

@@ -6,11 +6,10 @@ from typing import Any
 import torch
 import triton.language as tl
 from torch import Tensor
-from triton import cdiv
 
 from skimconv.backends.triton.arguments import index_type, rows_of
 from skimconv.backends.triton.kernels.compact import count_active, list_active
-from skimconv.backends.triton.launch import launch
+from skimconv.backends.triton.launch import ceil_div, launch
 from skimconv.geometry import Walk
 
 _RUN = 1024  # flags in a step, and the most programs
@@ -38,7 +37,7 @@ class ActiveRows:
     @cached_property
     def _compacted(self) -> tuple[Tensor, Tensor]:
         flags, size, index = self.flags, self.flags.numel(), index_type(self.flags)
-        parts = max(min(cdiv(size, _RUN), _RUN), 1)
+        parts = max(min(ceil_div(size, _RUN), _RUN), 1)
         dtype = torch.int32 if index == tl.int32 else torch.int64
         counts, listed, counted = (flags.new_empty(n, dtype=dtype) for n in (parts, size, 1))
         shared = {"flags": flags, "counts": counts, "size": size, "INDEX": index, "RUN": _RUN}

@@ -4,13 +4,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from triton import cdiv
 
 from skimconv.backends.torch.sparse import reached_keys as reached_keys  # sorting is all it does
 from skimconv.backends.triton import tiles, weights
 from skimconv.backends.triton.arguments import vector
 from skimconv.backends.triton.kernels import sparse_channels, sparse_conv
-from skimconv.backends.triton.launch import card_of, launch
+from skimconv.backends.triton.launch import card_of, ceil_div, launch
 from skimconv.backends.triton.neighbours import NeighbourMap
 from skimconv.backends.triton.pruned import ENTRIES, by_output
 from skimconv.operands.allocate import wide_dtype
@@ -75,7 +74,7 @@ def conv(
     product = _product(features, inputs, outputs, groups)
     return _over_tiles(
         sparse_conv.sparse_conv,
-        groups * cdiv(outputs, product["OUTPUTS"]),
+        groups * ceil_div(outputs, product["OUTPUTS"]),
         pairs,
         features.new_empty((pairs.targets, groups * outputs)),
         weight=weights.packed(grouped),
@@ -91,7 +90,7 @@ def weight_gradient(grad: Tensor, features: Tensor, pairs: NeighbourMap, groups:
     if inputs == 1 < groups:
         found = _summed(
             sparse_channels.sparse_depthwise_gradient,
-            pairs.taps * cdiv(channels, _CHANNELS),
+            pairs.taps * ceil_div(channels, _CHANNELS),
             (pairs.taps, channels),
             pairs,
             _repeated(features, channels),
@@ -101,7 +100,9 @@ def weight_gradient(grad: Tensor, features: Tensor, pairs: NeighbourMap, groups:
         )
         return found.T.unsqueeze(1).contiguous()
     product = _product(features, inputs, channels // groups, groups)
-    squares = cdiv(channels // groups, product["OUTPUTS"]) * cdiv(inputs, product["OUTPUTS"])
+    squares = ceil_div(channels // groups, product["OUTPUTS"]) * ceil_div(
+        inputs, product["OUTPUTS"]
+    )
     kernel, shape = sparse_conv.sparse_weight_gradient, (channels, pairs.taps, inputs)
     found = _summed(kernel, pairs.taps * groups * squares, shape, pairs, grad=grad, **product)
     return found.transpose(1, 2).contiguous()
@@ -114,7 +115,7 @@ def _by_channels(kernel: Any, x: Tensor, pairs: NeighbourMap, **rest: Any) -> Te
         {"channels": channels, "CHANNELS": _CHANNELS},
     )
     return _over_tiles(
-        kernel, cdiv(channels, _CHANNELS), pairs, out, x=x.contiguous(), **known, **rest
+        kernel, ceil_div(channels, _CHANNELS), pairs, out, x=x.contiguous(), **known, **rest
     )
 
 
@@ -173,7 +174,7 @@ def pruned_gradient(grad: Tensor, features: Tensor, entries: Tensor, pairs: Neig
     count = entries.shape[1]
     return _summed(
         sparse_conv.sparse_pruned_gradient,
-        cdiv(count, ENTRIES),
+        ceil_div(count, ENTRIES),
         (count,),
         pairs,
         features.contiguous(),

@@ -7,9 +7,8 @@ memory. They have not been tuned on a GPU.
 from typing import Any, NamedTuple
 
 import torch
-from triton import cdiv
 
-from skimconv.backends.triton.launch import Card
+from skimconv.backends.triton.launch import Card, ceil_div
 
 _STEP_BYTES = 128  # of one row in a step of the reduction: a cache line, and the widest swizzle
 _SHORTEST_STEP = 16
@@ -47,7 +46,7 @@ def product(rows: int, outputs: int, groups: int, dtype: torch.dtype, card: Card
         return SMALL
     if outputs <= NARROW.outputs:
         return NARROW
-    wide_tiles = groups * cdiv(rows, WIDE.rows) * cdiv(outputs, WIDE.outputs)
+    wide_tiles = groups * ceil_div(rows, WIDE.rows) * ceil_div(outputs, WIDE.outputs)
     is_filled = outputs > SMALL.outputs and wide_tiles >= card.processors
     return WIDE if is_filled else SMALL
 
@@ -73,7 +72,7 @@ def sparse_step(inputs: int, dtype: torch.dtype) -> int:
 
 def parts(tiles: int, steps: int, card: Card) -> int:
     """Into how many parts to split a reduction of `steps` steps, for a result of `tiles` tiles."""
-    return max(min(cdiv(card.programs // 2, tiles), steps // _LEAST_STEPS), 1)
+    return max(min(ceil_div(card.programs // 2, tiles), steps // _LEAST_STEPS), 1)
 
 
 def uses_tf32() -> bool:
