@@ -11,7 +11,10 @@ _chosen = contextvars.ContextVar("backend", default="auto")
 
 def check_backend(name: str) -> None:
     if name not in BACKENDS:
-        raise ValueError(f"backend is {name!r}, but must be one of {', '.join(BACKENDS)}")
+        raise ValueError(
+            f"backend is {name!r}, but must be one of {', '.join(BACKENDS)}: llvm has the kernels "
+            "for CPUs and triton those for GPUs"
+        )
 
 
 def current_backend() -> str:

@@ -2,7 +2,7 @@
 
 import math
 import numbers
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -14,9 +14,15 @@ from skimconv.models.runtime import outputs
 from skimconv.models.runtime.holding import Held
 from skimconv.models.runtime.regions import Region
 from skimconv.models.runtime.streaming import StreamProgram
-from skimconv.models.structure import is_ordinary
+from skimconv.models.structure import Structure, is_ordinary
 from skimconv.models.tuning import tuned_thresholds
 from skimconv.models.wrapper import Capture, Request, Wrapper, checked
+
+_FRAME_ADVICE = (
+    "The model itself raised this: a Stream passes its arguments on as they are. If it takes "
+    "floats [N, C, H, W], give it a decoder's uint8 frame [H, W, C] as "
+    "torch.as_tensor(frame).permute(2, 0, 1)[None] / 255."
+)
 
 
 class _State(NamedTuple):
@@ -134,6 +140,14 @@ class Stream(Wrapper):
         for value, target in zip(values, outs, strict=True):
             outputs.deliver(program.tensors[value], target)
         return structure.filled(outs)
+
+    def _in_pytorch(self, inputs: Sequence[Tensor], arguments: Structure) -> Any:
+        try:
+            return super()._in_pytorch(inputs, arguments)
+        except Exception as error:
+            if hasattr(error, "add_note"):  # from Python 3.11 on
+                error.add_note(_FRAME_ADVICE)
+            raise
 
     def _held(self, request: Request) -> tuple[_State, dict[int, Region] | None]:
         """The state with the frames taken in, and the changed ones by number; None for a new one.

@@ -59,7 +59,11 @@ class Request(NamedTuple):
 class Wrapper:
     def __init__(self, model: nn.Module) -> None:
         if not isinstance(model, nn.Module):
-            raise TypeError(f"model is a {type(model).__name__}, but must be a torch.nn.Module")
+            advice = ": wrappers do not nest, and each includes what optimize does"
+            raise TypeError(
+                f"model is a {type(model).__name__}, but must be a torch.nn.Module"
+                f"{advice if isinstance(model, Wrapper) else ''}"
+            )
         _check_is_evaluating(model)
         self._model = independent_copy(model)
         rebind_closures(model, self._model)
@@ -160,7 +164,7 @@ class Wrapper:
 
     def _warn(self) -> None:
         self._has_warned, name = True, type(self._model).__name__
-        message = f"{name} cannot be captured, so it runs in full in PyTorch: {self._failure}"
+        message = f"{name} cannot be captured, so it runs as it is, in full: {self._failure}"
         warnings.warn(message, RuntimeWarning, stacklevel=4)
 
     def _in_pytorch(self, inputs: Sequence[Tensor], arguments: Structure) -> Any:

@@ -38,7 +38,10 @@ class SubmanifoldConv(_Convolution):
         super().__init__(in_channels, out_channels, *settings, device, dtype, ndim=ndim)
         ones = (1,) * self.ndim
         if self.stride != ones:
-            raise ValueError(f"stride is {stride!r}, but must be 1 to keep the sites")
+            raise ValueError(
+                f"stride is {stride!r}, but must be 1 to keep the sites: skimconv.nn.Conv takes a "
+                "stride, also on a SparseTensor"
+            )
         spans = [(k - 1) * gap + 1 for k, gap in zip(self.kernel_size, self.dilation, strict=True)]
         if [sum(pair) + 1 for pair in padding_pairs(padding, ones, spans, ones)] != spans:
             raise ValueError(f'padding is {padding!r}, but must keep the grid, as "same" does')

@@ -1,17 +1,22 @@
 """What must hold of any one tensor before its memory is read."""
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from skimconv.operands.layout import span
 
+_FROM_SPARSE = ": use its to_dense(), SparseTensor.from_sparse or PrunedWeight.from_sparse"
+
 
 def check_strided(name: str, given: object) -> None:
     if not isinstance(given, Tensor):
-        raise TypeError(f"{name} is a {type(given).__name__}, but must be a torch.Tensor")
+        advice = ": use torch.from_numpy" if isinstance(given, np.ndarray) else ""
+        raise TypeError(f"{name} is a {type(given).__name__}, but must be a torch.Tensor{advice}")
     if given.layout != torch.strided or given.is_nested:
         kind = "nested" if given.is_nested else given.layout
-        raise TypeError(f"{name} is a {kind} tensor, but must be an ordinary strided one")
+        advice = "" if given.is_nested else _FROM_SPARSE
+        raise TypeError(f"{name} is a {kind} tensor, but must be an ordinary strided one{advice}")
 
 
 def check_storage(name: str, given: Tensor) -> None:

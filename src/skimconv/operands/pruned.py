@@ -20,7 +20,8 @@ class PrunedWeight:
     are read on every call, and gradients flow to them.
     """
 
-    def __init__(self, pattern: Pattern, values: Tensor) -> None:
+    def __init__(self, pattern: Pattern, values: Any = None) -> None:
+        # The default lets `PrunedWeight(dense)` reach this advice.
         if not isinstance(pattern, Pattern):
             raise TypeError(
                 f"pattern is a {type(pattern).__name__}, but a PrunedWeight is made by "
@@ -37,7 +38,8 @@ class PrunedWeight:
             raise ValueError(
                 f"values is on {values.device}, but must be with the indices on {positions.device}"
             )
-        self._pattern, self._values = pattern, values
+        self._pattern = pattern
+        self._values: Tensor = values
 
     @classmethod
     def from_dense(cls, weight: Tensor) -> PrunedWeight:

@@ -30,6 +30,25 @@ _ALONG_DIM = frozenset(
     {torch.softmax, torch.log_softmax, F.softmax, F.log_softmax, F.softmin, F.normalize, F.glu}
 )
 
+# By a part of the name of PyTorch's function. The first that matches counts.
+_REPLACEMENTS = {
+    "adaptive": "skimconv.global_pool for whole samples",
+    "max_pool": "skimconv.nn.MaxPool or skimconv.max_pool",
+    "avg_pool": "skimconv.nn.AvgPool or skimconv.avg_pool",
+    "conv_transpose": "skimconv.nn.ConvTranspose or skimconv.conv_transpose",
+    "conv": "skimconv.nn.Conv, skimconv.nn.SubmanifoldConv or skimconv.conv",
+}
+
+
+def refusal(function: Callable[..., Any]) -> TypeError:
+    """For a function that is in none of these sets."""
+    name = str(getattr(function, "__name__", function))
+    ours = [f"use {each}" for part, each in _REPLACEMENTS.items() if part in name]
+    advice = ours[0] if ours else "give it x.features or x.to_dense()"
+    return TypeError(
+        f"{name} is not known to work row by row, so it takes no SparseTensor: {advice}"
+    )
+
 
 def check_dim(function: Callable[..., Any], rest: Sequence[Any], named: Mapping[str, Any]) -> None:
     """`rest` follows the input. PyTorch's Python functions pass all of that on by name."""

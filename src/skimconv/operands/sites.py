@@ -182,7 +182,10 @@ def _check_coords(coords: Tensor, rank: int) -> None:
     check_strided("coords", coords)
     check_readable("coords", coords)
     if coords.is_floating_point() or coords.is_complex() or coords.dtype == torch.bool:
-        raise TypeError(f"coords is {coords.dtype}, but must hold integers")
+        raise TypeError(
+            f"coords is {coords.dtype}, but must hold integers: use coords.long() for whole "
+            "numbers, and skimconv.voxelize for points"
+        )
     if coords.ndim != 2 or coords.shape[1] != 1 + rank:
         raise ValueError(
             f"coords has shape {list(coords.shape)}, but must be [n, {1 + rank}]: the batch index "

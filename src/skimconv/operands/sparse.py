@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import operator
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, TypeAlias, TypeVar
+from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
 
 import numpy as np
 import torch
@@ -219,6 +219,14 @@ class SparseTensor:
     ) -> Any:
         return _torch_function(function, arguments, named or {})
 
+    if not TYPE_CHECKING:  # or type checkers would accept every name
+
+        def __getattr__(self, name):
+            raise AttributeError(
+                f"SparseTensor has no attribute {name!r}: see its features, coords, dense_shape, "
+                "with_features(), to() and to_dense()"
+            )
+
     def __reduce__(self) -> tuple[Any, ...]:
         return at_sites, (self.features, self.sites)
 
@@ -252,7 +260,10 @@ def check_features(features: Tensor, rows: int, device: torch.device | None, of:
 
 def check_is_sparse(name: str, value: object) -> None:
     if not isinstance(value, SparseTensor):
-        raise TypeError(f"{name} is a {type(value).__name__}, but must be a SparseTensor")
+        raise TypeError(
+            f"{name} is a {type(value).__name__}, but must be a SparseTensor, such as the first "
+            "result of skimconv.voxelize or that of SparseTensor.from_dense"
+        )
 
 
 def check_same_grid(
@@ -365,7 +376,4 @@ def _torch_function(
         x = arguments[0]
         rowwise.check_dim(function, arguments[1:], named)
         return x.with_features(function(x.features, *arguments[1:], **named))
-    raise TypeError(
-        f"{getattr(function, '__name__', function)} is not known to work row by row, so it takes "
-        "no SparseTensor: give it x.features or x.to_dense()"
-    )
+    raise rowwise.refusal(function)

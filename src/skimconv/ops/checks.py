@@ -18,7 +18,9 @@ def check_alike(x: Tensor, **others: Tensor | None) -> None:
     """All are on one device and, except for a mask, of one floating-point dtype."""
     dtype, device = x.dtype, x.device
     if dtype not in FLOAT_DTYPES:
-        raise TypeError(f"x is {dtype}, but must be float32, float64, bfloat16 or float16")
+        raise TypeError(
+            f"x is {dtype}, but must be float32, float64, bfloat16 or float16: use x.float()"
+        )
     for name, other in others.items():
         if other is None:
             continue

@@ -115,7 +115,8 @@ def _out_channels(channels: int, weight: Sequence[int], groups: int, transposed:
     if channels != expected:
         raise ValueError(
             f"x has {channels} channels, but a weight of shape {list(weight)} with "
-            f"groups={groups} takes {expected}"
+            f"groups={groups} takes {expected}; channels come before the spatial axes, as in "
+            "[N, C, *spatial], and are the columns of a SparseTensor's features"
         )
     if weight[0] % groups:
         raise ValueError(

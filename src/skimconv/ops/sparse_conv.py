@@ -78,7 +78,8 @@ def _shapes(
     if weight.ndim != 2 + x.rank:
         raise ValueError(
             f"weight has shape {list(weight.shape)}, but must have two channel axes and the "
-            f"{x.rank} spatial axes of x"
+            f"{x.rank} spatial axes of x, whose grid is {list(x.spatial_shape)}; voxelize makes an "
+            "axis of every column of its points, so give it the others as features="
         )
     if sites is not None:
         check_is_sparse("sites", sites)

@@ -1,5 +1,6 @@
 """`voxelize`: from points to the cells that hold them."""
 
+import reprlib
 from collections.abc import Sequence
 from typing import Any, TypeAlias
 
@@ -81,8 +82,9 @@ def _cells(
         inside = ((columns >= low) & (columns < high)).all(0)
     if not counts.prod() <= MAX_CELLS:
         raise ValueError(
-            f"voxel_size is {voxel_size!r}, which gives a grid of {counts.flatten().tolist()}, "
-            "but it must have at most 2^62 cells"
+            f"voxel_size is {voxel_size!r}, which gives a grid of "
+            f"{reprlib.repr(counts.flatten().tolist())} for the {len(columns)} columns of points, "
+            "but it must have at most 2^62 cells: use larger voxels or narrower bounds"
         )
     counts = counts.to(columns.device, torch.int64)
     cells = ((columns - low) / size.to(columns)).floor().long()
@@ -107,7 +109,8 @@ def _vector(name: str, value: Vector, rank: int) -> Tensor:
         raise TypeError(f"{name} is {value!r}, but must be made of numbers") from None
     if vector.shape not in ((), (1,), (rank,)) or not vector.isfinite().all():
         raise ValueError(
-            f"{name} is {value!r}, but must be a finite number, or one for each of {rank} axes"
+            f"{name} is {value!r}, but must be a finite number, or one for each of {rank} axes: "
+            "every column of points is an axis, so pass any others as features="
         )
     return vector.expand(rank)[:, None]
 
@@ -126,7 +129,7 @@ def _clouds(points: Tensor | Sequence[Tensor]) -> list[Tensor]:
         if cloud.ndim != 2 or not cloud.shape[1] or cloud.shape[1] != clouds[0].shape[1]:
             raise ValueError(
                 f"{name} has shape {list(cloud.shape)}, but must be [P, D], with the same "
-                "positive D in every cloud"
+                "positive D in every cloud; a batch is a list of clouds"
             )
         if cloud.device != clouds[0].device:
             raise ValueError(f"{name} is on {cloud.device}, but must be on {clouds[0].device}")
