@@ -32,6 +32,21 @@ def test_each_task_runs_once(tasks, count, set_threads):
     check_kernel(new_kernel(), tasks=tasks)
 
 
+@pytest.mark.parametrize("arriving", [1, 3, 5])
+def test_threads_that_are_missing_or_misnumbered_lose_no_task(arriving, monkeypatch, set_threads):
+    """OpenMP may give a smaller team than is asked for, and a stand-in may number all alike."""
+    always_two = ctypes.CFUNCTYPE(ctypes.c_int)(lambda: 2)
+
+    def one_after_another(code, arguments, _):
+        for _ in range(arriving):
+            ctypes.CFUNCTYPE(None, ctypes.c_void_p)(code.kernel)(arguments)
+
+    number = ctypes.cast(always_two, ctypes.c_void_p).value
+    monkeypatch.setattr(threads, "pool", lambda: threads.Pool("", one_after_another, number, 0))
+    set_threads(5)
+    check_kernel(new_kernel(), tasks=23)
+
+
 @pytest.mark.parametrize("share", [None, 0.2])
 @pytest.mark.parametrize(
     "problem", [PROBLEM, case((48, 48), (3, 3), 1, 1, groups=32, padding=1)], ids=str

@@ -9,10 +9,16 @@ import math
 
 import pytest
 import torch
+import torch.nn.functional as F
 
 from pruned.cases import pruned_case
+from skimconv.backends.llvm import pruned
 from skimconv.backends.llvm.jit.target import TARGETS, use_target
 from skimconv.backends.llvm.jit.types import F32
+from skimconv.backends.llvm.rows import ActiveRows
+from skimconv.geometry import Axis, Geometry
+from skimconv.operands.activation import RELU
+from support.compare import assert_exact
 from support.tensors import GUARDED_SIDES, channels_last, guarded, integers
 
 each_layout = pytest.mark.parametrize("lay_out", [channels_last, torch.Tensor.contiguous])
@@ -72,6 +78,30 @@ class TestTiled:
 def test_other_kernels(lanes, lay_out, route):
     for width in 1, lanes - 1, lanes + 1:
         check_guarded(pruned_case((2, width), (5, 6), 2, 3, padding=(3, 4)), lay_out)
+
+
+@pytest.mark.parametrize("density", [0, 0.01, 0.3])
+@pytest.mark.parametrize("share", [None, 0.98])
+def test_pointwise_tiles_stream_their_residual_and_output(density, share, lanes):
+    """With several blocks of inputs, channels without weights, and a last tile that overlaps."""
+    problem = pruned_case((31 * lanes + 3,), (1,), 300, 9, density=density)
+    (x, values, bias), mask = problem.integers(), share and problem.mask(share)
+    geometry = Geometry((Axis(*problem.spatial * 2, 1, 1, 1, 0),))
+    active = None if mask is None else ActiveRows(mask[:, None] != 0)
+    residual = integers(*problem.output_shape)
+    expected = (F.conv1d(x, problem.weight.with_values(values).to_dense(), bias) + residual).relu()
+    for side in GUARDED_SIDES:
+        out = guarded(torch.full_like(residual, -1), side)
+        operands = guarded(x, side), values, problem.weight.pattern, bias, geometry
+        pruned.conv(*operands, active, out, RELU, guarded(residual, side))
+        assert_exact(out, expected if active is None else expected.where(active.flags, -1))
+
+
+@pytest.mark.parametrize("route", ["tiled"], indirect=True)
+def test_a_large_input_of_one_strided_tap_is_thinned_first(route, monkeypatch):
+    monkeypatch.setattr(pruned, "_FEWEST_THINNED", 1)
+    for spatial, padding in ((15, 16), 0), ((16, 21), 0), ((9, 9), 1), ((8, 8), [(0, 3)] * 2):
+        pruned_case(spatial, (1, 1), 9, 7, stride=(3, 2), padding=padding).check()
 
 
 @pytest.mark.parametrize("route", ["tiled", "scatter"], indirect=True)

@@ -52,7 +52,7 @@ def test_groups(lanes):
 
 
 def test_per_channel_kernels(lanes):
-    for channels in around(lanes, 2 * lanes, 4 * lanes):
+    for channels in [*around(lanes, 2 * lanes, 4 * lanes), 12 * lanes, 29 * lanes + 1]:
         check_guarded(channels, channels, channels)
         for side in GUARDED_SIDES:
             for kind in "max", "avg":

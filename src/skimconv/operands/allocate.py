@@ -45,13 +45,15 @@ def _allocated(
     like: Tensor, shape: Sequence[int], channels_last: bool, dtype: torch.dtype | None
 ) -> tuple[Tensor, bool]:
     """Also whether it is a large block that is new from the C library."""
-    strides, size = (
-        strides_of(shape, channels_last),
-        math.prod(shape) * (dtype or like.dtype).itemsize,
-    )
+    strides = strides_of(shape, channels_last)
+    size = math.prod(shape) * (dtype or like.dtype).itemsize
     if not _is_plain_memory(like) or size < LEAST_BYTES:
         return like.new_empty_strided(shape, strides, dtype=dtype), False
-    if (storage := recycler.take(size)) is not None:
+    # With deterministic algorithms, PyTorch fills new memory so that reading it shows.
+    if (
+        not torch.are_deterministic_algorithms_enabled()
+        and (storage := recycler.take(size)) is not None
+    ):
         return like.new_empty(0, dtype=dtype).set_(storage, 0, shape, strides), False
     tensor = like.new_empty_strided(shape, strides, dtype=dtype)
     recycler.remember(tensor.untyped_storage())
