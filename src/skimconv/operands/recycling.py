@@ -39,11 +39,10 @@ class _Kept(NamedTuple):
         return torch._C._storage_Use_Count(self.storage._cdata), sys.getrefcount(self.storage)
 
     def is_as_it_was(self, size: int) -> bool:
-        """Not resized, moved to shared memory, or frozen by NumPy."""
+        """Not resized, moved to shared memory, lent to a lazy clone, or frozen by NumPy."""
         storage = self.storage
-        return (
-            storage.nbytes() == size and storage.resizable() and storage.data_ptr() == self.address
-        )
+        is_own = storage.resizable() and not storage.is_shared()
+        return is_own and storage.nbytes() == size and storage.data_ptr() == self.address
 
 
 _UNUSED = _Kept(torch.empty(1, device="cpu").untyped_storage(), 0).holders()
@@ -70,11 +69,11 @@ class Recycler:
                 self._kept.clear()
             kept = self._kept.get(size, [])
             for number in reversed(range(len(kept))):  # the latest is the likeliest in cache
-                if kept[number].holders() == _UNUSED and (found := kept.pop(number)).is_as_it_was(
-                    size
-                ):
-                    kept.append(found)
-                    return found.storage
+                if kept[number].holders() == _UNUSED:
+                    found = kept.pop(number)
+                    if found.is_as_it_was(size):
+                        kept.append(found)
+                        return found.storage
             return None
         finally:
             self._lock.release()
