@@ -161,6 +161,34 @@ def test_masked_changes_route_with_its_previous_mask_and_never_waits(clock):
     assert (routes, clock.count) == ([True, False, True], 3)
 
 
+@pytest.mark.parametrize("wrapper", [sc.Masked, sc.Stream])
+def test_a_change_of_route_launches_nothing_new(wrapper, clock):
+    model = ready(nn.Sequential(nn.Conv1d(2, 3, 3), nn.Tanh(), nn.Conv1d(3, 3, 3, groups=3)))
+    wrapped, x, seen = wrapper(model), torch.randn(1, 2, 24), []
+    wrapped(x)
+    for count in 1, 20, 20, 1:
+        x, mask = x + (torch.arange(24) < count), torch.arange(20) < count
+        with launches() as latest:
+            y = wrapped(x, mask=mask) if wrapper is sc.Masked else wrapped(x)
+        assert_same(y, model(x) * mask if wrapper is sc.Masked else model(x))
+        seen.append([each for each in latest if id(each.arguments) not in clock.launched])
+    first, *later = seen
+    assert ["gather" in names(each) for each in later] == [True, False, False]
+    prepared = [each.form for each in first]
+    assert [each.name for call in later for each in call if each.form not in prepared] == []
+
+
+def test_each_call_of_a_shared_layer_has_its_own_count():
+    shared = nn.Conv1d(2, 2, 3, padding=1)
+    model = ready(nn.Sequential(shared, nn.MaxPool1d(15, 1, 7), shared))
+    part, x, mask = sc.Masked(model), torch.randn(1, 2, 20), torch.arange(20) == 10
+    for _ in range(2):
+        with launches() as seen:
+            assert_same(part(x, mask=mask), model(x) * mask)
+    gathers = [each for each in seen if each.name == "gather"]
+    assert [each.arguments["counted"].item() for each in gathers] == [1]
+
+
 def test_a_warm_layer_never_waits_on_either_route(clock):
     operands, grad = DENSE.integers(), integers(*DENSE.output_shape)
     first, *masks = map(DENSE.mask, [0.1, 1, 0.1])

@@ -1,6 +1,6 @@
 """Sends a valid convolution to a backend, and gives every route the same result layout."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 
 import torch
 from torch import Tensor
@@ -30,18 +30,50 @@ def active_rows(problem: Problem, mask: Tensor | None, backend: str) -> Rows | N
 
 
 def choose(
-    problem: Problem, x: Tensor, weight: Tensor, active: Rows | None, backend: str, backward: bool
+    problem: Problem,
+    x: Tensor,
+    weight: Tensor,
+    active: Rows | None,
+    backend: str,
+    backward: bool,
+    layer: Hashable = None,
 ) -> Route:
-    """No operand is empty."""
-    if backend == "timed":
-        return races.conv_route(problem, x, weight, active, backward)
+    """No operand is empty. A `layer` is known by its weight's address unless it is given."""
     if backend == "triton":
-        return races.own_route(problem)
+        return _on_triton(problem)
+    if backend == "timed":
+        own, limit = _timed(problem, x, weight, active is not None, backward)
+        if active is None or not 0 < limit < 1:
+            return own if limit >= 1 else Route.TORCH
+        previous = races.previous_share(problem, layer or weight.data_ptr(), active)
+        return own if previous <= limit else Route.TORCH
     share = 1 if active is None or active.share is None else active.share
     if backend != "torch":
         return conv_costs.choose(problem, x, share, backend, backward)
     sizes = problem.in_channels, problem.out_channels, problem.batch
     return Route.GATHER if share < 1 and repays(problem.geometry, *sizes, share) else Route.TORCH
+
+
+def timed_rivals(problem: Problem, x: Tensor, weight: Tensor) -> tuple[Route, ...]:
+    """The routes among which masks decide in a forward call on "timed", if they do."""
+    own, limit = _timed(problem, x, weight, is_masked=True, backward=False)
+    return (own, Route.TORCH) if 0 < limit < 1 else ()
+
+
+def _on_triton(problem: Problem) -> Route:
+    return Route.DEPTHWISE if problem.geometry.groups == problem.in_channels > 1 else Route.GATHER
+
+
+def _timed(
+    problem: Problem, x: Tensor, weight: Tensor, is_masked: bool, backward: bool
+) -> tuple[Route, float]:
+    """Our kernel, and the share of active outputs up to which it is taken."""
+    own = _on_triton(problem)
+    limit = races.break_even(problem, x, weight, own, is_masked, backward)
+    if limit is None:
+        has_rival = own is Route.GATHER and problem.geometry.rank <= torch_conv.NATIVE_RANK
+        limit = 0 if has_rival and not is_masked else 1
+    return own, limit
 
 
 def _route(

@@ -1,4 +1,4 @@
-"""Which route "auto" takes on a GPU: both are timed once for each kind of layer.
+"""What "auto" chooses by on a GPU: both routes are timed once for each kind of layer.
 
 A masked layer is timed with an empty and a full mask, which gives the share of active outputs at
 which it breaks even. The device alone knows a call's share, so the previous call's stands in.
@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from skimconv.backends.engines import Rows, engine
+from skimconv.backends.engines import engine
 from skimconv.backends.torch import conv as torch_conv
 from skimconv.backends.triton import timing
 from skimconv.backends.triton.tables import is_capturing
@@ -64,35 +64,28 @@ def _kind(problem: Problem, x: Tensor, backward: bool) -> Hashable:
     )
 
 
-def own_route(problem: Problem) -> Route:
-    return Route.DEPTHWISE if problem.geometry.groups == problem.in_channels > 1 else Route.GATHER
+def break_even(
+    problem: Problem, x: Tensor, weight: Tensor, own: Route, is_masked: bool, backward: bool
+) -> float | None:
+    """The share of active outputs up to which `own` beats PyTorch; 1 or more for always.
 
-
-def conv_route(
-    problem: Problem, x: Tensor, weight: Tensor, active: Rows | None, backward: bool
-) -> Route:
-    """No operand is empty."""
-    own, is_masked = own_route(problem), active is not None
+    None where a fixed rule must choose. No operand is empty.
+    """
     key = _kind(problem, x, backward), is_masked
-    limit = _raced(key, x.device, lambda: _break_even(problem, x, weight, is_masked, backward))
-    if limit is None:
-        has_rival = own is Route.GATHER and problem.geometry.rank <= torch_conv.NATIVE_RANK
-        return Route.TORCH if has_rival and not is_masked else own
-    if active is None or not 0 < limit < 1:
-        return own if limit >= 1 else Route.TORCH
-    return own if _previous_share(problem, weight, active) <= limit else Route.TORCH
+    return _raced(key, x.device, lambda: _race(problem, x, weight, own, is_masked, backward))
 
 
-def _previous_share(problem: Problem, weight: Tensor, active: Any) -> float:
-    """A layer is known by its weight's address. A new one starts from the last of its shape."""
-    shape = problem, weight.device
-    count = _counts.get((shape, weight.data_ptr()))
-    if is_capturing(weight.device):
+def previous_share(problem: Problem, layer: Hashable, active: Any) -> float:
+    """That of the last call of `layer`. A new layer starts from the last of its shape."""
+    device = active.flags.device
+    shape = problem, device
+    count = _counts.get((shape, layer))
+    if is_capturing(device):
         return 0.0  # a graph is replayed on any mask, and only our kernels gain from a sparse one
     if count is None:
         alike = _counts.get(shape)
         count = timing.LatestCount(0 if alike is None else alike.read(), active.count)
-        _remember(_counts, shape, _remember(_counts, (shape, weight.data_ptr()), count))
+        _remember(_counts, shape, _remember(_counts, (shape, layer), count))
     share: float = count.read() / active.flags.numel()
     count.request(active.count)
     return share
@@ -104,12 +97,11 @@ def _in_torch(y: Tensor, x: Tensor, weight: Tensor, geometry: Geometry, backward
     return torch_conv.conv(x, weight, None, geometry)
 
 
-def _break_even(
-    problem: Problem, x: Tensor, weight: Tensor, is_masked: bool, backward: bool
+def _race(
+    problem: Problem, x: Tensor, weight: Tensor, own: Route, is_masked: bool, backward: bool
 ) -> float:
-    """The share of active outputs up to which our kernels are faster; 1 or more for always."""
     kernels, geometry = engine("triton"), problem.geometry._replace(padding_mode="zeros")
-    is_depthwise = own_route(problem) is Route.DEPTHWISE
+    is_depthwise = own is Route.DEPTHWISE
     y = allocate.zeros(x, problem.output_shape, is_channels_last(x))
     flags = x.new_zeros((problem.batch, 1, *geometry.output_shape), dtype=torch.bool)
 
@@ -144,10 +136,8 @@ def is_pruned_faster(
         return True
 
     def race() -> bool:
-        pruned, y = (
-            engine("triton").pruned,
-            allocate.zeros(x, problem.output_shape, is_channels_last(x)),
-        )
+        pruned = engine("triton").pruned
+        y = allocate.zeros(x, problem.output_shape, is_channels_last(x))
 
         def ours() -> object:
             if backward:
@@ -187,8 +177,7 @@ def is_pooling_faster(
         return own < timing.seconds(lambda: run(theirs, x), x.device)
 
     sizes = (*shape, *pooling.output_shape)
-    windows = tuple(
-        axis[2:5] for axis in pooling.axes
-    )  # kernel, stride, dilation; none if adaptive
+    # Kernel, stride and dilation, which an adaptive axis does not have.
+    windows = tuple(axis[2:5] for axis in pooling.axes)
     key = windows, tuple(map(int.bit_length, sizes)), like.dtype, channels_last, average, training
     return _raced(key, like.device, race) is not False

@@ -1,22 +1,22 @@
 """Chooses the step that computes a node on a backend."""
 
 import functools
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from skimconv.backends.engines import engine
-from skimconv.backends.torch.gather import repays
 from skimconv.geometry import Geometry
 from skimconv.models.graph import Call, Conv, Hold, Node, PerPixel, Pool
 from skimconv.models.runtime import plain, steps
 from skimconv.models.runtime.regions import NEVER_WAITING, Mode, Region
-from skimconv.models.runtime.steps import Step, share_of
+from skimconv.models.runtime.steps import Step
 from skimconv.operands import allocate
 from skimconv.operands.layout import is_channels_last
 from skimconv.operands.pruned import PrunedWeight
-from skimconv.ops import conv_costs
+from skimconv.ops import conv_routes, races
 from skimconv.ops.conv_costs import Route
 from skimconv.ops.conv_rules import Problem
 
@@ -73,17 +73,24 @@ def _suits_depthwise(node: Conv, backend: str) -> bool:
     return node.is_depthwise and suits(_zero_padded(node.geometry), node.inputs[0].shape[1])
 
 
-def _gathered_if_it_repays(node: Conv, mode: Mode) -> Step:
-    kernels, (geometry, batch, inputs, outputs, _) = engine("torch"), _problem(node)
-    gathered = steps.Dense(node, kernels)
-    gathered.reason = "the region is small enough to gather in PyTorch"
-    whole = steps.InTorch(node, kernels, "gathering would not repay", mode is Mode.MASKED)
+def _chooser(
+    node: Conv, backend: str, routes: Mapping[Route, Step]
+) -> Callable[[Tensor, Region], Step]:
+    """As for a single convolution. Each step is a layer of its own, even with another's weight."""
+    problem, layer = _problem(node), object()
 
     def choose(x: Tensor, region: Region) -> Step:
-        gathers = region is not None and repays(geometry, inputs, outputs, batch, share_of(region))
-        return gathered if gathers else whole
+        return routes[conv_routes.choose(problem, x, node.weight, region, backend, False, layer)]
 
-    return steps.Chosen(gathered, choose)
+    return choose
+
+
+def _gathered_if_it_repays(node: Conv, mode: Mode) -> Step:
+    gathered = steps.Dense(node, kernels := engine("torch"))
+    gathered.reason = "the region is small enough to gather in PyTorch"
+    whole = steps.InTorch(node, kernels, "gathering would not repay", mode is Mode.MASKED)
+    routes = {Route.GATHER: gathered, Route.TORCH: whole}
+    return steps.Chosen(gathered, _chooser(node, "torch", routes))
 
 
 def _on_kernels(node: Conv, backend: str) -> Step:
@@ -103,19 +110,12 @@ def _on_kernels(node: Conv, backend: str) -> Step:
         return dense
     # At these shapes and types PyTorch may win by more than fusion saves.
     whole = steps.InTorch(node, kernels, "faster for narrow groups or this dtype", False)
-    problem = _problem(node)
-
-    def choose(x: Tensor, region: Region) -> Step:
-        route = conv_costs.choose(problem, x, share_of(region), "auto", False)
-        return whole if route is Route.TORCH else dense
-
-    return steps.Chosen(dense, choose)
+    routes = {Route.GATHER: dense, Route.DEPTHWISE: dense, Route.TORCH: whole}
+    return steps.Chosen(dense, _chooser(node, backend, routes))
 
 
 def _timed(node: Conv, mode: Mode) -> Step:
     """By races on the GPU, which only the first call runs."""
-    from skimconv.ops import races
-
     kernels, problem, density = engine("timed"), _problem(node), _density(node)
     dense, is_depthwise = _dense(node, "timed", density), _suits_depthwise(node, "timed")
     routes = {
@@ -123,22 +123,26 @@ def _timed(node: Conv, mode: Mode) -> Step:
         Route.DEPTHWISE: steps.Depthwise(node, kernels) if is_depthwise else dense,
         Route.TORCH: steps.InTorch(node, kernels, "timed as faster", mode is Mode.MASKED),
     }
+    choose = _chooser(node, "timed", routes)
 
-    def choose(x: Tensor, region: Region) -> Step:
-        return routes[races.conv_route(problem, x, node.weight, region, backward=False)]
+    def rivals(x: Tensor) -> list[Step]:
+        return [routes[each] for each in conv_routes.timed_rivals(problem, x, node.weight)]
 
     if is_depthwise or not 0 < density <= _MOST_PRUNED_DENSITY:
-        return steps.Chosen(dense, choose)
+        return steps.Rehearsed(dense, choose, rivals)
     weight = PrunedWeight.from_dense(node.weight)
     pruned = steps.Pruned(node, kernels, weight, is_forced=True)
     solved = problem._replace(geometry=_zero_padded(node.geometry))
 
-    def choose_pruned(x: Tensor, region: Region) -> Step:
+    def pruned_wins(x: Tensor) -> bool:
         like = x
         if node.geometry.padding_mode != "zeros":  # a race needs the form only, not the values
             shape = *x.shape[:2], *solved.geometry.input_shape
             like = allocate.empty(x, shape, is_channels_last(x))
-        wins = races.is_pruned_faster(solved, like, weight.values, weight.pattern, backward=False)
-        return pruned if wins else choose(x, region)
+        return races.is_pruned_faster(solved, like, weight.values, weight.pattern, backward=False)
 
-    return steps.Chosen(dense, choose_pruned)
+    return steps.Rehearsed(
+        dense,
+        lambda x, region: pruned if pruned_wins(x) else choose(x, region),
+        lambda x: [] if pruned_wins(x) else rivals(x),
+    )

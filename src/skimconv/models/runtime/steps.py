@@ -1,7 +1,7 @@
 """A step is a node with its route chosen and all but its tensors and its region bound."""
 
 import functools
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterable
 from typing import Any, ClassVar
 
 import torch
@@ -184,6 +184,29 @@ class Chosen(Dense):
         self.route, self.reason = step.route, step.reason
         step(region, out, *inputs)
         return out
+
+
+class Rehearsed(Chosen):
+    """Its first call with a region also runs every step that another region could choose.
+
+    So no later call has to compile, or to wait for a table's copy to the device.
+    """
+
+    def __init__(
+        self,
+        usual: Step,
+        choose: Callable[[Tensor, Region], Step],
+        rivals: Callable[[Tensor], Iterable[Step]],
+    ) -> None:
+        super().__init__(usual, choose)
+        self._rivals, self._is_rehearsed = rivals, False
+
+    def __call__(self, region: Region, out: Tensor, *inputs: Tensor) -> Tensor:
+        if region is not None and not self._is_rehearsed:
+            for step in self._rivals(inputs[0]):
+                step(region, out, *inputs)
+            self._is_rehearsed = True
+        return super().__call__(region, out, *inputs)
 
 
 class Depthwise(_OnEngine):
