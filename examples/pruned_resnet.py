@@ -3,12 +3,13 @@
 Install the `examples` extra and run `python examples/pruned_resnet.py`. The first run downloads
 timm's weights (Wightman et al., "ResNet strikes back", 2021) from the Hugging Face hub. Pruning
 this hard costs accuracy until the model is fine-tuned: what agrees here is the pruned model before
-and after `convert`.
+and after `convert`, which gives a module to train and save, and `optimize`, which is for inference.
 """
 
 import argparse
 import statistics
 import time
+from collections.abc import Callable
 
 import safetensors.torch
 import torch
@@ -72,11 +73,12 @@ def prune_by_magnitude(model: ResNet18, zeros: float) -> None:
             prune.remove(layer, "weight")  # or the hook would slow the dense model down
 
 
-def milliseconds(model: nn.Module, x: Tensor, rounds: int) -> float:
+def milliseconds(model: Callable[[Tensor], Tensor], x: Tensor, rounds: int) -> float:
     """The median time of a call, in the faster of the two layouts."""
     medians = []
     for layout in torch.contiguous_format, torch.channels_last:
-        model.to(memory_format=layout)
+        if isinstance(model, nn.Module):
+            model.to(memory_format=layout)
         images, times = x.contiguous(memory_format=layout), []
         model(images)  # the first call compiles
         for _ in range(rounds):
@@ -91,10 +93,10 @@ def milliseconds(model: nn.Module, x: Tensor, rounds: int) -> float:
 def compare(model: ResNet18, zeros: float, x: Tensor, rounds: int = 7) -> float:
     """Prints the comparison, and returns the largest difference over the largest logit."""
     prune_by_magnitude(model.eval(), zeros)
-    converted = sc.convert(model)
-    expected, found = model(x), converted(x)
+    converted, optimized = sc.convert(model), sc.optimize(model)
+    expected, found = model(x), torch.stack([converted(x), optimized(x)])
     error = ((found - expected).abs().max() / expected.abs().max()).item()
-    same = int((found.argmax(1) == expected.argmax(1)).sum())
+    same = int((found.argmax(2) == expected.argmax(1)).all(0).sum())
     swapped = sum(
         isinstance(m, (sc.nn.PrunedConv, sc.nn.PrunedLinear)) for m in converted.modules()
     )
@@ -103,6 +105,7 @@ def compare(model: ResNet18, zeros: float, x: Tensor, rounds: int = 7) -> float:
     for name, each in ("dense", model), ("converted", converted):
         megabytes = len(safetensors.torch.save(each.state_dict())) / 1e6
         print(f"{name:10} {milliseconds(each, x, rounds):7.1f} ms {megabytes:6.1f} MB saved")
+    print(f"{'optimized':10} {milliseconds(optimized, x, rounds):7.1f} ms")
     return error
 
 
