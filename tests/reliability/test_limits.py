@@ -56,9 +56,34 @@ def test_the_largest_pooling_window_costs_only_its_input(pool, expected, backend
     assert y.item() == pytest.approx(expected, rel=1e-12, abs=0)
 
 
-def test_too_long_a_pooled_axis_is_refused(llvm):
+@pytest.mark.parametrize("pool", [sc.max_pool, sc.avg_pool])
+def test_too_long_a_pooled_axis_is_refused(pool, backend):
     with pytest.raises(ValueError, match=r"2147483652 outputs on spatial axis 0.* 2\^29"):
-        sc.max_pool(ones(1, 1, 4), 1, padding=2**30)
+        pool(ones(1, 1, 4), 1, padding=2**30)
+
+
+@pytest.mark.parametrize("pool", [sc.max_pool, sc.avg_pool])
+def test_plain_pytorch_refuses_too_many_long_windows(pool):
+    with sc.backend("torch"), pytest.raises(ValueError, match=r"199999 windows.* 100000.* 2\^31"):
+        pool(ones(1, 1, 10**5), 10**5, stride=1, padding=10**5 - 1)
+
+
+def test_a_huge_stack_of_blocks_is_refused(backend):
+    with pytest.raises(ValueError, match=r"\[1, 1, 2097152, 2097152\].* 2\^40.* size or halo"):
+        sc.Blocks(IMAGE, 2**21, 0).gather(IMAGE)
+
+
+def test_plain_pytorch_refuses_too_many_cells_in_blocks():
+    blocks, stack = sc.Blocks(IMAGE, 2**16, 0), ones(1).expand(1, 1, 2**16, 2**16)
+    for call in lambda: blocks.gather(IMAGE), lambda: blocks.scatter(stack, IMAGE):
+        with sc.backend("torch"), pytest.raises(ValueError, match=r"4294967296 cells.* 2\^31"):
+            call()
+
+
+def test_no_blocks_cost_nothing_however_large(backend):
+    blocks = sc.Blocks(0 * IMAGE, 2**30, 0)
+    assert (stack := blocks.gather(IMAGE)).shape == (0, 1, 2**30, 2**30)
+    assert torch.equal(blocks.scatter(stack, IMAGE), IMAGE)
 
 
 def test_too_many_dense_taps_are_refused_but_not_pruned_ones(llvm):
@@ -90,7 +115,7 @@ def test_phases_are_counted_without_listing_them():
 
 
 @pytest.mark.parametrize("side", [40_000, 2**28, 2**30])
-def test_a_pruned_window_that_reaches_too_many_sites_is_refused(side, llvm):
+def test_a_pruned_window_that_reaches_too_many_sites_is_refused(side, backend):
     x = listed([1], [(2**30 - 1, 2**30 - 1)], (LARGEST, LARGEST))
     with pytest.raises(ValueError, match=rf"reaches {side**2} sites.* 2\^29.* sites="):
         sc.conv(x, one_tap(side, side))

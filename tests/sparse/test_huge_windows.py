@@ -10,6 +10,7 @@ import skimconv as sc
 from skimconv.backends.llvm import neighbours
 from skimconv.backends.llvm.jit import kernel
 from skimconv.backends.torch import sparse as torch_sparse
+from skimconv.backends.torch.reach import reached_by_axis
 from skimconv.geometry import Axis, Geometry
 from sparse.checks import check_conv, check_pool, listed, random_sparse
 from support.tensors import integers
@@ -32,8 +33,9 @@ def test_reached_keys_agree_with_plain_pytorch(transposed, few_taps, monkeypatch
         )
         geometry = Geometry(axes, transposed=transposed)
         sites = random_sparse(geometry.input_shape, 1, draw(0, 4) ** 2 / 16).sites
-        expected = torch_sparse.reached_keys(sites, geometry)
+        expected = torch_sparse.reached_by_tap(sites, geometry)
         assert torch.equal(neighbours.reached_keys(sites, geometry), expected), geometry
+        assert torch.equal(reached_by_axis(sites, geometry), expected), geometry
 
 
 @pytest.mark.parametrize(
@@ -46,7 +48,7 @@ def test_reached_keys_agree_with_plain_pytorch(transposed, few_taps, monkeypatch
 )
 def test_reached_keys_of_the_largest_grids(axes):
     sites = listed([1, 1], [(1, 2**60 + 1), (0, 2**60)], (2, 2**61)).sites
-    expected = torch_sparse.reached_keys(sites, Geometry(axes))
+    expected = torch_sparse.reached_by_tap(sites, Geometry(axes))
     assert len(expected)
     assert torch.equal(neighbours.reached_keys(sites, Geometry(axes)), expected)
 

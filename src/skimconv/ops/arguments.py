@@ -89,12 +89,16 @@ def check_rank(name: str, rank: int) -> None:
         raise ValueError(f"{name} gives {rank} spatial axes, but there must be 1 to {MAX_RANK}")
 
 
-def check_result_size(shape: Sequence[int], like: torch.Tensor) -> None:
+def check_result_size(
+    shape: Sequence[int],
+    like: torch.Tensor,
+    advice: str = "check the padding, stride and output size, or use a SparseTensor",
+) -> None:
     """A result without memory may have any size, and symbolic sizes must not be compared."""
     if type(like) is torch.Tensor and math.prod(shape) > MAX_ELEMENTS and not like.is_meta:
         raise ValueError(
             f"the result would have shape {list(shape)}, but a dense one has at most 2^40 "
-            "elements: check the padding, stride and output size, or use a SparseTensor"
+            f"elements: {advice}"
         )
 
 

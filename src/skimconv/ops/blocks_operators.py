@@ -15,7 +15,7 @@ from skimconv.backends.engines import engine
 from skimconv.backends.torch import blocks as torch_blocks
 from skimconv.operands import allocate
 from skimconv.operands.layout import in_layout, is_channels_last, strides_of
-from skimconv.ops.arguments import check_rank
+from skimconv.ops.arguments import check_rank, check_result_size
 from skimconv.ops.checks import FLOAT_DTYPES, check_memory, check_writable
 from skimconv.ops.library import Operator, resolve_backend
 
@@ -42,7 +42,9 @@ def checked_stack_shape(x: Tensor, corners: Tensor, extents: Sequence[int]) -> t
     _check_corners("x", x, corners)
     if len(extents) != x.ndim - 2 or any(extent < 0 for extent in extents):
         raise ValueError(f"extents is {extents}, but needs a size for each spatial axis of x")
-    return corners.shape[0], x.shape[1], *extents
+    shape = corners.shape[0], x.shape[1], *extents
+    check_result_size(shape, x, "use a smaller size or halo")
+    return shape
 
 
 def _check_stack(stack: Tensor, corners: Tensor, shape: Sequence[int]) -> None:

@@ -3,16 +3,22 @@
 Boxes may pass the tensor's edges, and one whose sample does not exist lies wholly outside.
 """
 
+import math
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
+from skimconv.backends.torch.limits import check_indexed_cells
 from skimconv.operands.allocate import wide_dtype
 
 
 def _cells(corners: Tensor, extents: Sequence[int], of: Tensor) -> tuple[Tensor, Tensor]:
     """Each cell's number among all pixels `of` a tensor, and whether it is one of them."""
+    check_indexed_cells("blocks", len(corners), math.prod(extents))
+    if not len(corners):  # their extents may be huge
+        none = corners.new_empty(0, *extents)
+        return none, none.bool()
     pixel = corners[:, 0]
     inside = (pixel >= 0) & (pixel < len(of))
     for axis, (extent, size) in enumerate(zip(extents, of.shape[2:], strict=True), 1):

@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from skimconv.backends.torch.conv import NATIVE_RANK
+from skimconv.backends.torch.limits import check_indexed_cells, check_pooled_axes
 from skimconv.geometry import AdaptiveAxis, Pooling, SlidingAxis, Spans
 from skimconv.operands import allocate
 from skimconv.operands.layout import in_layout
@@ -79,6 +80,7 @@ def avg_pool(x: Tensor, pooling: Pooling, channels_last: bool) -> Tensor:
     if is_global(pooling) and pooling.divisor in (None, 1):
         y = (x.mean if pooling.divisor is None else x.sum)(tuple(range(2, x.ndim)), keepdim=True)
     elif not is_native(pooling, average=True):
+        check_pooled_axes(pooling)
         y = _sums(x.to(wide), [axis.windows() for axis in pooling.axes])
         y = y / _divisors(pooling, y)
     elif rank == 1:
@@ -95,6 +97,7 @@ def avg_pool_gradient(grad: Tensor, pooling: Pooling, channels_last: bool) -> Te
         share = wide / (pooling.divisor or math.prod(pooling.input_shape))
         return _blank_input(grad, pooling, channels_last).copy_(share)
     if not is_native(pooling, average=True):
+        check_pooled_axes(pooling)
         found = _sums(wide / _divisors(pooling, wide), [axis.readers() for axis in pooling.axes])
     elif rank == 1:
         found = avg_pool_gradient(wide[:, :, None], _with_unit_axis(pooling), channels_last)
@@ -187,7 +190,9 @@ def _can_trust(indices: Tensor, size: int) -> bool:
 
 def _table(spans: Spans, size: int, device: torch.device) -> tuple[Tensor, Tensor]:
     """The positions of each span in a row, filled up with its last, and which are such filling."""
-    taps, count = np.arange(max(int(spans.count.max()), 1)), spans.count[:, None]
+    longest = max(int(spans.count.max()), 1)
+    check_indexed_cells("windows on one axis", len(spans.count), longest)
+    taps, count = np.arange(longest), spans.count[:, None]
     at = (spans.first[:, None] + np.minimum(taps, count - 1) * spans.step).clip(0, size - 1)
     return torch.as_tensor(at, device=device), torch.as_tensor(taps >= count, device=device)
 
@@ -215,6 +220,7 @@ def _divisors(pooling: Pooling, like: Tensor) -> Tensor | int:
 
 def _max_by_axes(x: Tensor, pooling: Pooling, with_indices: bool) -> tuple[Tensor, Tensor | None]:
     """The last axis goes first, so that ties fall as in one row-major scan of the window."""
+    check_pooled_axes(pooling)
     indices, inner_size = None, 1
     for dim, axis in reversed(list(enumerate(pooling.axes, 2))):
         at, is_filling = _table(axis.windows(), axis.input, x.device)

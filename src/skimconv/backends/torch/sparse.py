@@ -9,6 +9,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
+from skimconv.backends.torch.reach import FEW_TAPS, reached_by_axis
 from skimconv.geometry import Axis, Geometry
 from skimconv.operands.allocate import wide_dtype
 from skimconv.operands.pairs import PairMap
@@ -34,6 +35,11 @@ def _across(axis: Axis, at: Tensor, tap: Tensor, outward: bool) -> tuple[Tensor,
 
 def reached_keys(source: Sites, geometry: Geometry) -> Tensor:
     """The ascending keys of every output whose window holds a source site."""
+    find = reached_by_axis if geometry.taps > FEW_TAPS else reached_by_tap
+    return find(source, geometry)
+
+
+def reached_by_tap(source: Sites, geometry: Geometry) -> Tensor:
     # A window is a box, so the sites grow along one axis at a time. Those that shrink go first,
     # which keeps each grid on the way within 64 bits.
     keys, shape = source.keys, list(source.spatial_shape)
