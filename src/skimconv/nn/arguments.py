@@ -1,9 +1,10 @@
 """Checks a layer's arguments when it is built, rather than at its first call."""
 
-from typing import TypeAlias
+from typing import TypeAlias, TypeVar
 
 from skimconv.ops.arguments import Ints, Padding, check_rank, integer, padding_pairs
 
+T = TypeVar("T")
 StoredPadding: TypeAlias = str | tuple[int | tuple[int, int], ...]
 
 
@@ -33,3 +34,13 @@ def stored_padding(padding: Padding, rank: int) -> StoredPadding:
     if isinstance(padding, str):
         return padding
     return tuple(before if before == after else (before, after) for before, after in pairs)
+
+
+def one_input(given: T | None, x: T | None) -> T:
+    """A layer's first argument is named `input`, as in PyTorch, or `x`, as in the functions."""
+    if given is None and x is not None:
+        return x
+    if given is None or x is not None:
+        found = "neither" if given is None else "both"
+        raise TypeError(f"a layer needs one of input and x, but was called with {found}")
+    return given

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.types import Device
 
 from skimconv.geometry import PADDING_MODES
-from skimconv.nn.arguments import layer_rank, stored_padding
+from skimconv.nn.arguments import layer_rank, one_input, stored_padding
 from skimconv.operands.checks import check_strided
 from skimconv.operands.sparse import Map, SparseTensor
 from skimconv.ops.arguments import Ints, Padding, integer, padding_pairs, per_axis
@@ -99,11 +99,16 @@ class Conv(_Convolution):
     transposed = False
 
     def forward(
-        self, x: Map, mask: Tensor | None = None, *, sites: SparseTensor | None = None
+        self,
+        input: Map | None = None,  # noqa: A002
+        mask: Tensor | None = None,
+        *,
+        sites: SparseTensor | None = None,
+        x: Map | None = None,
     ) -> Map:
         """The result at the output positions in `mask`, and 0 elsewhere; if sparse, at `sites`."""
         settings = self.stride, self.padding, self.dilation, self.groups
-        mode = self.padding_mode
+        x, mode = one_input(input, x), self.padding_mode
         return conv(x, self.weight, self.bias, *settings, padding_mode=mode, mask=mask, sites=sites)
 
 
@@ -138,17 +143,19 @@ class ConvTranspose(_Convolution):
 
     def forward(
         self,
-        x: Map,
+        input: Map | None = None,  # noqa: A002
         mask: Tensor | Sequence[int] | None = None,
         output_size: Sequence[int] | None = None,
         *,
         sites: SparseTensor | None = None,
+        x: Map | None = None,
     ) -> Map:
         """The result at the output positions in `mask`, and 0 elsewhere; if sparse, at `sites`.
 
         `output_size`, the spatial sizes or the whole shape, chooses `output_padding` for this
         call. It may also stand in second place, where PyTorch has it.
         """
+        x = one_input(input, x)
         if isinstance(mask, (tuple, list)) and output_size is None:
             mask, output_size = None, mask
         extra = self.output_padding if output_size is None else self._padding_for(x, output_size)

@@ -4,7 +4,7 @@ from typing import ClassVar
 
 from torch import Tensor, nn
 
-from skimconv.nn.arguments import layer_rank, stored_padding
+from skimconv.nn.arguments import layer_rank, one_input, stored_padding
 from skimconv.operands.sparse import Map
 from skimconv.ops.arguments import Ints, Padding, per_axis
 from skimconv.ops.pool import avg_pool, max_pool
@@ -66,9 +66,14 @@ class MaxPool(_Pool):
         check_flags(return_indices=return_indices)
         self.return_indices = return_indices
 
-    def forward(self, x: Map) -> Map | tuple[Map, Tensor]:
+    def forward(
+        self,
+        input: Map | None = None,  # noqa: A002
+        *,
+        x: Map | None = None,
+    ) -> Map | tuple[Map, Tensor]:
         windows = self.kernel_size, self.stride, self.padding, self.dilation, self.ceil_mode
-        return max_pool(x, *windows, self.return_indices, ndim=self.ndim)
+        return max_pool(one_input(input, x), *windows, self.return_indices, ndim=self.ndim)
 
 
 class AvgPool(_Pool):
@@ -94,9 +99,10 @@ class AvgPool(_Pool):
         self.count_include_pad = count_include_pad
         self.divisor_override = checked_divisor(divisor_override)
 
-    def forward(self, x: Map) -> Map:
+    def forward(self, input: Map | None = None, *, x: Map | None = None) -> Map:  # noqa: A002
         windows = self.kernel_size, self.stride, self.padding, self.ceil_mode
         divisor = self.count_include_pad, self.divisor_override
+        x = one_input(input, x)
         return avg_pool(x, *windows, *divisor, dilation=self.dilation, ndim=self.ndim)
 
 

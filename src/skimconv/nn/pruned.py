@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.types import Device
 
+from skimconv.nn.arguments import one_input
 from skimconv.nn.conv import Conv, ConvTranspose
 from skimconv.nn.pruned_layer import PrunedLayer
 from skimconv.operands.checks import check_strided
@@ -61,15 +62,16 @@ class PrunedConv(PrunedLayer, Conv):  # type: ignore[misc]
 
     def forward(
         self,
-        input: Map,  # noqa: A002
+        input: Map | None = None,  # noqa: A002
         mask: Tensor | None = None,
         *,
         sites: SparseTensor | None = None,
+        x: Map | None = None,
     ) -> Map:
         """As `Conv.forward`."""
         settings = self.bias, self.stride, self.padding, self.dilation, self.groups
-        weight, mode = self.pruned_weight, self.padding_mode
-        return conv(input, weight, *settings, padding_mode=mode, mask=mask, sites=sites)
+        x, weight, mode = one_input(input, x), self.pruned_weight, self.padding_mode
+        return conv(x, weight, *settings, padding_mode=mode, mask=mask, sites=sites)
 
     def extra_repr(self) -> str:
         return f"{Conv.extra_repr(self)}, {super().extra_repr()}"
@@ -112,20 +114,20 @@ class PrunedConvTranspose(PrunedLayer, ConvTranspose):  # type: ignore[misc]
 
     def forward(
         self,
-        input: Map,  # noqa: A002
+        input: Map | None = None,  # noqa: A002
         mask: Tensor | Sequence[int] | None = None,
         output_size: Sequence[int] | None = None,
         *,
         sites: SparseTensor | None = None,
+        x: Map | None = None,
     ) -> Map:
         """As `ConvTranspose.forward`."""
+        x = one_input(input, x)
         if isinstance(mask, (tuple, list)) and output_size is None:
             mask, output_size = None, mask
-        extra = self.output_padding
-        if output_size is not None:
-            extra = self._padding_for(input, output_size)
+        extra = self.output_padding if output_size is None else self._padding_for(x, output_size)
         settings = self.bias, self.stride, self.padding, extra, self.groups, self.dilation
-        return conv_transpose(input, self.pruned_weight, *settings, mask=mask, sites=sites)  # type: ignore[arg-type]
+        return conv_transpose(x, self.pruned_weight, *settings, mask=mask, sites=sites)  # type: ignore[arg-type]
 
     def extra_repr(self) -> str:
         return f"{ConvTranspose.extra_repr(self)}, {super().extra_repr()}"

@@ -3,6 +3,7 @@
 import torch
 from torch.types import Device
 
+from skimconv.nn.arguments import one_input
 from skimconv.nn.conv import _Convolution
 from skimconv.operands.sparse import SparseTensor, check_is_sparse
 from skimconv.ops.arguments import Ints, Padding, padding_pairs
@@ -48,7 +49,13 @@ class SubmanifoldConv(_Convolution):
         if padding_mode != "zeros":
             raise ValueError(f'padding_mode is {padding_mode!r}, but must be "zeros"')
 
-    def forward(self, x: SparseTensor) -> SparseTensor:
+    def forward(
+        self,
+        input: SparseTensor | None = None,  # noqa: A002
+        *,
+        x: SparseTensor | None = None,
+    ) -> SparseTensor:
+        x = one_input(input, x)
         check_is_sparse("x", x)
         return conv(x, self.weight, self.bias, 1, self.padding, self.dilation, self.groups, sites=x)
 
