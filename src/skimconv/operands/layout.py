@@ -1,11 +1,14 @@
 """Channels-first and channels-last, at any rank."""
 
 import functools
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
+
+from skimconv.geometry import Walk
 
 
 class Form(NamedTuple):
@@ -62,6 +65,12 @@ def in_layout(x: Tensor, channels_last: bool) -> Tensor:
         return x
     dense = x.movedim(1, -1).contiguous() if channels_last else x.contiguous()
     return dense.as_strided(x.shape, strides)
+
+
+def rows_of(tensor: Tensor, walk: Walk) -> Tensor:
+    """The positions of an output or a mask that `walk` covers: `tensor` itself if all."""
+    is_whole = walk.rows == math.prod(tensor.shape[2:])
+    return tensor if is_whole else tensor[(slice(None), slice(None), *walk.slices)]
 
 
 @functools.lru_cache(maxsize=4096)

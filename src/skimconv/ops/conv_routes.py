@@ -11,21 +11,16 @@ from skimconv.backends.torch.gather import repays
 from skimconv.backends.torch.padding import pad, unpad
 from skimconv.operands import allocate
 from skimconv.operands.layout import in_layout, is_channels_last
-from skimconv.operands.mask import as_flags
 from skimconv.ops import conv_costs, races
 from skimconv.ops.conv_costs import Route
 from skimconv.ops.conv_rules import Gradients, Problem
-
-
-def _flags(problem: Problem, mask: Tensor | None) -> Tensor | None:
-    return None if mask is None else as_flags(mask, problem.batch, problem.output_shape[2:])
 
 
 def active_rows(problem: Problem, mask: Tensor | None, backend: str) -> Rows | None:
     """None where all are known to be active. The output is not empty."""
     if mask is None:
         return None
-    active: Rows = engine(backend).rows.ActiveRows(_flags(problem, mask))
+    active: Rows = engine(backend).rows.ActiveRows(problem.flags(mask))
     return None if active.share == 1 else active
 
 
@@ -102,8 +97,8 @@ def forward(
     if route is Route.TORCH:
         if out is None:
             return forward_in_torch(problem, x, weight, bias, mask)
-        y, flags = _dense_in_torch(problem, x, weight, bias), _flags(problem, mask)
-        return out.copy_(y) if flags is None else torch.where(flags, y, out, out=out)
+        y = _dense_in_torch(problem, x, weight, bias)
+        return out.copy_(y) if mask is None else torch.where(problem.flags(mask), y, out, out=out)
     if out is None:
         fresh = allocate.empty if active is None else allocate.zeros
         out = fresh(x, problem.output_shape, is_channels_last(x))
@@ -121,8 +116,8 @@ def forward_in_torch(
 ) -> Tensor:
     """Plain PyTorch operations, which its transforms can see through."""
     y = _dense_in_torch(problem, x, weight, bias)
-    if (flags := _flags(problem, mask)) is not None:
-        transformed = torch._C._are_functorch_transforms_active()
+    if mask is not None:
+        flags, transformed = problem.flags(mask), torch._C._are_functorch_transforms_active()
         y = y.masked_fill(~flags, 0) if transformed else y.masked_fill_(~flags, 0)
     return in_layout(y, is_channels_last(x))
 
@@ -171,8 +166,8 @@ def _gradients(
         found: Gradients = kernels.gradients(grad, x, weight, problem.geometry, active, wanted)
         return found
     for_x, for_weight, for_bias = wanted
-    if (flags := _flags(problem, mask)) is not None:
-        grad = torch.where(flags, grad, 0)
+    if mask is not None:
+        grad = torch.where(problem.flags(mask), grad, 0)
     grad_bias = grad.sum([0, *range(2, grad.ndim)]) if for_bias else None
     if x.numel() and weight.numel() and (for_x or for_weight):
         return *torch_conv.gradients(

@@ -7,7 +7,7 @@ from typing import NamedTuple, TypeAlias
 from torch import Tensor
 
 from skimconv.geometry import PADDING_MODES, Axis, Geometry
-from skimconv.operands.mask import check_mask_shape
+from skimconv.operands.mask import as_flags, check_mask_shape
 from skimconv.ops.arguments import check_rank, check_result_size, integer
 from skimconv.ops.checks import check_alike, check_shape
 
@@ -29,6 +29,9 @@ class Problem(NamedTuple):
     in_channels: int
     out_channels: int
     output_shape: tuple[int, ...]
+
+    def flags(self, mask: Tensor) -> Tensor:
+        return as_flags(mask, self.batch, self.output_shape[2:])
 
 
 def checked_problem(

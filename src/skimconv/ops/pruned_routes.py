@@ -11,16 +11,11 @@ from skimconv.backends.torch import pruned as torch_pruned
 from skimconv.backends.torch.padding import pad, unpad
 from skimconv.operands import allocate
 from skimconv.operands.layout import in_layout, is_channels_last
-from skimconv.operands.mask import as_flags
 from skimconv.operands.pattern import Pattern
 from skimconv.operands.pruned import PrunedWeight
 from skimconv.ops import conv_routes, races
 from skimconv.ops.conv_rules import Gradients, Problem
 from skimconv.ops.pruned_costs import is_dense_faster, is_huge
-
-
-def _flags(problem: Problem, mask: Tensor) -> Tensor:
-    return as_flags(mask, problem.batch, problem.output_shape[2:])
 
 
 def _route(
@@ -72,7 +67,7 @@ def forward(
         y = forward_in_torch(problem, x, values, pattern, bias, mask)
         if out is None:
             return y
-        return out.copy_(y) if mask is None else torch.where(_flags(problem, mask), y, out, out=out)
+        return out.copy_(y) if mask is None else torch.where(problem.flags(mask), y, out, out=out)
     channels_last = is_channels_last(x)
     problem, x = _zero_padded(problem, x)
     weight, active = _route(problem, x, values, pattern, mask, backend, backward=False)
@@ -103,7 +98,7 @@ def forward_in_torch(
     solved, source = _zero_padded(problem, x)
     y = torch_pruned.conv(source, values, pattern, bias, solved.geometry)
     if mask is not None:
-        y = y.masked_fill(~_flags(problem, mask), 0)
+        y = y.masked_fill(~problem.flags(mask), 0)
     return in_layout(y, is_channels_last(x))
 
 
@@ -159,7 +154,7 @@ def _gradients_by_products(
 ) -> Gradients:
     for_x, for_values, for_bias = wanted
     if mask is not None:
-        grad = torch.where(_flags(problem, mask), grad, 0)
+        grad = torch.where(problem.flags(mask), grad, 0)
     grad_bias = grad.sum([0, *range(2, grad.ndim)]) if for_bias else None
     if _is_empty(problem, x) or not (for_x or for_values):
         grad_x = torch.zeros_like(x) if for_x else None

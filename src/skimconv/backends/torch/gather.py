@@ -22,7 +22,7 @@ from skimconv.backends.torch.rows import ActiveRows
 from skimconv.geometry import Geometry, Walk
 from skimconv.operands import allocate
 from skimconv.operands.activation import IDENTITY, Activation
-from skimconv.operands.layout import in_layout, is_channels_last
+from skimconv.operands.layout import in_layout, is_channels_last, rows_of
 
 # Costs, in the products that PyTorch's dense convolution does in the same time on a CPU.
 _GATHERED_PRODUCT = 1.5
@@ -91,10 +91,6 @@ def _chunks_of(walk: Walk, active: ActiveRows | None, x: Tensor, out: Tensor) ->
     grid = len(x), *(len(leg.rows) for leg in walk.legs)
     rows = None if active is None else active.of(walk)
     return chunks(rows, grid, walk.taps, max(x.shape[1], out.shape[1]), x)
-
-
-def _rows_of(walk: Walk, y: Tensor) -> Tensor:
-    return y[(slice(None), slice(None), *walk.slices)]
 
 
 def _taps_of(walk: Walk, weight: Tensor, geometry: Geometry) -> Tensor:
@@ -168,10 +164,10 @@ def conv(
     Nothing is kept in `packings`.
     """
     for walk in geometry.walks():
-        products, rows = _products(_taps_of(walk, weight, geometry)), _rows_of(walk, out)
+        products, rows = _products(_taps_of(walk, weight, geometry)), rows_of(out, walk)
         for chunk in _chunks_of(walk, active, x, out):
             y = products.forward(_patches(walk, chunk).of(x))
-            added = None if residual is None else read(_rows_of(walk, residual), chunk.place)
+            added = None if residual is None else read(rows_of(residual, walk), chunk.place)
             y = finished(y if bias is None else y.add_(bias), added, activation)
             write(rows, chunk.place, chunk.repeating(y))
 
@@ -192,7 +188,7 @@ def gradients(
     for walk in geometry.walks():
         products = _products(_taps_of(walk, weight, geometry))
         for chunk in _chunks_of(walk, active, x, grad):
-            rows, counted = read(_rows_of(walk, grad), chunk.place).to(wide), None
+            rows, counted = read(rows_of(grad, walk), chunk.place).to(wide), None
             if chunk.real < chunk.size:
                 counted = chunk.is_real()
                 rows.masked_fill_(~counted[:, None], 0)

@@ -3,6 +3,7 @@
 from torch import Tensor
 
 from skimconv.geometry import Walk
+from skimconv.operands.layout import rows_of
 
 
 class ActiveRows:
@@ -27,7 +28,5 @@ class ActiveRows:
 
     def of(self, walk: Walk) -> "ActiveRows":
         """Those that are rows of `walk`, in its numbering."""
-        is_whole = self.flags.shape[0] * walk.rows == self.flags.numel()
-        return (
-            self if is_whole else ActiveRows(self.flags[(slice(None), slice(None), *walk.slices)])
-        )
+        flags = rows_of(self.flags, walk)
+        return self if flags is self.flags else ActiveRows(flags)
