@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from skimconv.compat.spconv.conv import SparseConvolution
+from skimconv.compat.spconv.convolution import SparseConvolution
 
 # Where each layout has its output and input channels, after the kernel's axes.
 _CHANNEL_AXES = {"RSCK": (-1, -2), "RSKC": (-2, -1)}
