@@ -11,7 +11,7 @@ from torch.utils.checkpoint import checkpoint
 import skimconv as sc
 from pruned.cases import LAYER, pruned_case
 from skimconv.backends.llvm import pruned as llvm_pruned
-from skimconv.backends.llvm.jit.kernel import statistics
+from skimconv.backends.llvm.jit.kernel import Launch, statistics
 from skimconv.operands.pattern import Pattern
 from support import reference
 from support.compare import assert_exact
@@ -59,10 +59,10 @@ def test_forced_llvm_never_calls_pytorchs_convolution(problem, llvm):
 
 
 def test_forced_torch_never_calls_a_kernel(problem):
-    with sc.backend("torch"), mock.patch("skimconv.ops.pruned_routes.llvm_pruned") as kernels:
+    with sc.backend("torch"), mock.patch.object(Launch, "__call__") as launch:
         problem.check()
         problem.check_gradients()
-    assert not kernels.mock_calls
+    assert not launch.called
 
 
 @pytest.mark.parametrize("name", ["auto", "llvm", "torch"])
