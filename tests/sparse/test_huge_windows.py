@@ -24,7 +24,7 @@ def diagonal(side, places):
 @pytest.mark.parametrize("transposed", [False, True])
 @pytest.mark.parametrize("few_taps", [0, 1024])
 def test_reached_keys_agree_with_plain_pytorch(transposed, few_taps, monkeypatch):
-    monkeypatch.setattr(neighbours, "_FEW_TAPS", few_taps)
+    monkeypatch.setattr(neighbours, "FEW_TAPS", few_taps)
     draw = random.Random(0).randint
     for _ in range(200):
         axes = tuple(

@@ -2,20 +2,10 @@
 
 import math
 
-from skimconv.geometry import Geometry, Pooling, Walk
+from skimconv.geometry import Geometry, Walk
 
 MAX_TAPS = 2**28  # each takes about 100 bytes while the tables are made
 MAX_WALKS = 2**18  # each takes a third of a millisecond to prepare
-MAX_POOLED_AXIS = 2**29  # each position takes about 60 bytes while the tables are made
-
-
-def check_pooled_axes(pooling: Pooling) -> None:
-    for number, axis in enumerate(pooling.axes):
-        if axis.output > MAX_POOLED_AXIS:
-            raise ValueError(
-                f"the pooling has {axis.output} outputs on spatial axis {number}, but the "
-                "generated kernels take at most 2^29: pool that axis in pieces"
-            )
 
 
 def checked_walks(geometry: Geometry) -> tuple[Walk, ...]:

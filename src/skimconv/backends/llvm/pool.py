@@ -12,7 +12,7 @@ from skimconv.backends.llvm.jit import threads
 from skimconv.backends.llvm.jit.kernel import Launch, Table, linked, planned, table
 from skimconv.backends.llvm.jit.types import TYPE_OF
 from skimconv.backends.llvm.kernels.pool import Reduction, Types, pool, unpool
-from skimconv.backends.llvm.limits import check_pooled_axes
+from skimconv.backends.torch.limits import check_pooled_axes
 from skimconv.geometry import Pooling, Spans
 from skimconv.geometry.pooling import Integers
 from skimconv.operands import allocate

@@ -13,6 +13,7 @@ from skimconv.backends.llvm.jit.kernel import Launch, planned
 from skimconv.backends.llvm.kernels.compact import count_active, list_active
 from skimconv.backends.llvm.plan import Split, Tiling
 from skimconv.geometry import Walk
+from skimconv.operands.layout import rows_of
 
 _CHUNK = 1 << 16  # bytes of mask in a task: a few microseconds, enough to be worth a thread
 _SHORT_AXIS = 16
@@ -59,10 +60,8 @@ class ActiveRows:
 
     def of(self, walk: Walk) -> "ActiveRows":
         """Those that are rows of `walk`, in its numbering."""
-        is_whole = self.flags.shape[0] * walk.rows == self.flags.numel()
-        return (
-            self if is_whole else ActiveRows(self.flags[(slice(None), slice(None), *walk.slices)])
-        )
+        flags = rows_of(self.flags, walk)
+        return self if flags is self.flags else ActiveRows(flags)
 
 
 def by_border(walk: Walk, batch: int) -> Tensor | None:

@@ -36,12 +36,6 @@ def as_map(tensor: Tensor, group_channels: int) -> Map:
     return Map(tensor, channel, (sample, *strides), constant(width), constant(planar))
 
 
-def rows_of(tensor: Tensor, walk: geometry.Walk) -> Tensor:
-    """The positions of an output that `walk` covers."""
-    is_whole = walk.rows == math.prod(tensor.shape[2:])
-    return tensor if is_whole else tensor[(slice(None), slice(None), *walk.slices)]
-
-
 @functools.lru_cache(maxsize=1024)
 def as_walk(walk: geometry.Walk) -> Walk:
     rows, taps, *rest = zip(*walk.legs, strict=True)

@@ -11,7 +11,6 @@ from skimconv.backends.triton.arguments import (
     as_walk,
     farthest,
     index_type,
-    rows_of,
     vector,
 )
 from skimconv.backends.triton.kernels.gather import gather
@@ -19,7 +18,7 @@ from skimconv.backends.triton.launch import card_of, ceil_div, launch
 from skimconv.backends.triton.rows import ActiveRows, row_arguments
 from skimconv.geometry import Geometry
 from skimconv.operands.activation import IDENTITY, Activation
-from skimconv.operands.layout import in_layout
+from skimconv.operands.layout import in_layout, rows_of
 
 _FEWEST_STAGED_CHANNELS = 8
 

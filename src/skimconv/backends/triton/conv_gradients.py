@@ -6,13 +6,14 @@ import torch
 from torch import Tensor
 
 from skimconv.backends.triton import conv, tiles, weights
-from skimconv.backends.triton.arguments import as_map, as_walk, farthest, index_type, rows_of
+from skimconv.backends.triton.arguments import as_map, as_walk, farthest, index_type
 from skimconv.backends.triton.backward import Gradients, gradients_by
 from skimconv.backends.triton.kernels.gather import weight_gradient
 from skimconv.backends.triton.launch import card_of, ceil_div, launch
 from skimconv.backends.triton.rows import ActiveRows, row_arguments
 from skimconv.geometry import Geometry
 from skimconv.operands.allocate import wide_dtype
+from skimconv.operands.layout import rows_of
 
 
 def gradients(

@@ -16,7 +16,6 @@ from skimconv.backends.triton.arguments import (
     farthest,
     index_type,
     is_planar,
-    rows_of,
 )
 from skimconv.backends.triton.backward import Gradients, gradients_by
 from skimconv.backends.triton.kernels import depthwise as kernels
@@ -27,6 +26,7 @@ from skimconv.backends.triton.rows import ActiveRows
 from skimconv.geometry import Geometry, Walk
 from skimconv.operands.activation import IDENTITY, Activation
 from skimconv.operands.allocate import wide_dtype
+from skimconv.operands.layout import rows_of
 
 # What stays in registers: the taps of a slide, and the cells of its line.
 _MOST_TAPS, _MOST_CELLS = 32, 40

@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from skimconv.backends.torch.limits import check_pooled_axes
 from skimconv.backends.triton import tables, tiles
 from skimconv.backends.triton.arguments import as_map, index_type, is_planar
 from skimconv.backends.triton.boxes import as_boxes
@@ -28,6 +29,7 @@ def _reduce(
     """Over each output's window, or `backward` over each input's readers."""
 
     def boxes() -> kernels.Boxes:
+        check_pooled_axes(pooling)
         spans = [axis.readers() if backward else axis.windows() for axis in pooling.axes]
         return as_boxes(spans, x.shape[2:], x.device)
 
@@ -69,6 +71,7 @@ def max_pool_gradient(
 
 def _average(x: Tensor, pooling: Pooling, channels_last: bool, backward: bool) -> Tensor:
     def divisors() -> tuple[Tensor, ...]:
+        check_pooled_axes(pooling)
         found = [axis.divisors() for axis in pooling.axes]
         if pooling.divisor is not None:
             found = [

@@ -7,14 +7,7 @@ import torch
 from torch import Tensor
 
 from skimconv.backends.triton import tiles
-from skimconv.backends.triton.arguments import (
-    as_epilogue,
-    as_map,
-    as_walk,
-    farthest,
-    index_type,
-    rows_of,
-)
+from skimconv.backends.triton.arguments import as_epilogue, as_map, as_walk, farthest, index_type
 from skimconv.backends.triton.backward import Gradients, gradients_by
 from skimconv.backends.triton.kernels import pruned as kernels
 from skimconv.backends.triton.kernels.pruned import Entries
@@ -23,6 +16,7 @@ from skimconv.backends.triton.rows import ActiveRows, row_arguments
 from skimconv.geometry import Geometry, Walk
 from skimconv.operands.activation import IDENTITY, Activation
 from skimconv.operands.allocate import wide_dtype
+from skimconv.operands.layout import rows_of
 from skimconv.operands.pattern import Pattern
 
 _ROWS, ENTRIES = 128, 8

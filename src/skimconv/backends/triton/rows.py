@@ -7,10 +7,11 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
-from skimconv.backends.triton.arguments import index_type, rows_of
+from skimconv.backends.triton.arguments import index_type
 from skimconv.backends.triton.kernels.compact import count_active, list_active
 from skimconv.backends.triton.launch import ceil_div, launch
 from skimconv.geometry import Walk
+from skimconv.operands.layout import rows_of
 
 _RUN = 1024  # flags in a step, and the most programs
 _ALIGNED_BYTES = 16  # Triton would compile anew for a mask that starts elsewhere

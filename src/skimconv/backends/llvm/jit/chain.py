@@ -62,7 +62,9 @@ class Chain:
                 launch(tasks)
             return
         if team != self._team:
+            self._team = 0  # so that an interrupted layout is never launched
             self._lay_out(team, barrier)
+            self._team = team
         memoryview(self._words)[:] = self._unused_words
         self._launch(team)
 
@@ -77,5 +79,5 @@ class Chain:
             memoryview(self._words)[done : done + len(part)] = part
             links.extend([launch.address, address])
             done += len(part)
-        self._unused_words, self._team = self._words[:], team
+        self._unused_words = self._words[:]
         self._launch = chain().prepare(links=links, count=len(self.links), barrier=barrier)
