@@ -12,7 +12,9 @@ from torch import Tensor
 
 from skimconv.backends.llvm import plan
 from skimconv.backends.llvm.jit import threads
-from skimconv.backends.llvm.jit.kernel import Launch, planned, table
+from skimconv.backends.llvm.jit.kernel import Launch
+from skimconv.backends.llvm.jit.plans import planned
+from skimconv.backends.llvm.jit.tables import table
 from skimconv.backends.llvm.jit.types import TYPE_OF
 from skimconv.backends.llvm.kernels.blocks import Move, move_blocks
 from skimconv.operands.layout import Form, form_of

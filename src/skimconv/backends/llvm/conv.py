@@ -8,7 +8,7 @@ from torch import Tensor
 
 from skimconv.backends.llvm import plan, relayout, winograd
 from skimconv.backends.llvm.jit import threads
-from skimconv.backends.llvm.jit.kernel import planned
+from skimconv.backends.llvm.jit.plans import planned
 from skimconv.backends.llvm.jit.target import current_target
 from skimconv.backends.llvm.jit.types import TYPE_OF
 from skimconv.backends.llvm.kernels.gather import gather
@@ -70,48 +70,37 @@ def conv(
     x = staged(x, out, geometry, active)
     x_form, bias_stride = form_of(x), 0 if bias is None else bias.stride(0)
     forms = x_form, form_of(weight), bias_stride, form_of(out), geometry
-    tensors = {
-        "x": x,
-        "weight": weight,
-        "bias": bias,
-        "out": out,
-        "residual": residual,
-        "kept": None,
-    }
-    fused, fetched = (
-        (activation, residual is not None),
-        0 if active is None else fetched_bytes(x_form),
-    )
+    tensors = {"x": x, "bias": bias, "out": out, "residual": residual}
+    fused = activation, residual is not None
+    fetched = 0 if active is None else fetched_bytes(x_form)
 
     def run(step: Step, rows: ActiveRows | None, **more: Tensor | None) -> None:
         count = step.row_count if rows is None else rows.count
         if count == 0:
             return
-        own, split = tensors, step.split
-        if packings is not None:
-            own = tensors | {"weight": None, "kept": _kept(step, weight, bias, packings)}
-        if rows is not None or packings is not None:
-            split = step.tiling.split(count, threads.count(), packings is not None)
+        kept = None if packings is None else _kept(step, weight, bias, packings)
+        split = step.split
+        if rows is not None or kept is not None:
+            split = step.tiling.split(count, threads.count(), is_packed=kept is not None)
         step.launch(
             split.tasks,
+            weight=weight if kept is None else None,
+            kept=kept,
             fetched_bytes=fetched,
             rows=step.order if rows is None else rows.listed(),
             row_count=count,
             chunk_rows=split.chunk_rows,
             chunks=split.chunks,
             slab_panels=split.slab_panels,
-            **own,
+            **tensors,
             **more,
         )
 
     if _suits_winograd(x_form, out.shape[1], geometry):
         quads = None if active is None else winograd.active_quads(active, geometry)
         if active is None or quads is not None:
-            run(
-                winograd.prepare(*forms, fused),
-                quads,
-                mask=None if active is None else active.flags,
-            )
+            mask = None if active is None else active.flags
+            run(winograd.prepare(*forms, fused), quads, mask=mask)
             return
     for step in _plan(*forms, fused):
         run(step, None if active is None else active.of(step.walk))

@@ -8,7 +8,9 @@ from torch import Tensor
 
 from skimconv.backends.llvm import conv, plan
 from skimconv.backends.llvm.jit import threads
-from skimconv.backends.llvm.jit.kernel import Launch, planned, table
+from skimconv.backends.llvm.jit.kernel import Launch
+from skimconv.backends.llvm.jit.plans import planned
+from skimconv.backends.llvm.jit.tables import table
 from skimconv.backends.llvm.jit.target import current_target
 from skimconv.backends.llvm.jit.types import TYPE_OF
 from skimconv.backends.llvm.kernels.pair_walk import pair_walk

@@ -12,7 +12,8 @@ from torch import Tensor
 from skimconv.backends.llvm import depthwise_plan
 from skimconv.backends.llvm.depthwise_plan import Operands, Plan
 from skimconv.backends.llvm.jit import threads
-from skimconv.backends.llvm.jit.kernel import Launch, planned
+from skimconv.backends.llvm.jit.kernel import Launch
+from skimconv.backends.llvm.jit.plans import planned
 from skimconv.backends.llvm.jit.target import current_target
 from skimconv.backends.llvm.jit.types import TYPE_OF
 from skimconv.backends.llvm.kernels.depthwise import depthwise, depthwise_backward

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from skimconv.backends.llvm import plan
-from skimconv.backends.llvm.jit.kernel import Table, linked, table
+from skimconv.backends.llvm.jit.tables import Table, linked, table
 from skimconv.backends.llvm.jit.target import Target
 from skimconv.backends.llvm.kernels.boxes import BOX_FIELDS
 from skimconv.backends.llvm.kernels.depthwise import TILE, Slide
@@ -176,10 +176,8 @@ def _shared_plan(
         sides += [source.strides[dim] if line_size is None else packed_stride]
         sides += [source.strides[dim], target.strides[dim], partner.strides[dim], mask_stride]
         packed_stride *= int(boxes[:, 3].max())
-        weight_stride, mask_stride = (
-            weight_stride * axis.kernel,
-            mask_stride * operands.mask[dim - 2],
-        )
+        weight_stride = weight_stride * axis.kernel
+        mask_stride = mask_stride * operands.mask[dim - 2]
         places *= len(boxes)
     blocks, outer_taps = operands.blocks(vectors), geometry.taps // last.kernel
     task_places = plan.ceil_div(places, plan.ceil_div(tasks, blocks))

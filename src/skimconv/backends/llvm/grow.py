@@ -6,7 +6,8 @@ from collections.abc import Sequence
 import numpy as np
 from torch import Tensor
 
-from skimconv.backends.llvm.jit.kernel import Launch, table
+from skimconv.backends.llvm.jit.kernel import Launch
+from skimconv.backends.llvm.jit.tables import table
 from skimconv.backends.llvm.kernels.grow import RUN, grow_across, grow_along
 from skimconv.backends.llvm.plan import ceil_div
 from skimconv.geometry import Spans

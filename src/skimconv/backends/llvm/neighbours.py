@@ -9,7 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from skimconv.backends.llvm.jit.kernel import Variant, table
+from skimconv.backends.llvm.jit.kernel import Variant
+from skimconv.backends.llvm.jit.tables import table
 from skimconv.backends.llvm.kernels.neighbours import (
     BUCKET_WORDS,
     RECENT_KEYS,

@@ -69,7 +69,10 @@ class Tiling(NamedTuple):
     fitting: int  # the most panels in a slab
 
     def split(self, rows: int, threads: int, is_packed: bool = False) -> Split:
-        """Split rows where there are plenty; on small maps, where packing would repeat, panels."""
+        """Split rows where there are plenty; on small maps, where packing would repeat, panels.
+
+        With `is_packed` no task packs, so slabs are as large as fit.
+        """
         tasks = task_count(rows * self.panels * self.panel_size, threads)
         chunks = min(max(rows // _ROWS_WORTH_PACKING, 1), tasks)
         slabs = ceil_div(self.panels, self.fitting) if is_packed else self._slabs(tasks, chunks)

@@ -9,7 +9,9 @@ from torch import Tensor
 
 from skimconv.backends.llvm import plan
 from skimconv.backends.llvm.jit import threads
-from skimconv.backends.llvm.jit.kernel import Launch, Table, linked, planned, table
+from skimconv.backends.llvm.jit.kernel import Launch
+from skimconv.backends.llvm.jit.plans import planned
+from skimconv.backends.llvm.jit.tables import Table, linked, table
 from skimconv.backends.llvm.jit.types import TYPE_OF
 from skimconv.backends.llvm.kernels.pool import Reduction, Types, pool, unpool
 from skimconv.backends.torch.limits import check_pooled_axes
@@ -21,7 +23,8 @@ from skimconv.operands.layout import in_layout
 LONG_AXIS = 1 << 13
 _PIECE = 2048  # input elements of a line that are reduced together, in L1
 _BAND = 1 << 16  # elements of a gradient that are cleared and then filled, in L2
-_MOST_VECTOR_STRIDE, _FEWEST_REGULAR = 3, 8
+_MOST_VECTOR_STRIDE = 3  # a vector of outputs loads this many vectors for each tap
+_FEWEST_REGULAR = 8  # outputs with like windows, that are worth going by vectors
 _PASS_COST = 8  # writing an element and reading it back, in taps
 _TAP_PRODUCTS = 8  # the time of a tap in multiply-adds, for sizing tasks
 

@@ -8,10 +8,12 @@ import torch
 from torch import Tensor
 
 from skimconv.backends.llvm import plan, pruned_plan, scatter
-from skimconv.backends.llvm.jit.kernel import Launch, planned, table
+from skimconv.backends.llvm.jit.kernel import Launch
+from skimconv.backends.llvm.jit.plans import planned
+from skimconv.backends.llvm.jit.tables import table
 from skimconv.backends.llvm.jit.target import current_target
 from skimconv.backends.llvm.jit.types import TYPE_OF
-from skimconv.backends.llvm.kernels import pruned as kernels
+from skimconv.backends.llvm.kernels import densify as kernels
 from skimconv.backends.llvm.pruned_steps import kept, steps_of
 from skimconv.backends.llvm.rows import ActiveRows
 from skimconv.geometry import Axis, Geometry
@@ -35,10 +37,8 @@ def _estimate(
     x: tuple[int, ...], dtype: torch.dtype, shape: tuple[int, ...], entries: int, geometry: Geometry
 ) -> tuple[float, bool]:
     """The cost over the dense convolution's, and whether the scatter kernel has the lower."""
-    lanes, scattered = (
-        current_target().lanes(TYPE_OF[dtype]),
-        scatter.cycles(x[0], entries, geometry),
-    )
+    lanes = current_target().lanes(TYPE_OF[dtype])
+    scattered = scatter.cycles(x[0], entries, geometry)
     outputs = shape[1] * geometry.groups if geometry.transposed else shape[0]
     phases = math.prod(axis.stride for axis in geometry.axes) if geometry.transposed else 1
     # A pattern with fewer non-zeros than taps is a signal rather than a layer, and seldom reused.
@@ -80,12 +80,8 @@ def relative_cost(
         is_channels_last(x),
         x.dtype,
     )
-    return (
-        cost
-        * steps_of(form_of(x), out, pattern, geometry, (IDENTITY, False))[0]
-        .active_tiles(active)
-        .share
-    )
+    step = steps_of(form_of(x), out, pattern, geometry, (IDENTITY, False))[0]
+    return cost * step.active_tiles(active).share
 
 
 def conv(

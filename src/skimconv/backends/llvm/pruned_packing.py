@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from skimconv.backends.llvm.jit.kernel import table
+from skimconv.backends.llvm.jit.tables import table
 from skimconv.backends.llvm.kernels.pruned import VISITS_AHEAD
 from skimconv.backends.llvm.plan import ceil_div
 from skimconv.backends.llvm.pruned_plan import Slots

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from skimconv.backends.llvm.jit.kernel import linked, table
+from skimconv.backends.llvm.jit.tables import linked, table
 from skimconv.backends.llvm.kernels.pruned import Shape, partial_sums
 from skimconv.backends.llvm.kernels.transpose import adjacent_from
 from skimconv.backends.llvm.plan import ceil_div
@@ -17,8 +17,6 @@ from skimconv.operands.layout import Form, span
 
 # Rows by columns. Up to 14 sums leave AVX2 a register for the value, and 7 divides common maps.
 _TILES = ((2, 7), (3, 4), (1, 14), (1, 8), (1, 7), (2, 2), (1, 4), (1, 1))
-
-
 _CACHED_BYTES = 4 << 20  # prefetching a smaller tensor costs up to a tenth, and gains nothing
 _VISIT_CYCLES, _COPY_CYCLES = 1.5, 3.0  # for each vector
 
@@ -129,7 +127,7 @@ def describe_groups(walk: Walk, batch: int, tiling: Tiling, lanes: int) -> dict[
         own_from = np.arange(0, size, extent)
         tables.append(table(np.stack([np.minimum(own_from, size - extent), own_from], 1)))
     if tiling.spread > 1:
-        length = extent * tiling.spread
+        size, length = len(walk.legs[-1].rows), tiling.extents[-1] * tiling.spread
         own_from = np.arange(0, size, length)
         starts = np.add.outer(np.minimum(own_from, max(size - length, 0)), np.arange(tiling.spread))
         tables[-1] = table(np.stack([starts.ravel(), own_from.repeat(tiling.spread)], 1))

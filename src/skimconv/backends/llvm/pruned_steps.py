@@ -17,7 +17,8 @@ from skimconv.backends.llvm.jit.kernel import Launch
 from skimconv.backends.llvm.jit.target import current_target
 from skimconv.backends.llvm.jit.types import F32, TYPE_OF
 from skimconv.backends.llvm.kernels import pruned as kernels
-from skimconv.backends.llvm.kernels.patches import Adjacent, mark_tiles
+from skimconv.backends.llvm.kernels.mark_tiles import mark_tiles
+from skimconv.backends.llvm.kernels.patches import Adjacent
 from skimconv.backends.llvm.pruned_plan import describe_groups, describe_patch
 from skimconv.backends.llvm.rows import ActiveRows
 from skimconv.geometry import Axis, Geometry, Walk
@@ -90,10 +91,8 @@ class Step:
             walk, batch, lanes, is_flat, *counts, len(entries.shifts)
         )
         slots = pruned_plan.slots_of(walk, tiling, entries.shifts)
-        tile_bytes, groups = (
-            tiling.positions * current_target().vector_bytes,
-            plan.ceil_div(tiling.tiles, lanes),
-        )
+        tile_bytes = tiling.positions * current_target().vector_bytes
+        groups = plan.ceil_div(tiling.tiles, lanes)
         slices = pruned_packing.slice_count(outputs, tile_bytes, groups, threads.count())
         sizes = slices, lanes, dtype.widened.size
         packing = kept(
@@ -112,10 +111,8 @@ class Step:
         )
         self._reads_in_place = packing.values_are_adjacent and dtype == dtype.widened
 
-        patch, steps = (
-            slots.patch + np.array([leg.origin for leg in walk.legs], np.int64),
-            [leg.step for leg in walk.legs],
-        )
+        patch = slots.patch + np.array([leg.origin for leg in walk.legs], np.int64)
+        steps = [leg.step for leg in walk.legs]
         arguments = packing.arguments | self._describe_groups(lanes)
         arguments |= describe_patch("x", x, steps, patch, tiling.positions, lanes)
         arguments |= self._describe_tile("out", out, lanes)

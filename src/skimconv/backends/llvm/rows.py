@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 
 from skimconv.backends.llvm.jit import threads
-from skimconv.backends.llvm.jit.kernel import Launch, planned
+from skimconv.backends.llvm.jit.kernel import Launch
+from skimconv.backends.llvm.jit.plans import planned
 from skimconv.backends.llvm.kernels.compact import count_active, list_active
 from skimconv.backends.llvm.plan import Split, Tiling
 from skimconv.geometry import Walk

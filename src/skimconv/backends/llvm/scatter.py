@@ -6,7 +6,9 @@ from torch import Tensor
 
 from skimconv.backends.llvm import plan
 from skimconv.backends.llvm.jit import threads
-from skimconv.backends.llvm.jit.kernel import Launch, planned, table
+from skimconv.backends.llvm.jit.kernel import Launch
+from skimconv.backends.llvm.jit.plans import planned
+from skimconv.backends.llvm.jit.tables import table
 from skimconv.backends.llvm.jit.types import TYPE_OF, Type
 from skimconv.backends.llvm.kernels.scatter import Result, scatter
 from skimconv.geometry import Geometry

@@ -157,10 +157,8 @@ def sum_pool(features: Tensor, pairs: PairMap) -> Tensor:
 def max_pool(features: Tensor, pairs: PairMap) -> tuple[Tensor, Tensor]:
     """The maxima and their source rows; 0 and -1 for a target without sources."""
     x, channels = features.contiguous(), features.shape[1]
-    out, winners = (
-        _fresh(x, pairs.targets, channels),
-        _fresh(x, pairs.targets, channels, torch.int32),
-    )
+    out = _fresh(x, pairs.targets, channels)
+    winners = _fresh(x, pairs.targets, channels, torch.int32)
     parts = _parts(pairs, channels * _ELEMENT_PRODUCTS)
     sparse_channels.sparse_max(TYPE_OF[x.dtype]).launch(
         parts, x=x, out=out, winners=winners, channels=channels, **_map(pairs, parts)

@@ -4,7 +4,7 @@ import math
 
 from skimconv.backends.llvm import plan
 from skimconv.backends.llvm.jit import threads
-from skimconv.backends.llvm.jit.kernel import planned
+from skimconv.backends.llvm.jit.plans import planned
 from skimconv.backends.llvm.jit.target import current_target
 from skimconv.backends.llvm.jit.types import TYPE_OF
 from skimconv.backends.llvm.kernels.panels import describe_weight

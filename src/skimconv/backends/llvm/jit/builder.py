@@ -58,7 +58,7 @@ class Builder:
         self.code = Code(target)
         self.parameters: list[Parameter] = []
         self._words = Pointer(self.code, I64, "%arguments")
-        self.team, self._seats = self._header(Header.TEAM), self._header(Header.SEATS)
+        self._team, self._seats = self._header(Header.TEAM), self._header(Header.SEATS)
         self._seat = self._claim_seat()
         self._scratch = Pointer.at(self._header(Header.SCRATCH), I8) + (
             self._seat * self._header(Header.SCRATCH_BYTES_PER_THREAD)
@@ -71,14 +71,17 @@ class Builder:
         return (Pointer.at(self._seats, I64) + (seat * SEAT_WORDS + word)).take(1)
 
     def _claim_seat(self) -> Value:
-        """The same in every launch where OpenMP numbers its threads, and never another's."""
+        """A seat is a part of scratch and a run of tasks, and no two threads get the same.
+
+        Where OpenMP numbers its threads, each gets the same seat in every launch.
+        """
         seat, function = self.variable(0), Pointer.at(self._header(Header.THREAD_NUMBER), I8)
         with self.when(function.is_given):
             number = Value(self.code, I32, self.code.define(f"call i32 {function.name}()"))
-            seat.set(number.to(I64) % self.team)
+            seat.set(number.to(I64) % self._team)
         with self.repeat() as loop:
             loop.only_while(self._take(seat.get(), 0) != 0)
-            seat.set((seat + 1) % self.team)
+            seat.set((seat + 1) % self._team)
         return seat.get()
 
     def _argument(self, name: str, kind: Kind, element: Type) -> Value:
@@ -176,12 +179,13 @@ class Builder:
 
         A thread goes through its own equal run of them, and then helps with the others'. So it
         mostly reads what it wrote in the layer before, which cores that share no cache need. Who
-        gets a task still differs from run to run, so no result may depend on it.
+        gets a task still differs from run to run, so no result may depend on it. A thread's tasks
+        need not ascend, and it may get none. Use it once in a kernel: tasks are taken for good.
         """
         count = self._header(Header.TASKS)
-        with self.loop(self.team) as helped:
-            seat = (self._seat + helped) % self.team
-            first, stop = (seat * count // self.team, (seat + 1) * count // self.team)
+        with self.loop(self._team) as helped:
+            seat = (self._seat + helped) % self._team
+            first, stop = (seat * count // self._team, (seat + 1) * count // self._team)
             with self.repeat() as loop:
                 task = first + self._take(seat, 1)
                 loop.only_while(task < stop)

@@ -39,7 +39,10 @@ def record(
 
 @kernel
 def chain(b: Builder) -> None:
-    """`links` has the address of each kernel and of its arguments."""
+    """`links` has the address of each kernel and of its arguments.
+
+    It takes no tasks itself: every thread calls every link, and so meets every barrier.
+    """
     links, count, barrier = b.pointer("links", I64), b.integer("count"), b.pointer("barrier", I8)
     with b.loop(count) as link:
         function, arguments = (Pointer.at(links[link * 2 + n], I8) for n in (0, 1))
@@ -48,11 +51,38 @@ def chain(b: Builder) -> None:
             b.code.do(f"call void {barrier.name}()")
 
 
+class _Layout:
+    """The scratch, arguments and seats of all links for one size of team.
+
+    Its words hold addresses of one another, so it is replaced whole or not at all.
+    """
+
+    def __init__(self, links: Sequence[Link], team: int, barrier: int) -> None:
+        self.team = team
+        self._scratch = new_scratch(team, max(launch.scratch_bytes for launch, _ in links))
+        parts = [launch.words(tasks, self._scratch) for launch, tasks in links]
+        self._words = array("q", [0]) * sum(len(part) + threads.seat_words(team) for part in parts)
+        start, done, addresses = self._words.buffer_info()[0], 0, array("q")
+        for (launch, _), part in zip(links, parts, strict=True):
+            address = start + done * part.itemsize
+            threads.add_seats(part, team, address)
+            memoryview(self._words)[done : done + len(part)] = part
+            addresses.extend([launch.address, address])
+            done += len(part)
+        self._unused_words = self._words[:]
+        self._launch = chain().prepare(links=addresses, count=len(links), barrier=barrier)
+
+    def run(self) -> None:
+        memoryview(self._words)[:] = self._unused_words  # frees the seats, in place
+        self._launch(self.team)
+
+
 class Chain:
     """It has scratch and arguments of its own, so only one thread may call it at a time."""
 
     def __init__(self, links: Sequence[Link]) -> None:
-        self.links, self._team = links, 0
+        self.links = links
+        self._layout: _Layout | None = None
 
     def __call__(self) -> None:
         team, pool = threads.count(), threads.pool()
@@ -61,23 +91,6 @@ class Chain:
             for launch, tasks in self.links:
                 launch(tasks)
             return
-        if team != self._team:
-            self._team = 0  # so that an interrupted layout is never launched
-            self._lay_out(team, barrier)
-            self._team = team
-        memoryview(self._words)[:] = self._unused_words
-        self._launch(team)
-
-    def _lay_out(self, team: int, barrier: int) -> None:
-        self._scratch = new_scratch(team, max(launch.scratch_bytes for launch, _ in self.links))
-        parts = [launch.words(tasks, self._scratch) for launch, tasks in self.links]
-        self._words = array("q", [0]) * sum(len(part) + threads.seat_words(team) for part in parts)
-        start, done, links = self._words.buffer_info()[0], 0, array("q")
-        for (launch, _), part in zip(self.links, parts, strict=True):
-            address = start + done * part.itemsize
-            threads.add_seats(part, team, address)
-            memoryview(self._words)[done : done + len(part)] = part
-            links.extend([launch.address, address])
-            done += len(part)
-        self._unused_words = self._words[:]
-        self._launch = chain().prepare(links=links, count=len(self.links), barrier=barrier)
+        if self._layout is None or self._layout.team != team:
+            self._layout = _Layout(self.links, team, barrier)
+        self._layout.run()

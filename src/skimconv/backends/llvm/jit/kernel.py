@@ -1,26 +1,24 @@
 """The `@kernel` decorator: build, compile or fetch, and launch."""
 
 import contextlib
-import functools
 import os
 import reprlib
 import sys
 import threading
 from array import array
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterator, Sequence
-from typing import Any, Concatenate, Generic, NamedTuple, ParamSpec, TypeVar
+from collections.abc import Callable, Hashable, Iterator
+from typing import Any, Concatenate, Generic, NamedTuple, ParamSpec
 
 import numpy as np
-from numpy.typing import ArrayLike
 from torch import Tensor
 
 from skimconv.backends.llvm.jit import cache, compiler, threads
 from skimconv.backends.llvm.jit.builder import Builder, Header, Kind
+from skimconv.backends.llvm.jit.tables import word_of
 from skimconv.backends.llvm.jit.target import Target, current_target
 
 P = ParamSpec("P")
-R = TypeVar("R")
 
 CACHE_LINE = 64
 _KEPT_SCRATCH_BYTES = 16 << 20  # for each thread
@@ -30,6 +28,8 @@ statistics: Counter[str] = Counter()  # variants "built" in this process; of tho
 
 
 class Scratch(NamedTuple):
+    """A part for each seat of a team. `address` is valid while `owner` lives."""
+
     team: int
     owner: "np.ndarray[Any, Any]"
     address: int
@@ -91,33 +91,6 @@ class Variant:
         Launch(self, arguments)(tasks)
 
 
-class Table(array):  # type: ignore[type-arg]
-    """64-bit integers as a pointer argument."""
-
-    linked: Sequence[object] = ()
-
-
-def table(numbers: ArrayLike) -> Table:
-    """Integers of any shape, flattened."""
-    return Table("q", np.asarray(numbers, np.int64).tobytes())
-
-
-def linked(entries: Sequence[int | Table]) -> Table:
-    """Integers and the addresses of other tables, which live as long as this one."""
-    result = Table("q", [_word(each) if isinstance(each, Table) else each for each in entries])
-    result.linked = entries
-    return result
-
-
-def _word(value: Any) -> int:
-    """An integer itself, or the address of a tensor or an `array`; 0 for None."""
-    if type(value) is int:
-        return value
-    if isinstance(value, Tensor):
-        return value.data_ptr()
-    return 0 if value is None else int(value.buffer_info()[0])
-
-
 class Launch:
     """A variant with most of its arguments laid out, so that a warm call costs microseconds."""
 
@@ -132,7 +105,7 @@ class Launch:
             else:
                 if name not in fixed:
                     self._open[name] = len(words)
-                words.append(_word(fixed.get(name)))
+                words.append(word_of(fixed.get(name)))
         assert len(fixed) + len(self._open) == len(variant.parameters), "unknown argument"
         self._words = array("q", words)
 
@@ -150,7 +123,7 @@ class Launch:
         scratch = _scratch(team, self.scratch_bytes)
         words = self.words(tasks, scratch)
         for name, index in self._open.items():
-            words[index] = _word(arguments[name])
+            words[index] = word_of(arguments[name])
         if self._variant.is_shown:
             self._show_plan(tasks, team, self._fixed | arguments)
         threads.run(self._variant.code, words, team)
@@ -160,13 +133,11 @@ class Launch:
         return self._variant.code.kernel
 
     def words(self, tasks: int, scratch: Scratch) -> "array[int]":
-        """The fixed arguments, for one launch."""
+        """The header and the fixed arguments of one launch, for `threads.add_seats` to complete."""
         words = self._words[:]
-        words[_TASKS], words[_SCRATCH], words[_PITCH] = (
-            tasks,
-            scratch.address,
-            scratch.bytes_per_thread,
-        )
+        words[_TASKS] = tasks
+        words[_SCRATCH] = scratch.address
+        words[_PITCH] = scratch.bytes_per_thread
         return words
 
     def _show_plan(self, tasks: int, team: int, arguments: dict[str, Any]) -> None:
@@ -181,7 +152,10 @@ class Launch:
 
 @contextlib.contextmanager
 def recording() -> Iterator[list[tuple[Launch, int, dict[str, Any]]]]:
-    """Gathers this thread's launches that are given arguments, with their tasks and those."""
+    """Gathers each launch of this thread with its tasks and its arguments.
+
+    A launch without arguments is left out: it prepares something once, such as kept panels.
+    """
     _local.recorded = []
     try:
         yield _local.recorded
@@ -227,17 +201,3 @@ class Kernel(Generic[P]):
 
 def kernel(generate: Callable[Concatenate[Builder, P], None]) -> Kernel[P]:
     return Kernel(generate)
-
-
-def planned(make: Callable[P, R], most: int = 256) -> Callable[P, R]:
-    """Remember a plan by its hashable arguments, the target and the number of threads."""
-
-    @functools.lru_cache(maxsize=most)
-    def remembered(_target: Target, _threads: int, *arguments: Any) -> R:
-        return make(*arguments)  # type: ignore[call-arg]
-
-    @functools.wraps(make)
-    def look_up(*arguments: P.args, **_: P.kwargs) -> R:
-        return remembered(current_target(), threads.count(), *arguments)
-
-    return look_up

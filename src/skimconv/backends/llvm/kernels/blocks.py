@@ -89,10 +89,8 @@ def move_blocks(b: Builder, TENSOR: Type, STACK: Type, MOVE: Move) -> None:
             in_band = (sample >= maximum(low_sample, 0)) & (
                 sample <= minimum(high_sample, batch - 1)
             )
-            in_tensor, in_stack = (
-                b.variable(sample * tensor_sample),
-                b.variable(block * stack_block),
-            )
+            in_tensor = b.variable(sample * tensor_sample)
+            in_stack = b.variable(block * stack_block)
             volume, planes = b.variable(in_band.to(I64)), b.variable(1)
             with b.loop(axis_count) as number:
                 side = axis(number)
@@ -113,11 +111,8 @@ def move_blocks(b: Builder, TENSOR: Type, STACK: Type, MOVE: Move) -> None:
                     for at, width in b.cover(block_size, (lanes, 1)):
                         stack.store(block * stack_block + at, b.constant(STACK.widened * width, 0))
             with b.when(volume > 0), b.loop(planes) as plane:
-                here, there, remaining = (
-                    b.variable(in_tensor),
-                    b.variable(in_stack),
-                    b.variable(plane),
-                )
+                here, there = b.variable(in_tensor), b.variable(in_stack)
+                remaining = b.variable(plane)
                 with b.span(2, axis_count) as number:
                     at = remaining % counts[number]
                     remaining.set(remaining // counts[number])

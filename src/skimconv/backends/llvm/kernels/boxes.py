@@ -49,6 +49,8 @@ class TargetLine(NamedTuple):
 
 
 class Box:
+    _entry: Value  # inside `taps`
+
     def __init__(self, b: Builder) -> None:
         self._b, self._sides, self._rank = b, b.pointer("sides", I64), b.integer("rank")
         self._extents = b.scratch("extents", I64)

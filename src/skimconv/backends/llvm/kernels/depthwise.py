@@ -55,6 +55,18 @@ class Slide(NamedTuple):
 class _Task:
     """What forward and backward share: channels, boxes, pieces of lines, weights and runs."""
 
+    # Inside `places`:
+    sample: Value
+    piece: Value
+    is_last_piece: Value
+    first_target: Value
+    targets: Value
+    positions: Value  # targets of one phase
+    advance: Value  # source pixels from piece to piece
+    first_source: Value
+    low: Value  # from this pixel of a packed line
+    high: Value  # to this one, the source exists
+
     def __init__(self, b: Builder, DTYPE: Type, SLIDE: Slide, PLANAR: tuple[bool, bool]) -> None:
         self.b, self.slide, self.lanes = b, SLIDE, b.lanes(DTYPE)
         self.zero = b.constant(DTYPE.widened * self.lanes, 0.0)
@@ -68,10 +80,8 @@ class _Task:
         self._pieces, self._piece, self.origin = b.integers("pieces piece origin")
         self.source_size, self._target_size = b.integers("source_size target_size")
         self.source_pitch, self.line_pitch = b.integers("source_pitch line_pitch")
-        self.packed, self.line = (
-            b.scratch("packed", DTYPE.widened),
-            b.scratch("line", DTYPE.widened),
-        )
+        self.packed = b.scratch("packed", DTYPE.widened)
+        self.line = b.scratch("line", DTYPE.widened)
 
     @contextmanager
     def tasks(self, *, with_sums: bool = False) -> Iterator[Value]:
@@ -95,7 +105,7 @@ class _Task:
             self.advance = self._piece * self.slide.step
             self.first_source = self.piece * self.advance + self.origin
             width = self.source_pitch // self.lanes
-            self.low = minimum(maximum(-self.first_source, 0), width)  # the pixels that exist
+            self.low = minimum(maximum(-self.first_source, 0), width)
             self.high = maximum(minimum(self.source_size - self.first_source, width), self.low)
             yield
 

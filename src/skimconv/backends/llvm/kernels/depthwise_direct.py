@@ -46,6 +46,14 @@ class _Pixels:
 
 
 class _Task:
+    # Inside `places`:
+    sample: Value
+    piece: Value
+    flags: Pointer  # the sample's mask
+    _start: Pointer  # the box's first source line
+    # From `list_sources`:
+    _upcoming: Pointer
+
     def __init__(self, b: Builder, DTYPE: Type, STENCIL: Stencil) -> None:
         self.b, self.dtype, self.stencil, self.lanes = b, DTYPE, STENCIL, b.lanes(DTYPE)
         self.source, self.target = _Pixels(b, "source", DTYPE), _Pixels(b, "target", DTYPE)

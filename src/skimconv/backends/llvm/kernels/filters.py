@@ -19,14 +19,16 @@ class Filters:
     A block has a `MULTIPLE` of vectors.
     """
 
+    # Inside `tasks`:
+    first: Value  # the block's first channel
+    vectors: Value
+
     def __init__(self, b: Builder, DTYPE: Type, OVERLAPS: bool, MULTIPLE: int = 1) -> None:
         self._b, self._overlaps, self._lanes, WIDE = b, OVERLAPS, b.lanes(DTYPE), DTYPE.widened
         self._multiple = MULTIPLE
         self._weight, self._bias = b.pointer("weight", DTYPE), b.pointer("bias", DTYPE)
-        self._grad_weight, self._grad_bias = (
-            b.pointer("grad_weight", WIDE),
-            b.pointer("grad_bias", WIDE),
-        )
+        self._grad_weight = b.pointer("grad_weight", WIDE)
+        self._grad_bias = b.pointer("grad_bias", WIDE)
         self._tap_order = b.pointer("tap_order", I64)
         self._taps, self.channels, self._block_vectors = b.integers("taps channels block_vectors")
         self._packed, self._totals = b.scratch("weights", WIDE), b.scratch("totals", WIDE)

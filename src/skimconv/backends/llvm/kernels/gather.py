@@ -35,7 +35,8 @@ def gather(
 ) -> None:
     """`PLANAR` is for an input whose channels are not adjacent.
 
-    A `residual` has the strides of `out`, and is added before the activation.
+    A `residual` has the strides of `out`, and is added before the activation. For `kept` panels,
+    see `packed_slab_tasks`.
     """
     x, weight, bias, out = (b.pointer(name, DTYPE) for name in ("x", "weight", "bias", "out"))
     residual = b.pointer("residual", DTYPE)

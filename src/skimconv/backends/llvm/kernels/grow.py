@@ -36,10 +36,8 @@ def grow_across(b: Builder) -> None:
     source, target = b.pointer("source", I8), b.pointer("target", I8)
     spans, (inner, lines, chunk) = _Spans(b), b.integers("inner lines chunk")
     with b.tasks() as task, b.span(task * chunk, minimum(task * chunk + chunk, lines)) as line:
-        position, plane = (
-            line % spans.targets,
-            source + line // spans.targets * spans.sources * inner,
-        )
+        position = line % spans.targets
+        plane = source + line // spans.targets * spans.sources * inner
         for at, lanes in b.cover(inner, (RUN, 1)):
             target.store(line * inner + at, spans.any_in(position, plane + at, inner, lanes))
 

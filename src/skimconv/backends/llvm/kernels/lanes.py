@@ -17,6 +17,10 @@ from skimconv.backends.llvm.kernels.transpose import transposed
 class LaneTensor:
     """A tensor argument with its strides. With `repeat`, each channel serves that many lanes."""
 
+    # From `select`:
+    _block: Filters
+    _whole: Value  # how many of its vectors have adjacent channels
+
     def __init__(self, b: Builder, name: str, DTYPE: Type, PLANAR: bool) -> None:
         self._b, self._planar, self._lanes = b, PLANAR, b.lanes(DTYPE)
         self.data = b.pointer(name, DTYPE)

@@ -78,15 +78,19 @@ class _Windows:
     a key, then its shift and rest for each axis. Axes are listed from the innermost on.
     """
 
+    # From `move_to`:
+    first: Value  # the block's first row
+    _rows: Value
+    # Inside `words`:
+    _key_shift: Value
+
     def __init__(self, b: Builder) -> None:
         self._b, self._keys = b, b.pointer("keys", I64)
         self._axes, self._tap_table = b.pointer("axes", I64), b.pointer("tap_table", I64)
         self._count, self.block_rows, self._rank = b.integers("count block_rows rank")
         self.taps, self._sample_cells = b.integers("taps sample_cells")
-        self._base_keys, self._coordinates = (
-            b.scratch("base_keys", I64),
-            b.scratch("coordinates", I64),
-        )
+        self._base_keys = b.scratch("base_keys", I64)
+        self._coordinates = b.scratch("coordinates", I64)
         self.found = b.scratch("found", I64)
         self._pool, self._used = b.pointer("pool", I64), b.pointer("used", I64)
         self._capacity = b.integer("capacity")

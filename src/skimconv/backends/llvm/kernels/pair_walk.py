@@ -25,11 +25,9 @@ from skimconv.backends.llvm.kernels.tiles import Sums, copy_channels
 def pair_walk(b: Builder, DTYPE: Type, TILE: Tile) -> None:
     """`bands` has each band's range of rows and its range of byte offsets in `grad_x`."""
     WIDE = DTYPE.widened
-    grad, weight, grad_x = (
-        b.pointer("grad", DTYPE),
-        b.pointer("weight", DTYPE),
-        b.pointer("x", WIDE),
-    )
+    grad = b.pointer("grad", DTYPE)
+    weight = b.pointer("weight", DTYPE)
+    grad_x = b.pointer("x", WIDE)
     grad_channel, x_channel = b.integers("grad_channel x_channel")
     bands, band_count = b.pointer("bands", I64), b.integer("band_count")
     tables = TapTables(b, TILE.rows)

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from skimconv.backends.llvm.jit.builder import Builder
+from skimconv.backends.llvm.jit.memory import Pointer
 from skimconv.backends.llvm.jit.types import I32, I64
 from skimconv.backends.llvm.jit.values import Value, ceil_div, maximum, minimum
 
@@ -12,6 +13,13 @@ _STRIPE_BYTES = 10 << 10
 
 class Pairs:
     """The map's blocks are shared out among `parts`."""
+
+    # Inside `blocks`:
+    block_end: Value  # of its pairs
+    _block_starts: Pointer
+    _rows: tuple[Value, Value]
+    # Inside `by_target`:
+    _entries: Pointer
 
     def __init__(self, b: Builder) -> None:
         self._b, self._pairs, self._starts = b, b.pointer("pairs", I32), b.pointer("starts", I64)
@@ -24,10 +32,8 @@ class Pairs:
         """Each one's first target row, and its number of rows."""
         blocks = ceil_div(self._targets, self.block_rows)
         with self._b.span(part * blocks // self.parts, (part + 1) * blocks // self.parts) as block:
-            self._block_starts, first = (
-                self._starts + block * (self.taps + 1),
-                block * self.block_rows,
-            )
+            self._block_starts = self._starts + block * (self.taps + 1)
+            first = block * self.block_rows
             self._rows = first, minimum(self._targets, first + self.block_rows)
             self.block_end = self._block_starts[self.taps]
             yield first, minimum(self._targets - first, self.block_rows)
@@ -60,7 +66,10 @@ class Pairs:
 
     @contextmanager
     def by_target(self) -> Iterator[tuple[Value, Value, Value]]:
-        """Each target of the current block, and the range of its entries, which ascend by tap."""
+        """Each target of the current block, and the range of its entries, which ascend by tap.
+
+        A counting sort: `ends` has a number for each row of a block, `entries` two for each pair.
+        """
         b, (first, stop) = self._b, self._rows
         ends, self._entries = b.scratch("ends", I32) + -first, b.scratch("entries", I32)
         with b.span(first, stop) as target:

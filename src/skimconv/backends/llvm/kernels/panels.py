@@ -13,8 +13,8 @@ from typing import Any
 import numpy as np
 
 from skimconv.backends.llvm.jit.builder import Builder
-from skimconv.backends.llvm.jit.kernel import table
 from skimconv.backends.llvm.jit.memory import Pointer
+from skimconv.backends.llvm.jit.tables import table
 from skimconv.backends.llvm.jit.types import I64, Type
 from skimconv.backends.llvm.jit.values import Value, ceil_div, minimum, vector_of, where
 from skimconv.backends.llvm.kernels.tiles import clear, copy_channels
@@ -82,7 +82,7 @@ def packed_slab_tasks(
     panel_size: Value,
     pack: Callable[[Value, Pointer], None],
 ) -> Iterator[tuple[Pointer, Value, Value, Value]]:
-    """`slab_tasks`, after the slab's address. `pack` gets each panel and where to put it.
+    """As `slab_tasks`, but yields the slab first. `pack` gets each panel and where to put it.
 
     With `kept`, all slabs lie there rather than in scratch; without `weight`, they already do.
     """

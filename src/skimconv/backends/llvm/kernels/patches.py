@@ -12,9 +12,8 @@ from enum import Enum, auto
 from typing import NamedTuple
 
 from skimconv.backends.llvm.jit.builder import Builder
-from skimconv.backends.llvm.jit.kernel import kernel
 from skimconv.backends.llvm.jit.memory import Pointer
-from skimconv.backends.llvm.jit.types import F32, I8, I64, INTEGER_OF_BITS, Type
+from skimconv.backends.llvm.jit.types import I64, INTEGER_OF_BITS, Type
 from skimconv.backends.llvm.jit.values import Value, minimum, vector_of, where
 from skimconv.backends.llvm.kernels.transpose import transposed
 
@@ -54,8 +53,11 @@ class Groups:
 
     `corners` has for each axis, from the innermost on, the number of tiles and the address of two
     numbers for each: its corner, and the first coordinate that no earlier tile has. A tile that
-    would pass the edge is moved back, and spare lanes repeat the last tile.
+    would pass the edge is moved back, and spare lanes repeat the last tile. Where lanes are
+    adjacent positions, a group's tiles interleave, so they share both the move and that coordinate.
     """
+
+    exists: Value  # from `move_to`: the lanes that are not spare
 
     def __init__(self, b: Builder, lanes: int) -> None:
         self.b, self.lanes = b, lanes
@@ -160,7 +162,7 @@ class Patch:
             stop += 1
         return stop - slot
 
-    def as_stretch(self) -> "Stretch":
+    def as_stretch(self) -> Stretch:
         is_whole = self._stretch(self._b.constant(I64, 0)) == self.slots
         return Stretch(is_whole, self._offsets[0], self._channel)
 
@@ -209,10 +211,8 @@ class Patch:
                         slot += length
             if self._adjacent is Adjacent.LANES:
                 stretch = self._stretch(start)
-                with self._stretches(start, stretch, first, count, target, False) as (
-                    source,
-                    place,
-                ):
+                vectors = self._stretches(start, stretch, first, count, target, write=False)
+                with vectors as (source, place):
                     place.store(0, source.load(0, lanes))
                 slot += stretch
             if self._adjacent is Adjacent.CHANNELS:
@@ -272,10 +272,8 @@ class Patch:
         written = b.constant(I64, 0)
         if self._adjacent is Adjacent.LANES:
             written = self._stretch(b.constant(I64, 0))
-            with self._stretches(b.constant(I64, 0), written, first, count, packed, True) as (
-                target,
-                place,
-            ):
+            vectors = self._stretches(b.constant(I64, 0), written, first, count, packed, write=True)
+            with vectors as (target, place):
                 target.store(0, finish(place.load(0, lanes)))
         with b.span(written, self.slots, length) as slot:
             source, is_done = packed + slot * lanes, b.variable(0)
@@ -287,10 +285,8 @@ class Patch:
                         for _ in range(lanes):
                             square.append(finish(place.load(0, lanes)))
                             place = (place + self.slots * lanes).opaque()
-                        at, later = (
-                            (first + channel).opaque(),
-                            (first + channel + self._ahead).opaque(),
-                        )
+                        at = (first + channel).opaque()
+                        later = (first + channel + self._ahead).opaque()
                         for target, values in zip(targets, transposed(square), strict=True):
                             target.store(at, values)
                         with b.when(self._ahead != 0):
@@ -299,10 +295,8 @@ class Patch:
                     is_done.set(1)
             elif self._adjacent is Adjacent.LANES:
                 is_done.set(minimum(self._stretch(slot), 1))
-                with self._stretches(slot, is_done.get(), first, count, source, True) as (
-                    target,
-                    place,
-                ):
+                vectors = self._stretches(slot, is_done.get(), first, count, source, write=True)
+                with vectors as (target, place):
                     target.store(0, finish(place.load(0, lanes)))
             else:
                 is_done.set(self._write_squares(slot, length, first, count, source, finish).to(I64))
@@ -336,10 +330,9 @@ class Patch:
                     steps = _square_steps(start, LENGTH, lanes)
                     square = transposed([finish(place.load(step * lanes, lanes)) for step in steps])
                     width = _stored_width(min(LENGTH - start, lanes), lanes)
+                    stores = {0, lanes - width} if steps[-1] - steps[0] >= width else {0}
                     for target, values in zip(targets, square, strict=True):
-                        for at in sorted(
-                            {0, lanes - width} if steps[-1] - steps[0] >= width else {0}
-                        ):
+                        for at in sorted(stores):
                             target.store(offset + steps[at], values.shuffle(range(at, at + width)))
         return works
 
@@ -354,20 +347,3 @@ def _square_steps(start: int, length: int, lanes: int) -> list[int]:
     run = list(range(start, min(start + lanes, length)))
     width = _stored_width(len(run), lanes)
     return run if width == lanes else run[:width] + run[:1] * (lanes - 2 * width) + run[-width:]
-
-
-@kernel
-def mark_tiles(b: Builder) -> None:
-    """Flag each tile that holds an active position of `mask`. A task is `task_groups` groups."""
-    groups = Groups(b, b.lanes(F32))
-    mask, flags = Patch(groups, "mask", I8, Adjacent.LANES), b.pointer("flags", I8)
-    task_groups = b.integer("task_groups")
-    with b.tasks() as task, b.span(task * task_groups, (task + 1) * task_groups) as group:
-        with b.when(group * groups.lanes < groups.tiles):
-            groups.move_to(group)
-            mask.locate()
-            mask.keep_where(mask)
-            active = b.variable(mask.counts(0))
-            with b.loop(mask.slots) as slot:
-                active.set(active | mask.counts(slot))
-            flags.store(group * groups.lanes, active.to(I8))

@@ -5,7 +5,7 @@
     task: some pieces of output lines
       piece: list the input lines in its window
         reduce those lines to one, in vectors whatever the layout
-        reduce that line's windows, in vectors of `inner`
+        reduce that line's windows, in vectors of `inner`, or where that is 1, of outputs
 
 So the input streams through once, and a window costs its area plus its width, not their product.
 A window is any span of each axis, which also covers adaptive pooling and the average's gradient.
@@ -119,19 +119,18 @@ class Types(NamedTuple):
 
 
 @kernel
-def pool(b: Builder, REDUCTION: Reduction, TYPES: Types, POOLS_LINE: bool, STRIDE: int = 0) -> None:
+def pool(b: Builder, REDUCTION: Reduction, TYPES: Types, POOLS_LINE: bool, STRIDE: int) -> None:
     """Without `POOLS_LINE` lines pass through, and may bring the indices of an earlier pooling.
 
     `sides` has the outer axes from the innermost on, and then the line. `pieces` has the first
     input of each `piece` outputs of a line, and how many inputs they cover. With a `STRIDE`,
     `inner` is 1 and the `regular` outputs have like windows that far apart, so they go by vectors.
+    These read up to `STRIDE - 1` elements past a piece in `held` and `held_indices`, and drop them.
     """
     WIDE, INDEX, lanes = TYPES.x.widened, TYPES.indices, b.lanes(TYPES.x)
     x, out = b.pointer("x", TYPES.x), b.pointer("out", TYPES.out)
-    carried, indices = (
-        b.pointer("carried", INDEX or I64),
-        b.pointer("indices", TYPES.index_out or I64),
-    )
+    carried = b.pointer("carried", INDEX or I64)
+    indices = b.pointer("indices", TYPES.index_out or I64)
     sides, pieces = b.pointer("sides", I64), b.pointer("pieces", I64)
     rank, plane_stride, plane_lines = b.integers("rank plane_stride plane_lines")
     line_outputs, inner, divisor = b.integers("line_outputs inner divisor")
@@ -139,11 +138,9 @@ def pool(b: Builder, REDUCTION: Reduction, TYPES: Types, POOLS_LINE: bool, STRID
         "piece line_pieces piece_count task_pieces"
     )
     regular = b.integers("regular_from regular_to")
-    lines, held, held_indices = (
-        _Lines(b, WIDE),
-        b.scratch("held", WIDE),
-        b.scratch("held_indices", INDEX or I64),
-    )
+    lines = _Lines(b, WIDE)
+    held = b.scratch("held", WIDE)
+    held_indices = b.scratch("held_indices", INDEX or I64)
     widths = (2 * lanes, lanes, 1) if INDEX else (4 * lanes, 2 * lanes, lanes, 1)
 
     def side(axis: Value) -> Side:

@@ -9,7 +9,9 @@
 
 Because lanes hold different tiles, no tap needs an unaligned load, a border test or a shifted
 copy; and layout, dtype, stride and rank matter only while patches are copied (see `patches`).
-Sums are float32 or float64.
+Tiles wait in scratch between blocks. Where a group's tiles are one stretch of the output, as in a
+planar 1 x 1 layer, a channel's first visit reads the residual and its last writes the output.
+Sums are float32 or float64. Tiles that overlap write the same bits, so `residual` is not `out`.
 """
 
 import functools
@@ -20,8 +22,8 @@ from typing import NamedTuple
 from skimconv.backends.llvm.jit.builder import Builder
 from skimconv.backends.llvm.jit.kernel import CACHE_LINE, kernel
 from skimconv.backends.llvm.jit.memory import Pointer
-from skimconv.backends.llvm.jit.types import BOOL, I8, I16, I32, I64, Type
-from skimconv.backends.llvm.jit.values import Value, Variable, fma, minimum, where
+from skimconv.backends.llvm.jit.types import BOOL, I8, I32, I64, Type
+from skimconv.backends.llvm.jit.values import Value, Variable, fma, where
 from skimconv.backends.llvm.kernels.activation import activate
 from skimconv.backends.llvm.kernels.patches import CHANNELS_AHEAD, Adjacent, Groups, Patch, Stretch
 from skimconv.operands.activation import Activation
@@ -54,9 +56,23 @@ class _Task:
     `slices`: first output channel, first block, first non-zero; and a last row that ends them.
     `blocks`: first input channel, channels, first visit, end of the visits.
     `visits`: first non-zero, output channel within the slice, and the first's place in `values`;
-    then rows that end them. A slice's first block and its last visit all of its channels.
+    then `VISITS_AHEAD` rows that end them. The first and the last block of a slice visit every
+    channel, also those without a non-zero there.
     `offsets`: each non-zero's byte offset in the block's patches. `order`: its place in `values`.
     """
+
+    # Inside `tasks`:
+    slice: Value
+    part: Value  # of the groups
+    first_channel: Value
+    channels: Value
+    entries: tuple[Value, Value]
+    _block_range: tuple[Value, Value]
+    # Inside `visits`:
+    opens: Value  # the block is the slice's first
+    closes: Value  # or its last
+    visit: Pointer
+    channel: Value
 
     def __init__(
         self, b: Builder, DTYPE: Type, SHAPE: Shape, ADJACENT: tuple[Adjacent, Adjacent]
@@ -70,10 +86,8 @@ class _Task:
         self._visits, self._offsets = b.pointer("visits", I32), b.pointer("offsets", I32)
         self.order = b.pointer("order", I32)
         self._group_count, self._parts = b.integers("group_count parts")
-        self._patches, self.tiles = (
-            b.scratch("patches", DTYPE.widened),
-            b.scratch("held", DTYPE.widened),
-        )
+        self._patches = b.scratch("patches", DTYPE.widened)
+        self.tiles = b.scratch("held", DTYPE.widened)
         self.tile_size = len(SHAPE.slots) * self.lanes
 
     @contextmanager
@@ -102,10 +116,8 @@ class _Task:
         """Each visit's tile in scratch and its range of non-zeros, with its block copied."""
         stretch = self._x.as_stretch()
         with self._b.span(*self._block_range) as number:
-            self.opens, self.closes = (
-                number == self._block_range[0],
-                number + 1 == self._block_range[1],
-            )
+            self.opens = number == self._block_range[0]
+            self.closes = number + 1 == self._block_range[1]
             block = self._blocks + number * 4
             self._x.read(block[0], block[1], self._patches, self._shape.patch_width)
             # Each visit asks for one channel of the next block, or of the next group's first.
@@ -118,9 +130,8 @@ class _Task:
                 self.channel = self.first_channel + channel
                 if self._is_flat:
                     with self._b.when(visit - block[2] < later_count):
-                        _prefetch(
-                            later + (visit - block[2]) * stretch.channel, self.tile_size, False
-                        )
+                        asked = later + (visit - block[2]) * stretch.channel
+                        _prefetch(asked, self.tile_size, write=False)
                 yield self.tiles + channel * self.tile_size, (first, stop)
 
     def inputs(self, entry: Value) -> Iterator[Value]:
@@ -208,9 +219,8 @@ def pruned(
                     for n, total in enumerate(sums):
                         total.set(tile.load(n * lanes, lanes))
                 own = values + (task.visit[2].to(I64) - entries[0])
-                own_values = Pointer.at(
-                    where(in_place, own.address, ordered.address), DTYPE.widened
-                )
+                address = where(in_place, own.address, ordered.address)
+                own_values = Pointer.at(address, DTYPE.widened)
                 with b.when(in_place):
                     for ahead in 0, CACHE_LINE // DTYPE.size:
                         values.prefetch(task.visit[3 * VISITS_AHEAD + 2].to(I64) + ahead)
@@ -252,23 +262,3 @@ def pruned_gradient(
                     totals.add(entry, sum(chains[1:], chains[0]).sum())
         with b.span(*task.entries) as entry:
             sums[task.part * row_size + task.order[entry].to(I64)] = totals[entry]
-
-
-@kernel
-def densify(b: Builder, DTYPE: Type) -> None:
-    """A task clears `chunk` elements of `dense` and places its range of the sorted non-zeros."""
-    values, dense = b.pointer("values", DTYPE), b.pointer("dense", DTYPE)
-    starts, order, places = (
-        b.pointer("starts", I64),
-        b.pointer("order", I64),
-        b.pointer("places", I16),
-    )
-    size, chunk, lanes = b.integer("size"), b.integer("chunk"), b.lanes(DTYPE)
-    with b.tasks() as task:
-        target, entries = dense + task * chunk, (starts[task], starts[task + 1])
-        for at, width in b.cover(minimum(size - task * chunk, chunk), (lanes, 1)):
-            target.store(at, b.constant(DTYPE.widened * width, 0.0))
-        with b.when(order.is_given), b.span(*entries) as entry:
-            (target + places[entry].to(I64)).copy_from(values + order[entry])
-        with b.when(~order.is_given), b.span(*entries) as entry:
-            (target + places[entry].to(I64)).copy_from(values + entry)

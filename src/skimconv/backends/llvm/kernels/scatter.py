@@ -16,7 +16,7 @@ from typing import NamedTuple
 from skimconv.backends.llvm.jit.builder import Builder
 from skimconv.backends.llvm.jit.kernel import kernel
 from skimconv.backends.llvm.jit.types import I64, Type
-from skimconv.backends.llvm.jit.values import Value, ceil_div, maximum, minimum, where
+from skimconv.backends.llvm.jit.values import Value, Variable, ceil_div, maximum, minimum, where
 
 
 class Result(Enum):
@@ -38,6 +38,11 @@ class _Axis(NamedTuple):
 
 class _Meetings:
     """The positions that one tap joins: a box of the narrow grid, found axis by axis."""
+
+    # From `find`: the box's first offset in either plane, and its number of lines.
+    _narrow: Variable
+    _wide: Variable
+    _count: Variable
 
     def __init__(self, b: Builder) -> None:
         self._b, self._axes, self._rank = b, b.pointer("axes", I64), b.integer("rank")
@@ -73,11 +78,9 @@ class _Meetings:
         b = self._b
         length, wide_step = self._steps[0], self._steps[2]
         with b.loop(self._count) as line:
-            narrow, wide, remaining = (
-                b.variable(self._narrow),
-                b.variable(self._wide),
-                b.variable(line),
-            )
+            narrow = b.variable(self._narrow)
+            wide = b.variable(self._wide)
+            remaining = b.variable(line)
             with b.span(1, self._rank) as number:
                 steps, at = self._steps + number * 3, b.variable(remaining.get())
                 with b.when(number + 1 < self._rank):
@@ -95,20 +98,15 @@ def scatter(b: Builder, DTYPE: Type, RESULT: Result) -> None:
     narrow, wide, values = (
         b.pointer(each.name.lower(), DTYPE.widened if each is RESULT else DTYPE) for each in Result
     )
-    positions, entries, batch, parts = (
-        b.pointer("positions", I64),
-        *b.integers("entries batch parts"),
-    )
+    positions = b.pointer("positions", I64)
+    entries, batch, parts = b.integers("entries batch parts")
     narrow_channels, narrow_plane = b.integers("narrow_channels narrow_plane")
     wide_channels, wide_plane, groups = b.integers("wide_channels wide_plane groups")
-    meetings, group_wide, group_narrow = (
-        _Meetings(b),
-        wide_channels // groups,
-        narrow_channels // groups,
-    )
-    shared = {Result.NARROW: narrow_channels, Result.WIDE: wide_channels, Result.VALUES: entries}[
-        RESULT
-    ]
+    meetings = _Meetings(b)
+    group_wide = wide_channels // groups
+    group_narrow = narrow_channels // groups
+    counts = {Result.NARROW: narrow_channels, Result.WIDE: wide_channels, Result.VALUES: entries}
+    shared = counts[RESULT]
     with b.tasks() as task:
         sample, part = task // parts, task % parts
         low, high = part * shared // parts, (part + 1) * shared // parts

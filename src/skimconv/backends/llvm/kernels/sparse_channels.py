@@ -68,11 +68,9 @@ def sparse_depthwise(b: Builder, DTYPE: Type, ROUTED: bool) -> None:
 @kernel
 def sparse_depthwise_gradient(b: Builder, DTYPE: Type) -> None:
     """sums[part, tap, c] += x[source, c] * grad[target, c]."""
-    x, grad, sums = (
-        b.pointer("x", DTYPE),
-        b.pointer("grad", DTYPE),
-        b.pointer("sums", DTYPE.widened),
-    )
+    x = b.pointer("x", DTYPE)
+    grad = b.pointer("grad", DTYPE)
+    sums = b.pointer("sums", DTYPE.widened)
     pairs, channels = Pairs(b), b.integer("channels")
     with (
         b.tasks() as part,
@@ -82,10 +80,8 @@ def sparse_depthwise_gradient(b: Builder, DTYPE: Type) -> None:
         for run in _channel_runs(b, channels, b.lanes(DTYPE), _MOST_SUMS):
             totals = [b.variable(0.0, DTYPE.widened * n) for _, n in run]
             with b.span(start, stop) as pair:
-                source, target = (
-                    x + pairs.source(pair) * channels,
-                    grad + pairs.target(pair) * channels,
-                )
+                source = x + pairs.source(pair) * channels
+                target = grad + pairs.target(pair) * channels
                 for total, (c, n) in zip(totals, run, strict=True):
                     total.add_product(source.load(c, n), target.load(c, n))
             for total, (c, _) in zip(totals, run, strict=True):

@@ -72,19 +72,15 @@ def sparse_conv(b: Builder, DTYPE: Type, TILE: Tile) -> None:
 def sparse_weight_gradient(b: Builder, DTYPE: Type, TILE: Tile, TAIL: int) -> None:
     """As `weight_gradient`: tiles of input by output channels, and a result for each part."""
     WIDE = DTYPE.widened
-    x, grad, grad_weight = (
-        b.pointer("x", DTYPE),
-        b.pointer("grad", DTYPE),
-        b.pointer("grad_weight", WIDE),
-    )
+    x = b.pointer("x", DTYPE)
+    grad = b.pointer("grad", DTYPE)
+    grad_weight = b.pointer("grad_weight", WIDE)
     x_row, grad_row, weight_part = b.integers("x_row grad_row weight_part")
     pairs, one = Pairs(b), b.constant(I64, 1)
     panels = Panels(b, DTYPE, TILE.vectors, pairs.taps)
-    slab, held, offsets = (
-        b.scratch("slab", WIDE),
-        b.scratch("held", WIDE),
-        b.scratch("offsets", I64),
-    )
+    slab = b.scratch("slab", WIDE)
+    held = b.scratch("held", WIDE)
+    offsets = b.scratch("offsets", I64)
     width = panels.width
 
     def add_channels(CHANNELS: int, first: Value, count: Value, totals: Pointer) -> None:
@@ -109,10 +105,8 @@ def sparse_weight_gradient(b: Builder, DTYPE: Type, TILE: Tile, TAIL: int) -> No
                 with b.loop(count) as row:
                     source = grad + pairs.target(start + row) * grad_row + first_output
                     copy_channels(b, source, one, columns, held + row * width)
-                totals, whole = (
-                    slab + index * panels.size + tap * panels.tap_size,
-                    panels.inputs - TAIL,
-                )
+                totals = slab + index * panels.size + tap * panels.tap_size
+                whole = panels.inputs - TAIL
                 with b.span(0, whole, TILE.rows) as c:
                     add_channels(TILE.rows, first_input + c, count, totals + c * width)
                 if TAIL:
@@ -137,10 +131,8 @@ def sparse_pruned(b: Builder, DTYPE: Type, FOR_VALUES: bool) -> None:
     tap_starts, channels = b.pointer("tap_starts", I64), b.pointer("channels", I64)
     x_row, out_row = b.integers("x_row out_row")
     with b.tasks() as part, pairs.blocks(part), pairs.taps_in_use() as (tap, start, stop):
-        entries, sums = (
-            (tap_starts[tap], tap_starts[tap + 1]),
-            values + part * tap_starts[pairs.taps],
-        )
+        entries = tap_starts[tap], tap_starts[tap + 1]
+        sums = values + part * tap_starts[pairs.taps]
         with b.span(start, stop) as pair:
             inputs, outputs = x + pairs.source(pair) * x_row, out + pairs.target(pair) * out_row
             with b.span(*entries) as entry:

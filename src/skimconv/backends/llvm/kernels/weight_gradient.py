@@ -85,10 +85,8 @@ def weight_gradient(b: Builder, DTYPE: Type, TILE: Tile, TAIL: int, PLANAR: bool
     ) -> None:
         sums = Sums(b, DTYPE, CHANNELS, TILE.vectors)
         with b.loop(uses.counts[tap]) as use:
-            line, rows = (
-                Pointer.at(uses.of(tap)[use * 2], I64),
-                held + uses.of(tap)[use * 2 + 1] * width,
-            )
+            line = Pointer.at(uses.of(tap)[use * 2], I64)
+            rows = held + uses.of(tap)[use * 2 + 1] * width
             with b.when(fetch < fetched_bytes), b.loop(LINE) as row:
                 Pointer.at(line[block.to_next + row], I8).prefetch(fetch)
             with b.span(0, LINE, 2) as pair:

@@ -6,7 +6,7 @@
     task: a slab of transformed weight panels by a chunk of quads
       tile of quads, tap of the other axes: transform the patches
         panel, each of the 16 products: the gather kernel's register tile, over input channels
-      panel, quad: transform back and store the outputs that are wanted
+      quad, panel: transform back; store a whole quad at once, or else each output that is wanted
 
 Quads are the rows of a walk with 4 x 4 taps at stride 2, so the tap tables serve as they are.
 The transforms only add, subtract and halve, and an output depends only on inputs in its own
@@ -59,9 +59,8 @@ def _transform_panel(
     with b.loop(outer_taps) as tap, b.span(0, size, lanes) as at:
         source, target = plain + tap * KERNEL_TAPS * size + at, packed + tap * PRODUCTS * size + at
         taps = range(KERNEL_TAPS)[::-1] if FLIPPED else range(KERNEL_TAPS)
-        for product, value in enumerate(
-            _along_both_axes(_weights, 3, lambda n: source.load(taps[n] * size, lanes))
-        ):
+        values = _along_both_axes(_weights, 3, lambda n: source.load(taps[n] * size, lanes))
+        for product, value in enumerate(values):
             target.store(product * size, value)
 
 
@@ -69,13 +68,8 @@ class _Patches:
     """The transformed inputs of a tile of quads, as [product][quad][channel]."""
 
     def __init__(self, b: Builder, DTYPE: Type, ROWS: int, channels: Value, zeros: Value) -> None:
-        self._b, self._dtype, self._rows, self._channels, self._zeros = (
-            b,
-            DTYPE,
-            ROWS,
-            channels,
-            zeros,
-        )
+        self._b, self._dtype, self._rows = b, DTYPE, ROWS
+        self._channels, self._zeros = channels, zeros
         self._held, self._pitch = b.scratch("patches", DTYPE.widened), b.integer("patch_pitch")
         self._addresses = b.stack(I64, PRODUCTS * LINE)
 
