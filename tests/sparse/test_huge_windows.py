@@ -72,7 +72,7 @@ def test_scratch_follows_the_sites_and_a_large_table_is_not_kept(llvm):
     neighbours._small_windows.cache_clear()
     with mock.patch.object(kernel, "_scratch", wraps=kernel._scratch) as scratch:
         assert sc.max_pool(x, 300).features.tolist() == [[3]]
-    assert max(call.args[0] for call in scratch.call_args_list) < 2**20
+    assert max(call.args[1] for call in scratch.call_args_list) < 2**20
     assert neighbours._small_windows.cache_info().currsize == 0
 
 
