@@ -66,6 +66,7 @@ def conv(
 
     `residual` is another tensor with the strides of `out`, added before the activation. A caller
     whose weight and bias never change may pass the same `packings` each time, to keep them packed.
+    That also allows Winograd's larger squares, which are less exact.
     """
     x = staged(x, out, geometry, active)
     x_form, bias_stride = form_of(x), 0 if bias is None else bias.stride(0)
@@ -97,10 +98,18 @@ def conv(
         )
 
     if _suits_winograd(x_form, out.shape[1], geometry):
+        fetched = fetched_bytes(x_form)  # a patch has too many lines for the hardware to follow
+        if packings is not None and winograd.suits_side_4(geometry, x_form, out.shape[1]):
+            if active is None:
+                run(winograd.prepare(*forms, fused, 4), None, mask=None)
+                return
+            if (parts := winograd.full_squares(active, geometry)) is not None:
+                squares, active = parts
+                run(winograd.prepare(*forms, fused, 4), squares, mask=None)
         quads = None if active is None else winograd.active_quads(active, geometry)
         if active is None or quads is not None:
             mask = None if active is None else active.flags
-            run(winograd.prepare(*forms, fused), quads, mask=mask)
+            run(winograd.prepare(*forms, fused, 2), quads, mask=mask)
             return
     for step in _plan(*forms, fused):
         run(step, None if active is None else active.of(step.walk))

@@ -1,15 +1,23 @@
-"""Launches the Winograd kernel, where a 3 x 3 kernel on the last two axes makes it the faster."""
+"""Launches the Winograd kernel, where a 3 x 3 kernel on the last two axes makes it the faster.
+
+A *quad* is a square of 2 x 2 outputs.
+"""
 
 import math
 
+import torch
+from torch import Tensor
+
 from skimconv.backends.llvm import plan
 from skimconv.backends.llvm.jit import threads
+from skimconv.backends.llvm.jit.kernel import Variant
 from skimconv.backends.llvm.jit.plans import planned
 from skimconv.backends.llvm.jit.target import current_target
 from skimconv.backends.llvm.jit.types import TYPE_OF
+from skimconv.backends.llvm.kernels.mark_squares import mark_full_squares, mark_quads
 from skimconv.backends.llvm.kernels.panels import describe_weight
 from skimconv.backends.llvm.kernels.taps import describe_walk, zero_row
-from skimconv.backends.llvm.kernels.winograd import KERNEL_TAPS, PRODUCTS, mark_quads, winograd
+from skimconv.backends.llvm.kernels.winograd import KERNEL_TAPS, winograd
 from skimconv.backends.llvm.limits import checked_walks
 from skimconv.backends.llvm.rows import ActiveRows, Step, step_over
 from skimconv.geometry import Geometry, Leg, Walk
@@ -19,12 +27,15 @@ from skimconv.operands.layout import Form
 _FEWEST_CHANNELS = 16  # a vector on every target, and enough products to outweigh the transforms
 _FEWEST_QUADS = 48  # that repay transforming the weights
 _QUAD_COST = 2.4  # in outputs of the gather kernel, transforms included
+_SQUARE_COST = 3.0  # of side 4, in quads
+_MOST_WEIGHTS_OF_SIDE_4 = 9 * 128 * 128  # which it keeps four times over
+_FEWEST_OUTPUTS_TO_SPLIT = 4096  # that repay two more masks and a second launch
 _SLAB_BYTES = 1200 << 10  # more than L2 holds, since every slab transforms the input again
 
 
-def _quad_shape(geometry: Geometry) -> tuple[int, ...]:
+def _shape(geometry: Geometry, side: int) -> tuple[int, ...]:
     *outer, height, width = geometry.output_shape
-    return (*outer, plan.ceil_div(height, 2), plan.ceil_div(width, 2))
+    return (*outer, plan.ceil_div(height, side), plan.ceil_div(width, side))
 
 
 def suits(geometry: Geometry, batch: int, inputs: int, outputs: int) -> bool:
@@ -41,27 +52,59 @@ def suits(geometry: Geometry, batch: int, inputs: int, outputs: int) -> bool:
     # The gather kernel skips taps on padding, which on small maps are many.
     pairs = [(a.swapped() if geometry.transposed else a) for a in plane]
     direct = math.prod(sum(len(axis.outputs_inside(tap)) for tap in range(3)) for axis in pairs)
-    shape = _quad_shape(geometry)
+    shape = _shape(geometry, 2)
     is_cheaper = shape[-2] * shape[-1] * _QUAD_COST * KERNEL_TAPS < direct * 1.05
     return is_cheaper and batch * math.prod(shape) >= _FEWEST_QUADS
 
 
-def active_quads(active: ActiveRows, geometry: Geometry) -> ActiveRows | None:
-    """None if the mask is too scattered to gain from quads."""
-    if active.count < 4 * _FEWEST_QUADS:
-        return None
-    flags = active.flags.new_empty((len(active.flags), *_quad_shape(geometry)))
+def suits_side_4(geometry: Geometry, x: Form, outputs: int) -> bool:
+    """Of a convolution that `suits`, and whose weights stay transformed from call to call."""
+    quads, squares = (math.prod(_shape(geometry, side)) for side in (2, 4))
+    return (
+        x.dtype != torch.float64  # whose users want its precision
+        and geometry.taps * x.shape[1] * outputs <= _MOST_WEIGHTS_OF_SIDE_4
+        and x.shape[0] * squares >= _FEWEST_QUADS
+        and squares * _SQUARE_COST < quads
+    )
+
+
+def _mark(
+    variant: Variant, active: ActiveRows, geometry: Geometry, side: int, **more: Tensor
+) -> ActiveRows:
+    flags = active.flags.new_empty((len(active.flags), *_shape(geometry, side)))
     height, width = geometry.output_shape[-2:]
     lines = flags.numel() // flags.shape[-1]
-    task_lines = plan.ceil_div(lines, plan.task_count(4 * flags.numel(), threads.count()))
+    task_lines = plan.ceil_div(lines, plan.task_count(active.flags.numel(), threads.count()))
     sizes = {"height": height, "width": width, "lines": lines, "task_lines": task_lines}
-    mark_quads().launch(plan.ceil_div(lines, task_lines), mask=active.flags, flags=flags, **sizes)
-    quads = ActiveRows(flags)
+    variant.launch(
+        plan.ceil_div(lines, task_lines), mask=active.flags, flags=flags, **sizes, **more
+    )
+    return ActiveRows(flags)
+
+
+def active_quads(active: ActiveRows, geometry: Geometry) -> ActiveRows | None:
+    """The squares of side 2 with any active output; None if the mask is too scattered to gain."""
+    if active.count < 4 * _FEWEST_QUADS:
+        return None
+    quads = _mark(mark_quads(), active, geometry, 2)
     return quads if quads.count * _QUAD_COST < active.count else None
 
 
-def _over_quads(leg: Leg) -> Leg:
-    return Leg(leg.rows[::2], range(4), leg.size, leg.origin + min(2 * leg.reach, 0), 2, 1)
+def full_squares(active: ActiveRows, geometry: Geometry) -> tuple[ActiveRows, ActiveRows] | None:
+    """The wholly active squares of side 4, and the other active outputs; None if too few are.
+
+    Only those: a square mixes all inputs under it, and outside a region they may be stale or NaN.
+    """
+    if active.count < _FEWEST_OUTPUTS_TO_SPLIT:
+        return None
+    rest = torch.empty_like(active.flags)
+    squares = _mark(mark_full_squares(), active, geometry, 4, rest=rest)
+    return (squares, ActiveRows(rest)) if 16 * squares.count >= active.count / 2 else None
+
+
+def _over_squares(leg: Leg, side: int) -> Leg:
+    origin = leg.origin + min(2 * leg.reach, 0)
+    return Leg(leg.rows[::side], range(side + 2), leg.size, origin, side, 1)
 
 
 @planned
@@ -72,13 +115,14 @@ def prepare(
     out: Form,
     geometry: Geometry,
     fused: tuple[Activation, bool],
+    side: int,
 ) -> Step:
     dtype, inputs, (plain,) = TYPE_OF[x.dtype], x.shape[1], checked_walks(geometry)
-    walk = Walk((*plain.legs[:-2], *map(_over_quads, plain.legs[-2:])))
+    walk = Walk((*plain.legs[:-2], *(_over_squares(leg, side) for leg in plain.legs[-2:])))
     tiling = plan.tiling(current_target(), dtype, 1, out.shape[1], walk.taps * inputs, _SLAB_BYTES)
-    rows = tiling.tile.rows
+    rows, products = tiling.tile.rows, (side + 2) ** 2
     pitch = (plan.ceil_div(rows * inputs, 16) | 1) * 16  # an odd number of cache lines
-    launch = winograd(dtype, tiling.tile, geometry.transposed, *fused).prepare(
+    launch = winograd(dtype, tiling.tile, side, geometry.transposed, *fused).prepare(
         bias_stride=bias_stride,
         out_channel=out.strides[1],
         out_line=out.strides[-2],
@@ -89,9 +133,9 @@ def prepare(
         panel_count=tiling.panels,
         slab=tiling.fitting * tiling.panel_size,
         plain=(1 + plain.taps * inputs) * tiling.width,
-        totals=tiling.fitting * PRODUCTS * rows * tiling.width,
+        totals=tiling.fitting * products * rows * tiling.width,
         patch_pitch=pitch,
-        patches=PRODUCTS * pitch,
+        patches=products * pitch,
         **describe_walk(walk, x, out, block_tiles=1),
         **describe_weight(plain.kernel_coordinates, weight, 1, geometry.transposed),
     )

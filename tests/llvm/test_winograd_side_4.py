@@ -1,0 +1,115 @@
+"""Winograd's squares of 4 x 4, which only callers that keep their packed weights get."""
+
+import math
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import skimconv as sc
+from skimconv.backends.llvm import conv, winograd
+from skimconv.backends.llvm.jit.target import AVX512, NEON, use_target
+from skimconv.backends.llvm.rows import ActiveRows
+from skimconv.geometry import Axis, Geometry
+from skimconv.operands.activation import RELU
+from support.cases import case
+from support.kernels import kernels_launched
+from support.reference import as_array
+from support.tensors import GUARDED_SIDES, channels_last, guarded
+
+
+@pytest.fixture(autouse=True)
+def sides(monkeypatch):
+    """Those that are used, on small masks too."""
+    used, prepare = set(), winograd.prepare
+    monkeypatch.setattr(winograd, "_FEWEST_OUTPUTS_TO_SPLIT", 1)
+    monkeypatch.setattr(winograd, "prepare", lambda *a: used.add(a[-1]) or prepare(*a))
+    return used
+
+
+def geometry_of(problem):
+    sizes = zip(problem.spatial, problem.output_shape[2:], problem.kernel, strict=True)
+    axes = tuple(Axis(*each, 1, 1, problem.options["padding"]) for each in sizes)
+    return Geometry(axes, transposed=problem.transposed)
+
+
+def check(problem, flags=None, dtype=torch.float32, lay_out=channels_last):
+    x, weight, bias = problem.randoms(dtype)
+    residual, packings = lay_out(torch.randn(problem.output_shape).to(dtype)), {}
+    expected = np.maximum(problem.expected(x, weight, bias) + as_array(residual), 0)
+    tolerance = max(2e-5, 4 * torch.finfo(dtype).eps) * expected.std()
+    active = None if flags is None else ActiveRows(flags)
+    for side in GUARDED_SIDES:
+        out = guarded(lay_out(torch.full_like(residual, -1)), side)
+        operands = guarded(channels_last(x), side), weight, bias, geometry_of(problem), active
+        conv.conv(*operands, out, RELU, guarded(residual, side), packings)
+        wanted = expected if flags is None else np.where(flags.numpy(), expected, -1)
+        np.testing.assert_allclose(as_array(out), wanted, atol=tolerance, rtol=0)
+
+
+def with_holes(problem):
+    flags = torch.rand(problem.batch, 1, *problem.output_shape[2:]) < 0.99
+    flags[..., 5:9, 3:14] = False
+    return guarded(flags, "end")
+
+
+@pytest.mark.parametrize(
+    "problem",
+    [
+        case((24, 24), (3, 3), 16, 16, padding=1),
+        case((27, 41), (3, 3), 19, 33, padding=1),
+        case((32, 25), (3, 3), 32, 24, padding=0),
+        case((22, 23), (3, 3), 16, 17, padding=0, transposed=True),
+        case((3, 23, 20), (2, 3, 3), 16, 16, padding=1),
+    ],
+    ids=str,
+)
+def test_whole_and_masked(problem, sides):
+    check(problem)
+    assert sides == {4}
+    with kernels_launched() as launched:
+        check(problem, with_holes(problem))
+    assert "mark_full_squares" in launched
+
+
+@pytest.mark.parametrize("target", [AVX512, NEON], ids=lambda target: target.name)
+def test_other_widths_a_planar_output_and_half_precision(target, sides):
+    problem = case((27, 26), (3, 3), 17, 64, padding=1)
+    with use_target(target.on_host()):
+        check(problem, with_holes(problem), lay_out=torch.Tensor.contiguous)
+        check(problem, dtype=torch.bfloat16)
+    assert 4 in sides
+
+
+def test_float64_and_single_calls_keep_the_exact_squares(sides):
+    problem = case((24, 24), (3, 3), 16, 16, padding=1)
+    check(problem, dtype=torch.float64)
+    with sc.backend("llvm"):
+        problem.check()
+    assert sides == {2}
+
+
+def test_the_documented_bound_holds_for_inputs_of_every_size(sides):
+    problem, out = case((24, 24), (3, 3), 16, 16, padding=1), torch.empty(2, 16, 24, 24)
+    x, weight, bias = problem.randoms()
+    x = channels_last(x * 10 ** (3 * torch.randn(x.shape)))
+    conv.conv(x, weight, bias, geometry_of(problem), None, out, packings={})
+    largest = F.max_pool2d(F.pad(x.abs().double(), [1] * 4), 6, 4)
+    sums = torch.einsum("ncij,kc->nkij", largest, weight.abs().amax((2, 3)).double())
+    bound = (
+        (16 + 24) * 2**-24 * (583 * F.interpolate(sums, scale_factor=4) + bias.abs()[:, None, None])
+    )
+    assert sides == {4}
+    assert (np.abs(as_array(out) - problem.expected(x, weight, bias)) <= bound.numpy()).all()
+
+
+def test_stale_nan_outside_a_region_stays_out_of_it(sides, llvm):
+    model = nn.Sequential(*(nn.Conv2d(16, 16, 3, padding=1) for _ in range(3))).eval()
+    part, x, mask = sc.Masked(model), torch.randn(1, 16, 48, 48), torch.zeros(48, 48)
+    part(torch.full_like(x, math.nan), mask=mask + 1)
+    sides.clear()
+    mask[3:38, 6:41] = 1
+    torch.testing.assert_close(part(x, mask=mask), model(x) * mask, atol=1e-5, rtol=0)
+    assert 4 in sides
