@@ -92,3 +92,10 @@ def test_nnlib_answers():
         assert {name: found[name][0, 0].tolist() for name in found} == known["expected"], known[
             "id"
         ]
+
+
+def test_one_dilated_tap_that_meets_only_padding(backend):
+    """PyTorch 2.13 and 2.14 crash on this call as it stands."""
+    x, bias = torch.ones(1, 1, 8).transpose(1, 2), torch.arange(16.0)
+    y = sc.conv(x, torch.ones(16, 1, 1), bias, stride=2, padding=1, dilation=2, groups=8)
+    assert torch.equal(y, bias.view(1, 16, 1).expand(1, 16, 2))

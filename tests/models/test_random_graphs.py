@@ -7,7 +7,7 @@ import torch
 
 import skimconv as sc
 from models.networks import UNet, assert_same, patches, random_graph, ready
-from skimconv.models.runtime import routes
+from skimconv.ops import conv_routes
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
 
@@ -21,7 +21,7 @@ def model(request):
 def _gathering(monkeypatch):
     """These layers are too small for "torch" to gather, so two in three are told to."""
     answers = itertools.cycle([True, True, False])
-    monkeypatch.setattr(routes, "repays", lambda *_: next(answers))
+    monkeypatch.setattr(conv_routes, "repays", lambda *_: next(answers))
 
 
 def test_optimize(model):

@@ -73,7 +73,9 @@ def _native_arguments(geometry: Geometry) -> tuple[Any, ...] | None:
             return None
         if geometry.padding_mode != "zeros" and axis.before:
             return None
-    _, _, _, stride, dilation, padding = zip(*geometry.axes, strict=True)
+    _, _, _, stride, _, padding = zip(*geometry.axes, strict=True)
+    # On one tap it means nothing, and oneDNN crashes with it where every output reads padding.
+    dilation = tuple(axis.dilation if axis.kernel > 1 else 1 for axis in geometry.axes)
     output_padding = left_over if geometry.transposed else [0] * geometry.rank
     return stride, padding, dilation, geometry.transposed, output_padding, geometry.groups
 
