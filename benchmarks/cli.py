@@ -47,7 +47,7 @@ def main(arguments: Sequence[str] | None = None, cases: Sequence[Case] = CASES) 
     console = Console(width=None if sys.stdout.isatty() else _PIPE_WIDTH, highlight=False)
     stem = ("-".join(options.rows) or "all") + ("" if device.is_cpu else f"-{device.kind}")
     with device.in_use():  # the report too: S4 measures its memory allowance
-        run = _run(command, chosen, quick=options.quick, probe_sweeps=options.probe_sweeps)
+        run = _run(command, chosen, options)
         report.show(run, console)
         for path in _save(run, options.output, stem):
             print(f"Wrote {path}")
@@ -71,11 +71,13 @@ def _parser() -> argparse.ArgumentParser:
     )
     effort = parser.add_mutually_exclusive_group().add_argument
     effort("--quick", action="store_true", help="few repeats; no first-call or memory probes")
+    effort("--no-probes", action="store_true", help="full repeats, but no probes")
     effort("--probe-sweeps", action="store_true", help="probe every point of a sweep too")
     return parser
 
 
-def _run(command: str, cases: Sequence[Case], *, quick: bool, probe_sweeps: bool) -> Run:
+def _run(command: str, cases: Sequence[Case], options: argparse.Namespace) -> Run:
+    quick, probes = options.quick, not (options.quick or options.no_probes)
     log = Console(stderr=True, markup=False, highlight=False, soft_wrap=True)
     # No refresh thread: it would take a core from the kernels.
     with Progress(
@@ -88,11 +90,11 @@ def _run(command: str, cases: Sequence[Case], *, quick: bool, probe_sweeps: bool
         disable=not log.is_terminal,
     ) as progress:
         task = progress.add_task("measuring the machine", total=len(cases))
-        run = Run(command, measure_machine(), None if quick else import_seconds())
+        run = Run(command, measure_machine(), import_seconds() if probes else None)
         for done, case in enumerate(cases):
             progress.update(task, description=case.name, completed=done, refresh=True)
             budget = QUICK if quick else SWEEP if case.point else FULL
-            probed = not quick and (probe_sweeps or not case.point)
+            probed = probes and (options.probe_sweeps or not case.point)
             log.print(f"[{done + 1}/{len(cases)}] {_add_case(run, case, budget, probed=probed)}")
     return run
 
