@@ -14,7 +14,7 @@ from typing import NamedTuple
 import torch
 from torch import UntypedStorage
 
-LEAST_BYTES = 256 << 10  # the C library keeps smaller blocks itself
+LEAST_BYTES = 1 << 20  # smaller blocks seldom leave the C library, and would not repay the search
 _MOST_OF_ONE_SIZE = 64
 _MOST_SIZES = 1024
 

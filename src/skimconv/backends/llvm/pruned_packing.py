@@ -17,7 +17,7 @@ from skimconv.operands.pattern import Pattern
 _BLOCK_BYTES = 24 << 10  # of patches, in L1
 _LARGEST_BLOCK_BYTES = 128 << 10  # in L2, for patterns so sparse that visits would dominate
 _ENTRIES_PER_VISIT = 12
-_SLICE_BYTES = 384 << 10  # of a slice's tiles, in L2
+_SLICE_BYTES = 192 << 10  # of a slice's tiles, in L2; twice that where they stream
 
 
 class Entries(NamedTuple):
@@ -53,9 +53,9 @@ def _distinct(numbers: Integers, limit: int) -> tuple[Integers, Integers]:
     return np.flatnonzero(occurs), (np.cumsum(occurs) - 1)[numbers]
 
 
-def slice_count(outputs: int, tile_bytes: int, groups: int, threads: int) -> int:
+def slice_count(outputs: int, tile_bytes: int, groups: int, threads: int, streams: bool) -> int:
     """Every slice copies the input again, so there are as few as fit L2 and keep threads level."""
-    fewest = ceil_div(outputs * tile_bytes, _SLICE_BYTES)
+    fewest = ceil_div(outputs * tile_bytes, _SLICE_BYTES * (1 + streams))
     for slices in itertools.count(fewest):
         tasks = slices * groups
         if slices >= outputs or ceil_div(tasks, threads) * threads <= 1.07 * tasks + 0.01:

@@ -93,7 +93,7 @@ class Step:
         slots = pruned_plan.slots_of(walk, tiling, entries.shifts)
         tile_bytes = tiling.positions * current_target().vector_bytes
         groups = plan.ceil_div(tiling.tiles, lanes)
-        slices = pruned_packing.slice_count(outputs, tile_bytes, groups, threads.count())
+        slices = pruned_packing.slice_count(outputs, tile_bytes, groups, threads.count(), is_flat)
         sizes = slices, lanes, dtype.widened.size
         packing = kept(
             pattern,
