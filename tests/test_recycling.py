@@ -12,8 +12,8 @@ from torch.utils.data import DataLoader
 import skimconv as sc
 from skimconv.operands import allocate, recycling
 
-SHAPE = 1, 4, 128, 128
-BYTES = 4 * 4 * 128 * 128
+SHAPE = 1, 4, 256, 256
+BYTES = 4 * 4 * 256 * 256
 WEIGHT = torch.eye(4).view(4, 4, 1, 1)
 
 pytestmark = pytest.mark.usefixtures("llvm")

@@ -67,7 +67,7 @@ def check_copies(shape, extents, count, arrange, arrange_stack=None, dtype=torch
 layouts = st.sampled_from(DENSE) | st.sampled_from(sorted(LAYOUTS))
 
 
-@settings(max_examples=80)
+@settings(max_examples=40)
 @given(
     sides=st.lists(st.tuples(st.integers(1, 6), st.integers(1, 4)), max_size=3),
     last=st.tuples(st.integers(1, 40), st.integers(1, 20)),

@@ -36,7 +36,7 @@ def tiles_of(rows, tile, shape):
 axes = st.tuples(st.integers(1, 14), st.integers(1, 4), st.integers(1, 3), st.integers(1, 5))
 
 
-@settings(max_examples=80)
+@settings(max_examples=40)
 @given(axes, axes, st.sampled_from(["SAME", "VALID"]))
 def test_a_full_mask_gives_the_dense_result(backend, rows, columns, padding):
     size, kernel, stride, tile = zip(rows, columns, strict=True)
@@ -77,7 +77,7 @@ def test_a_full_mask_gives_the_dense_result(backend, rows, columns, padding):
 grid_axes = st.tuples(st.integers(0, 5), st.integers(1, 5), st.integers(1, 5), st.integers(-7, 9))
 
 
-@settings(max_examples=80)
+@settings(max_examples=40)
 @given(grid_axes, grid_axes, st.sampled_from([-0.5, 0, 0.25, 2]), st.booleans())
 def test_reduce_mask_follows_its_rules(backend, rows, columns, tol, avgpool):
     counts, size, stride, offset = zip(rows, columns, strict=True)

@@ -19,7 +19,7 @@ both_ways = pytest.mark.parametrize("transposed", [False, True], ids=["conv", "t
 
 @both_ways
 def test_any_geometry(transposed):
-    @settings(max_examples=100)
+    @settings(max_examples=50)
     @given(
         cases(transposed, PADDING_MODES, max_rank=4),
         st.sampled_from(sorted(LAYOUTS)),

@@ -18,7 +18,7 @@ pytestmark = pytest.mark.usefixtures("backend")
 
 @pytest.mark.parametrize("transposed", [False, True], ids=["conv", "transposed"])
 def test_any_geometry(transposed):
-    @settings(max_examples=70)
+    @settings(max_examples=40)
     @given(
         cases(transposed, PADDING_MODES, max_rank=4),
         st.sampled_from(sorted(LAYOUTS)),

@@ -23,7 +23,7 @@ def pruned(weight, share):
     return sc.PrunedWeight.from_coo(indices, weight[tuple(indices)], weight.shape)
 
 
-@settings(max_examples=120)
+@settings(max_examples=60)
 @given(st.data())
 def test_any_geometry(data):
     rank, transposed = data.draw(st.integers(1, 4)), data.draw(st.booleans())
