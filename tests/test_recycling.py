@@ -106,7 +106,7 @@ def test_nothing_of_the_earlier_tensor_is_inherited():
     y = sc.conv(torch.ones(SHAPE), weight)
     assert (y.data_ptr(), y.is_inference(), y._is_view()) == (address, False, False)
     y.relu_().sum().backward()
-    assert (weight.grad == 128 * 128).all()
+    assert (weight.grad == 256 * 256).all()
     del y
     with torch.inference_mode():
         y = result(2)
