@@ -3,6 +3,7 @@
 import functools
 import itertools
 import os
+import sys
 import threading
 from typing import Any, NamedTuple
 
@@ -70,7 +71,13 @@ def emit_assembly(ir: str, machine: Machine) -> str:
 
 @functools.cache
 def _linker() -> Any:
-    return llvm.create_lljit_compiler(_target_machine(host_machine()))
+    """JITLink gives an object one mapping.
+
+    The older linker maps each section by itself, and aborts if they land more than 2 GB apart.
+    llvmlite has only that one on Windows.
+    """
+    machine = _target_machine(host_machine())
+    return llvm.create_lljit_compiler(machine, use_jit_link=sys.platform != "win32")
 
 
 def load(object_code: bytes) -> Loaded:
