@@ -81,6 +81,8 @@ def pytest_collection_modifyitems(config, items):
         items[:] = filter(_suits_gpu, items)
         return
     items[:] = [item for item in items if not item.get_closest_marker("gpu_only")]
+    # The longest tests go first, so that no worker idles at the end.
+    items.sort(key=lambda item: item.path.name != "test_ahead_of_time.py")
     if not config.getoption("interpret_all"):
         counters = collections.defaultdict(itertools.count)
         items[:] = [item for item in items if _is_affordable(item, counters, config.args)]
