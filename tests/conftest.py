@@ -28,8 +28,8 @@ settings.register_profile(
 )
 settings.load_profile("repeatable")
 
-_BACKENDS = {"cpu": ["llvm", "torch", "triton"], "cuda": ["triton", "torch", "auto"]}
-_SHARING_FIXTURES = {"backend", "any_backend", "route"}
+_BACKENDS = {"cpu": ["llvm", "torch", "auto", "triton"], "cuda": ["triton", "torch", "auto"]}
+_SHARING_FIXTURES = {"backend", "route"}
 _CPU_ROUTES = {"llvm", "tiled", "scatter", "densified"}
 _CPU_FOLDERS = {"cli", "depthwise", "fuzz", "llvm", "reliability"}
 _MARKERS = [
@@ -140,7 +140,7 @@ def triton_installed():
 
 @pytest.fixture
 def backend(request):
-    """Runs the test once with each backend forced."""
+    """Runs the test once with each backend forced, and once with "auto"."""
     if request.param == "triton":
         request.getfixturevalue("triton_installed")
     with sc.backend(request.param):

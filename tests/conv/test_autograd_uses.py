@@ -41,14 +41,6 @@ def call(request):
     return CALLS[request.param]
 
 
-@pytest.fixture(params=["auto", "llvm", "torch", "triton"])
-def any_backend(request):
-    if request.param == "triton":
-        request.getfixturevalue("triton_installed")
-    with sc.backend(request.param):
-        yield
-
-
 @pytest.fixture(
     params=[contextlib.nullcontext, BaseTorchFunctionMode], ids=["direct", "dispatched"]
 )
@@ -66,7 +58,7 @@ def gradients(y, leaves, **options):
 
 
 @pytest.mark.parametrize("layout", [torch.Tensor.contiguous, channels_last])
-def test_results_can_be_changed_in_place(call, layout, any_backend, path):
+def test_results_can_be_changed_in_place(call, layout, backend, path):
     leaves = operands(layout)
     before = leaves[0].detach().clone()
     expected = gradients(call(*leaves).relu(), leaves)
@@ -76,7 +68,7 @@ def test_results_can_be_changed_in_place(call, layout, any_backend, path):
 
 
 @pytest.mark.parametrize("name", [name for name in CALLS if name != "global"])
-def test_unrecorded_results_can_join_a_graph_in_place(name, any_backend, path):
+def test_unrecorded_results_can_join_a_graph_in_place(name, backend, path):
     leaves, shift = operands(), torch.ones((), requires_grad=True)
     with torch.no_grad():
         y = CALLS[name](*leaves)
@@ -84,7 +76,7 @@ def test_unrecorded_results_can_join_a_graph_in_place(name, any_backend, path):
     assert gradients(y.add_(shift), shift)[0] == y.numel()
 
 
-def test_gradients_can_be_changed_in_place(call, any_backend, path):
+def test_gradients_can_be_changed_in_place(call, backend, path):
     leaves = operands()
 
     def second(double):
@@ -101,13 +93,13 @@ def test_a_view_of_an_input_is_copied():
     assert y.data_ptr() != x.data_ptr()
 
 
-def test_a_gradient_of_zeros_without_memory(call, any_backend):
+def test_a_gradient_of_zeros_without_memory(call, backend):
     leaves = operands()
     for found, leaf in zip(gradients(call(*leaves).sgn(), leaves), leaves, strict=True):
         assert_exact(found, torch.zeros_like(leaf))
 
 
-def test_batched_gradients(call, any_backend):
+def test_batched_gradients(call, backend):
     x, weight = operands()
     y = call(x, weight)
     grads = integers(3, *y.shape)

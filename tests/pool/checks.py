@@ -5,6 +5,7 @@ import torch
 
 import skimconv as sc
 from pool import reference
+from skimconv.backends import current_backend
 from support.compare import assert_exact, assert_layout
 from support.reference import as_array
 from support.tensors import integers
@@ -26,11 +27,15 @@ def assert_rounded(actual, expected, magnitude):
     np.testing.assert_array_less(np.abs(as_array(actual) - expected), bound + 1e-300)
 
 
-def _check_layouts(x, results, channels_last):
-    for result in results:
-        assert result.dtype == x.dtype
-        if channels_last is not None:
-            assert_layout(result, channels_last)
+def _check_layouts(x, plain, y, grad_x, channels_last):
+    assert plain.dtype == y.dtype == grad_x.dtype == x.dtype
+    if channels_last is None:
+        return
+    assert_layout(plain, channels_last)
+    assert_layout(y, channels_last)
+    # "auto" leaves small derivatives to PyTorch, which lays them out by its own rules.
+    if current_backend() != "auto" or "skimconv" in y.grad_fn.name():
+        assert_layout(grad_x, channels_last)
 
 
 def check_max(x, *, channels_last=None, arrange=torch.Tensor.contiguous, **options):
@@ -43,7 +48,7 @@ def check_max(x, *, channels_last=None, arrange=torch.Tensor.contiguous, **optio
     assert_exact(y, values)
     assert_exact(plain, values)
     assert_exact(grad_x, reference.maxima_gradient(grad, x, axes))
-    _check_layouts(x, (plain, y, grad_x), channels_last)
+    _check_layouts(x, plain, y, grad_x, channels_last)
     if not is_adaptive:
         _, found = pool(x, **options, return_indices=True)
         assert (found.dtype, found.stride()) == (torch.int64, y.stride())
@@ -62,7 +67,7 @@ def check_average(x, *, channels_last=None, arrange=torch.Tensor.contiguous, **o
     assert_rounded(plain, *expected)
     expected = [reference.averages_gradient(each, x, axes, divisor) for each in (grad, grad.abs())]
     assert_rounded(grad_x, *expected)
-    _check_layouts(x, (plain, y, grad_x), channels_last)
+    _check_layouts(x, plain, y, grad_x, channels_last)
 
 
 CHECKS = {"max": check_max, "average": check_average}

@@ -15,14 +15,7 @@ from support.compare import assert_exact
 from support.strategies import seeds
 from support.tensors import channels_last, integers
 
-
-@pytest.fixture(autouse=True, params=["llvm", "torch", "auto", "triton"])
-def any_backend(request):
-    """With "auto" too, which leaves some derivatives to PyTorch."""
-    if request.param == "triton":
-        request.getfixturevalue("triton_installed")
-    with sc.backend(request.param):
-        yield
+pytestmark = pytest.mark.usefixtures("backend")
 
 
 @st.composite

@@ -43,13 +43,14 @@ class OperatorCalls(TorchDispatchMode):
         return operator(*args, **kwargs or {})
 
 
-def operator_calls(x):
-    with OperatorCalls() as recorded:
+def operator_calls(x, backend):
+    """Recorded under a forced backend, since "auto" leaves small derivatives to PyTorch."""
+    with sc.backend("torch"), OperatorCalls() as recorded:
         POOLS["max"](x)
         with_gradient(POOLS["max"], x)
         with_gradient(POOLS["average"], x)
     assert len(recorded.calls) == 5
-    return recorded.calls.items()
+    return [(operator, (*args[:-1], backend)) for operator, args in recorded.calls.items()]
 
 
 @pytest.fixture(autouse=True)
@@ -58,7 +59,8 @@ def _fresh_dynamo():
 
 
 def test_opcheck(backend):
-    for operator, (first, *rest) in operator_calls(channels_last(torch.randn(2, 3, 6, 7))):
+    x = channels_last(torch.randn(2, 3, 6, 7))
+    for operator, (first, *rest) in operator_calls(x, backend):
         results = torch.library.opcheck(operator, (first.detach().requires_grad_(), *rest))
         assert set(results.values()) == {"SUCCESS"}
 
@@ -72,7 +74,7 @@ def test_fake_results_have_the_real_strides(layout, backend):
         return [(each.shape, each.stride(), each.dtype) for each in tree_leaves(results)]
 
     for shape in (2, 3, 7), (2, 1, 4, 4), (1, 4, 1, 1), (2, 3, 2, 2, 3), (2, 3, 2, 3, 4, 5):
-        for operator, arguments in operator_calls(LAYOUTS[layout](torch.randn(shape))):
+        for operator, arguments in operator_calls(LAYOUTS[layout](torch.randn(shape)), backend):
             fakes = tree_map_only(torch.Tensor, on_meta, arguments)
             with torch.no_grad():
                 assert described(operator(*fakes)) == described(operator(*arguments))

@@ -71,7 +71,7 @@ def test_precision(dtype, route):
     operands, grad = problem.randoms(dtype), torch.randn(problem.output_shape).to(dtype)
     sizes = [each.abs() for each in operands]
     # PyTorch may store the sum before it adds the bias.
-    roundings = 2 if route in ("densified", "torch") else 1
+    roundings = 2 if route in ("densified", "torch", "auto") else 1
     y = problem.run(*operands)
     assert y.dtype == dtype
     expected = problem.expected(*operands), problem.expected(*sizes)

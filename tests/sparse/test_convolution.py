@@ -198,9 +198,10 @@ def test_second_derivatives(kind, transposed):
 def test_backward_uses_the_backend_of_its_forward(backend):
     x = with_grad(random_sparse((6, 6), 4))
     y = sc.max_pool(sc.conv(x, integers(4, 4, 3, 3).requires_grad_()), 2)
-    with sc.backend("torch" if backend == "llvm" else "llvm"), variants_used() as used:
+    is_llvm = backend in ("llvm", "auto") and x.features.is_cpu
+    with sc.backend("torch" if is_llvm else "llvm"), variants_used() as used:
         y.features.sum().backward()
-    assert bool(used) == (backend == "llvm")
+    assert bool(used) == is_llvm
 
 
 def test_weights_are_read_on_every_call():
