@@ -29,14 +29,19 @@ def masked_demo(skimconv):
 
 @pytest.fixture
 def write_video(tmp_path):
-    """Writes RGB frames to a file, without loss unless another codec is named."""
+    """Writes RGB frames to a file, without loss unless another codec is named.
 
-    def write(name, frames, codec="ffv1", pixel_format="bgr0", **options):
+    `turn` is degrees anticlockwise, and whether a player then mirrors the picture.
+    """
+
+    def write(name, frames, codec="ffv1", pixel_format="bgr0", turn=None, **options):
         path = tmp_path / name
         with av.open(str(path), "w", options=options) as container:
             stream = container.add_stream(codec, rate=25)
             stream.height, stream.width = frames[0].shape[:2]
             stream.pix_fmt = pixel_format
+            if turn:
+                stream.set_display_rotation(*turn)
             for frame in frames:
                 container.mux(stream.encode(av.VideoFrame.from_ndarray(frame, format="rgb24")))
             container.mux(stream.encode())

@@ -119,6 +119,7 @@ def test_cut_scan(refusal, tmp_path, suffix, share):
         (np.zeros(12), "float64 of shape [12]"),
         (np.zeros((5, 3), complex), "complex128 of shape [5, 3]"),
         (np.zeros((5, 3), object), "not a NumPy array of numbers"),
+        (np.zeros((4, 500)), "float64 of shape [4, 500], so transpose it"),
         (np.zeros((0, 3)), "none of its 0 points"),
         (np.full((5, 3), 1000.0), "none of its 5 points lies in x 0 to 70.4"),
     ],

@@ -1,12 +1,13 @@
 """Run each way of skipping work beside dense PyTorch, on a video, an image or a LiDAR scan."""
 
 import argparse
+import sys
 from pathlib import Path
 
 from rich.console import Console
 
 from skimconv.cli import arguments, figures
-from skimconv.cli.demo import contest, masked, plot, streaming, video, workloads
+from skimconv.cli.demo import contest, masked, plot, points, streaming, video, workloads
 from skimconv.cli.demo.drawn import draw_scene
 from skimconv.cli.demo.files import read_scene
 from skimconv.cli.demo.scene import Scene
@@ -44,18 +45,33 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="N",
         help="stream at most this many frames of a video (default: %(default)s)",
     )
+    parser.add_argument(
+        "--columns",
+        type=arguments.at_least(3),
+        metavar="N",
+        help="the numbers in each point of a .bin scan, x, y and z first "
+        "(default: 4 as in KITTI, or for a .pcd.bin 5 as in nuScenes)",
+    )
+    parser.add_argument(
+        "--dtype", choices=points.DTYPES, help="the type of those numbers (default: float32)"
+    )
 
 
 def run(args: argparse.Namespace, console: Console) -> None:
     parts = args.only or _PARTS
-    is_video = args.file is not None and args.file.suffix.lower() in video.SUFFIXES
+    suffix = args.file.suffix.lower() if args.file else ""
+    is_video, layout = suffix in video.SUFFIXES, points.Layout(args.columns, args.dtype)
+    if layout != points.Layout() and suffix != ".bin":
+        raise CommandError("--columns and --dtype need a .bin scan as FILE")
     if args.only and "stream" in parts and not is_video:
         raise CommandError(f"--only stream needs a video as FILE: {', '.join(video.SUFFIXES)}")
     if args.plot:
         figures.check_destination(args.plot, source=args.file)
 
     with console.status("Preparing the scene"):
-        scene = read_scene(args.file) if args.file else draw_scene()
+        scene = read_scene(args.file, layout) if args.file else draw_scene()
+    if scene.doubt:
+        print(f"skimconv: warning: {args.file}: {scene.doubt}", file=sys.stderr)
     active = f"{scene.density:.1%} ({int(scene.mask.sum()):,} of {scene.mask.numel():,} positions)"
     console.print(fact_table({"Input": scene.source, "Mask": scene.rule, "Active": active}))
 

@@ -4,8 +4,8 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 
+from skimconv.cli.demo.points import Layout, read_bin, read_npy
 from skimconv.cli.demo.scene import Scene
 
 SUFFIXES = (".bin", ".npy")
@@ -17,48 +17,23 @@ _CELL = 0.2
 _ROWS, _COLUMNS = (round((_HIGH[axis] - _LOW[axis]) / _CELL) for axis in (0, 1))
 _FULL_CELL = 16  # A cell with this many points is drawn at full brightness.
 
-_BIN_POINT = np.dtype(("<f4", 4))  # x, y, z, reflectance
 
-
-def read(path: Path) -> Scene:
-    stored = _read_bin(path) if path.suffix.lower() == ".bin" else _read_npy(path)
-    with np.errstate(invalid="ignore"):  # Sensors report a missing return as NaN.
-        points = stored[:, :3].astype(np.float64)
-    points = points[((points >= _LOW) & (points < _HIGH)).all(axis=1)]
+def read(path: Path, layout: Layout) -> Scene:
+    is_bin = path.suffix.lower() == ".bin"
+    stored, doubt = read_bin(path, layout) if is_bin else (read_npy(path), "")
+    points = stored[((stored >= _LOW) & (stored < _HIGH)).all(axis=1)]
     if not len(points):
         ranges = (f"{axis} {_LOW[i]:g} to {_HIGH[i]:g}" for i, axis in enumerate("xyz"))
-        raise ValueError(f"none of its {len(stored):,} points lies in {', '.join(ranges)} m")
+        raise ValueError(
+            doubt or f"none of its {len(stored):,} points lies in {', '.join(ranges)} m"
+        )
 
     picture = _view_from_above(torch.from_numpy((points - _LOW) / np.subtract(_HIGH, _LOW)))
     source = (
         f"{path.name}, {len(points):,} of {len(stored):,} points seen from above, "
         f"{_COLUMNS} x {_ROWS}"
     )
-    return Scene(picture, picture[1] > 0, source, f"occupied cells of {_CELL} m")
-
-
-def _read_bin(path: Path) -> NDArray[np.number]:
-    size = path.stat().st_size
-    if size % _BIN_POINT.itemsize:
-        raise ValueError(
-            f"it is truncated or not a scan: {size:,} bytes are not a whole number of points "
-            "(x, y, z and reflectance as float32)"
-        )
-    return np.fromfile(path, _BIN_POINT)
-
-
-def _read_npy(path: Path) -> NDArray[np.number]:
-    try:
-        # Mapping compares the header with the file's size before anything is allocated.
-        points: NDArray[np.number] = np.lib.format.open_memmap(path, mode="r")
-    except ValueError as error:
-        raise ValueError(f"it is truncated or not a NumPy array of numbers ({error})") from error
-    if points.ndim != 2 or points.shape[1] < 3 or points.dtype.kind not in "fiu":
-        raise ValueError(
-            "a scan must be real numbers of shape [points, 3 or more], x, y and z first; "
-            f"this is {points.dtype} of shape {list(points.shape)}"
-        )
-    return np.array(points)
+    return Scene(picture, picture[1] > 0, source, f"occupied cells of {_CELL} m", doubt)
 
 
 def _view_from_above(points: torch.Tensor) -> torch.Tensor:

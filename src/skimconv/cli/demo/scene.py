@@ -24,6 +24,7 @@ class Scene:
     mask: torch.Tensor  # bool, [height, width]
     source: str  # What the picture shows.
     rule: str  # Which positions the mask holds.
+    doubt: str = ""  # Why the file may have been misread.
 
     @property
     def density(self) -> float:
@@ -59,10 +60,10 @@ def fitted_size(width: int, height: int) -> tuple[int, int]:
 
 
 def describe_size(width: int, height: int) -> str:
-    """The size as stored and, where that differs, as used."""
+    """The whole size and, where that differs, as used."""
     fitted = fitted_size(width, height)
-    stored = f"{width} x {height}"
-    return stored if fitted == (width, height) else f"{stored} shrunk to {fitted[0]} x {fitted[1]}"
+    whole = f"{width} x {height}"
+    return whole if fitted == (width, height) else f"{whole} shrunk to {fitted[0]} x {fitted[1]}"
 
 
 def picture_of(pixels: Pixels) -> torch.Tensor:

@@ -3,9 +3,11 @@
 import statistics
 from collections.abc import Iterator
 from contextlib import contextmanager
-from itertools import islice, pairwise
+from itertools import chain, islice, pairwise
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
 
 from skimconv.cli.demo.scene import (
     Pixels,
@@ -19,6 +21,7 @@ from skimconv.cli.errors import reason
 from skimconv.cli.extras import require_extra
 
 if TYPE_CHECKING:
+    from av import VideoFrame
     from av.container import InputContainer
 
 SUFFIXES = (".mp4", ".m4v", ".mov", ".mkv", ".webm", ".avi", ".mpg", ".mpeg", ".ts")
@@ -30,6 +33,32 @@ _STILL_SHARE = 0.01
 _COMPLETE_SHARE = 0.9
 
 
+class _Turn(NamedTuple):
+    """How a player shows the stored frames: a phone stores them as its sensor lay."""
+
+    swaps_axes: bool = False
+    row_step: int = 1
+    column_step: int = 1
+
+    @classmethod
+    def of(cls, frame: "VideoFrame") -> "_Turn":
+        """To the nearest quarter turn. `frame.rotation` would take a mirror image for a turn."""
+        matrix = frame.side_data.get("DISPLAYMATRIX")
+        if matrix is None:
+            return cls()
+        x_to_x, x_to_y, _, y_to_x, y_to_y = np.frombuffer(bytes(matrix), np.int32)[:5].tolist()
+        swaps_axes = abs(x_to_y) > abs(x_to_x)
+        down, right = (x_to_y, y_to_x) if swaps_axes else (y_to_y, x_to_x)
+        return cls(swaps_axes, -1 if down < 0 else 1, -1 if right < 0 else 1)
+
+    def size(self, width: int, height: int) -> tuple[int, int]:
+        return (height, width) if self.swaps_axes else (width, height)
+
+    def apply(self, pixels: Pixels) -> Pixels:
+        swapped = pixels.swapaxes(0, 1) if self.swaps_axes else pixels
+        return np.ascontiguousarray(swapped[:: self.row_step, :: self.column_step])
+
+
 def read(path: Path) -> Scene:
     require_extra("video")
     with _open(path) as container:
@@ -39,8 +68,9 @@ def read(path: Path) -> Scene:
     # Decoding twice is quick, and keeps two frames in memory instead of all that were searched.
     with _open(path) as container:
         before, after = islice(_frames(container), index, index + 2)
-        stream = container.streams.video[0]
-        size = describe_size(stream.width, stream.height)
+    with _open(path) as container:
+        first = next(container.decode(video=0))
+        size = describe_size(*_Turn.of(first).size(first.width, first.height))
     return scene_of_motion(before, after, f"{path.name}, frames {index} and {index + 1}, {size}")
 
 
@@ -87,11 +117,14 @@ def _check_complete(container: "InputContainer") -> None:
 
 
 def _frames(container: "InputContainer") -> Iterator[Pixels]:
-    size = None
-    for frame in container.decode(video=0):
-        size = size or fitted_size(frame.width, frame.height)  # A stream may change its size.
+    decoded = container.decode(video=0)
+    if (first := next(decoded, None)) is None:
+        return
+    # A stream may change its size, and may record its turn in the first frame alone.
+    size, turn = fitted_size(first.width, first.height), _Turn.of(first)
+    for frame in chain([first], decoded):
         pixels = frame.reformat(*size, format="rgb24", interpolation="AREA").to_ndarray()
-        yield pixels.astype("uint8", copy=False)
+        yield turn.apply(pixels.astype("uint8", copy=False))
 
 
 def _typical_change(searched: Iterator[Pixels]) -> int:
