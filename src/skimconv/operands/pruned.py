@@ -10,15 +10,18 @@ import torch
 from torch import Tensor
 
 from skimconv.operands.checks import check_storage, check_strided
+from skimconv.operands.container import Container
 from skimconv.operands.pattern import Pattern, checked_shape, flat_positions
 
 
-class PrunedWeight:
+class PrunedWeight(Container):
     """A weight of `conv` or `conv_transpose` that stores, and multiplies by, only some elements.
 
     Make one with `from_dense`, `from_coo` or `from_sparse`. Its pattern never changes. Its `values`
     are read on every call, and gradients flow to them.
     """
+
+    _LEAF, _FIELDS = "_values", ("pattern", "values")
 
     def __init__(self, pattern: Pattern, values: Any = None) -> None:
         # The default lets `PrunedWeight(dense)` reach this advice.
@@ -128,18 +131,27 @@ class PrunedWeight:
 
     def to_dense(self) -> Tensor:
         """A contiguous tensor with zeros outside the pattern. Gradients flow back to `values`."""
-        flat = self._values.new_zeros(math.prod(self._pattern.shape))
-        return flat.index_put((self._pattern.positions,), self._values).view(self._pattern.shape)
+        values = self.with_values(self._values).values  # checked, or a lone one would broadcast
+        flat = values.new_zeros(math.prod(self._pattern.shape))
+        return flat.index_put((self._pattern.positions,), values).view(self._pattern.shape)
 
     def to_sparse(self) -> Tensor:
         """A coalesced PyTorch COO tensor. Gradients flow back to `values`."""
         coo = torch.sparse_coo_tensor(self.indices, self._values, self.shape, check_invariants=True)
         return coo.coalesce()
 
+    def _places(self) -> tuple[tuple[int, ...], Tensor]:
+        return self._pattern.shape, self._pattern.positions
+
+    def _members_on(self, device: torch.device) -> dict[str, Any]:
+        return {"_pattern": self._pattern.to(device)}
+
     def __reduce__(self) -> tuple[Any, ...]:
         return PrunedWeight, (self._pattern, self._values)
 
     def __repr__(self) -> str:
+        if getattr(self._values, "ndim", None) != 1:  # what a map over a pytree left there
+            return f"PrunedWeight(shape={list(self.shape)}, values={self._values!r})"
         return (
             f"PrunedWeight(shape={list(self.shape)}, nnz={self.nnz}, density={self.density:.3g}, "
             f"dtype={self.dtype}, device='{self.device}')"

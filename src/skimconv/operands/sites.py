@@ -4,16 +4,17 @@ from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from skimconv.operands.checks import check_storage, check_strided
+
+T = TypeVar("T")
 
 MAX_CELLS = 2**62
 MAX_ROWS = 2**31 - 1
@@ -72,14 +73,19 @@ class Sites:
         """Of one sample."""
         return math.prod(self.spatial_shape)
 
-    @cached_property
+    @property
     def coords(self) -> Tensor:
         """int64 [n, 1 + D], batch first."""
-        return torch.stack(unravel(self.keys, self.grid), 1)
+        return remembered(
+            self.cache, "coords", lambda: torch.stack(unravel(self.keys, self.grid), 1)
+        )
 
-    @cached_property
+    @property
     def ascending(self) -> tuple[Tensor, Tensor | None]:
         """The keys in ascending order and the row of each, or None if the rows are in order."""
+        return remembered(self.cache, "ascending", self._sorted)
+
+    def _sorted(self) -> tuple[Tensor, Tensor | None]:
         if _ascends(self.keys):
             return self.keys, None
         keys, rows = self.keys.sort()
@@ -93,12 +99,33 @@ class Sites:
         at = torch.searchsorted(own, keys).clamp_(max=len(self) - 1)
         return torch.where(own[at] == keys, at if rows is None else rows[at], -1)
 
+    def rows_in_sample(self, index: int) -> Tensor:
+        """In ascending order, and without a pass over the other samples."""
+        keys, rows = self.ascending
+        ends = keys.new_tensor([index * self.cells, (index + 1) * self.cells])
+        start, stop = torch.searchsorted(keys, ends).tolist()
+        if rows is None:
+            return torch.arange(start, stop, device=keys.device)
+        return rows[start:stop].sort().values
+
     def with_keys(self, keys: Tensor) -> Sites:
         """Other sites on this grid."""
         return Sites(keys, self.batch_size, self.spatial_shape)
 
     def to(self, device: torch.device) -> Sites:
         return self if device == self.keys.device else self.with_keys(self.keys.to(device))
+
+
+def remembered(cache: dict[Any, Any], key: Hashable, make: Callable[[], T]) -> T:
+    try:
+        value: T = cache[key]
+    except KeyError:
+        value = make()
+        # A transform's tensors die with it, and a trace's have no values.
+        is_traced = torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None
+        if not (is_traced or torch._C._are_functorch_transforms_active()):
+            value = cache.setdefault(key, value)
+    return value
 
 
 def unravel(keys: Tensor, shape: Sequence[int]) -> list[Tensor]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import operator
 from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
@@ -13,6 +14,7 @@ from torch import Tensor
 
 from skimconv.operands import rowwise
 from skimconv.operands.checks import check_strided
+from skimconv.operands.container import Container
 from skimconv.operands.eager import eager
 from skimconv.operands.mask import as_flags, check_mask_shape
 from skimconv.operands.reduce import check_reduce, reduce_rows
@@ -32,9 +34,7 @@ Operand: TypeAlias = "SparseTensor | Tensor | float"
 Map = TypeVar("Map", Tensor, "SparseTensor")
 
 
-# A dataclass, because that is where DistributedDataParallel looks for a model's outputs.
-@dataclasses.dataclass(frozen=True, init=False, eq=False, repr=False)
-class SparseTensor:
+class SparseTensor(Container):
     """Stands for a tensor `[N, C, *spatial]` that is 0 except at some sites.
 
     Args:
@@ -45,6 +45,8 @@ class SparseTensor:
         reduce: `"sum"`, `"mean"` or `"max"` merges duplicate sites, each where it first appears.
             Otherwise they raise.
     """
+
+    _LEAF, _FIELDS = "features", ("features", "coords", "spatial_shape", "batch_size")
 
     features: Tensor
     sites: Sites
@@ -123,6 +125,7 @@ class SparseTensor:
     @eager
     def to_dense(self, *, channels_last: bool = False) -> Tensor:
         """`[N, C, *spatial]`, contiguous or channels-last. Gradients flow back to `features`."""
+        check_rows(self)
         batch, channels, *spatial = self.dense_shape
         samples, cells = unravel(self.sites.keys, (batch, self.sites.cells))
         if channels_last:
@@ -136,6 +139,7 @@ class SparseTensor:
     @eager
     def to_sparse(self) -> Tensor:
         """A coalesced PyTorch COO tensor `[N, *spatial, C]` whose last axis is dense."""
+        check_rows(self)
         shape = (*self.sites.grid, self.features.shape[1])
         coo = torch.sparse_coo_tensor(self.coords.T, self.features, shape, check_invariants=False)
         return coo.coalesce()
@@ -155,6 +159,7 @@ class SparseTensor:
     @eager
     def select(self, rows: Tensor) -> SparseTensor:
         """The rows where booleans `[n]` are set, or those with the given numbers in that order."""
+        check_rows(self)
         numbers = row_numbers(rows, self.sites)
         if rows.dtype != torch.bool:
             check_distinct(numbers)
@@ -177,13 +182,28 @@ class SparseTensor:
         """One sample as a batch of one, with its rows in their order."""
         if not -self.batch_size <= operator.index(index) < self.batch_size:
             raise ValueError(f"index is {index}, but the batch has {self.batch_size} samples")
-        keys = self.sites.keys - index % self.batch_size * self.sites.cells
-        inside = (keys >= 0) & (keys < self.sites.cells)
-        return at_sites(self.features[inside], Sites(keys[inside], 1, self.spatial_shape))
+        check_rows(self)
+        rows = self.sites.rows_in_sample(operator.index(index) % self.batch_size)
+        return self._as_sample(self.features[rows], self.sites.keys[rows])
 
+    @eager
     def unbind(self) -> list[SparseTensor]:
         """Every sample as a batch of one."""
-        return [self.sample(index) for index in range(self.batch_size)]
+        check_rows(self)
+        samples, rows = (self.sites.keys // self.sites.cells).sort(stable=True)
+        counts = samples.bincount(minlength=self.batch_size).tolist()
+        features, keys = self.features[rows].split(counts), self.sites.keys[rows].split(counts)
+        # A view would hold on to the whole batch, and autograd would refuse to change it in place.
+        return list(map(self._as_sample, map(Tensor.clone, features), keys))
+
+    def _as_sample(self, features: Tensor, keys: Tensor) -> SparseTensor:
+        return at_sites(features, Sites(keys % self.sites.cells, 1, self.spatial_shape))
+
+    def _places(self) -> tuple[tuple[int, ...], Tensor]:
+        return self.sites.grid, self.sites.keys
+
+    def _members_on(self, device: torch.device) -> dict[str, Any]:
+        return {"sites": self.sites.to(device)}
 
     def __add__(self, other: Operand) -> SparseTensor:
         return _combine(operator.add, self, other)
@@ -227,10 +247,19 @@ class SparseTensor:
                 "with_features(), to() and to_dense()"
             )
 
+        def __setattr__(self, name, value):
+            if type(self) is SparseTensor or name in ("features", "sites"):
+                raise dataclasses.FrozenInstanceError(
+                    f"a SparseTensor is immutable, so {name} cannot be set: use with_features()"
+                )
+            super().__setattr__(name, value)
+
     def __reduce__(self) -> tuple[Any, ...]:
         return at_sites, (self.features, self.sites)
 
     def __repr__(self) -> str:
+        if getattr(self.features, "ndim", None) != 2:  # what a map over a pytree left there
+            return f"SparseTensor(sites={len(self.sites)}, features={self.features!r})"
         return (
             f"SparseTensor(sites={len(self.sites)}, dense_shape={list(self.dense_shape)}, "
             f"dtype={self.dtype}, device='{self.device}')"
@@ -256,6 +285,11 @@ def check_features(features: Tensor, rows: int, device: torch.device | None, of:
         )
     if device is not None and features.device != device:
         raise ValueError(f"features is on {features.device}, but must be with {of} on {device}")
+
+
+def check_rows(x: SparseTensor) -> None:
+    """The features may have been resized since `x` was made, or replaced as a pytree's leaf."""
+    check_features(x.features, len(x.sites), x.sites.keys.device, "coords")
 
 
 def check_is_sparse(name: str, value: object) -> None:
@@ -315,8 +349,23 @@ def _from_sparse(x: Tensor) -> SparseTensor:
 def _features_at(x: SparseTensor, sites: Sites) -> Tensor:
     if are_equal(x.sites, sites):
         return x.features
+    check_rows(x)
     padded = torch.cat([x.features.new_zeros(1, x.features.shape[1]), x.features])
     return padded.index_select(0, x.sites.rows_of(sites.keys) + 1)
+
+
+def sum_of(tensors: Sequence[SparseTensor]) -> SparseTensor:
+    """`a + b + ...`, without a pass over the sum so far for each term."""
+    sites = _union(tensors)
+    dtype = functools.reduce(torch.promote_types, (each.dtype for each in tensors))
+    widths = {each.features.shape[1] for each in tensors}
+    if len(widths - {1}) > 1:
+        raise ValueError(f"the operands have {sorted(widths)} channels, but must broadcast")
+    total = tensors[0].features.new_zeros(len(sites), min(widths - {1}, default=1), dtype=dtype)
+    for each in tensors:
+        terms = each.features.to(dtype).expand(-1, total.shape[1])
+        total.index_add_(0, sites.rows_of(each.sites.keys), terms)
+    return at_sites(total, sites)
 
 
 def _union(tensors: Sequence[SparseTensor]) -> Sites:
@@ -352,6 +401,7 @@ def _concatenate(tensors: Sequence[SparseTensor], dim: int = 0) -> SparseTensor:
         raise ValueError(f"dim is {dim}, but must be 0 to join batches or 1 to join channels")
     first, keys, batch = tensors[0], [], 0
     for number, each in enumerate(tensors):
+        check_rows(each)
         if each.dense_shape[1:] != first.dense_shape[1:]:
             raise ValueError(
                 f"tensors[{number}] has dense_shape {list(each.dense_shape)}, but after the batch "

@@ -9,8 +9,8 @@ from skimconv.operands.pruned import PrunedWeight
 from skimconv.operands.sparse import (
     SparseTensor,
     at_sites,
-    check_features,
     check_is_sparse,
+    check_rows,
     check_same_grid,
 )
 from skimconv.ops.arguments import Ints, Padding, padding_pairs, per_axis
@@ -70,6 +70,7 @@ def _shapes(
     sites: SparseTensor | None,
     dense_only: dict[str, Tensor | None],
 ) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    check_rows(x)
     for name, value in dense_only.items():
         if value is not None:
             raise ValueError(f"{name}= is for dense input, but x is a SparseTensor: use sites=")
@@ -126,7 +127,6 @@ def _apply(
     if bias is not None:
         check_strided("bias", bias)
     features, values = x.features, weight.values if isinstance(weight, PrunedWeight) else weight
-    check_features(features, len(x.sites), x.sites.keys.device, "coords")
     if not is_transformed():
         check_memory(x=features, weight=values, bias=bias)
     if torch._C._is_any_autocast_enabled():

@@ -16,7 +16,7 @@ import torch
 from skimconv.backends import current_backend
 from skimconv.backends.engines import engine
 from skimconv.geometry import Geometry
-from skimconv.operands.sites import Sites, check_cells
+from skimconv.operands.sites import Sites, check_cells, remembered
 from skimconv.ops.library import is_transformed, resolve_backend
 
 T = TypeVar("T")
@@ -99,16 +99,6 @@ def _among_few(cache: dict[Any, Any], key: Hashable, make: Callable[[], T]) -> T
     if len(cache) >= _MOST_KEPT and key not in cache:
         cache.clear()
     return remembered(cache, key, make)
-
-
-def remembered(cache: dict[Any, Any], key: Hashable, make: Callable[[], T]) -> T:
-    try:
-        value: T = cache[key]
-    except KeyError:
-        value = make()
-        if not torch._C._are_functorch_transforms_active():  # its tensors die with the transform
-            value = cache.setdefault(key, value)
-    return value
 
 
 def _reached(source: Sites, geometry: Geometry, kernels: ModuleType) -> Sites | None:

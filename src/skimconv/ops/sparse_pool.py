@@ -11,7 +11,7 @@ from skimconv.operands.allocate import wide_dtype
 from skimconv.operands.eager import eager
 from skimconv.operands.reduce import reduce_rows
 from skimconv.operands.sites import check_readable
-from skimconv.operands.sparse import SparseTensor, at_sites, check_features
+from skimconv.operands.sparse import SparseTensor, at_sites, check_rows
 from skimconv.ops.arguments import Ints, Padding
 from skimconv.ops.checks import check_alike
 from skimconv.ops.library import is_transformed
@@ -48,8 +48,7 @@ def global_pool(x: SparseTensor, reduce: str) -> Tensor:
 
 
 def _check_input(x: SparseTensor) -> None:
-    """The features are the user's own tensor, which may have changed since `x` was made."""
-    check_features(x.features, len(x.sites), x.sites.keys.device, "coords")
+    check_rows(x)
     check_readable("x", x.features)
     check_alike(x.features)
 

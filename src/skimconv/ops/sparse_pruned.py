@@ -9,9 +9,9 @@ from torch import Tensor
 from skimconv.backends import current_backend
 from skimconv.operands.pattern import Pattern
 from skimconv.operands.pruned import PrunedWeight
-from skimconv.operands.sites import unravel
+from skimconv.operands.sites import remembered, unravel
 from skimconv.ops.conv_rules import Problem
-from skimconv.ops.sparse_links import Link, remembered
+from skimconv.ops.sparse_links import Link
 from skimconv.ops.sparse_products import DenseProduct, Product, PrunedProduct
 
 # From this density within the taps in use, multiplying zeros in tiles beats walking the values.

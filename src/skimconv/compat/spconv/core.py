@@ -6,13 +6,14 @@ import copy
 import enum
 import math
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from skimconv.operands.checks import check_strided
+from skimconv.operands.container import Container
 from skimconv.operands.sites import checked_keys, checked_shape
 from skimconv.operands.sparse import SparseTensor, check_features
 from skimconv.ops.arguments import integer
@@ -39,6 +40,9 @@ class KnownSites:
     @classmethod
     def of(cls, x: SparseTensor) -> KnownSites:
         return cls(x.coords.int(), x.with_features(x.features.new_empty(len(x.features), 0)))
+
+    def to(self, device: torch.device) -> KnownSites:
+        return KnownSites(self.indices.to(device), self.sites.to(device))
 
     def fit(self, x: SparseConvTensor) -> bool:
         return (
@@ -78,11 +82,17 @@ class IndiceData:
         return list(self.target.sites.spatial_shape)
 
 
-class SparseConvTensor:
+class SparseConvTensor(Container):
     """Features `[n, C]` at int32 `indices` `[n, 1 + D]`. Neither is copied.
 
     As in spconv, the two may disagree for a while: the layers check them, not this class.
     """
+
+    _LEAF = "_features"
+    _FIELDS = (
+        *("features", "indices", "spatial_shape", "batch_size"),
+        *("grid", "voxel_num", "indice_dict", "benchmark", "force_algo"),
+    )
 
     def __init__(
         self,
@@ -187,7 +197,19 @@ class SparseConvTensor:
     __radd__ = __add__
 
     def __repr__(self) -> str:
+        if not isinstance(self.features, Tensor):  # what a map over a pytree left there
+            return f"SparseConvTensor[features={self.features!r}]"
         return f"SparseConvTensor[shape={self.features.shape}]"
+
+    def _places(self) -> tuple[tuple[int, ...], Tensor]:
+        return (self.batch_size, *self.spatial_shape), self.indices
+
+    def _members_on(self, device: torch.device) -> dict[str, Any]:
+        entries = {
+            key: replace(entry, source=entry.source.to(device), target=entry.target.to(device))
+            for key, entry in self.indice_dict.items()
+        }
+        return {"indices": self.indices.to(device), "indice_dict": entries, "_known": None}
 
 
 def check_is_spconv_tensor(name: str, value: object) -> None:

@@ -1,10 +1,7 @@
 """Sums of tensors with different sites."""
 
-import functools
-import operator
-
 from skimconv.compat.spconv.core import KnownSites, SparseConvTensor, moved, native
-from skimconv.operands.sparse import SparseTensor
+from skimconv.operands.sparse import sum_of
 
 
 def sparse_add(*tensors: SparseConvTensor) -> SparseConvTensor:
@@ -14,7 +11,7 @@ def sparse_add(*tensors: SparseConvTensor) -> SparseConvTensor:
     """
     if not tensors:
         raise ValueError("sparse_add got no tensors, but needs at least one")
-    total: SparseTensor = functools.reduce(operator.add, map(native, tensors))
+    total = sum_of([native(each) for each in tensors])
     _, order = total.sites.ascending
     total = total if order is None else total.select(order)
     largest = max(tensors, key=lambda each: len(each.indices))
