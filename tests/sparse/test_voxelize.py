@@ -2,10 +2,12 @@
 
 import collections
 
+import numpy as np
 import pytest
 import torch
 
 import skimconv as sc
+from skimconv.compat.spconv.utils import PointToVoxel
 from support.compare import assert_exact
 from support.tensors import integers
 
@@ -47,6 +49,66 @@ def test_rounding_opens_no_further_voxel(convert):
     x, rows = sc.voxelize(points, convert((0.05, 0.05, 0.1)), bounds=(low, high))
     assert (x.spatial_shape, rows.tolist()) == ((1408, 1600, 40), [1, 0, -1])
     assert x.coords.tolist() == [[0, 0, 0, 0], [0, 1407, 1599, 39]]
+
+
+SINGLE = {
+    "tensor": torch.tensor,
+    "NumPy": lambda values: np.array(values, np.float32),
+    "scalars": lambda values: [np.float32(values[0]), *map(torch.tensor, values[1:])],
+    "widened": lambda values: torch.tensor(values).double(),
+    "listed": lambda values: torch.tensor(values).tolist(),
+}
+HALF = {
+    "float16": lambda values: torch.tensor(values, dtype=torch.float16),
+    "NumPy's float16": lambda values: np.array(values, np.float16),
+}
+
+
+def grid(size, low, high):
+    return sc.voxelize(torch.zeros(0, len(low)), size, bounds=(low, high))[0].spatial_shape
+
+
+@pytest.mark.parametrize("convert", SINGLE.values(), ids=SINGLE)
+@pytest.mark.parametrize("origin", [0, 50, -700, 123_000])
+def test_float32_numbers_give_the_grid_that_was_meant(convert, origin):
+    size = [0.1, 0.05, 0.16]
+    for tenths in range(10):
+        low, counts = [origin + tenths / 10] * 3, (11, 1408 + tenths, 3 + tenths)
+        high = [start + count * step for start, count, step in zip(low, counts, size, strict=True)]
+        assert grid(convert(size), convert(low), convert(high)) == counts
+        assert grid(size, low, convert(high)) == grid(size, convert(low), high) == counts
+        generator = PointToVoxel(convert(size), convert(low + high), 3, 1, 1)
+        assert tuple(generator.grid_size[::-1]) == counts
+
+
+@pytest.mark.parametrize("convert", HALF.values(), ids=HALF)
+def test_float16_numbers_give_the_grid_that_was_meant(convert):
+    size, low, high = [0.05, 0.16, 0.1], [0, -39.68, -3], [70.4, 39.68, 1]
+    for each in size, convert(size):
+        assert grid(each, low, high) == grid(each, convert(low), convert(high)) == (1408, 496, 40)
+
+
+@pytest.mark.parametrize(
+    ("size", "low", "high", "count"),
+    [
+        (0.1, torch.tensor([50.1]), torch.tensor([51.2001]), 12),
+        (100, [2**23], [2**23 + 101], 2),
+        (1, [4e6 + 0.1], [4e6 + 10.11], 11),
+        (torch.tensor(0.75).bfloat16(), [0], torch.tensor([100]).bfloat16(), 134),
+        (2**-10, [0], [1 + 2**-13], 1025),
+    ],
+)
+def test_a_partial_voxel_that_rounding_does_not_explain_is_kept(size, low, high, count):
+    assert grid(size, low, high) == (count,)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32, torch.float64])
+def test_points_on_the_bounds(dtype):
+    low, high = torch.tensor([50.1, 51.2], dtype=dtype)
+    points = torch.stack([low.nextafter(-low), low, high.nextafter(low), high])[:, None]
+    x, rows = sc.voxelize(points, 0.1, bounds=(low, high))
+    assert (x.spatial_shape, x.coords[:, 1].tolist()) == ((11,), [0, 10])
+    assert rows.tolist() == [-1, 0, 1, -1]
 
 
 def test_gradients_reach_the_points_inside():

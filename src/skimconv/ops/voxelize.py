@@ -1,9 +1,13 @@
 """`voxelize`: from points to the cells that hold them."""
 
+import functools
+import itertools
+import math
 import reprlib
 from collections.abc import Sequence
 from typing import Any, TypeAlias
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -15,9 +19,9 @@ from skimconv.operands.sparse import SparseTensor, at_sites, check_features
 
 Vector: TypeAlias = float | Sequence[float] | Tensor
 
-# How far float32 bounds may pass a whole number of voxels without opening another one.
-_ROUNDING = 1e-6
-_MOST_SLACK = 0.1
+# What float32 arithmetic may have added to a number of voxels: a share of it, and at most.
+_ARITHMETIC_ERROR, _MOST_ARITHMETIC_ERROR = 1e-6, 0.1
+_MOST_SLACK = 0.45  # half a voxel counts, however coarse the numbers are
 
 
 @eager
@@ -76,8 +80,7 @@ def _cells(
         inside = columns.new_ones(columns.shape[1], dtype=torch.bool)
     else:
         low, high = _bounds(bounds, len(columns))
-        exact = (high - low) / size
-        counts = (exact - (exact * _ROUNDING).clamp(max=_MOST_SLACK)).ceil().clamp(min=1)
+        counts = _counts((high - low) / size, size, voxel_size, bounds)
         low, high = low.to(columns), high.to(columns)
         inside = ((columns >= low) & (columns < high)).all(0)
     if not counts.prod() <= MAX_CELLS:
@@ -90,6 +93,19 @@ def _cells(
     cells = ((columns - low) / size.to(columns)).floor().long()
     # Rounding can carry a point just below `high` into the next cell.
     return cells.minimum(counts - 1), tuple(counts.flatten().tolist()), inside
+
+
+def _counts(
+    exact: Tensor, size: Tensor, voxel_size: Vector, bounds: tuple[Vector, Vector]
+) -> Tensor:
+    """`exact` voxels [D, 1], rounded up unless the arguments' own rounding explains the excess."""
+    errors = (itertools.cycle(_rounding(each)) for each in (voxel_size, *bounds))
+    axes, least = zip(exact.tolist(), size.tolist(), *errors, strict=False), []
+    for (voxels,), (step,), in_step, in_low, in_high in axes:
+        slack = (in_low + in_high + voxels * in_step) / step
+        slack += min(voxels * _ARITHMETIC_ERROR, _MOST_ARITHMETIC_ERROR)
+        least.append([max(voxels - min(_MOST_SLACK, slack), 1)])
+    return exact.new_tensor(least).ceil()
 
 
 def _bounds(bounds: Any, rank: int) -> tuple[Tensor, Tensor]:
@@ -113,6 +129,29 @@ def _vector(name: str, value: Vector, rank: int) -> Tensor:
             "every column of points is an axis, so pass any others as features="
         )
     return vector.expand(rank)[:, None]
+
+
+def _rounding(value: Any) -> list[float]:
+    """How far each entry may lie from the number that it was rounded from."""
+    if hasattr(value, "dtype"):
+        given = torch.as_tensor(value, device="cpu")
+        return [_half_spacing(float(each), given.dtype) for each in given.flatten().tolist()]
+    if hasattr(value, "__len__"):
+        return [error for entry in value for error in _rounding(entry)]
+    return [_half_spacing(float(value), torch.float64)]
+
+
+@functools.lru_cache(maxsize=64)
+def _half_spacing(number: float, dtype: torch.dtype) -> float:
+    """0 for a whole number or a short decimal, which is exact as it stands."""
+    if number.is_integer():
+        return 0
+    if dtype == torch.float64 and float(np.float32(number)) == number:  # widened, as by `tolist`
+        dtype = torch.float32
+    spacing = torch.finfo(dtype).eps
+    if float(f"{number:.{int(-math.log10(spacing))}g}") == number:
+        return 0
+    return math.ldexp(spacing, math.frexp(number)[1] - 2)
 
 
 def _clouds(points: Tensor | Sequence[Tensor]) -> list[Tensor]:
