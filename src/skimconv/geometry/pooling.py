@@ -58,6 +58,32 @@ class SlidingAxis(NamedTuple):
         count = np.where(at % common == 0, np.maximum((high - first) // step + 1, 0), 0)
         return Spans(first, count, step)
 
+    @property
+    def overlap(self) -> int:
+        """How far a window reaches past the start of the next."""
+        return max((self.kernel - 1) * self.dilation + 1 - self.stride, 0)
+
+    def _reach(self, outputs: range) -> tuple[int, int]:
+        """Where the first of these windows starts and the last one stops, padding included."""
+        start, last = (each * self.stride - self.before for each in (outputs[0], outputs[-1]))
+        return start, last + (self.kernel - 1) * self.dilation + 1
+
+    def inputs_of(self, outputs: range) -> range:
+        """No other inputs lie in the windows of these outputs."""
+        start, stop = self._reach(outputs)
+        return range(max(start, 0), min(stop, self.input))
+
+    def outputs_of(self, inputs: range) -> range:
+        """No other outputs have these inputs in their windows."""
+        start = -(((self.kernel - 1) * self.dilation - self.before - inputs.start) // self.stride)
+        return range(max(start, 0), min((inputs[-1] + self.before) // self.stride + 1, self.output))
+
+    def piece(self, outputs: range) -> SlidingAxis:
+        """These outputs alone, on their `inputs_of`."""
+        (start, stop), inputs = self._reach(outputs), self.inputs_of(outputs)
+        before, after = inputs.start - start, min(stop - inputs.stop, self.after)
+        return self._replace(input=len(inputs), output=len(outputs), before=before, after=after)
+
 
 class AdaptiveAxis(NamedTuple):
     """`output` windows that cover the input evenly."""
@@ -66,15 +92,63 @@ class AdaptiveAxis(NamedTuple):
     output: int
 
     def windows(self) -> Spans:
-        edges = np.arange(self.output + 1, dtype=np.int64) * self.input
-        first = edges[:-1] // self.output
-        return Spans(first, -(-edges[1:] // self.output) - first, 1)
+        return _even_spans(self, range(self.output), range(self.input))
 
     def divisors(self) -> Integers:
         return self.windows().count
 
     def readers(self) -> Spans:
-        return AdaptiveAxis(self.output, self.input).windows()
+        return self.swapped().windows()
+
+    def swapped(self) -> AdaptiveAxis:
+        return AdaptiveAxis(self.output, self.input)
+
+    @property
+    def overlap(self) -> int:
+        return int(self.input % self.output > 0)
+
+    def inputs_of(self, outputs: range) -> range:
+        start, stop = outputs.start * self.input, outputs.stop * self.input
+        return range(start // self.output, -(-stop // self.output))
+
+    def outputs_of(self, inputs: range) -> range:
+        return self.swapped().inputs_of(inputs)
+
+    def piece(self, outputs: range) -> AdaptivePiece:
+        return AdaptivePiece(self, self.inputs_of(outputs), outputs)
+
+
+class AdaptivePiece(NamedTuple):
+    """Some outputs of an adaptive axis, and the inputs in their windows."""
+
+    whole: AdaptiveAxis
+    inputs: range
+    outputs: range
+
+    @property
+    def input(self) -> int:
+        return len(self.inputs)
+
+    @property
+    def output(self) -> int:
+        return len(self.outputs)
+
+    def windows(self) -> Spans:
+        return _even_spans(self.whole, self.outputs, self.inputs)
+
+    def divisors(self) -> Integers:
+        return self.windows().count
+
+    def readers(self) -> Spans:
+        return _even_spans(self.whole.swapped(), self.inputs, self.outputs)
+
+
+def _even_spans(axis: AdaptiveAxis, outputs: range, inputs: range) -> Spans:
+    """The windows of some outputs, as far as they lie in `inputs`, and counted from its start."""
+    edges = np.arange(outputs.start, outputs.stop + 1, dtype=np.int64) * axis.input
+    first = np.maximum(edges[:-1] // axis.output, inputs.start)
+    stop = np.minimum(-(-edges[1:] // axis.output), inputs.stop)
+    return Spans(first - inputs.start, stop - first, 1)
 
 
 class Pooling(NamedTuple):
@@ -88,3 +162,12 @@ class Pooling(NamedTuple):
     @property
     def output_shape(self) -> tuple[int, ...]:
         return tuple(axis.output for axis in self.axes)
+
+    @property
+    def longest_axis(self) -> int:
+        """Of the input and the output."""
+        longest = 0
+        for axis in self.axes:
+            if axis.input > longest or axis.output > longest:  # `max` alone slows a warm call
+                longest = max(axis.input, axis.output)
+        return longest

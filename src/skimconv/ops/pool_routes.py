@@ -11,6 +11,7 @@ from skimconv.geometry import Pooling
 from skimconv.operands import allocate
 from skimconv.operands.layout import is_channels_last
 from skimconv.ops import pool_costs, races
+from skimconv.ops.pool_pieces import InPieces, tables_outweigh
 from skimconv.ops.pool_rules import output_shape
 
 
@@ -22,11 +23,15 @@ def kernels_for(
     *,
     average: bool,
     training: bool,
-) -> ModuleType:
-    """The `pool` module of the backend that is to run it."""
+) -> ModuleType | InPieces:
+    """The `pool` module of the backend that is to run it, or what stands for that."""
+    if tables_outweigh(pooling, like, spreads=average and training):
+        if backend in ("auto", "timed", "torch") and not _needs_tables(pooling, average, training):
+            return torch_pool
+        return InPieces(engine(backend).pool)
     takes_own = True
     if backend == "timed":
-        takes_own = _copies_tables(pooling, average, training) or races.is_pooling_faster(
+        takes_own = _needs_tables(pooling, average, training) or races.is_pooling_faster(
             pooling, like, channels_last, average, training
         )
     # To train 16-bit types, PyTorch would need float32 copies to add up in.
@@ -36,8 +41,8 @@ def kernels_for(
     return engine(backend).pool if takes_own else torch_pool
 
 
-def _copies_tables(pooling: Pooling, average: bool, training: bool) -> bool:
-    """Whether PyTorch's route does so on each call, which on a GPU waits for the device."""
+def _needs_tables(pooling: Pooling, average: bool, training: bool) -> bool:
+    """Whether PyTorch's route does. On a GPU it copies them on each call, and waits for that."""
     is_plain = pooling.divisor in (None, 1) if average else not training
     is_reduction = is_plain and torch_pool.is_global(pooling)
     return not (is_reduction or torch_pool.is_native(pooling, average))

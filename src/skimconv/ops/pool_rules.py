@@ -4,8 +4,9 @@ import functools
 from collections.abc import Sequence
 from typing import Any, TypeAlias
 
-from torch import Tensor
+from torch import Tensor, nn
 
+from skimconv.backends.torch.limits import MAX_POOLED_AXIS, check_pooled_axes
 from skimconv.geometry import AdaptiveAxis, Pooling, SlidingAxis
 from skimconv.ops.arguments import MAX_STEP, check_rank, check_result_size, integer
 from skimconv.ops.checks import check_alike
@@ -18,6 +19,7 @@ WINDOWS_SCHEMA = (
 )
 AVERAGE_SCHEMA = f"{WINDOWS_SCHEMA}, bool count_include_pad, int? divisor_override"
 _LISTS = 6
+_CONCRETE = Tensor, nn.Parameter  # whose sizes are never symbolic
 
 
 def checked_pooling(like: Tensor, shape: Sequence[int], settings: Sequence[Any]) -> Pooling:
@@ -27,6 +29,11 @@ def checked_pooling(like: Tensor, shape: Sequence[int], settings: Sequence[Any])
     describe = _remembered_pooling if type(like) is Tensor else _pooling
     pooling = describe(tuple(shape), tuple(map(tuple, settings[:_LISTS])), *settings[_LISTS:])
     check_result_size((*shape[:2], *settings[0]), like)
+    # PyTorch's own operators could keep a long axis, or lengthen it by one, without any tables.
+    if type(like) in _CONCRETE and max(settings[0]) > MAX_POOLED_AXIS:
+        lengthens = any(axis.output > max(axis.input + 1, MAX_POOLED_AXIS) for axis in pooling.axes)
+        if lengthens and like.numel() and not like.is_meta:
+            check_pooled_axes(pooling)
     return pooling
 
 

@@ -85,7 +85,10 @@ class _Pass(NamedTuple):
 def _pieces(line: _Axis, inner: int) -> tuple[int, Integers]:
     """The outputs in a piece of a line, and each piece's first input and number of inputs."""
     first, count, step = line.spans
-    piece = max(_PIECE * line.outputs // (inner * line.inputs), min(4 * int(count.max()), 64), 1)
+    taps = int(count.max())
+    # A piece also reduces the gaps of a dilated window, so it must cover at least as much itself.
+    covered = max(_PIECE, (taps - 1) * (step - 1) * inner)
+    piece = max(covered * line.outputs // (inner * line.inputs), min(4 * taps, 64), 1)
     starts = np.arange(0, line.outputs, piece)
     low = np.minimum.reduceat(np.where(count > 0, first, line.inputs), starts)
     high = np.maximum.reduceat(np.where(count > 0, first + (count - 1) * step + 1, 0), starts)
@@ -205,14 +208,14 @@ def _plan(
 
 
 # A plan holds three numbers for each output of each axis, so few plans for long axes are kept.
-_planned, _planned_briefly = planned(_plan), planned(_plan, most=4)
+_planned, _planned_briefly = planned(_plan), planned(_plan, most=8)
 
 
 def _pool(
     reduction: Reduction, with_indices: bool, x: Tensor, pooling: Pooling, channels_last: bool
 ) -> tuple[Tensor, Tensor | None]:
     x, carried = in_layout(x, channels_last), None
-    passes = _planned_briefly if max(pooling.input_shape) > LONG_AXIS else _planned
+    passes = _planned_briefly if pooling.longest_axis > LONG_AXIS else _planned
     for step in passes(reduction, with_indices, x.shape, x.dtype, pooling, channels_last):
         out = allocate.empty(x, step.shape, channels_last, step.dtype)
         indices = None
@@ -244,17 +247,14 @@ def _plan_unpool(
 ) -> tuple[Launch, int]:
     planes, inner = _planes_and_inner(shape, channels_last)
     axis, inputs, outputs = pooling.axes[0], math.prod(pooling.input_shape), math.prod(shape[2:])
-    first, count, step = axis.windows()
-    last = first + (count - 1) * step
     # Outputs whose windows straddle two bands are visited by both, so those bands must be thick.
-    overlap = max(int((last[:-1] + 1 - first[1:]).max(initial=0)), 0)
-    fitting = max(_BAND * axis.input // (inputs * inner), 8 * overlap, 1)
+    fitting = max(_BAND * axis.input // (inputs * inner), 8 * axis.overlap, 1)
     thickness = min(fitting, plan.ceil_div(axis.input * planes, threads.count()))
     bands = []
     for low in range(0, axis.input, thickness):
         high = min(low + thickness, axis.input)
-        reaching = np.flatnonzero((last >= low) & (first < high))
-        seen = (reaching[0], reaching[-1] + 1) if len(reaching) else (0, 0)
+        reaching = axis.outputs_of(range(low, high))
+        seen = (reaching.start, reaching.stop) if reaching else (0, 0)
         bands.append(
             [n * (inputs // axis.input) for n in (low, high)]
             + [n * (outputs // axis.output) for n in seen]

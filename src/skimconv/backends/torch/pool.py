@@ -20,6 +20,8 @@ from skimconv.operands.layout import in_layout
 
 aten = torch.ops.aten
 
+_FEW_TAPS = 64
+
 
 class _Sliding(NamedTuple):
     """The arguments of PyTorch's sliding pools."""
@@ -133,6 +135,9 @@ def _sliding(pooling: Pooling, average: bool) -> _Sliding | None:
     for axis in axes:
         # PyTorch gives a window that its dilation carries past every input a wild index.
         if axis.before > axis.kernel // 2 or (axis.before and axis.dilation > axis.input):
+            return None
+        # Its maxima also step through every tap that lies in the padding.
+        if not average and axis.kernel > max(4 * axis.input, _FEW_TAPS):
             return None
         if average and (
             axis.dilation > 1
