@@ -40,9 +40,10 @@ HUGE_RESULTS = {
 
 
 @pytest.mark.parametrize("name", HUGE_RESULTS)
-def test_a_huge_result_is_refused(name, backend):
+@pytest.mark.parametrize("kind", [torch.Tensor, torch.nn.Parameter])
+def test_a_huge_result_is_refused(name, kind, backend):
     with pytest.raises(ValueError, match=r"would have shape \[1, 1, \d+, \d+\].* 2\^40 elements"):
-        HUGE_RESULTS[name](IMAGE)
+        HUGE_RESULTS[name](kind(IMAGE))
 
 
 @pytest.mark.parametrize("name", HUGE_RESULTS)

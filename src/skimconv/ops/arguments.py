@@ -95,7 +95,8 @@ def check_result_size(
     advice: str = "check the padding, stride and output size, or use a SparseTensor",
 ) -> None:
     """A result without memory may have any size, and symbolic sizes must not be compared."""
-    if type(like) is torch.Tensor and math.prod(shape) > MAX_ELEMENTS and not like.is_meta:
+    is_real = type(like) in (torch.Tensor, torch.nn.Parameter) and not like.is_meta
+    if is_real and math.prod(shape) > MAX_ELEMENTS:
         raise ValueError(
             f"the result would have shape {list(shape)}, but a dense one has at most 2^40 "
             f"elements: {advice}"
