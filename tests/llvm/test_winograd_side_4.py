@@ -10,10 +10,11 @@ from torch import nn
 
 import skimconv as sc
 from skimconv.backends.llvm import conv, winograd
-from skimconv.backends.llvm.jit.target import AVX512, NEON, use_target
+from skimconv.backends.llvm.jit.target import AVX2, AVX512, NEON, use_target
 from skimconv.backends.llvm.rows import ActiveRows
 from skimconv.geometry import Axis, Geometry
 from skimconv.operands.activation import RELU
+from skimconv.operands.rounding import Rounding
 from support.cases import case
 from support.kernels import kernels_launched
 from support.reference import as_array
@@ -55,17 +56,16 @@ def with_holes(problem):
     return guarded(flags, "end")
 
 
-@pytest.mark.parametrize(
-    "problem",
-    [
-        case((24, 24), (3, 3), 16, 16, padding=1),
-        case((27, 41), (3, 3), 19, 33, padding=1),
-        case((32, 25), (3, 3), 32, 24, padding=0),
-        case((22, 23), (3, 3), 16, 17, padding=0, transposed=True),
-        case((3, 23, 20), (2, 3, 3), 16, 16, padding=1),
-    ],
-    ids=str,
-)
+PROBLEMS = [
+    case((24, 24), (3, 3), 16, 16, padding=1),
+    case((27, 41), (3, 3), 19, 33, padding=1),
+    case((32, 25), (3, 3), 32, 24, padding=0),
+    case((22, 23), (3, 3), 16, 17, padding=0, transposed=True),
+    case((3, 23, 20), (2, 3, 3), 16, 16, padding=1),
+]
+
+
+@pytest.mark.parametrize("problem", PROBLEMS, ids=str)
 def test_whole_and_masked(problem, sides):
     check(problem)
     assert sides == {4}
@@ -113,3 +113,27 @@ def test_stale_nan_outside_a_region_stays_out_of_it(sides, llvm):
     mask[3:38, 6:41] = 1
     torch.testing.assert_close(part(x, mask=mask), model(x) * mask, atol=1e-5, rtol=0)
     assert 4 in sides
+
+
+@pytest.mark.parametrize("target", [AVX2, AVX512, NEON], ids=lambda target: target.name)
+@pytest.mark.parametrize("problem", PROBLEMS, ids=str)
+def test_local_rounding_keeps_each_input_to_its_windows(problem, target, sides):
+    x, weight, bias = problem.randoms()
+    packings = {}
+
+    def local(x):
+        out = channels_last(torch.empty(problem.output_shape))
+        operands = guarded(channels_last(x), "end"), weight, bias, geometry_of(problem), None, out
+        with use_target(target.on_host()):
+            conv.conv(*operands, packings=packings, rounding=Rounding.LOCAL)
+        return as_array(out)
+
+    expected = local(x)
+    assert sides == {4}
+    for value in math.nan, math.inf, 1e3, 1e25:
+        is_bad = torch.rand(x.shape) < 2e-4
+        is_reached = problem.expected(is_bad.float(), weight.abs(), bias * 0) > 0
+        found = local(x.masked_fill(is_bad, value))
+        assert not np.allclose(found[is_reached], expected[is_reached])
+        errors = np.abs(found - expected)[~is_reached]
+        assert errors.max() < 1e-4 * expected.std()

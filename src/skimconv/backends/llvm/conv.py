@@ -4,6 +4,7 @@ import functools
 import math
 from collections.abc import Hashable
 
+import torch
 from torch import Tensor
 
 from skimconv.backends.llvm import plan, relayout, winograd
@@ -20,6 +21,7 @@ from skimconv.geometry import Geometry
 from skimconv.operands.activation import IDENTITY, Activation
 from skimconv.operands.allocate import wide_dtype
 from skimconv.operands.layout import Form, form_of
+from skimconv.operands.rounding import Rounding
 
 _MOST_FETCHED_BYTES = 512  # of a row; beyond these the hardware's own prefetcher has caught on
 
@@ -61,6 +63,7 @@ def conv(
     activation: Activation = IDENTITY,
     residual: Tensor | None = None,
     packings: dict[Hashable, Tensor] | None = None,
+    rounding: Rounding = Rounding.ANY,
 ) -> None:
     """Write the active positions of `out`. No operand is empty.
 
@@ -97,15 +100,24 @@ def conv(
             **more,
         )
 
-    if _suits_winograd(x_form, out.shape[1], geometry):
+    if rounding is not Rounding.DIRECT and _suits_winograd(x_form, out.shape[1], geometry):
         fetched = fetched_bytes(x_form)  # a patch has too many lines for the hardware to follow
         if packings is not None and winograd.suits_side_4(geometry, x_form, out.shape[1]):
-            if active is None:
-                run(winograd.prepare(*forms, fused, 4), None, mask=None)
+            gains = _gains(weight, geometry, packings) if rounding is Rounding.LOCAL else None
+            if active is None and gains is None:
+                run(winograd.prepare(*forms, fused, 4), None, mask=None, gains=None)
                 return
-            if (parts := winograd.full_squares(active, geometry)) is not None:
-                squares, active = parts
-                run(winograd.prepare(*forms, fused, 4), squares, mask=None)
+            parts = (
+                (None, _no_flags(out))
+                if active is None
+                else winograd.full_squares(active, geometry)
+            )
+            if parts is not None:
+                squares, rest = parts
+                run(winograd.prepare(*forms, fused, 4), squares, mask=rest, gains=gains)
+                active = ActiveRows(rest)  # with the squares that it found too uneven
+                if not active.count:
+                    return
         quads = None if active is None else winograd.active_quads(active, geometry)
         if active is None or quads is not None:
             mask = None if active is None else active.flags
@@ -113,6 +125,16 @@ def conv(
             return
     for step in _plan(*forms, fused):
         run(step, None if active is None else active.of(step.walk))
+
+
+def _no_flags(out: Tensor) -> Tensor:
+    return out.new_zeros((len(out), 1, *out.shape[2:]), dtype=torch.bool)
+
+
+def _gains(weight: Tensor, geometry: Geometry, packings: dict[Hashable, Tensor]) -> Tensor:
+    if "gains" not in packings:
+        packings["gains"] = winograd.channel_gains(weight, geometry)
+    return packings["gains"]
 
 
 def _kept(
@@ -123,7 +145,7 @@ def _kept(
     key = step.walk.kernel_coordinates, tiling.width, tiling.panel_size
     if key not in packings:
         kept = weight.new_empty(tiling.panels * tiling.panel_size, dtype=wide_dtype(weight))
-        unused = dict.fromkeys(("x", "out", "residual", "rows", "mask", "fetched_bytes"))
+        unused = dict.fromkeys(("x", "out", "residual", "rows", "mask", "gains", "fetched_bytes"))
         sizes = {"row_count": 0, "chunk_rows": 0, "chunks": 1, "slab_panels": 1}
         step.launch.fixing(weight=weight, bias=bias, kept=kept, **unused, **sizes)(tiling.panels)
         packings[key] = kept

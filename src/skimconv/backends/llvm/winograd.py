@@ -90,8 +90,8 @@ def active_quads(active: ActiveRows, geometry: Geometry) -> ActiveRows | None:
     return quads if quads.count * _QUAD_COST < active.count else None
 
 
-def full_squares(active: ActiveRows, geometry: Geometry) -> tuple[ActiveRows, ActiveRows] | None:
-    """The wholly active squares of side 4, and the other active outputs; None if too few are.
+def full_squares(active: ActiveRows, geometry: Geometry) -> tuple[ActiveRows, Tensor] | None:
+    """The wholly active squares of side 4, and flags of the other active outputs; None if too few.
 
     Only those: a square mixes all inputs under it, and outside a region they may be stale or NaN.
     """
@@ -99,7 +99,14 @@ def full_squares(active: ActiveRows, geometry: Geometry) -> tuple[ActiveRows, Ac
         return None
     rest = torch.empty_like(active.flags)
     squares = _mark(mark_full_squares(), active, geometry, 4, rest=rest)
-    return (squares, ActiveRows(rest)) if 16 * squares.count >= active.count / 2 else None
+    return (squares, rest) if 16 * squares.count >= active.count / 2 else None
+
+
+def channel_gains(weight: Tensor, geometry: Geometry) -> Tensor:
+    """The square of each input channel's largest weight, as a share of the largest of all."""
+    by_input = weight if geometry.transposed else weight.transpose(0, 1)
+    largest = by_input.flatten(1).abs().amax(1).float()
+    return (largest / largest.max()).square()
 
 
 def _over_squares(leg: Leg, side: int) -> Leg:

@@ -23,6 +23,7 @@ from skimconv.geometry import Geometry, Walk
 from skimconv.operands import allocate
 from skimconv.operands.activation import IDENTITY, Activation
 from skimconv.operands.layout import in_layout, is_channels_last, rows_of
+from skimconv.operands.rounding import Rounding
 
 # Costs, in the products that PyTorch's dense convolution does in the same time on a CPU.
 _GATHERED_PRODUCT = 1.5
@@ -158,10 +159,11 @@ def conv(
     activation: Activation = IDENTITY,
     residual: Tensor | None = None,
     packings: object = None,
+    rounding: Rounding = Rounding.ANY,
 ) -> None:
     """Write the active positions of `out`. `residual` is added before the activation.
 
-    Nothing is kept in `packings`.
+    Nothing is kept in `packings`, and sums are direct, which suits every `rounding`.
     """
     for walk in geometry.walks():
         products, rows = _products(_taps_of(walk, weight, geometry)), rows_of(out, walk)

@@ -19,6 +19,7 @@ from skimconv.backends.triton.rows import ActiveRows, row_arguments
 from skimconv.geometry import Geometry
 from skimconv.operands.activation import IDENTITY, Activation
 from skimconv.operands.layout import in_layout, rows_of
+from skimconv.operands.rounding import Rounding
 
 _FEWEST_STAGED_CHANNELS = 8
 
@@ -33,11 +34,13 @@ def conv(
     activation: Activation = IDENTITY,
     residual: Tensor | None = None,
     packings: dict[Hashable, Tensor] | None = None,
+    rounding: Rounding = Rounding.ANY,
 ) -> None:
     """Write the active positions of `out`. No operand is empty.
 
     `residual` is another tensor with the strides of `out`, added before the activation. A caller
-    whose weight never changes may pass the same `packings` each time, to keep it packed.
+    whose weight never changes may pass the same `packings` each time, to keep it packed. Sums
+    are direct, which suits every `rounding`.
     """
     x, card = staged(x, geometry, active), card_of(x.device)
     grouped = weights.by_output(weight, geometry.groups, geometry.transposed)

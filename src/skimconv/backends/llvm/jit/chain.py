@@ -7,6 +7,7 @@ from array import array
 from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
+import torch
 from torch import Tensor
 
 from skimconv.backends.llvm.jit import threads
@@ -26,13 +27,14 @@ def record(
     """Make the call, and return its launches.
 
     None unless they use each operand, and no other floats but constants: else PyTorch has done a
-    part too.
+    part too. None also if they use a mask, whose contents decide what else is launched.
     """
     with recording() as recorded:
         call()
     given = [each for _, _, arguments in recorded for each in arguments.values()]
-    floats = {id(each) for each in given if isinstance(each, Tensor) and each.is_floating_point()}
-    if floats - set(map(id, constants())) != set(map(id, operands)):
+    tensors = [each for each in given if isinstance(each, Tensor)]
+    data = {id(each) for each in tensors if each.is_floating_point() or each.dtype == torch.bool}
+    if data - set(map(id, constants())) != set(map(id, operands)):
         return None
     return [(launch.fixing(**arguments), tasks) for launch, tasks, arguments in recorded]
 

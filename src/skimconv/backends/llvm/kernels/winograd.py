@@ -28,6 +28,7 @@ from skimconv.backends.llvm.kernels.activation import activate
 from skimconv.backends.llvm.kernels.panels import Panels, packed_slab_tasks
 from skimconv.backends.llvm.kernels.taps import LINE, TapTable, TapTables
 from skimconv.backends.llvm.kernels.tiles import Sums, clear
+from skimconv.backends.llvm.kernels.winograd_contrast import Contrast
 from skimconv.operands.activation import Activation
 
 KERNEL_TAPS = 9
@@ -64,6 +65,7 @@ class _Patches:
         self._channels, self._zeros = channels, zeros
         self._held, self._pitch = b.scratch("patches", DTYPE.widened), b.integer("patch_pitch")
         self._addresses = b.stack(I64, self._side**2 * LINE)
+        self.contrast = Contrast(b, DTYPE, ROWS, channels) if SIDE == 4 else None
 
     def take(self, table: TapTable, entry: Variable) -> Value:
         """Transform the patches of the outer tap at `entry`, move past it, and say which it is."""
@@ -78,17 +80,20 @@ class _Patches:
             entry += 1
         with b.loop(self._rows) as row:
             pixels, held = self._addresses + row, self._held + row * self._channels
+
+            def load(channel: Value, pixel: int) -> Value:
+                return Pointer.at(pixels[pixel * LINE], self._dtype).load(channel, lanes)
+
             for channel, _ in b.cover(self._channels, [lanes]):
-
-                def load(pixel: int, channel: Value = channel) -> Value:
-                    return Pointer.at(pixels[pixel * LINE], self._dtype).load(channel, lanes)
-
                 place, down = held + channel, self._pitch * self._side
-                for n, value in transforms.along_both_axes(transforms.inputs, self._side, load):
+                patch = functools.partial(load, channel)
+                for n, value in transforms.along_both_axes(transforms.inputs, self._side, patch):
                     place.store(0, value)
                     ends_column = n + self._side >= PRODUCTS
                     step = self._pitch - down * (self._side - 1) if ends_column else down
                     place = (place + step).opaque()
+            if self.contrast is not None:
+                self.contrast.add(row, load)
         return outer
 
     def of(self, product: Value) -> list[Pointer]:
@@ -108,18 +113,28 @@ class _Squares:
         for place in range(self._side**2):
             first.prefetch(self.offset(place), write=True)
 
-    def wanted(self, number: Value) -> Value:
-        """A bit for each place in the square. Only side 2 takes a mask."""
-        b, side, one = self._b, self._side, self._b.constant(I64, 1)
+    def _locate(self, number: Value) -> tuple[Pointer, Value, Value]:
+        """A square's first place in the mask, and how many of its rows and columns exist."""
+        side = self._side
         across, down = ceil_div(self._width, side), ceil_div(self._height, side)
         line, left = number // across, number % across * side
         plane, top = line // down, line % down * side
-        columns, rows = minimum(self._width - left, side), minimum(self._height - top, side)
+        first = self._mask + (plane * self._height + top) * self._width + left
+        return first, minimum(self._height - top, side), minimum(self._width - left, side)
+
+    def mark(self, number: Value) -> None:
+        first, rows, columns = self._locate(number)
+        with self._b.loop(rows) as row, self._b.loop(columns) as column:
+            first[row * self._width + column] = 1
+
+    def wanted(self, number: Value) -> Value:
+        """A bit for each place in the square. Only side 2 reads a mask."""
+        b, side, one = self._b, self._side, self._b.constant(I64, 1)
+        first, rows, columns = self._locate(number)
         first_column = sum(1 << row * side for row in range(side))
         bits = b.variable((((one << columns) - 1) * first_column) & ((one << rows * side) - 1))
         if side == 2:
             with b.when(self._mask.is_given):
-                first = self._mask + (plane * self._height + top) * self._width + left
                 right, below = columns - 1, (rows - 1) * self._width
                 flags = vector_of([first[each] for each in (0, right, below, below + right)])
                 bits.set(bits & (flags != 0).lane_bits())
@@ -140,7 +155,10 @@ def winograd(
     ACTIVATION: Activation,
     RESIDUAL: bool,
 ) -> None:
-    """`FLIPPED` is for a transposed convolution. The rest is as in `gather`."""
+    """`FLIPPED` is for a transposed convolution. The rest is as in `gather`.
+
+    Given `gains`, side 4 also sets in `mask` the outputs of squares whose contrast is too high.
+    """
     WIDE, lanes, SQUARE, PRODUCTS = DTYPE.widened, b.lanes(DTYPE), SIDE**2, (SIDE + 2) ** 2
     x, weight, bias, out, residual = (
         b.pointer(name, DTYPE) for name in ("x", "weight", "bias", "out", "residual")
@@ -155,6 +173,7 @@ def winograd(
     outer_taps = tables.taps // PRODUCTS
     panels = Panels(b, DTYPE, TILE.vectors, outer_taps * KERNEL_TAPS)
     patches, width = _Patches(b, DTYPE, TILE.rows, SIDE, panels.inputs, zeros), panels.width
+    contrast = patches.contrast
     plain, totals = b.scratch("plain", WIDE), b.scratch("totals", WIDE)
     panel_size, tile_size = width + tables.taps * panels.tap_size, TILE.rows * width
     results, no_sums = b.stack(WIDE, SQUARE * width), b.stack(WIDE, tile_size)
@@ -162,6 +181,8 @@ def winograd(
 
     def multiply(table: TapTable, later: TapTable, slab_count: Value) -> None:
         entry = b.variable(0)
+        if contrast is not None:
+            contrast.start()
         with b.when(table.entries == 0):
             clear(b, totals, slab_count * PRODUCTS * tile_size)
         with b.repeat() as loop:
@@ -239,7 +260,10 @@ def winograd(
                 prefetch(0, index)
             multiply(table, later, slab_count)
             with b.loop(rows) as row:
-                wanted = squares.wanted(tables.row_number(done + row))
+                wanted = squares.wanted(number := tables.row_number(done + row))
+                if contrast is not None:
+                    with b.when(contrast.is_measured), b.when(contrast.is_too_high(row, wanted)):
+                        squares.mark(number)
                 with b.loop(slab_count) as index:
                     prefetch(minimum(row + 1, rows - 1), index)
                     finish(table, row, wanted, index, first_panel + index)
