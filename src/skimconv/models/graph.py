@@ -13,6 +13,7 @@ from torch import Tensor
 from skimconv.geometry import Geometry
 from skimconv.models.windows import Windows, of_convolution
 from skimconv.operands.activation import IDENTITY, Activation
+from skimconv.operands.rounding import Rounding
 from skimconv.ops.checks import FLOAT_DTYPES
 
 
@@ -79,6 +80,7 @@ class Conv(Fusable):
     weight: Tensor
     bias: Tensor | None
     geometry: Geometry
+    rounding: Rounding = Rounding.ANY
 
     @property
     def windows(self) -> Windows:
@@ -102,6 +104,7 @@ class Call(Node):
     """Any function of the inputs. Nothing is known of it, unless a subclass says more."""
 
     function: Callable[..., Any]
+    is_random: bool = False
 
     @property
     def is_global(self) -> bool:

@@ -17,14 +17,17 @@ from skimconv.models.runtime.regions import (
     widened,
 )
 from skimconv.models.wrapper import Request, Wrapper, checked
+from skimconv.operands.eager import eager
 
 
 class Masked(Wrapper):
     """`model` for inference, computing only what the masked positions of its output depend on.
 
     The weights are copied now, and `model`, which must be in evaluation mode, is never changed.
+    `exact` is as for `optimize`.
     """
 
+    @eager
     def __call__(self, *inputs: Any, mask: Any = None, out: Any = None, **named: Any) -> Any:
         """The model's result where `mask` is non-zero, and elsewhere 0 or what `out` held.
 

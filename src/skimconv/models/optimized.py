@@ -9,11 +9,13 @@ from skimconv.models.runtime import outputs
 from skimconv.models.runtime.program import Program
 from skimconv.models.runtime.regions import Mode
 from skimconv.models.wrapper import Request, Wrapper, checked
+from skimconv.operands.eager import eager
 
 
 class Optimized(Wrapper):
     """What `optimize` returns."""
 
+    @eager
     def __call__(self, *inputs: Any, out: Any = None, **named: Any) -> Any:
         """The model's result. `out` mirrors its structure, and receives it."""
         return self._call(inputs, named, None, out)
@@ -36,10 +38,14 @@ class Optimized(Wrapper):
         return structure.filled(outs)
 
 
-def optimize(model: nn.Module) -> Optimized:
+def optimize(model: nn.Module, *, exact: bool = False) -> Optimized:
     """`model` for inference: fused, with each layer on its best route and memory planned once.
 
     The weights are copied now, and `model`, which must be in evaluation mode, is never changed.
     The first call with each combination of input shapes captures the model.
+
+    Args:
+        exact: Use nothing that rounds more than a direct sum does: neither Winograd's algorithm
+            nor weights with a scale folded in. It is slower.
     """
-    return Optimized(model)
+    return Optimized(model, exact=exact)

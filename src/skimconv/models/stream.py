@@ -17,6 +17,8 @@ from skimconv.models.runtime.streaming import StreamProgram
 from skimconv.models.structure import Structure, is_ordinary
 from skimconv.models.tuning import tuned_thresholds
 from skimconv.models.wrapper import Capture, Request, Wrapper, checked
+from skimconv.operands.eager import eager
+from skimconv.operands.rounding import Rounding
 
 _FRAME_ADVICE = (
     "The model itself raised this: a Stream passes its arguments on as they are. If it takes "
@@ -41,7 +43,10 @@ class Stream(Wrapper):
         threshold: In the units of the frames.
         layer_thresholds: By the names of convolutions, whose inputs are then held likewise. These
             trade accuracy for speed; `tune` finds them.
+        exact: As for `optimize`.
     """
+
+    _usual_rounding = Rounding.LOCAL
 
     def __init__(
         self,
@@ -49,9 +54,10 @@ class Stream(Wrapper):
         threshold: float = 0.02,
         *,
         layer_thresholds: Mapping[str, float] | None = None,
+        exact: bool = False,
     ) -> None:
         self._threshold = _checked_number("threshold", threshold)
-        super().__init__(model)
+        super().__init__(model, exact=exact)
         self.layer_thresholds = {} if layer_thresholds is None else layer_thresholds
 
     def _start(self) -> None:
@@ -84,16 +90,19 @@ class Stream(Wrapper):
             self._layers = layers
             self._drop_programs()
 
+    @eager
     def __call__(self, *frames: Any, out: Any = None, **named: Any) -> Any:
         """The model's result for the held frames. `out` mirrors its structure, and receives it."""
         return self._call(frames, named, None, out)
 
+    @eager
     def reset(self) -> None:
         """Forget the held frames: the next call takes its own whole."""
         with self._lock:
             self._order.before_freeing()
             self._state = None
 
+    @eager
     def tune(self, frames: Iterable[Any], max_error: float) -> Mapping[str, float]:
         """Set and return `layer_thresholds` that save work within `max_error`, and reset.
 
@@ -122,10 +131,8 @@ class Stream(Wrapper):
         if capture is None:
             if all(map(is_ordinary, inputs)):
                 self._state, _ = self._held(request)
-                inputs = [
-                    frame.tensor.clone(memory_format=torch.contiguous_format)
-                    for frame in self._state.frames
-                ]
+                held = zip(inputs, self._state.frames, strict=True)
+                inputs = [torch.empty_like(x).copy_(frame.tensor) for x, frame in held]
             return self._answer_in_pytorch(request._replace(inputs=inputs), None, out)
         values, structure = capture.graph.outputs, capture.trace.results
         _, outs = checked(structure, values, inputs, None, out)

@@ -8,6 +8,8 @@ import torch
 from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
+from skimconv.operands.container import Container
+
 _PLAIN = (type(None), int, float, complex, str, bytes, enum.Enum, torch.dtype, torch.device)
 
 
@@ -34,7 +36,7 @@ class Structure(NamedTuple):
 
 
 def split(nested: object) -> tuple[list[Tensor], Structure]:
-    found, spec = pytree.tree_flatten(nested)
+    found, spec = pytree.tree_flatten(nested, lambda each: isinstance(each, Container))
     tensors, foreign = [], None
     leaves: list[tuple[type, Any]] = []
     for leaf in found:

@@ -1,6 +1,7 @@
 """What `optimize`, `Masked` and `Stream` share: a snapshot of the model and its captured graphs."""
 
 import functools
+import inspect
 import threading
 import time
 import warnings
@@ -13,10 +14,12 @@ import torch
 from torch import Tensor, nn
 
 from skimconv.backends import current_backend
+from skimconv.models.capture.checking import check, layout_of
 from skimconv.models.capture.closures import rebind_closures
+from skimconv.models.capture.errors import CaptureError, RefusedInputsError
 from skimconv.models.capture.fusion import fuse
 from skimconv.models.capture.lowering import lower
-from skimconv.models.capture.tracing import CaptureError, Trace, trace
+from skimconv.models.capture.tracing import Trace, trace
 from skimconv.models.copying import independent_copy
 from skimconv.models.graph import Graph, Value
 from skimconv.models.runtime import outputs
@@ -25,6 +28,7 @@ from skimconv.models.runtime.program import Program, Watcher
 from skimconv.models.runtime.regions import Region
 from skimconv.models.runtime.steps import Step
 from skimconv.models.structure import Structure, is_ordinary, split
+from skimconv.operands.rounding import Rounding
 from skimconv.ops.checks import check_memory
 from skimconv.ops.library import resolve_backend
 
@@ -35,9 +39,10 @@ _KEPT_CAPTURES = 8
 class Capture:
     trace: Trace
     graph: Graph
-    seconds: float
+    seconds: float = 0.0
     programs: dict[str, Any] = field(default_factory=dict)  # by backend
     first_calls: dict[str, float] = field(default_factory=dict)  # their seconds, likewise
+    checked: set[Hashable] = field(default_factory=set)  # the inputs' layouts
 
     @functools.cached_property
     def stand_ins(self) -> list[Tensor]:
@@ -57,7 +62,12 @@ class Request(NamedTuple):
 
 
 class Wrapper:
-    def __init__(self, model: nn.Module) -> None:
+    _exact = False  # for pickles that do not say
+    _usual_rounding = Rounding.ANY
+
+    def __init__(self, model: nn.Module, *, exact: bool = False) -> None:
+        if not isinstance(exact, bool):
+            raise TypeError(f"exact is {exact!r}, but must be True or False")
         if not isinstance(model, nn.Module):
             advice = ": wrappers do not nest, and each includes what optimize does"
             raise TypeError(
@@ -65,7 +75,7 @@ class Wrapper:
                 f"{advice if isinstance(model, Wrapper) else ''}"
             )
         _check_is_evaluating(model)
-        self._model = independent_copy(model)
+        self._model, self._exact = independent_copy(model), exact
         rebind_closures(model, self._model)
         self._start()
 
@@ -78,7 +88,7 @@ class Wrapper:
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy captures the model anew."""
-        return {"_model": independent_copy(self._model)}
+        return {"_model": independent_copy(self._model), "_exact": self._exact}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
@@ -136,36 +146,50 @@ class Wrapper:
         key: Hashable = is_cast, arguments.foreign
         if arguments.foreign is None:
             key = is_cast, arguments, *((x.shape, x.dtype, x.device) for x in inputs)
-        if key not in self._captures:
-            self._captures[key] = self._captured(inputs, arguments)
+        found = self._captures.get(key)
+        if found is None or (isinstance(found, Capture) and _layouts(inputs) not in found.checked):
+            try:
+                found = self._captures[key] = self._captured(inputs, arguments, found)
+            except RefusedInputsError as error:
+                self._failure = str(error)
+                return None
             if len(self._captures) > _KEPT_CAPTURES:
                 self._order.before_freeing()
                 self._captures.popitem(last=False)
         self._captures.move_to_end(key)
-        if isinstance(found := self._captures[key], Capture):
+        if isinstance(found, Capture):
             return found
         self._failure = found
         return None
 
-    def _captured(self, inputs: list[Tensor], arguments: Structure) -> Capture | str:
-        """The capture, or why there is none."""
+    def _captured(
+        self, inputs: list[Tensor], arguments: Structure, capture: Capture | None
+    ) -> Capture | str:
+        """The given capture or a new one, checked on these inputs; or why there is none."""
         started = time.perf_counter()
         try:
             if torch._C._is_any_autocast_enabled():
                 raise CaptureError("autocast is on; convert the model's dtype instead")
             with torch.inference_mode(False), torch.no_grad():
-                traced = trace(self._model, inputs, arguments)
-                graph = fuse(lower(traced))
+                if capture is None:
+                    traced = trace(self._model, inputs, arguments)
+                    rounding = Rounding.DIRECT if self._exact else self._usual_rounding
+                    capture = Capture(traced, fuse(lower(traced, rounding)))
+                check(capture.trace, self._model, inputs, arguments)
+        except RefusedInputsError:
+            raise
         except CaptureError as error:
             return str(error)
         except Exception as error:  # noqa: BLE001  (export raises whatever the model's code does)
             return f"{type(error).__name__}: {str(error).strip()}".partition("\n")[0]
-        return Capture(traced, graph, time.perf_counter() - started)
+        capture.checked.add(_layouts(inputs))
+        capture.seconds += time.perf_counter() - started
+        return capture
 
     def _warn(self) -> None:
         self._has_warned, name = True, type(self._model).__name__
         message = f"{name} cannot be captured, so it runs as it is, in full: {self._failure}"
-        warnings.warn(message, RuntimeWarning, stacklevel=4)
+        warnings.warn(message, RuntimeWarning, stacklevel=_callers_level())
 
     def _in_pytorch(self, inputs: Sequence[Tensor], arguments: Structure) -> Any:
         positional, named = arguments.filled(inputs)
@@ -184,6 +208,18 @@ class Wrapper:
             kept = result if flags is None else torch.where(flags, result, outs[number])
             outputs.deliver(kept, outs[number])
         return structure.filled(outs)
+
+
+def _layouts(inputs: list[Tensor]) -> Hashable:
+    return tuple(map(layout_of, inputs))
+
+
+def _callers_level() -> int:
+    """Of the nearest frame that is neither ours nor that of PyTorch's compiler."""
+    frame, level = inspect.currentframe(), 0
+    while frame and frame.f_globals.get("__name__", "").startswith(("skimconv.", "torch._")):
+        frame, level = frame.f_back, level + 1
+    return level
 
 
 def _stand_ins(capture: Capture | None, inputs: list[Tensor]) -> list[Tensor]:

@@ -2,10 +2,15 @@
 
 from dataclasses import replace
 
+import torch
 from torch import Tensor
 
 from skimconv.models.graph import Affine, Conv, Fusable, Graph, Node, Pad, Value
 from skimconv.operands.activation import IDENTITY
+from skimconv.operands.rounding import Rounding
+
+# In sums of a channel's absolute weights. Sums start from the bias, so each rounds at its size.
+_MOST_SHIFT = 256
 
 
 def fuse(graph: Graph) -> Graph:
@@ -57,23 +62,32 @@ def _merged(first: Fusable, second: Affine) -> Node | None:
         origins=first.origins + second.origins,
     )
     if isinstance(merged, Affine):
-        merged.slopes = second.slopes
         if merged.scaling and second.scaling:
-            (scale, shift), (factor, offset) = merged.scaling, second.scaling
-            merged.scaling = scale * factor, shift * factor + offset
-        merged.scaling = merged.scaling or second.scaling
-        return merged
+            return None  # one multiply-add would round otherwise, and cancel: `(x - 101325) * 0.3`
+        return replace(merged, scaling=merged.scaling or second.scaling, slopes=second.slopes)
     assert isinstance(merged, Conv)
     if second.slopes is not None or (merged.is_depthwise and second.has_residual):
         return None  # beyond its kernel
-    if second.scaling:
-        _fold(merged, *second.scaling)
-    return merged
+    return _folded(merged, *second.scaling) if second.scaling else merged
 
 
-def _fold(conv: Conv, scale: Tensor, shift: Tensor) -> None:
-    weight, groups, ones = conv.weight, conv.geometry.groups, [1] * conv.geometry.rank
-    factors = (groups, 1, -1) if conv.geometry.transposed else (groups, -1, 1)
-    scaled = weight.unflatten(0, (groups, -1)) * scale.view(*factors, *ones)
-    conv.weight = scaled.flatten(0, 1).to(weight.dtype)
-    conv.bias = (shift if conv.bias is None else conv.bias * scale + shift).to(weight.dtype)
+def _folded(conv: Conv, scale: Tensor, shift: Tensor) -> Conv | None:
+    """None unless that is like rounding the weights once more."""
+    if conv.rounding is Rounding.DIRECT:
+        return None
+    geometry, dtype = conv.geometry, conv.weight.dtype
+    grouped = conv.weight.reshape(geometry.groups, -1, conv.weight.shape[1], geometry.taps)
+    outputs, inputs = (2, 1) if geometry.transposed else (1, 2)
+    scaled = grouped * scale.view(geometry.groups, -1, 1, 1).movedim(1, outputs)
+    bias = shift if conv.bias is None else conv.bias * scale + shift
+    weight, bias = scaled.to(dtype), bias.to(dtype)
+    if not weight.is_meta:
+        sizes, errors = scaled.abs(), (weight - scaled).abs()
+        # Each channel by itself, since its values may be as large as its weights are small.
+        is_in_range = bias.isfinite().all() and all(
+            (errors.sum(dims) <= torch.finfo(dtype).eps * sizes.sum(dims)).all()
+            for dims in [(inputs, 3), (outputs, 3)]
+        )
+        if not is_in_range or shift.abs().max() > _MOST_SHIFT * sizes.sum((inputs, 3)).max():
+            return None
+    return replace(conv, weight=weight.reshape(conv.weight.shape), bias=bias)

@@ -8,10 +8,12 @@ from torch import Tensor, fx
 from torch.utils import _pytree as pytree
 
 from skimconv.models.capture import pixelwise, windowed
-from skimconv.models.capture.operation import Operation, View
-from skimconv.models.capture.tracing import CaptureError, Trace, layer_name
-from skimconv.models.graph import Call, Graph, Node, Value
+from skimconv.models.capture.errors import CaptureError
+from skimconv.models.capture.operation import Operation, View, is_random
+from skimconv.models.capture.tracing import Trace, layer_name
+from skimconv.models.graph import Call, Conv, Graph, Node, Value
 from skimconv.models.pruned import LEAST_ZEROS_WITH_ONE_TAP
+from skimconv.operands.rounding import Rounding
 
 _COPIES = {"clone", "contiguous", "detach", "alias", "to", "_to_copy", "type_as"}
 _RESHAPES = {"slice", "view", "reshape", "expand"}
@@ -20,17 +22,17 @@ _FEWEST_FOR_ONE_ROW = 1 << 18  # weights; fewer take less time than the reshapin
 _NEED_STRIDES = {"as_strided", "as_strided_scatter", "view_as_complex"}
 
 
-def lower(trace: Trace) -> Graph:
-    lowering = _Lowering(trace.constants)
+def lower(trace: Trace, rounding: Rounding) -> Graph:
+    lowering = _Lowering(trace.constants, rounding)
     for traced in trace.graph.nodes:
         lowering.add(traced)
     return lowering.graph.without_unused()
 
 
 class _Lowering:
-    def __init__(self, constants: dict[str, Any]) -> None:
+    def __init__(self, constants: dict[str, Any], rounding: Rounding) -> None:
         self.graph = Graph([], [], [])
-        self._constants = constants
+        self._constants, self._rounding = constants, rounding
         self._known: dict[fx.Node, Any] = {}  # a `View` or a constant
 
     def add(self, traced: fx.Node) -> None:
@@ -69,7 +71,7 @@ class _Lowering:
     def _lowered(self, operation: Operation) -> Any:
         name, views = operation.name, operation.views
         if not views:
-            if torch.Tag.nondeterministic_seeded in getattr(operation.target, "tags", ()):
+            if is_random(operation.traced):
                 return self._opaque(operation)
             return operation.function()()
         if name in _NEED_STRIDES:
@@ -140,11 +142,14 @@ class _Lowering:
     def _opaque(self, operation: Operation, moved: bool = False) -> View:
         inputs, function = [view.value for view in operation.views], operation.function(moved)
         node = Call(inputs=inputs, output=operation.output(moved), function=function)
+        node.is_random = is_random(operation.traced)
         return self._append(node, operation, moved)
 
     def _append(self, node: Node, operation: Operation, moved: bool = False) -> View:
         node.name = layer_name(operation.traced) or operation.traced.name
         node.origins = [(operation.traced.name, operation.name)]
+        if isinstance(node, Conv):
+            node.rounding = self._rounding
         self.graph.nodes.append(node)
         return View(node.output, moved)
 

@@ -1,6 +1,6 @@
 """One traced operation, as the rules that turn it into a node see it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -8,6 +8,10 @@ from torch import Tensor, fx
 from torch.fx.node import map_aggregate
 
 from skimconv.models.graph import Value
+
+# These raise on a channels-last tensor, unless it has this many axes.
+_CHANNELS_LAST_RANKS = {"pixel_shuffle": 4, "pixel_unshuffle": 4, "native_group_norm": None}
+_CHANNELS_LAST_RANKS |= {"max_pool3d": 5, "max_pool3d_with_indices": 5}
 
 
 class View:
@@ -47,9 +51,7 @@ class Operation(NamedTuple):
     @property
     def arguments(self) -> dict[str, Any]:
         """All of them by their names in the schema, in its order."""
-        schema = self.target._schema.arguments
-        defaults = {each.name: each.default_value for each in schema}
-        return defaults | dict(zip(defaults, self.positional, strict=False)) | self.named
+        return _by_name(self.target, self.positional, self.named)
 
     @property
     def views(self) -> list[View]:
@@ -73,16 +75,14 @@ class Operation(NamedTuple):
     def function(self, moved: bool = False) -> Callable[..., Any]:
         """Takes the tensors of `views`. With `moved` the result's last axis becomes its second."""
         target, template = ANY_STRIDES.get(self.target, self.target), (self.positional, self.named)
-        # An operator from elsewhere may rely on the contiguous inputs that it has always had.
-        is_foreign = "::" in self.name and not self.name.startswith("skimconv")
-        flags = [view.moved for view in self.views]
-        if not (moved or is_foreign or any(flags)) and self._views_lead():
+        flags, is_fussy = [view.moved for view in self.views], self._needs_contiguous()
+        if not (moved or is_fussy or any(flags)) and self._views_lead():
             rest, named = self.positional[len(flags) :], self.named
             return lambda *tensors: target(*tensors, *rest, **named)
 
         def call(*tensors: Any) -> Any:
             seen = (t.movedim(1, -1) if flag else t for t, flag in zip(tensors, flags, strict=True))
-            if is_foreign:
+            if is_fussy:
                 seen = (t.contiguous() if isinstance(t, Tensor) else t for t in seen)
             positional, named = map_aggregate(
                 template, lambda each: next(seen) if isinstance(each, View) else each
@@ -92,10 +92,29 @@ class Operation(NamedTuple):
 
         return call
 
+    def _needs_contiguous(self) -> bool:
+        """An operator from elsewhere may rely on the contiguous inputs that it has always had."""
+        if self.name in _CHANNELS_LAST_RANKS:
+            return any(len(x.shape) != _CHANNELS_LAST_RANKS[self.name] for x in self.views)
+        return "::" in self.name and not self.name.startswith("skimconv")
+
     def _views_lead(self) -> bool:
         views = self.views
         leading = [each for each in self.positional[: len(views)] if isinstance(each, View)]
         return len(leading) == len(views)
+
+
+def _by_name(target: Any, positional: Sequence[Any], named: Mapping[str, Any]) -> dict[str, Any]:
+    defaults = {each.name: each.default_value for each in target._schema.arguments}
+    return defaults | dict(zip(defaults, positional, strict=False)) | dict(named)
+
+
+def is_random(node: fx.Node) -> bool:
+    """Attention and recurrent layers are tagged so even where they drop nothing."""
+    if torch.Tag.nondeterministic_seeded not in getattr(node.target, "tags", ()):
+        return False
+    given = _by_name(node.target, node.args, node.kwargs)
+    return all(given.get(name, True) for name in ("dropout_p", "train", "training"))
 
 
 # Tensors arrive in the layout that suits the kernels, which a view may not be able to keep.

@@ -27,6 +27,7 @@ _ALONG_DIM = {"softmax", "_softmax", "log_softmax", "_log_softmax", "cat", "conc
 _ALONG_DIM |= {"slice", "narrow", "glu", "mean", "sum", "amax", "amin", "linalg_vector_norm"}
 _ALONG_DIM |= {"var", "std", "logsumexp", "argmax", "argmin"}
 _DIVISIONS = {"div", "divide", "floor_divide", "remainder", "fmod"}
+_NO_SHIFT = -0.0  # which, unlike 0, keeps the sign of a zero
 
 
 def recognise(operation: Operation) -> Node | None:
@@ -89,7 +90,9 @@ def _affine(operation: Operation, output: Value) -> Node | None:
         node.scaling = per_channel(scaling[0]), per_channel(scaling[1])
     else:
         return None
-    return node if all(each.isfinite().all() for each in node.scaling or ()) else None
+    return (
+        node if all(each.is_meta or each.isfinite().all() for each in node.scaling or ()) else None
+    )
 
 
 def _activation(operation: Operation) -> Activation | None:
@@ -131,11 +134,16 @@ def _scaling(operation: Operation, x: View) -> tuple[Any, Any] | None:
     if given.get("alpha", 1) != 1 or not _is_same_for_all_pixels(other, x):
         return None
     other = torch.as_tensor(other, dtype=torch.float64, device="cpu")
+    if operation.name == "mul":
+        return other, _NO_SHIFT
+    if operation.name == "div":  # only by a power of two is that the same as a product
+        is_product = is_first and not other.frexp().mantissa.abs().ne(0.5).any()
+        return (1 / other, _NO_SHIFT) if is_product else None
+    if operation.example.is_cpu:  # where PyTorch first rounds a summand to the tensor's dtype
+        other = other.to(operation.example.dtype)
     if operation.name == "sub":
         return (1, -other) if is_first else (-1, other)
-    if operation.name == "div":
-        return (1 / other, 0) if is_first else None
-    return (1, other) if operation.name == "add" else (other, 0)
+    return 1, other
 
 
 def _is_same_for_all_pixels(constant: object, x: View) -> bool:

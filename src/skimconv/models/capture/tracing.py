@@ -11,22 +11,47 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, fx, nn
+from torch.utils import _pytree as pytree
 
+from skimconv.models.capture import aliasing
+from skimconv.models.capture.errors import CaptureError
+from skimconv.models.capture.operation import ANY_STRIDES, is_random
 from skimconv.models.capture.state import Snapshot
 from skimconv.models.structure import Structure, split
 
-_DROPOUTS = {"dropout", "feature_dropout", "alpha_dropout", "feature_alpha_dropout"}
 _EXPORTING = threading.RLock()  # export patches PyTorch for the whole process while it runs
 
 
-class CaptureError(Exception):
-    """The model does something that a graph cannot hold."""
+def _called(name: str, function: Callable[..., Any], /, *positional: Any, **named: Any) -> Any:
+    return function(*positional, **named)
 
 
 class Trace(NamedTuple):
     graph: fx.Graph
     constants: dict[str, Any]  # by the names of their placeholders; the others are the inputs
     results: Structure
+
+    def run(self, inputs: Sequence[Tensor], call: Callable[..., Any] = _called) -> list[Tensor]:
+        """In PyTorch. `call` gets each node's name, its operation and the arguments."""
+        remaining, known = iter(inputs), dict[fx.Node, Any]()
+        last_users = {each: node for node in self.graph.nodes for each in node.all_input_nodes}
+        *nodes, output = self.graph.nodes
+        for node in nodes:
+            if node.op == "placeholder":
+                is_constant = node.name in self.constants
+                known[node] = self.constants[node.name] if is_constant else next(remaining)
+                continue
+            positional, named = fx.node.map_arg((node.args, node.kwargs), known.__getitem__)
+            target = ANY_STRIDES.get(node.target, node.target)
+            known[node] = call(node.name, target, *positional, **named)
+            for each in node.all_input_nodes:
+                if last_users[each] is node:
+                    del known[each]
+        return [known[each] for each in output.args[0]]
+
+    def random_devices(self) -> set[torch.device]:
+        drawn = [node.meta.get("val") for node in self.graph.nodes if is_random(node)]
+        return {each.device for each in pytree.tree_leaves(drawn) if isinstance(each, Tensor)}
 
 
 class _Flat(nn.Module):
@@ -43,7 +68,9 @@ class _Flat(nn.Module):
     def forward(self, *tensors: Tensor) -> list[Tensor]:
         positional, named = self.arguments().filled(tensors)
         snapshot = Snapshot(self.model)
-        outputs, structure = split(self.model(*positional, **named))
+        with aliasing.VisibleAliases():
+            result = self.model(*positional, **named)
+        outputs, structure = split(result)
         if (name := snapshot.changed()) is not None:
             raise CaptureError(f"a call changes its attribute {name}")
         if structure.foreign is not None:
@@ -65,8 +92,9 @@ def trace(model: nn.Module, tensors: Sequence[Tensor], arguments: Structure) -> 
     with _EXPORTING, _quiet():
         flat = _Flat(_disposable(model), arguments)
         program = torch.export.export(flat, examples, strict=False)
-        _dropouts_to_aliases(program.graph)
-        if not _remove_mutations(program.graph):
+        aliasing.idle_dropouts_to_aliases(program.graph)
+        aliasing.check_layouts_do_not_matter(program.graph)
+        if not aliasing.remove_mutations(program.graph):
             program.graph_module.recompile()
             program = program.run_decompositions({})
     signature = program.graph_signature
@@ -107,52 +135,3 @@ def _quiet() -> Iterator[None]:
             yield
     finally:
         logging.disable(before)
-
-
-def _dropouts_to_aliases(graph: fx.Graph) -> None:
-    """In evaluation a dropout returns its very input, but export takes the result for a copy."""
-    for node in graph.nodes:
-        is_dropout = getattr(node.target, "_opname", "").removesuffix("_") in _DROPOUTS
-        if is_dropout and node.target.namespace == "aten" and not node.args[2]:
-            node.target, node.args = torch.ops.aten.alias.default, node.args[:1]
-
-
-def _remove_mutations(graph: fx.Graph) -> bool:
-    """Replace in-place operations if nothing can tell: export's own way takes many seconds."""
-    order = {node: number for number, node in enumerate(graph.nodes)}
-    last_read: dict[int, int] = {}  # of each storage, through the nodes seen so far
-    origins: dict[int, int] = {}  # of the storages that only export took for copies
-    replacements = {}
-
-    def storage(node: Any) -> int:
-        return origins.get(_storage(node), _storage(node))
-
-    for node in graph.nodes:
-        if node.target is torch.ops.aten.alias.default:
-            origins[_storage(node)] = storage(node.args[0])
-        if isinstance(node.target, torch._ops.OpOverload) and node.target._schema.is_mutable:
-            pure = replacements[node] = _pure_form(node)
-            if pure is None or last_read.get(storage(node.args[0]), 0) > order[node]:
-                return False
-        if isinstance(node.meta.get("val"), Tensor):
-            reads = [len(order)] if node.op == "placeholder" else map(order.__getitem__, node.users)
-            last_read[storage(node)] = max([last_read.get(storage(node), 0), *reads])
-    for node, pure in replacements.items():
-        node.target = pure
-    return True
-
-
-def _storage(node: Any) -> int:
-    return int(node.meta["val"].untyped_storage()._cdata)
-
-
-def _pure_form(node: Any) -> Any:
-    name, example = node.target._opname, node.meta.get("val")
-    if node.target.namespace != "aten" or not name.endswith("_") or not isinstance(example, Tensor):
-        return None
-    pure = getattr(getattr(torch.ops.aten, name[:-1], None), node.target._overloadname, None)
-    if pure is None or torch.Tag.inplace_view in node.target.tags:
-        return None
-    positional, named = fx.node.map_arg((node.args, node.kwargs), lambda each: each.meta["val"])
-    # In place the dtype stays, whatever the operands promote to: `gt_` leaves floats.
-    return pure if pure(*positional, **named).dtype == example.dtype else None

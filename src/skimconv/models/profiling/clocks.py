@@ -7,10 +7,8 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor, fx
+from torch import Tensor
 
-from skimconv.models.capture.operation import ANY_STRIDES
-from skimconv.models.capture.tracing import Trace
 from skimconv.models.runtime.regions import Region
 from skimconv.models.runtime.steps import Step
 
@@ -41,19 +39,3 @@ class Clock:
         result = self.timed(step, step, region, *operands)
         self.computed[step] = step.computed_share(region)
         return result
-
-    def replay(self, trace: Trace, inputs: Sequence[Tensor]) -> None:
-        """Run the traced operations one by one, each timed under its node's name."""
-        remaining, known = iter(inputs), dict[fx.Node, Any]()
-        last_users = {each: node for node in trace.graph.nodes for each in node.all_input_nodes}
-        for node in trace.graph.nodes:
-            if node.op == "placeholder":
-                is_constant = node.name in trace.constants
-                known[node] = trace.constants[node.name] if is_constant else next(remaining)
-            elif node.op == "call_function":
-                positional, named = fx.node.map_arg((node.args, node.kwargs), known.__getitem__)
-                target = ANY_STRIDES.get(node.target, node.target)
-                known[node] = self.timed(node.name, target, *positional, **named)
-                for each in node.all_input_nodes:
-                    if last_users[each] is node:
-                        del known[each]

@@ -14,11 +14,13 @@ from skimconv.models.profiling.layers import described, global_causes
 from skimconv.models.profiling.report import Layer, Profile
 from skimconv.models.stream import Stream
 from skimconv.models.wrapper import Request, Wrapper
+from skimconv.operands.eager import eager
 from skimconv.ops.arguments import integer
 
 _OURS, _WATCHED, _DENSE = object(), object(), object()
 
 
+@eager
 def profile(
     model: Wrapper | nn.Module,
     /,
@@ -59,7 +61,7 @@ def profile(
         for _ in range(repeats):
             clock.timed(_DENSE, wrapper._in_pytorch, request.inputs, request.arguments)
             if request.capture is not None:
-                clock.replay(request.capture.trace, request.inputs)
+                request.capture.trace.run(request.inputs, clock.timed)
         return _summary(wrapper, request, clock, mask is not None)
 
 

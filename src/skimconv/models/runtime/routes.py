@@ -11,11 +11,13 @@ from skimconv.backends.engines import engine
 from skimconv.geometry import Geometry
 from skimconv.models.graph import Call, Conv, Hold, Node, PerPixel, Pool
 from skimconv.models.runtime import plain, steps
+from skimconv.models.runtime.in_torch import in_torch
 from skimconv.models.runtime.regions import NEVER_WAITING, Mode, Region
 from skimconv.models.runtime.steps import Step
 from skimconv.operands import allocate
 from skimconv.operands.layout import is_channels_last
 from skimconv.operands.pruned import PrunedWeight
+from skimconv.operands.rounding import Rounding
 from skimconv.ops import conv_routes, races
 from skimconv.ops.conv_costs import Route
 from skimconv.ops.conv_rules import Problem
@@ -36,7 +38,7 @@ def step_of(node: Node, backend: str, mode: Mode) -> Step:
         return steps.Pixels(node, engine(backend))
     if backend == "torch":
         return _gathered_if_it_repays(node, mode)
-    return _timed(node, mode) if backend == "timed" else _on_kernels(node, backend)
+    return _timed(node, mode) if backend == "timed" else _on_kernels(node, backend, mode)
 
 
 def _call(node: Call, backend: str, mode: Mode) -> Step:
@@ -88,12 +90,12 @@ def _chooser(
 def _gathered_if_it_repays(node: Conv, mode: Mode) -> Step:
     gathered = steps.Dense(node, kernels := engine("torch"))
     gathered.reason = "the region is small enough to gather in PyTorch"
-    whole = steps.InTorch(node, kernels, "gathering would not repay", mode is Mode.MASKED)
+    whole = in_torch(node, kernels, mode, "gathering would not repay")
     routes = {Route.GATHER: gathered, Route.TORCH: whole}
     return steps.Chosen(gathered, _chooser(node, "torch", routes))
 
 
-def _on_kernels(node: Conv, backend: str) -> Step:
+def _on_kernels(node: Conv, backend: str, mode: Mode) -> Step:
     """Forced, or with "auto" by the CPU's estimates."""
     x, geometry, kernels = node.inputs[0], node.geometry, engine(backend)
     if _suits_depthwise(node, backend):
@@ -109,7 +111,7 @@ def _on_kernels(node: Conv, backend: str) -> Step:
     if backend != "auto" or not (is_narrow or node.weight.itemsize < 4):
         return dense
     # At these shapes and types PyTorch may win by more than fusion saves.
-    whole = steps.InTorch(node, kernels, "faster for narrow groups or this dtype", False)
+    whole = in_torch(node, kernels, mode, "faster for narrow groups or this dtype")
     routes = {Route.GATHER: dense, Route.DEPTHWISE: dense, Route.TORCH: whole}
     return steps.Chosen(dense, _chooser(node, backend, routes))
 
@@ -121,8 +123,10 @@ def _timed(node: Conv, mode: Mode) -> Step:
     routes = {
         Route.GATHER: dense,
         Route.DEPTHWISE: steps.Depthwise(node, kernels) if is_depthwise else dense,
-        Route.TORCH: steps.InTorch(node, kernels, "timed as faster", mode is Mode.MASKED),
+        Route.TORCH: in_torch(node, kernels, mode, "timed as faster"),
     }
+    if node.rounding is Rounding.DIRECT and node.geometry.taps > 1:  # cuDNN may not sum directly
+        routes[Route.TORCH] = routes[Route.DEPTHWISE]
     choose = _chooser(node, "timed", routes)
 
     def rivals(x: Tensor) -> list[Step]:

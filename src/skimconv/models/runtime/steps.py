@@ -4,7 +4,6 @@ import functools
 from collections.abc import Callable, Hashable, Iterable
 from typing import Any, ClassVar
 
-import torch
 from torch import Tensor
 
 from skimconv.backends.engines import Engine
@@ -12,7 +11,7 @@ from skimconv.backends.torch.chunks import chunks, read, write
 from skimconv.backends.torch.padding import pad
 from skimconv.models.graph import Affine, Conv, Node, PerPixel
 from skimconv.models.runtime import plain
-from skimconv.models.runtime.regions import Crossing, Region
+from skimconv.models.runtime.regions import Region
 from skimconv.operands.pruned import PrunedWeight
 
 _MOST_GATHERED_SHARE = 0.4  # gathering and scattering rows costs more than most operations
@@ -130,7 +129,9 @@ class Dense(_OnEngine):
         node = self.node
         residual = self._laid_out_like(out, region, inputs[1]) if len(inputs) > 1 else None
         operands = inputs[0], node.weight, node.bias, node.geometry, region, out
-        self._engine.gather.conv(*operands, node.activation, residual, self._packings)
+        self._engine.gather.conv(
+            *operands, node.activation, residual, self._packings, node.rounding
+        )
         return out
 
     def _laid_out_like(self, out: Tensor, region: Region, residual: Tensor) -> Tensor:
@@ -141,29 +142,6 @@ class Dense(_OnEngine):
             return copy.copy_(residual)
         self._engine.pixels.affine(residual, region, copy)
         return copy
-
-
-class InTorch(_OnEngine):
-    """PyTorch's dense convolution, of which the region is kept.
-
-    With `clears`, pixels that the region does not read are zeroed first. They hold stale values,
-    NaN perhaps, which Winograd's algorithm or an FFT would spread into it.
-    """
-
-    node: Conv
-    route = "torch"
-
-    def __init__(self, node: Conv, engine: Engine, reason: str, clears: bool) -> None:
-        self.node, self._engine, self.reason = node, engine, reason
-        may_spread = clears and node.geometry.taps > 1
-        self._crossing = Crossing(node, engine, backward=True) if may_spread else None
-
-    def __call__(self, region: Region, out: Tensor, *inputs: Tensor) -> Tensor:
-        x, *residual = inputs
-        if self._crossing is not None and (needed := self._crossing(region)) is not None:
-            x = torch.where(needed.flags, x, 0)
-        self._engine.pixels.affine(plain.conv(self.node, x, *residual), region, out)
-        return out
 
 
 class Chosen(Dense):

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
-from skimconv.models.graph import Conv, Graph, Hold, Node, Value
+from skimconv.models.graph import Call, Conv, Graph, Hold, Node, Value
 from skimconv.models.runtime.holding import Held
 from skimconv.models.runtime.program import Program, Watcher
 from skimconv.models.runtime.regions import Crossing, Mode, Region, is_empty, union
@@ -58,7 +58,7 @@ class StreamProgram(Program):
                 for number, value in enumerate(node.inputs)
                 if value in changed
             ]
-            if not node.inputs:  # only random numbers have none, and they are drawn anew
+            if isinstance(node, Call) and node.is_random:  # drawn anew for every frame
                 regions = [None]
             if not regions or is_empty(region := union(regions, self.engine)):
                 continue

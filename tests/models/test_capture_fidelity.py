@@ -1,0 +1,224 @@
+"""A capture is the program that eager PyTorch runs, or else the model runs as it is."""
+
+import itertools
+import random
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional as F
+
+import skimconv as sc
+from models.networks import Lambda, assert_same, encoder, ready
+from support.kernels import kernels_launched
+from support.tensors import channels_last
+
+pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
+
+WRAPPERS = [sc.optimize, sc.Masked, sc.Stream]
+
+
+def after_a_layer(function):
+    return ready(Lambda(lambda x, conv: function(conv(x)), nn.Conv2d(3, 4, 3, bias=False)))
+
+
+def both_layouts():
+    return torch.randn(2, 3, 7, 7), channels_last(torch.randn(2, 3, 7, 7))
+
+
+def _assigned(y):
+    y.data = y.sign()
+    return y
+
+
+def _swapped(y):
+    other = y * 2
+    y.data, other.data = other.data, y.data
+    return y - other
+
+
+def _written_through(alias):
+    def function(y):
+        alias(y).relu_()
+        return y
+
+    return function
+
+
+def _written_beside(alias):
+    def function(y):
+        other = alias(y)
+        y[:, 1:].neg_()
+        return other
+
+    return function
+
+
+VIEWS_OR_COPIES = {
+    "contiguous": lambda y: y.contiguous(),
+    "channels_last": lambda y: y.contiguous(memory_format=torch.channels_last),
+    "to": lambda y: y.to(memory_format=torch.channels_last),
+    "float": lambda y: y.float(memory_format=torch.contiguous_format),
+    "reshape": lambda y: y.reshape(2, -1),
+    "flatten": lambda y: nn.Flatten()(y)[:, 3:],
+    "ravel": torch.ravel,
+    "permuted": lambda y: y.permute(0, 2, 3, 1).contiguous(),
+}
+VIEWS = {
+    "data": lambda y: y.data,
+    "dropout of 0": lambda y: F.dropout(y, 0.0),
+    "dropout2d of 0": lambda y: F.dropout2d(y, 0.0),
+    "alpha dropout of 0": lambda y: F.alpha_dropout(y, 0.0, training=True),
+    "to": lambda y: y.to(y.dtype),
+    "chunk": lambda y: y.chunk(2, 1)[1],
+}
+
+
+@pytest.mark.parametrize("write", [_written_through, _written_beside])
+@pytest.mark.parametrize("name", VIEWS)
+def test_a_write_reaches_every_view(name, write):
+    model = after_a_layer(write(VIEWS[name]))
+    fast = sc.optimize(model)
+    for x in both_layouts():
+        assert_same(fast(x), model(x))
+
+
+@pytest.mark.parametrize("write", [_written_through, _written_beside])
+@pytest.mark.parametrize("name", VIEWS_OR_COPIES)
+def test_a_write_that_depends_on_the_layout_is_left_to_the_model(name, write):
+    model, (x, other) = after_a_layer(write(VIEWS_OR_COPIES[name])), both_layouts()
+    video = sc.Stream(model, 0)
+    with pytest.warns(RuntimeWarning, match="copies only in some layouts"):
+        assert_same(video(x), model(x))
+    assert_same(video(other), model(other))
+
+
+@pytest.mark.parametrize("name", VIEWS_OR_COPIES)
+def test_a_write_that_nothing_else_can_see_is_captured(name):
+    model = after_a_layer(lambda y: VIEWS_OR_COPIES[name](y.tanh_()).relu_())
+    fast = sc.optimize(model)
+    for x in both_layouts():
+        assert_same(fast(x), model(x))
+
+
+def test_an_input_is_changed_in_the_layouts_where_the_model_changes_it():
+    model = Lambda(lambda x: x.permute(0, 2, 3, 1).contiguous().relu_()).eval()
+    fast, (copied, changed) = sc.optimize(model), both_layouts()
+    assert_same(fast(copied), model(copied))
+    with pytest.warns(RuntimeWarning, match="changes its inputs"):
+        fast(changed)
+    assert copied.min() < 0 == changed.min()
+
+
+def test_a_view_takes_every_layout():
+    model, x = after_a_layer(lambda y: y.view(2, -1)), both_layouts()[1]
+    assert_same(sc.optimize(model)(x), model(x.contiguous()))
+
+
+@pytest.mark.parametrize(
+    ("rank", "function"),
+    [
+        (3, lambda y: F.pixel_shuffle(y, 2)),
+        (3, lambda y: F.pixel_unshuffle(y, 2)),
+        (2, lambda y: F.max_pool3d(y, 2)),
+        (2, lambda y: F.max_pool3d(y, 2, return_indices=True)[0]),
+        (1, lambda y: torch.native_group_norm(y, None, None, 2, 4, 4, 2, 1e-5)[0]),
+    ],
+)
+def test_an_operation_that_refuses_channels_last_is_not_given_it(rank, function):
+    model = ready(Lambda(lambda x, conv: function(conv(x)), sc.nn.Conv(3, 4, 1, ndim=rank)))
+    x = torch.randn(2, 3, *[4] * rank)
+    assert_same(sc.optimize(model)(x), model(x))
+
+
+@pytest.mark.parametrize("wrap", WRAPPERS)
+@pytest.mark.parametrize("first", [torch.randn, torch.zeros], ids=["noise", "warm-up"])
+@pytest.mark.parametrize(
+    ("function", "reason"),
+    [
+        (_assigned, "assigns to a tensor's data"),
+        (_swapped, "assigns to a tensor's data"),
+        (lambda y: y if torch.compiler.is_compiling() else y * 1.001, "output 0 comes out"),
+        (lambda y: y.relu() if type(y) is torch.Tensor else y, "output 0 comes out"),
+        (lambda y: y.half() if torch.compiler.is_compiling() else y, "output 0 comes out"),
+        (lambda y: (y, 1) if torch.compiler.is_compiling() else y, "returns other things"),
+        (lambda y: y if random.random() < 2 else -y, "from Python or NumPy"),
+        (lambda y: y if np.random.rand() < 2 else -y, "from Python or NumPy"),  # noqa: NPY002
+    ],
+)
+def test_what_tracing_misses_is_a_fallback_before_any_kernel_runs(function, reason, first, wrap):
+    model, x = after_a_layer(function), torch.randn(2, 3, 7, 7)
+    fast = wrap(model)
+    with pytest.warns(RuntimeWarning, match=reason), kernels_launched() as launched:
+        fast(first(x.shape))
+    assert not launched
+    x = x + 5 if wrap is sc.Stream else x
+    assert torch.equal(fast(x), model(x))
+
+
+def test_state_outside_the_model_is_not_frozen():
+    count = itertools.count(1)
+    fast, x = sc.optimize(Lambda(lambda x: x * next(count)).eval()), torch.rand(1, 2, 3)
+    with pytest.warns(RuntimeWarning, match="comes out differently"):
+        assert not torch.equal(fast(x), fast(x))
+
+
+def test_each_layout_is_checked_once():
+    seen = []
+
+    def forward(x):
+        seen.append(type(x) is torch.Tensor)
+        return x if x.is_contiguous() or x.stride(1) == 1 else -x
+
+    fast, x = sc.optimize(Lambda(forward).eval()), torch.randn(2, 3, 7, 7)
+    for each in (*both_layouts(), *both_layouts()):
+        assert torch.equal(fast(each), each)
+    assert sum(seen) == 2
+    with pytest.warns(RuntimeWarning, match="comes out differently"):
+        assert torch.equal(fast(x.mT), -x.mT)
+
+
+def test_the_check_draws_none_of_the_callers_random_numbers():
+    model, x = after_a_layer(lambda y: y + torch.rand_like(y)), torch.randn(2, 3, 7, 7)
+    video = sc.Stream(model)
+    found = []
+    for each in model, video:
+        torch.manual_seed(1)
+        found.append([each(x), each(x), torch.rand(1)])
+    assert not torch.equal(*found[1][:2])
+    torch.testing.assert_close(found[0][2], found[1][2])
+
+
+def test_a_refused_first_call_does_not_spoil_the_capture():
+    model = ready(nn.Embedding(5, 3))
+    fast, x = sc.optimize(model), torch.arange(5)
+    with pytest.raises(IndexError):
+        fast(x + 1)
+    assert_same(fast(x), model(x))
+
+
+def test_pytorchs_untraced_shortcuts_pass_the_check():
+    model = ready(nn.TransformerEncoderLayer(16, 2, 32, batch_first=True))
+    x = torch.randn(2, 9, 16)
+    assert_same(sc.optimize(model)(x), model(x))
+
+
+def test_a_sparse_tensor_is_left_to_the_model():
+    model, x = sc.nn.SubmanifoldConv2d(3, 4, 3).eval(), torch.randn(1, 3, 5, 5)
+    video = sc.Stream(model, 10)
+    with pytest.warns(RuntimeWarning, match="it is given a SparseTensor"):
+        video(sc.SparseTensor.from_dense(-x))
+    sparse = sc.SparseTensor.from_dense(x)
+    assert_same(video(sparse).features, model(sparse).features)
+
+
+@pytest.mark.parametrize("wrap", WRAPPERS)
+def test_compiled_code_calls_a_wrapper(wrap):
+    model, x = encoder(2), torch.rand(1, 3, 32, 32)
+    wrapped = wrap(model)
+    compiled = torch.compile(lambda x: wrapped(x * 2) + 1, backend="eager")
+    for step in range(3):
+        x[..., 5 * step : 5 * step + 4, :9] += 1
+        assert_same(compiled(x), model(x * 2) + 1)
+    assert_same(torch.compile(wrapped, backend="eager")(x), model(x))
