@@ -10,6 +10,7 @@ help:
 	@echo "make test                                   the test suite"
 	@echo "make test-gpu                               the test suite on a CUDA device"
 	@echo "make fuzz [CASES=100000] [SEED=0]           random calls against the reference"
+	@echo "make fuzz SUBJECT=models CASES=5000         random models against eager PyTorch"
 	@echo "make lint                                   ruff, mypy and import-linter"
 	@echo "make bench [W=M1] [DEVICE=cuda]             every benchmark, or one; on the CPU, or a GPU"
 
@@ -26,7 +27,8 @@ test-gpu: $(VENV)/.installed-dev
 # Its thousands of kernels would push all others out of the user's cache.
 fuzz: $(VENV)/.installed-dev
 	SKIMCONV_CACHE_DIR=$(VENV)/fuzz-kernels PYTHONPATH=tests $(BIN)/python -m fuzz \
-		$(if $(CASES),--cases $(CASES)) $(if $(SEED),--seed $(SEED))
+		$(if $(CASES),--cases $(CASES)) $(if $(SEED),--seed $(SEED)) \
+		$(if $(SUBJECT),--subject $(SUBJECT))
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .

@@ -1,1 +1,1 @@
-"""Random calls, each fixed by its number, against the float64 reference. See `make fuzz`."""
+"""Random calls and models, each fixed by its number, against a reference. See `make fuzz`."""

@@ -3,11 +3,14 @@
 import argparse
 import sys
 
-from fuzz.supervisor import BACKENDS, CASES_PER_SEED, supervise
+from fuzz.supervisor import BACKENDS, CASES_PER_SEED, SUBJECTS, supervise
 
 
 def main():
     parser = argparse.ArgumentParser("python -m fuzz", description="Fuzz skimconv.")
+    parser.add_argument(
+        "--subject", choices=SUBJECTS, default="calls", help="single calls, or whole models"
+    )
     parser.add_argument("--cases", type=int, default=100_000, help="how many to run")
     parser.add_argument("--seed", type=int, default=0, help="each seed has cases of its own")
     parser.add_argument("--jobs", type=int, default=2, help="processes that run at once")
@@ -20,7 +23,9 @@ def main():
         first, count = options.seed * CASES_PER_SEED, options.cases
     else:
         first, count = options.case, 1
-    report = supervise(range(first, first + count), options.backend, options.jobs)
+    report = supervise(
+        range(first, first + count), options.backend, options.jobs, subject=options.subject
+    )
     print(report)
     return 1 if report.failed else 0
 

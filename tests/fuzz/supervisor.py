@@ -12,6 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 BACKENDS = ("mix", "llvm", "auto", "torch", "triton")
+SUBJECTS = ("calls", "models")
 CASES_PER_SEED = 10**9
 WORKER = (sys.executable, "-m", "fuzz.worker")
 _MOST_FAILURES = 20
@@ -43,28 +44,30 @@ class Report:
         return f"cases: {kinds}\nkernels: {kernels}\n{totals}"
 
 
-def supervise(numbers, backend="mix", jobs=1, worker=WORKER):
+def supervise(numbers, backend="mix", jobs=1, worker=WORKER, subject="calls"):
     """Print each failure with the command that repeats it. Gives up after 20."""
     report, share = Report(), max(-(-len(numbers) // jobs), 1)
 
     def run(rest):
         while rest and len(report.failed) < _MOST_FAILURES:
-            rest = range(_follow_child(rest, backend, worker, report) + 1, rest.stop)
+            rest = range(_follow_child(rest, backend, subject, worker, report) + 1, rest.stop)
 
     with ThreadPoolExecutor(jobs) as pool:
         list(pool.map(run, [numbers[at : at + share] for at in range(0, len(numbers), share)]))
     return report
 
 
-def _follow_child(numbers, backend, worker, report):
+def _follow_child(numbers, backend, subject, worker, report):
     """The number of the last case that it started."""
 
     def fail(why):
         report.failed.append(number)
-        repeat = f"PYTHONPATH=tests {sys.executable} -m fuzz --backend {backend} --case {number}"
+        options = f"--backend {backend} --case {number}"
+        options += "" if subject == "calls" else f" --subject {subject}"
+        repeat = f"PYTHONPATH=tests {sys.executable} -m fuzz {options}"
         print(f"\nCase {number} failed: {why}\nRepeat it with: {repeat}", flush=True)
 
-    command = [*worker, str(numbers.start), str(numbers.stop), backend]
+    command = [*worker, str(numbers.start), str(numbers.stop), backend, subject]
     number = None
     with subprocess.Popen(command, env=_environment(backend), stdout=subprocess.PIPE) as child:
         for message in map(json.loads, child.stdout):

@@ -31,6 +31,13 @@ right, worker.KINDS = conv.conv, {broken: 1}
 resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
 worker.main()
 """
+FORGETFUL_WORKER = """
+from fuzz import worker
+from skimconv.models.runtime import in_torch
+
+in_torch._OnNeededPixels = in_torch.InTorch
+worker.main()
+"""
 
 
 def test_a_slice():
@@ -40,6 +47,19 @@ def test_a_slice():
     assert {"gather", "winograd", "depthwise", "pruned", "pool", "sparse_conv"} < set(
         report.kernels
     )
+
+
+def test_a_slice_of_models():
+    report = supervise(range(40), subject="models")
+    assert report.failed == []
+    assert report.kinds["graph"] >= 30
+    assert {"gather", "winograd", "mark_full_squares", "affine", "hold"} < set(report.kernels)
+
+
+def test_stale_memory_in_a_model_is_reported(capsys):
+    worker = [sys.executable, "-c", FORGETFUL_WORKER]
+    assert supervise(range(33, 35), worker=worker, subject="models").failed == [34]
+    assert capsys.readouterr().out.endswith(" --subject models\n")
 
 
 def test_a_wrong_element_and_a_read_beyond_a_tensor_are_reported_with_their_cases(capsys):

@@ -11,7 +11,7 @@ import traceback
 import torch
 
 import skimconv as sc
-from fuzz import blocks, convolutions, pooling, saved, sparse
+from fuzz import blocks, convolutions, pooling, saved, sparse, wrappers
 from fuzz.arena import ARENA
 from fuzz.draw import Draw
 from fuzz.operands import guarded_results
@@ -33,14 +33,18 @@ KINDS = {
     sparse.sparse_pool: 4,
     saved.saved: 7,
 }
+MODEL_KINDS = {wrappers.graph: 15, wrappers.arithmetic: 1}
+_MODEL_MIX = {"llvm": 3, "auto": 5, "torch": 2}
 _MIX = {"llvm": 8, "auto": 1, "torch": 1}
 _THREADS = (2, 1, 3, 2, 1, 2, 5)
 _HUNG_AFTER_SECONDS = 300
 
 
-def run_case(number, backend):
+def run_case(number, backend, subject):
     draw = Draw(number)
-    kind, mixed = draw.weighted(KINDS), draw.weighted(_MIX)
+    kind, mixed = map(
+        draw.weighted, (KINDS, _MIX) if subject == "calls" else (MODEL_KINDS, _MODEL_MIX)
+    )
     threads = _THREADS[number // 50 % len(_THREADS)]  # a change rebuilds PyTorch's pools
     backend = mixed if backend == "mix" else backend
     draw.note(kind=kind.__name__, backend=backend, threads=threads, target=draw.target.name)
@@ -51,14 +55,14 @@ def run_case(number, backend):
     try:
         with sc.backend(backend), use_target(draw.target), kernels_launched() as kernels:
             with guarded_results(draw.side()):
-                kind(draw)
+                outcome = kind(draw)
     except Exception:  # noqa: BLE001
         return {"error": f"{draw.notes}\n{traceback.format_exc()}"}
-    return {"kind": kind.__name__, "kernels": sorted(kernels)}
+    return {"kind": outcome or kind.__name__, "kernels": sorted(kernels)}
 
 
 def main():
-    start, stop, backend = sys.argv[1:]
+    start, stop, backend, subject = sys.argv[1:]
     # Whatever else prints must not get among the messages.
     messages = os.fdopen(os.dup(1), "w", buffering=1)
     os.dup2(2, 1)
@@ -70,7 +74,7 @@ def main():
         for number in range(int(start), int(stop)):
             print(json.dumps({"started": number}), file=messages)
             signal.alarm(_HUNG_AFTER_SECONDS)
-            print(json.dumps(run_case(number, backend)), file=messages)
+            print(json.dumps(run_case(number, backend, subject)), file=messages)
 
 
 if __name__ == "__main__":
