@@ -1,6 +1,6 @@
 """Checks a layer's arguments when it is built, rather than at its first call."""
 
-from typing import TypeAlias, TypeVar
+from typing import Any, TypeAlias, TypeVar
 
 from skimconv.ops.arguments import Ints, Padding, check_rank, integer, padding_pairs
 
@@ -34,6 +34,14 @@ def stored_padding(padding: Padding, rank: int) -> StoredPadding:
     if isinstance(padding, str):
         return padding
     return tuple(before if before == after else (before, after) for before, after in pairs)
+
+
+def applied_padding(layer: Any) -> Any:
+    """PyTorch's layers pad, other than with zeros, by a list made when they were built."""
+    if layer.padding_mode == "zeros" or not hasattr(layer, "_reversed_padding_repeated_twice"):
+        return layer.padding
+    sides = layer._reversed_padding_repeated_twice
+    return [(sides[start], sides[start + 1]) for start in range(len(sides) - 2, -1, -2)]
 
 
 def one_input(given: T | None, x: T | None) -> T:

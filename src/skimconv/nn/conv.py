@@ -1,11 +1,13 @@
 """Convolution layers."""
 
 import math
+from abc import ABCMeta
 from collections.abc import Sequence
 from typing import ClassVar
 
 import torch
 from torch import Tensor, nn
+from torch.nn.modules.conv import _ConvNd
 from torch.types import Device
 
 from skimconv.geometry import PADDING_MODES
@@ -39,7 +41,8 @@ class _Convolution(nn.Module):
         *,
         ndim: int | None = None,
     ) -> None:
-        super().__init__()
+        # Where a class of PyTorch's is among the bases, it only lends its name.
+        super(_ConvNd if isinstance(self, _ConvNd) else _Convolution, self).__init__()
         self.ndim = rank = layer_rank(type(self).__name__, self._fixed_ndim, ndim, kernel_size)
         self.in_channels = integer("in_channels", in_channels, 0)
         self.out_channels = integer("out_channels", out_channels, 0)
@@ -112,12 +115,7 @@ class Conv(_Convolution):
         return conv(x, self.weight, self.bias, *settings, padding_mode=mode, mask=mask, sites=sites)
 
 
-class ConvTranspose(_Convolution):
-    """`skimconv.conv_transpose` as a layer, with the arguments of `torch.nn.ConvTranspose2d`.
-
-    The number of spatial axes comes from a tuple `kernel_size`, or else from `ndim`.
-    """
-
+class _Transposed(_Convolution):
     transposed = True
 
     def __init__(
@@ -190,6 +188,16 @@ class ConvTranspose(_Convolution):
         return tuple(extra)
 
 
+# `spectral_norm` finds the axis of the outputs by `isinstance` with PyTorch's three classes. So a
+# layer derives from that of its rank, or else from the first. `ConvTranspose` is a virtual base
+# where a real one would bring in the wrong class.
+class ConvTranspose(_Transposed, nn.ConvTranspose1d, metaclass=ABCMeta):  # type: ignore[misc]
+    """`skimconv.conv_transpose` as a layer, with the arguments of `torch.nn.ConvTranspose2d`.
+
+    The number of spatial axes comes from a tuple `kernel_size`, or else from `ndim`.
+    """
+
+
 class Conv1d(Conv):
     _fixed_ndim = 1
 
@@ -210,11 +218,13 @@ class ConvTranspose1d(ConvTranspose):
     _fixed_ndim = 1
 
 
-class ConvTranspose2d(ConvTranspose):
+@ConvTranspose.register
+class ConvTranspose2d(_Transposed, nn.ConvTranspose2d):  # type: ignore[misc]
     _fixed_ndim = 2
 
 
-class ConvTranspose3d(ConvTranspose):
+@ConvTranspose.register
+class ConvTranspose3d(_Transposed, nn.ConvTranspose3d):  # type: ignore[misc]
     _fixed_ndim = 3
 
 

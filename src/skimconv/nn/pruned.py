@@ -10,8 +10,9 @@ import torch
 from torch import Tensor, nn
 from torch.types import Device
 
-from skimconv.nn.arguments import one_input
-from skimconv.nn.conv import Conv, ConvTranspose
+from skimconv.nn import pruning
+from skimconv.nn.arguments import applied_padding, one_input
+from skimconv.nn.conv import Conv, ConvTranspose, _Transposed
 from skimconv.nn.pruned_layer import PrunedLayer
 from skimconv.operands.checks import check_strided
 from skimconv.operands.sparse import Map, SparseTensor
@@ -19,13 +20,25 @@ from skimconv.ops.arguments import Ints, Padding, integer
 from skimconv.ops.conv import conv, conv_transpose
 
 
-def _arguments(layer: Any) -> dict[str, Any]:
+def _weight_shape(layer: nn.Module) -> tuple[int, ...]:
+    """It gives the sizes. Surgery leaves the attributes for them stale, and no call reads those."""
+    if isinstance(layer, PrunedLayer):
+        return layer._dense_shape
+    return tuple(pruning.current(layer, "weight").shape)
+
+
+def _arguments(layer: Any, transposed: bool) -> dict[str, Any]:
     """Those that would build a convolution like `layer`, which may be PyTorch's."""
-    names = "in_channels", "out_channels", "kernel_size", "stride", "padding", "dilation", "groups"
-    found = {name: getattr(layer, name) for name in (*names, "padding_mode")}
-    if layer.transposed:
+    outer, inner, *kernel_size = _weight_shape(layer)
+    found = {
+        name: getattr(layer, name) for name in ("stride", "dilation", "groups", "padding_mode")
+    }
+    channels = inner * layer.groups, outer
+    found["in_channels"], found["out_channels"] = channels[::-1] if transposed else channels
+    if transposed:
         found["output_padding"] = layer.output_padding
-    return found | {"bias": layer.bias is not None}
+    padding, bias = applied_padding(layer), pruning.has_bias(layer)
+    return found | {"kernel_size": kernel_size, "padding": padding, "bias": bias}
 
 
 class PrunedConv(PrunedLayer, Conv):  # type: ignore[misc]
@@ -55,10 +68,10 @@ class PrunedConv(PrunedLayer, Conv):  # type: ignore[misc]
 
     @classmethod
     def shaped_like(cls, layer: Any, device: Device, dtype: torch.dtype) -> "PrunedConv":
-        return cls(**_arguments(layer), device=device, dtype=dtype)
+        return cls(**_arguments(layer, cls.transposed), device=device, dtype=dtype)
 
     def _new_dense(self) -> Conv:
-        return Conv(**_arguments(self), device="meta")
+        return Conv(**_arguments(self, self.transposed), device="meta")
 
     def forward(
         self,
@@ -77,7 +90,8 @@ class PrunedConv(PrunedLayer, Conv):  # type: ignore[misc]
         return f"{Conv.extra_repr(self)}, {super().extra_repr()}"
 
 
-class PrunedConvTranspose(PrunedLayer, ConvTranspose):  # type: ignore[misc]
+@ConvTranspose.register
+class PrunedConvTranspose(PrunedLayer, _Transposed):  # type: ignore[misc]
     """`ConvTranspose` with a `PrunedWeight`."""
 
     dense_kinds = ConvTranspose, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d
@@ -107,10 +121,10 @@ class PrunedConvTranspose(PrunedLayer, ConvTranspose):  # type: ignore[misc]
 
     @classmethod
     def shaped_like(cls, layer: Any, device: Device, dtype: torch.dtype) -> "PrunedConvTranspose":
-        return cls(**_arguments(layer), device=device, dtype=dtype)
+        return cls(**_arguments(layer, cls.transposed), device=device, dtype=dtype)
 
     def _new_dense(self) -> ConvTranspose:
-        return ConvTranspose(**_arguments(self), device="meta")
+        return ConvTranspose(**_arguments(self, self.transposed), device="meta")
 
     def forward(
         self,
@@ -130,7 +144,7 @@ class PrunedConvTranspose(PrunedLayer, ConvTranspose):  # type: ignore[misc]
         return conv_transpose(x, self.pruned_weight, *settings, mask=mask, sites=sites)  # type: ignore[arg-type]
 
     def extra_repr(self) -> str:
-        return f"{ConvTranspose.extra_repr(self)}, {super().extra_repr()}"
+        return f"{_Transposed.extra_repr(self)}, {super().extra_repr()}"
 
 
 class PrunedLinear(PrunedLayer):
@@ -154,23 +168,25 @@ class PrunedLinear(PrunedLayer):
 
     @classmethod
     def shaped_like(cls, layer: Any, device: Device, dtype: torch.dtype) -> "PrunedLinear":
-        return cls(layer.in_features, layer.out_features, layer.bias is not None, device, dtype)
+        outputs, inputs = _weight_shape(layer)
+        return cls(inputs, outputs, pruning.has_bias(layer), device, dtype)
 
     def _new_dense(self) -> nn.Linear:
-        return nn.Linear(self.in_features, self.out_features, self.bias is not None, "meta")
+        outputs, inputs = self._dense_shape
+        return nn.Linear(inputs, outputs, pruning.has_bias(self), "meta")
 
     def forward(self, input: Map) -> Map:  # noqa: A002
         """`[*, in_features]` to `[*, out_features]`."""
         if isinstance(input, SparseTensor):
             return input.with_features(self.forward(input.features))
         check_strided("input", input)
-        shape = input.shape
-        if shape[-1:] != (self.in_features,):
-            raise ValueError(f"input has shape {list(shape)}, but must end in {self.in_features}")
+        shape, (outputs, inputs) = input.shape, self._dense_shape
+        if shape[-1:] != (inputs,):
+            raise ValueError(f"input has shape {list(shape)}, but must end in {inputs}")
         rows = shape[:-1].numel()
         lines = (1, rows) if rows else (0, 1)  # a batch may be empty, but a line may not
-        y = conv(input.reshape(*lines, self.in_features).mT, self.pruned_weight, self.bias)
-        return y.mT.contiguous().view(*shape[:-1], self.out_features)
+        y = conv(input.reshape(*lines, inputs).mT, self.pruned_weight, self.bias)
+        return y.mT.contiguous().view(*shape[:-1], outputs)
 
     def extra_repr(self) -> str:
         sizes = f"in_features={self.in_features}, out_features={self.out_features}"

@@ -1,5 +1,6 @@
 """What pruned layers share: a pattern, its values as a parameter, and how both are saved."""
 
+import itertools
 import math
 from collections.abc import Mapping
 from typing import Any, ClassVar, TypeVar
@@ -8,8 +9,8 @@ import torch
 from torch import Tensor, nn
 from torch.types import Device
 
-from skimconv.nn import pruned_state, pruning
-from skimconv.nn.pruned_state import StateError
+from skimconv.nn import computed_state, pruned_state, pruning
+from skimconv.nn.pruned_state import VALUES, StateError
 from skimconv.operands.pattern import Pattern
 from skimconv.operands.pruned import PrunedWeight
 
@@ -60,7 +61,7 @@ class PrunedLayer(nn.Module):
         if isinstance(layer, PrunedLayer) or not isinstance(layer, cls.dense_kinds):
             names = " or ".join(kind.__name__ for kind in cls.dense_kinds)
             raise TypeError(f"layer is a {type(layer).__name__}, but must be a dense {names}")
-        weight = pruning.kept_weight(layer)
+        weight = pruning.kept_weight(layer, pruning.attached_mask(layer))
         with torch.random.fork_rng(devices=[]):  # initial values that are about to be replaced
             result = cls.shaped_like(layer, "cpu", weight.dtype).to(weight.device)
         result.set_weight(weight)
@@ -73,7 +74,10 @@ class PrunedLayer(nn.Module):
     def to_dense(self) -> nn.Module:
         """A dense layer with copies of these weights, and zeros outside the pattern."""
         dense = self._new_dense()
-        dense.weight = nn.Parameter(self.weight.detach(), self.weight_values.requires_grad)
+        self._refresh_values()
+        weight = self.weight.detach()
+        is_trained = any(each.requires_grad for each in self._behind_values().values())
+        dense.weight = nn.Parameter(weight, is_trained)
         if self.bias is not None:
             bias = pruning.current(self, "bias").clone()
             dense.bias = nn.Parameter(bias, pruning.is_trained(self, "bias"))
@@ -94,6 +98,17 @@ class PrunedLayer(nn.Module):
         """A fresh dense tensor, for code that reads it. Gradients flow back, but edits do not."""
         return self.pruned_weight.to_dense().view(self._dense_shape)
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "weight":
+            raise StateError(
+                f"the weight of a {type(self).__name__} cannot be assigned: use set_weight(), or "
+                "work on to_dense()"
+            )
+        # `functional_call` sets every entry of a state as an attribute, and loads no pattern.
+        if name == pruned_state.CHECKSUM and int(value) != int(self._encoded_pattern()[name]):
+            raise StateError(f"{name} is that of another pattern, which needs load_state_dict()")
+        super().__setattr__(name, value)
+
     def set_weight(self, weight: PrunedWeight) -> None:
         """Take the pattern and a copy of the values. `weight_values` remains the same object."""
         if not isinstance(weight, PrunedWeight):
@@ -101,6 +116,10 @@ class PrunedLayer(nn.Module):
         if weight.shape not in (self._dense_shape, self._pattern.shape):
             raise ValueError(
                 f"weight has shape {list(weight.shape)}, but must have {list(self._dense_shape)}"
+            )
+        if VALUES not in self._parameters:
+            raise ValueError(
+                f"{VALUES} is pruned or parametrized, but must be a parameter to be set"
             )
         positions, order = weight.pattern.positions.sort()
         values = weight.values.detach()[order]
@@ -112,58 +131,99 @@ class PrunedLayer(nn.Module):
         self._pattern = Pattern(self._dense_shape + self._added_axes, positions)
         self._moved = None
 
+    def _behind_values(self) -> dict[str, Tensor]:
+        """By their keys: the values, or what a hook or a parametrization computes them from."""
+        named = itertools.chain(self.named_parameters(), self.named_buffers())
+        starts = f"{VALUES}_", f"parametrizations.{VALUES}."
+        return {name: each for name, each in named if name == VALUES or name.startswith(starts)}
+
+    def _refresh_values(self) -> None:
+        """A pruning hook would do so only at the next call."""
+        for hook in pruning.pruning_hooks(self, VALUES).values():
+            self.weight_values = hook.apply_mask(self)
+
     def _set_pattern(self, positions: Tensor) -> None:
-        """Resize the parameter in place, so that an optimiser that holds it goes on working."""
+        """Resize parameters in place, so that an optimiser that holds them goes on working."""
         if torch.equal(positions, self._pattern.positions):
             return
+        for values in self._behind_values().values():
+            if values.shape == (self._pattern.nnz,):
+                with torch.inference_mode(values.is_inference()):
+                    resized, values.grad = values.new_empty(len(positions)), None
+                    # Autograd remembers a parameter's shape until its dtype changes.
+                    values.data = resized.new_empty(0, dtype=torch.complex64)
+                    values.data = resized
         self._set_positions(positions)
-        values = self.weight_values
-        with torch.inference_mode(values.is_inference()):
-            resized, values.grad = values.new_empty(len(positions)), None
-            # Autograd remembers a parameter's shape until its dtype changes.
-            values.data = resized.new_empty(0, dtype=torch.complex64)
-            values.data = resized
 
-    def checked_state(self, state: Mapping[str, Any], prefix: str) -> PrunedWeight | None:
-        """The weight that `state` holds for this layer, if any. Raises if it cannot be loaded."""
-        if pruned_state.holds_pruned(state, prefix):
-            weight = pruned_state.decode(state, prefix)
-        elif prefix + "weight" in state:
-            weight = PrunedWeight.from_dense(state[prefix + "weight"])
-        else:
+    def checked_state(
+        self, state: Mapping[str, Any], prefix: str
+    ) -> tuple[Pattern, Tensor | None] | None:
+        """This layer's pattern in `state`, if any, and plain values. Raises if they cannot load."""
+        is_pruned = pruned_state.holds_pruned(state, prefix)
+        if not is_pruned and prefix + "weight" not in state:
             return None
-        shapes: dict[str, Any] = {"weight": (weight.shape, self._dense_shape)}
-        if self.bias is not None and prefix + "bias" in state:
-            shapes["bias"] = getattr(state[prefix + "bias"], "shape", ()), tuple(self.bias.shape)
-        for name, (found, wanted) in shapes.items():
-            if found != wanted:
+        if VALUES not in self._parameters:
+            pattern, values = self._checked_ingredients(state, prefix), None
+        elif is_pruned:
+            weight = pruned_state.decode(state, prefix)
+            pattern, values = weight.pattern, weight.values
+        else:
+            with pruned_state.naming(prefix):
+                weight = PrunedWeight.from_dense(state[prefix + "weight"])
+            pattern, values = weight.pattern, weight.values.detach()
+        _check_shape(f"{prefix}weight", pattern, self._dense_shape)
+        if (bias := self._parameters.get("bias")) is not None and prefix + "bias" in state:
+            _check_shape(f"{prefix}bias", state[prefix + "bias"], bias.shape)
+        return pattern, values
+
+    def _checked_ingredients(self, state: Mapping[str, Any], prefix: str) -> Pattern:
+        """Computed values follow another pattern only if all that they come from is replaced."""
+        pattern, behind = pruned_state.decode_pattern(state, prefix), self._behind_values()
+        is_same = torch.equal(pattern.positions, self._pattern.positions)
+        for name, old in behind.items():
+            if prefix + name in state:
+                wanted = (pattern.nnz,) if old.shape == (self._pattern.nnz,) else old.shape
+                _check_shape(prefix + name, state[prefix + name], wanted)
+            elif not is_same:
                 raise StateError(
-                    f'cannot load "{prefix}{name}": it has shape {list(found)}, but this layer '
-                    f"needs {list(wanted)}"
+                    f'cannot load "{prefix}weight": it has another pattern, and {name} is missing'
                 )
-        return weight
+        return pattern
 
     def _receive_pattern(self, state: dict[str, Any], prefix: str, *_: Any) -> None:
-        if (weight := self.checked_state(state, prefix)) is None:
+        if (found := self.checked_state(state, prefix)) is None:
             return
-        self._set_pattern(weight.pattern.positions.cpu())
+        pattern, values = found
+        self._set_pattern(pattern.positions.cpu())
         is_pruned = pruned_state.holds_pruned(state, prefix)
         for name in pruned_state.PATTERN_KEYS if is_pruned else ["weight"]:
             del state[prefix + name]
-        state.setdefault(prefix + pruned_state.VALUES, weight.values.detach())
+        if values is not None:
+            state.setdefault(prefix + VALUES, values)
 
     def _load_from_state_dict(self, *arguments: Any, **named: Any) -> None:
         # As the last hook: after the user's, which may rename keys, and before any value is copied.
         with self._register_load_state_dict_pre_hook(self._receive_pattern):  # type: ignore[no-untyped-call]
             super()._load_from_state_dict(*arguments, **named)
+        self._refresh_values()
+
+    def _encoded_pattern(self) -> dict[str, Tensor]:
+        return pruned_state.encode_pattern(self._dense_shape, self._pattern.positions)
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
-        entries = pruned_state.encode_pattern(self._dense_shape, self._pattern.positions)
-        destination.update({prefix + name: entry for name, entry in entries.items()})
+        destination.update({prefix + name: each for name, each in self._encoded_pattern().items()})
+        computed_state.remember_layers(self, destination, prefix)
 
     def extra_repr(self) -> str:
         return f"nnz={self._pattern.nnz}"
+
+
+def _check_shape(key: str, found: object, wanted: tuple[int, ...]) -> None:
+    if (shape := tuple(getattr(found, "shape", ()))) != tuple(wanted):
+        raise StateError(
+            f'cannot load "{key}": it has shape {list(shape)}, but this layer needs {list(wanted)}'
+        )
 
 
 def own_attributes(layer: nn.Module) -> dict[str, Any]:

@@ -4,9 +4,11 @@ Positions are stored as the gaps between them, seven bits to a byte, so a non-ze
 byte at ordinary densities and at most nine in the largest kernel.
 """
 
+import contextlib
+import functools
 import math
 import zlib
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -20,8 +22,8 @@ from skimconv.operands.pruned import PrunedWeight
 
 FORMAT_VERSION = 1
 VERSION, VALUES = "weight_format_version", "weight_values"
-_SHAPE, _GAPS, _CHECKSUM = "weight_shape", "weight_gaps", "weight_checksum"
-PATTERN_KEYS = (VERSION, _SHAPE, _GAPS, _CHECKSUM)
+_SHAPE, _GAPS, CHECKSUM = "weight_shape", "weight_gaps", "weight_checksum"
+PATTERN_KEYS = (VERSION, _SHAPE, _GAPS, CHECKSUM)
 
 _BITS, _MORE, _MOST_BYTES = 7, 0x80, 9
 _Bytes: TypeAlias = NDArray[np.uint8]
@@ -38,33 +40,56 @@ def holds_pruned(state: Mapping[str, Any], prefix: str) -> bool:
 def encode_pattern(shape: tuple[int, ...], positions: Tensor) -> dict[str, Tensor]:
     """The entries beside the values. `positions` ascend."""
     gaps = _to_bytes(np.diff(positions.numpy(force=True), prepend=-1) - 1)
-    numbers = {VERSION: FORMAT_VERSION, _SHAPE: shape, _CHECKSUM: _checksum(shape, gaps)}
+    numbers = {VERSION: FORMAT_VERSION, _SHAPE: shape, CHECKSUM: _checksum(shape, gaps)}
     entries = {name: np.array(value, np.int64) for name, value in numbers.items()}
     return {name: torch.from_numpy(each) for name, each in (entries | {_GAPS: gaps}).items()}
 
 
 def decode(state: Mapping[str, Any], prefix: str) -> PrunedWeight:
     """The weight under `prefix`, on the CPU."""
+    pattern = decode_pattern(state, prefix)
+    with naming(prefix):
+        starts = f"{prefix}{VALUES}_", f"{prefix}parametrizations.{VALUES}."
+        if prefix + VALUES not in state and any(key.startswith(starts) for key in state):
+            raise ValueError(
+                f"{VALUES} is missing: a hook or a parametrization computed it, so the state "
+                "loads only into a pruned layer that has the same"
+            )
+        return PrunedWeight(pattern, _entry(state, prefix, VALUES, None, 1))
+
+
+def decode_pattern(state: Mapping[str, Any], prefix: str) -> Pattern:
+    with naming(prefix):
+        return _decode_pattern(state, prefix)
+
+
+@contextlib.contextmanager
+def naming(prefix: str) -> Iterator[None]:
+    """Errors then say which layer's state is at fault."""
     try:
-        return _decode(state, prefix)
+        yield
     except (TypeError, ValueError) as error:
         raise StateError(f'cannot load the pruned weight "{prefix}weight": {error}') from None
 
 
-def _decode(state: Mapping[str, Any], prefix: str) -> PrunedWeight:
-    def entry(name: str, dtype: torch.dtype | None, ndim: int) -> Tensor:
-        if prefix + name not in state:
-            raise ValueError(f"{name} is missing")
-        found: Tensor = state[prefix + name]
-        check_strided(name, found)
-        check_storage(name, found)
-        if found.ndim != ndim or dtype not in (None, found.dtype) or found.is_meta:
-            raise ValueError(
-                f"{name} is {found.dtype} of shape {list(found.shape)} on {found.device}, but "
-                f"must hold {dtype or 'floating-point'} data with {ndim} axes"
-            )
-        return found.detach().cpu()
+def _entry(
+    state: Mapping[str, Any], prefix: str, name: str, dtype: torch.dtype | None, ndim: int
+) -> Tensor:
+    if prefix + name not in state:
+        raise ValueError(f"{name} is missing")
+    found: Tensor = state[prefix + name]
+    check_strided(name, found)
+    check_storage(name, found)
+    if found.ndim != ndim or dtype not in (None, found.dtype) or found.is_meta:
+        raise ValueError(
+            f"{name} is {found.dtype} of shape {list(found.shape)} on {found.device}, but "
+            f"must hold {dtype or 'floating-point'} data with {ndim} axes"
+        )
+    return found.detach().cpu()
 
+
+def _decode_pattern(state: Mapping[str, Any], prefix: str) -> Pattern:
+    entry = functools.partial(_entry, state, prefix)
     version = int(entry(VERSION, torch.int64, 0))
     if version != FORMAT_VERSION:
         advice = "upgrade skimconv to read a newer one" if version > FORMAT_VERSION else "damaged"
@@ -73,17 +98,16 @@ def _decode(state: Mapping[str, Any], prefix: str) -> PrunedWeight:
         )
     shape = checked_shape(entry(_SHAPE, torch.int64, 1).tolist())
     gaps = entry(_GAPS, torch.uint8, 1).contiguous().numpy()
-    stored, computed = int(entry(_CHECKSUM, torch.int64, 0)), _checksum(shape, gaps)
+    stored, computed = int(entry(CHECKSUM, torch.int64, 0)), _checksum(shape, gaps)
     if stored != computed:
         raise ValueError(
-            f"{_CHECKSUM} is {stored}, but {_SHAPE} and {_GAPS} give {computed}: it is damaged"
+            f"{CHECKSUM} is {stored}, but {_SHAPE} and {_GAPS} give {computed}: it is damaged"
         )
     # Unsigned, so that no sum can wrap around before one has left the shape.
     ends = np.cumsum(_from_bytes(gaps) + np.uint64(1))
     if int(ends.max(initial=0)) > math.prod(shape):
         raise ValueError(f"{_GAPS} leads outside the shape {list(shape)}")
-    positions = torch.from_numpy(ends.astype(np.int64) - 1)
-    return PrunedWeight(Pattern(shape, positions), entry(VALUES, None, 1))
+    return Pattern(shape, torch.from_numpy(ends.astype(np.int64) - 1))
 
 
 def _checksum(shape: tuple[int, ...], gaps: _Bytes) -> int:

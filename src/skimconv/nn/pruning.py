@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils import parametrize, prune
 
+from skimconv.nn.masks import fixed_mask
 from skimconv.operands.pattern import Pattern
 from skimconv.operands.pruned import PrunedWeight
 
@@ -19,6 +20,14 @@ def pruning_hooks(layer: nn.Module, name: str) -> dict[int, Any]:
         for key, hook in layer._forward_pre_hooks.items()
         if isinstance(hook, prune.BasePruningMethod) and hook._tensor_name == name
     }
+
+
+def only_multiplies(hook: object) -> bool:
+    """A pruning hook that applies its mask as PyTorch wrote it. A subclass may do otherwise."""
+    methods = (getattr(hook, name, None) for name in ("__call__", "apply_mask"))
+    return isinstance(hook, prune.BasePruningMethod) and all(
+        getattr(method, "__globals__", None) is vars(prune) for method in methods
+    )
 
 
 def sources(layer: nn.Module, name: str) -> list[nn.Parameter]:
@@ -37,7 +46,7 @@ def is_trained(layer: nn.Module, name: str) -> bool:
 def current(layer: nn.Module, name: str) -> Tensor:
     """What the next call would use. The attribute that a hook sets is that of the last call."""
     if parametrize.is_parametrized(layer, name):
-        with _evaluating(_chain(layer, name)) as chain:
+        with evaluating(_chain(layer, name)) as chain:
             found = chain()
     elif hooks := pruning_hooks(layer, name):
         found = hooks.popitem()[1].apply_mask(layer)
@@ -51,27 +60,27 @@ def current(layer: nn.Module, name: str) -> Tensor:
     return Tensor.detach(found)
 
 
-@torch.no_grad()
 def attached_mask(layer: nn.Module) -> Tensor | None:
-    """The elements kept, if a hook or parametrization only multiplies the weight by a mask."""
-    if pruning_hooks(layer, "weight"):
-        return layer.get_buffer("weight_mask") != 0
-    if not parametrize.is_parametrized(layer, "weight") or len(sources(layer, "weight")) != 1:
-        return None
-    (original,), weight = sources(layer, "weight"), current(layer, "weight")
-    if original.shape != weight.shape:
-        return None
-    mask = torch.ones_like(original)
-    with _evaluating(_chain(layer, "weight")) as chain:
-        for step in chain:
-            mask = step(mask)
-    is_mask = ((mask == 0) | (mask == 1)).all() and torch.equal(weight, original * mask)
-    return mask != 0 if is_mask else None
+    """The elements kept, if a hook or parametrization only multiplies by fixed zeros and ones."""
+    if hooks := pruning_hooks(layer, "weight"):
+        mask = layer.weight_mask
+        assert isinstance(mask, Tensor)
+        is_fixed = all(map(only_multiplies, hooks.values())) and not mask.requires_grad
+        if is_fixed and ((mask == 0) | (mask == 1)).all():
+            return (mask != 0).expand_as(current(layer, "weight"))
+    elif parametrize.is_parametrized(layer, "weight"):
+        return fixed_mask(_chain(layer, "weight"))
+    return None
 
 
-def kept_weight(layer: nn.Module) -> PrunedWeight:
-    """The elements that a mask keeps, even those that are 0 just now; or else the non-zeros."""
-    weight, mask = current(layer, "weight"), attached_mask(layer)
+def has_bias(layer: nn.Module) -> bool:
+    """Without running a parametrization, which may have state."""
+    return parametrize.is_parametrized(layer, "bias") or layer.bias is not None
+
+
+def kept_weight(layer: nn.Module, mask: Tensor | None) -> PrunedWeight:
+    """The elements that `mask` keeps, even those that are 0 just now; or else the non-zeros."""
+    weight = current(layer, "weight")
     if mask is None:
         return PrunedWeight.from_dense(weight)
     pattern = Pattern.of_nonzeros(mask)
@@ -83,7 +92,7 @@ def _chain(layer: nn.Module, name: str) -> Any:
 
 
 @contextlib.contextmanager
-def _evaluating(chain: Any) -> Iterator[Any]:
+def evaluating(chain: Any) -> Iterator[Any]:
     """In training mode a parametrization may update its state or draw random numbers."""
     flags = {module: module.training for module in chain.modules()}
     try:
