@@ -1,17 +1,19 @@
 """`convert`, and the way back to dense weights."""
 
-from collections.abc import Mapping
+import contextlib
+from collections import OrderedDict
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 from torch.nn.utils import prune
 
 from skimconv.models import pruned
 from skimconv.models.copying import M, independent_copy
-from skimconv.models.depthwise import is_depthwise, swap_depthwise
-from skimconv.nn import pruned_state, pruning
-from skimconv.nn.pruned_layer import PrunedLayer
+from skimconv.models.depthwise import swap_depthwise
+from skimconv.nn import computed_state, pruned_state, pruning
+from skimconv.nn.pruned_state import StateError
 
 
 def convert(model: M, *, state_dict: Mapping[str, Any] | None = None) -> M:
@@ -26,41 +28,56 @@ def convert(model: M, *, state_dict: Mapping[str, Any] | None = None) -> M:
         raise TypeError(f"model is a {type(model).__name__}, but must be a torch.nn.Module")
     if state_dict is not None:
         _check_is_state(state_dict)
-    result = independent_copy(model)
+    result = _copy(model)
     with torch.inference_mode(False):
-        if state_dict is None:
-            chosen = list(pruned.layers_that_gain(result))
-        else:
-            chosen = _layers_saved_pruned(result, state_dict)
-        for layer in chosen:
-            kind = pruned.pruned_kind(layer)
-            assert kind is not None
-            pruned.swap_pruned(layer, _pruned_like(kind, layer, empty=state_dict is not None))
-        for layer in filter(is_depthwise, result.modules()):
-            swap_depthwise(layer)
+        swapper, stand_ins = pruned.Swapper(result), {}
+        for prefix, layer in _prefixed(result):
+            with _naming(prefix, layer):
+                if state_dict is None:
+                    stand_ins[layer] = swapper.stand_in_that_gains(layer)
+                elif pruned.pruned_kind(layer) and pruned_state.holds_pruned(state_dict, prefix):
+                    stand_ins[layer] = swapper.stand_in(layer)
+        for prefix, layer in _prefixed(result):
+            with _naming(prefix, layer):
+                if ours := stand_ins.get(layer):
+                    pruned.swap_pruned(layer, ours)
+                else:
+                    swap_depthwise(layer)
         if state_dict is not None:
             _load(result, state_dict)
-    if chosen:
+    if any(stand_ins.values()):
         result.register_load_state_dict_pre_hook(pruned.check_pruned_state)  # type: ignore[no-untyped-call]
+    if computed_state.remember_layers not in result._state_dict_hooks.values():
+        result._register_state_dict_hook(computed_state.remember_layers)  # type: ignore[no-untyped-call]
     return result
 
 
-def dense_state_dict(state_dict: Mapping[str, Any]) -> dict[str, Any]:
-    """The state of a converted model as the unconverted, unpruned model loads it."""
+def dense_state_dict(
+    state_dict: Mapping[str, Any], *, like: nn.Module | None = None
+) -> dict[str, Any]:
+    """The state of a converted model as the unconverted, unpruned model loads it.
+
+    Args:
+        state_dict: Its pruned and parametrized tensors become plain ones, as in evaluation mode.
+        like: The model that will load it. What that one parametrizes or prunes is left as it is.
+    """
     _check_is_state(state_dict)
-    dense = dict(state_dict)
+    if not isinstance(like, nn.Module | None):
+        raise TypeError(f"like is a {type(like).__name__}, but must be a torch.nn.Module")
+    dense = computed_state.evaluated(state_dict, () if like is None else like.state_dict())
     for key in state_dict:
         prefix = key[: key.rfind(".") + 1]
         if key.removeprefix(prefix) == pruned_state.VERSION:
-            weight = pruned_state.decode(state_dict, prefix)
-            for name in pruned_state.PATTERN_KEYS:
-                del dense[prefix + name]
-            values = dense.pop(prefix + pruned_state.VALUES)
-            dense[prefix + "weight"] = weight.to(values.device).to_dense()
-        elif _is_masked(dense, name := key.removesuffix("_orig")):
-            original, mask = dense.pop(f"{name}_orig"), dense.pop(f"{name}_mask")
-            dense[name] = original * mask.to(original.dtype)
+            _densify(dense, prefix)
     return dense
+
+
+def _densify(state: dict[str, Any], prefix: str) -> None:
+    weight = pruned_state.decode(state, prefix)
+    for name in pruned_state.PATTERN_KEYS:
+        del state[prefix + name]
+    values = state.pop(prefix + pruned_state.VALUES)
+    state[prefix + "weight"] = weight.to(values.device).to_dense()
 
 
 def _check_is_state(state: object) -> None:
@@ -68,39 +85,43 @@ def _check_is_state(state: object) -> None:
         raise TypeError(f"state_dict is a {type(state).__name__}, but must map names to tensors")
 
 
-def _is_masked(state: Mapping[str, Any], key: str) -> bool:
-    """Saved with a hook of `torch.nn.utils.prune` attached."""
-    parts = state.get(f"{key}_orig"), state.get(f"{key}_mask")
-    return key not in state and all(isinstance(part, Tensor) for part in parts)
+def _prefixed(model: nn.Module, once: bool = True) -> list[tuple[str, nn.Module]]:
+    named = model.named_modules(remove_duplicate=once)
+    return [(f"{name}." if name else "", module) for name, module in named]
 
 
-def _prefixed(model: nn.Module) -> list[tuple[str, nn.Module]]:
-    return [(f"{name}." if name else "", module) for name, module in model.named_modules()]
+@contextlib.contextmanager
+def _naming(prefix: str, layer: nn.Module) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        name = f'layer "{prefix[:-1]}"' if prefix else "the model"
+        kind = TypeError if isinstance(error, TypeError) else StateError
+        raise kind(f"cannot convert {name}, a {type(layer).__name__}: {error}") from error
 
 
-def _layers_saved_pruned(model: nn.Module, state: Mapping[str, Any]) -> list[nn.Module]:
-    return [
-        layer
-        for prefix, layer in _prefixed(model)
-        if pruned.pruned_kind(layer) and pruned_state.holds_pruned(state, prefix)
-    ]
+def _copy(model: M) -> M:
+    try:
+        return independent_copy(model)
+    except Exception:
+        for prefix, layer in reversed(_prefixed(model)):  # children before their parents
+            with _naming(prefix, layer):
+                independent_copy(layer)
+        raise
 
 
-def _pruned_like(kind: type[PrunedLayer], layer: nn.Module, empty: bool) -> PrunedLayer:
-    if not empty:
-        return kind.from_dense(layer)
-    weight = pruning.current(layer, "weight")
-    trained = pruning.is_trained(layer, "weight")
-    return kind.shaped_like(layer, weight.device, weight.dtype).requires_grad_(trained)
-
-
-def _load(model: nn.Module, state: Mapping[str, Any]) -> None:
-    """What stayed dense with a pruning hook attached gets that hook back."""
+def _load(model: nn.Module, saved: Mapping[str, Any]) -> None:
+    """Pruning hooks come back, and a pruned weight is densified for a layer that had to stay."""
+    state: Any = OrderedDict(saved)
+    state._metadata = getattr(saved, "_metadata", None)
+    for prefix, layer in _prefixed(model, once=False):
+        if pruned.pruned_kind(layer) and pruned_state.holds_pruned(state, prefix):
+            _densify(state, prefix)
     masked = [
         (module, name)
         for prefix, module in _prefixed(model)
         for name in module._parameters
-        if _is_masked(state, prefix + name)
+        if computed_state.is_masked(state, prefix + name)
     ]
     for module, name in masked:
         prune.identity(module, name)

@@ -1,13 +1,19 @@
 """Copies a model that is in the middle of its life: pruned, parametrized, tied or hooked."""
 
 import copy
+import functools
+import operator
 from collections.abc import Callable, Sequence
+from types import CellType, FunctionType, MethodType
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 from torch.nn.utils import parametrize
 from torch.overrides import TorchFunctionMode
+
+from skimconv.models.patches import is_parametrized_member
+from skimconv.nn.references import contents
 
 M = TypeVar("M", bound=nn.Module)
 
@@ -28,7 +34,10 @@ class _DetachResults(TorchFunctionMode):
 
 
 def independent_copy(model: M) -> M:
-    """As `copy.deepcopy`, but parameters also keep their hooks, attributes and shared memory."""
+    """As `copy.deepcopy`, but parameters also keep their hooks, attributes and shared memory.
+
+    A function that is a module's attribute closes over the copy. Hooks stay shared.
+    """
     memo: dict[int, Any] = {}
     plain = [each for each in model.parameters() if type(each) is nn.Parameter]
     with torch.inference_mode(False), _DetachResults():
@@ -38,11 +47,34 @@ def independent_copy(model: M) -> M:
         for old in plain:
             vars(memo[id(old)]).update(copy.deepcopy(vars(old), memo))
             _copy_hooks(old, memo[id(old)])
-    # PyTorch edits a parametrized module's class, so a copy must not share it with the original.
+    parts = {id(each): memo.get(id(each), each) for each in (*model.modules(), *model.parameters())}
     for module in result.modules():
+        vars(module).update({name: _rebound(each, parts) for name, each in vars(module).items()})
+        # PyTorch edits a parametrized module's class, so a copy must not share it.
         if parametrize.is_parametrized(module):
             set_class(module, parametrize.type_before_parametrizations(module))
     return result
+
+
+def _rebound(value: Any, parts: dict[int, Any]) -> Any:
+    """`deepcopy` shares a function, so one that closes over the model would run the original."""
+    if isinstance(value, MethodType):
+        function, owner = _rebound(value.__func__, parts), _rebound(value.__self__, parts)
+        is_same = function is value.__func__ and owner is value.__self__
+        return value if is_same else MethodType(function, owner)
+    if not isinstance(value, FunctionType) or id(value) in parts:
+        return parts.get(id(value), value)
+    parts[id(value)] = value  # it may close over itself
+    defaults, cells = value.__defaults__ or (), list(value.__closure__ or ())
+    for index, cell in enumerate(cells):
+        for old in contents(cell):
+            cells[index] = cell if (new := _rebound(old, parts)) is old else CellType(new)
+    new_defaults = tuple(_rebound(each, parts) for each in defaults)
+    if any(map(operator.is_not, (*cells, *new_defaults), (*(value.__closure__ or ()), *defaults))):
+        function = FunctionType(value.__code__, value.__globals__, None, new_defaults, tuple(cells))
+        function.__kwdefaults__ = value.__kwdefaults__
+        parts[id(value)] = functools.update_wrapper(function, value)
+    return parts[id(value)]
 
 
 def _copy_hooks(old: Any, new: Any) -> None:
@@ -56,8 +88,15 @@ def _copy_hooks(old: Any, new: Any) -> None:
 
 def set_class(module: nn.Module, kind: type[nn.Module]) -> None:
     """Make `module` a `kind`. Its hooks, its parametrizations and all references to it stay."""
-    module.__class__ = kind
-    if parametrize.is_parametrized(module):
-        parametrize._inject_new_class(module)
-        for name in module.get_submodule("parametrizations")._modules:
+    members = dict(vars(type(module)))
+    if not parametrize.is_parametrized(module):
+        module.__class__ = kind
+        return
+    # PyTorch's properties are bound to one module, and are made anew. All else on its class stays.
+    properties = [name for name, each in members.items() if isinstance(each, property)]
+    renewed = [name for name in properties if is_parametrized_member(members[name])]
+    kept = {name: each for name, each in members.items() if name not in renewed}
+    module.__class__ = type(f"Parametrized{kind.__name__}", (kind,), kept)
+    for name in renewed:
+        if parametrize.is_parametrized(module, name):
             parametrize._inject_property(module, name)

@@ -1,26 +1,34 @@
 """PyTorch's convolution layers, with `skimconv.conv` for their arithmetic and nothing else new."""
 
+from typing import Any
+
+import torch
 from torch import Tensor, nn
 from torch.nn.modules.conv import _ConvNd, _ConvTransposeNd
 from torch.nn.utils import parametrize
 
 from skimconv.models.copying import set_class
+from skimconv.models.patches import patched_on_class
+from skimconv.nn.arguments import applied_padding
+from skimconv.nn.conv import Conv, ConvTranspose
 from skimconv.ops.checks import FLOAT_DTYPES
 from skimconv.ops.conv import conv, conv_transpose
 
 
 class _Forward(_ConvNd):
     def _conv_forward(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        settings = self.stride, self.padding, self.dilation, self.groups
+        settings = self.stride, applied_padding(self), self.dilation, self.groups
         return conv(x, weight, bias, *settings, padding_mode=self.padding_mode)
 
 
 class _Transposed(_ConvTransposeNd):
     def forward(self, input: Tensor, output_size: list[int] | None = None) -> Tensor:  # noqa: A002
-        geometry = self.stride, self.padding, self.kernel_size, len(self.stride), self.dilation
+        weight = self.weight
+        geometry = self.stride, self.padding, self.kernel_size, weight.ndim - 2, self.dilation
         extra = self._output_padding(input, output_size, *geometry)  # type: ignore[arg-type]
-        settings = self.stride, self.padding, tuple(extra), self.groups, self.dilation
-        return conv_transpose(input, self.weight, self.bias, *settings)
+        one_or_each = extra[0] if len(extra) == 1 else tuple(extra)
+        settings = self.stride, self.padding, one_or_each, self.groups, self.dilation
+        return conv_transpose(input, weight, self.bias, *settings)
 
 
 class DepthwiseConv1d(_Forward, nn.Conv1d):
@@ -57,13 +65,45 @@ _OURS: dict[type, type[nn.Module]] = {
 }
 
 
-def is_depthwise(layer: nn.Module) -> bool:
+def is_depthwise(layer: Any) -> bool:
+    """By the weight where it is at hand, since surgery leaves `in_channels` stale."""
     groups = getattr(layer, "groups", 1)
-    return groups != 1 and groups == getattr(layer, "in_channels", None)
+    if groups == 1:
+        return False
+    weight = layer._parameters.get("weight", vars(layer).get("weight"))
+    if weight is None:
+        return bool(groups == layer.in_channels)
+    outer, inner = weight.shape[:2]
+    return bool(outer == groups if layer.transposed else inner == 1)
+
+
+def is_plain(tensor: Tensor) -> bool:
+    """Floats that the kernels can read. A subclass may redefine any operation."""
+    is_dense = type(tensor) in (Tensor, nn.Parameter) and tensor.layout == torch.strided
+    return is_dense and tensor.dtype in FLOAT_DTYPES
 
 
 def swap_depthwise(layer: nn.Module) -> None:
-    """In place. A subclass may compute anything, so only PyTorch's own classes are swapped."""
+    """In place, if it is depthwise. A subclass may compute anything, so it stays as it is."""
     ours = _OURS.get(parametrize.type_before_parametrizations(layer))
-    if ours and all(each.dtype in FLOAT_DTYPES for each in layer.parameters()):
+    if ours and is_depthwise(layer) and _can_stand_in(ours, layer):
         set_class(layer, ours)
+
+
+def _can_stand_in(ours: type, layer: Any) -> bool:
+    """Ours is a subclass, so hooks and patches go on working, but for the method it overrides."""
+    transposed, rank = issubclass(ours, _Transposed), int(ours.__name__[-2])
+    hidden = {"functional", "forward" if transposed else "_conv_forward"}
+    held = (each.get(name) for each in (vars(layer), layer._buffers) for name in ("weight", "bias"))
+    tensors = [*layer.parameters(), *(each for each in held if isinstance(each, Tensor))]
+    if patched_on_class(layer) & hidden or not all(map(is_plain, tensors)):
+        return False
+    settings = {name: getattr(layer, name) for name in ("stride", "dilation", "padding_mode")}
+    if transposed:
+        settings["output_padding"] = layer.output_padding
+    kind = ConvTranspose if transposed else Conv
+    try:  # PyTorch takes some forms of a setting that we do not
+        kind(1, 1, 1, padding=applied_padding(layer), device="meta", ndim=rank, **settings)
+    except (TypeError, ValueError):
+        return False
+    return True

@@ -1,9 +1,8 @@
 """Finds the layers of a model that gain from a pruned weight, and swaps them in place."""
 
-import itertools
+import functools
 import math
-from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -12,11 +11,16 @@ from torch.nn.utils import parametrize
 
 from skimconv import nn as layers
 from skimconv.models.copying import set_class
-from skimconv.models.depthwise import is_depthwise
+from skimconv.models.depthwise import is_depthwise, is_plain
+from skimconv.models.patches import patched_on_class, patched_on_instance
+from skimconv.models.weight_uses import needed_dense
 from skimconv.nn import pruning
+from skimconv.nn.arguments import applied_padding
 from skimconv.nn.pruned import PrunedConv, PrunedConvTranspose, PrunedLinear
 from skimconv.nn.pruned_layer import PrunedLayer, own_attributes
-from skimconv.ops.checks import FLOAT_DTYPES
+from skimconv.nn.references import held_by
+from skimconv.operands.pruned import PrunedWeight
+from skimconv.ops.arguments import padding_pairs, per_axis
 
 # The least share of zeros at which a layer is swapped. With one tap the dense layer is a plain
 # product of matrices, and each input that the pruned kernel lays out serves fewer weights.
@@ -41,52 +45,112 @@ def pruned_kind(layer: nn.Module) -> type[PrunedLayer] | None:
     return _OURS.get(parametrize.type_before_parametrizations(layer))
 
 
-def layers_that_gain(model: nn.Module) -> Iterator[nn.Module]:
-    modules = list(model.modules())
-    read = {id(child) for m in modules if isinstance(m, _READ_WEIGHTS) for child in m.children()}
-    owners = Counter(
-        _address(tensor)
-        for module in modules
-        for tensor in itertools.chain(module._parameters.values(), module._buffers.values())
-    )
-    for layer in modules:
-        if pruned_kind(layer) and id(layer) not in read and "forward" not in vars(layer):
-            source = _plain_source(layer)
-            is_own = source is not None and owners[_address(source)] == 1
-            if is_own and not is_depthwise(layer) and _is_sparse_enough(layer):
-                yield layer
+class Swapper:
+    """Swaps the layers of one model, given what the rest of it does with their weights."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self._model = model
+
+    @functools.cached_property
+    def _needed_dense(self) -> set[nn.Module]:
+        return needed_dense(self._model)
+
+    @functools.cached_property
+    def _read_densely(self) -> set[nn.Module]:
+        readers = (each for each in self._model.modules() if isinstance(each, _READ_WEIGHTS))
+        return {child for reader in readers for child in reader.children()}
+
+    @functools.cached_property
+    def _extents(self) -> list[tuple[int, int]]:
+        """One for each reference to a tensor, from anywhere in the model."""
+        held: Iterator[Any] = held_by(self._model)
+        tensors = (each for each in held if type(each) in (Tensor, nn.Parameter))
+        return [_extent(each) for each in tensors if is_plain(each) and not each.is_nested]
+
+    def stand_in(self, layer: nn.Module) -> PrunedLayer | None:
+        """A pruned layer without weights, if one can compute what `layer` does."""
+        kind = pruned_kind(layer)
+        if not kind or patched_on_class(layer) or patched_on_instance(layer, type(layer), kind):
+            return None
+        if layer in self._needed_dense:
+            return None
+        weight = pruning.current(layer, "weight")
+        try:
+            with torch.random.fork_rng(devices=[]):
+                ours = kind.shaped_like(layer, "cpu", weight.dtype).to(weight.device)
+            if not _pads_as_it_says(layer, weight.shape[2:]) or not _has_plain_bias(layer, ours):
+                return None
+        except (TypeError, ValueError):  # PyTorch takes some forms of a setting that we do not
+            return None
+        return ours.requires_grad_(pruning.is_trained(layer, "weight"))
+
+    def stand_in_that_gains(self, layer: nn.Module) -> PrunedLayer | None:
+        """With the weights of `layer`, if that is pruned enough."""
+        if not pruned_kind(layer) or layer in self._read_densely or patched_on_class(layer):
+            return None
+        source = _plain_source(layer)
+        if source is None or is_depthwise(layer) or (weight := _sparse_weight(layer)) is None:
+            return None
+        start, stop = _extent(source)
+        if sum(first < stop and start < last for first, last in self._extents) > 1:
+            return None
+        if ours := self.stand_in(layer):
+            ours.set_weight(weight)
+        return ours
 
 
-def _address(tensor: Tensor | None) -> int | None:
-    if type(tensor) in (Tensor, nn.Parameter) and tensor is not None:
-        return tensor.data_ptr() if tensor.layout == torch.strided else None
-    return None
+def _extent(tensor: Tensor) -> tuple[int, int]:
+    """The addresses from its first byte to past its last."""
+    last = sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
+    return tensor.data_ptr(), tensor.data_ptr() + (last + 1) * tensor.element_size()
 
 
 def _plain_source(layer: nn.Module) -> nn.Parameter | None:
     """The one parameter behind the weight, unless its dense form is needed or cannot be read."""
     found = pruning.sources(layer, "weight")
-    if len(found) != 1 or not _address(found[0]) or found[0].dtype not in FLOAT_DTYPES:
+    if len(found) != 1 or not is_plain(found[0]) or not found[0].data_ptr():
+        return None
+    if "weight" in vars(layer) and not pruning.pruning_hooks(layer, "weight"):
         return None
     has_hooks = found[0]._backward_hooks or found[0]._post_accumulate_grad_hooks
     return None if has_hooks else found[0]
 
 
-def _is_sparse_enough(layer: nn.Module) -> bool:
-    kept = pruning.attached_mask(layer)
+def _sparse_weight(layer: nn.Module) -> PrunedWeight | None:
+    kept = mask = pruning.attached_mask(layer)
     if kept is None:
-        if parametrize.is_parametrized(layer, "weight"):
-            return False
+        if "weight" not in layer._parameters:  # computed, and not with a mask
+            return None
         kept = pruning.current(layer, "weight")
         if not kept.any():  # initialised to zero, not pruned: it has yet to learn
-            return False
+            return None
     least = LEAST_ZEROS if math.prod(kept.shape[2:]) > 1 else LEAST_ZEROS_WITH_ONE_TAP
     # Rounded as `torch.nn.utils.prune` rounds its amount.
-    return kept.numel() - int(kept.count_nonzero()) >= round(least * kept.numel())
+    if kept.numel() - int(kept.count_nonzero()) < round(least * kept.numel()):
+        return None
+    return pruning.kept_weight(layer, mask)
+
+
+def _pads_as_it_says(layer: Any, kernel: Sequence[int]) -> bool:
+    """Ours goes by `padding`, which PyTorch's may no longer do."""
+    if not kernel or (applied := applied_padding(layer)) is layer.padding:
+        return True
+    ones, gaps = [1] * len(kernel), per_axis("dilation", layer.dilation, len(kernel), 1)
+    if layer.padding == "same" and per_axis("stride", layer.stride, len(kernel), 1) != ones:
+        return False
+    spans = [(size - 1) * gap + 1 for size, gap in zip(kernel, gaps, strict=True)]
+    return bool(padding_pairs(layer.padding, ones, spans, ones) == applied)
+
+
+def _has_plain_bias(layer: Any, ours: Any) -> bool:
+    """`Linear` broadcasts a bias of any shape."""
+    if parametrize.is_parametrized(layer, "bias") or layer.bias is None:
+        return True
+    return is_plain(layer.bias) and layer.bias.shape == ours.bias.shape
 
 
 def swap_pruned(layer: nn.Module, ours: PrunedLayer) -> None:
-    """Turn `layer` into `ours`. It keeps its bias, its other hooks and all references to it."""
+    """Turn `layer` into `ours`. It keeps its bias, attributes, other hooks and references to it."""
     for source in pruning.sources(layer, "weight"):
         vars(ours.weight_values).update(vars(source))
     if parametrize.is_parametrized(layer, "weight"):
@@ -97,7 +161,7 @@ def swap_pruned(layer: nn.Module, ours: PrunedLayer) -> None:
         for key in pruning.pruning_hooks(layer, "weight"):
             del layer._forward_pre_hooks[key], layer.weight_orig, layer.weight_mask
         del layer.weight
-    vars(layer).update(own_attributes(ours))
+    vars(layer).update(own_attributes(ours) | vars(layer))  # a parent may read even a stale size
     layer._parameters = {"weight_values": ours.weight_values, **layer._parameters}
     set_class(layer, type(ours))
 
