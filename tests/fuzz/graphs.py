@@ -174,7 +174,9 @@ def crop(draw, x):
 
 
 def shuffle(draw, x):
-    return _layer(draw.choice([nn.PixelShuffle, nn.PixelUnshuffle, nn.ChannelShuffle])(2))
+    # At other ranks eager PyTorch refuses some of the layouts that a model is called with.
+    of_pixels = [nn.PixelShuffle, nn.PixelUnshuffle] if x.ndim == 4 else []
+    return _layer(draw.choice([nn.ChannelShuffle, *of_pixels])(2))
 
 
 def over_channels(draw, x):

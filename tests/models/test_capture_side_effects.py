@@ -113,6 +113,17 @@ def test_a_closure_over_a_layer_uses_the_copied_weights():
     assert_same(fast(x), expected)
 
 
+def test_a_function_attribute_is_traced_on_the_disposable_copy():
+    model, x = ready(nn.Conv2d(3, 4, 1)), torch.randn(1, 3, 8, 8)
+    model.outputs = outputs = []
+    model.forward = lambda x: outputs.append(nn.Conv2d.forward(model, x)) or outputs[-1]
+    fast = sc.optimize(model)
+    with pytest.warns(RuntimeWarning, match="changes its attribute outputs"):
+        y = fast(x)
+    assert not outputs
+    assert_same(y, model(x))
+
+
 def test_a_stream_draws_random_numbers_for_every_frame():
     video, x = sc.Stream(Lambda(lambda x: x + torch.randn(x.shape)).eval()), torch.zeros(1, 2, 9)
     assert not torch.equal(video(x), video(x))

@@ -152,7 +152,23 @@ def test_the_dense_state_has_plain_keys_and_the_same_results(name, compute, x):
     else:
         model = with_computed(converted_network(), compute, name)
     plain = network()
-    plain.load_state_dict(sc.dense_state_dict(copy.deepcopy(model.state_dict())))
+    like = plain if name == "weight" else None
+    plain.load_state_dict(sc.dense_state_dict(copy.deepcopy(model.state_dict()), like=like))
+    torch.testing.assert_close(plain(x), model(x))
+
+
+def test_the_dense_state_keeps_the_models_own_parametrizations_but_not_its_masks(x):
+    def normed():
+        model = network()
+        nn.utils.parametrizations.weight_norm(model[0])
+        return model
+
+    model, plain = normed(), normed()
+    saved = saved_and_loaded(sc.convert(model).state_dict())
+    plain.load_state_dict(sc.dense_state_dict(saved))
+    torch.testing.assert_close(plain(x), model(x))
+    parametrized(model[1], 0.2)
+    plain.load_state_dict(sc.dense_state_dict(sc.convert(model).state_dict()))
     torch.testing.assert_close(plain(x), model(x))
 
 

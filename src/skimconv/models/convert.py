@@ -47,6 +47,7 @@ def convert(model: M, *, state_dict: Mapping[str, Any] | None = None) -> M:
             _load(result, state_dict)
     if any(stand_ins.values()):
         result.register_load_state_dict_pre_hook(pruned.check_pruned_state)  # type: ignore[no-untyped-call]
+    computed_state.mark_inherited(result)
     if computed_state.remember_layers not in result._state_dict_hooks.values():
         result._register_state_dict_hook(computed_state.remember_layers)  # type: ignore[no-untyped-call]
     return result
@@ -58,13 +59,14 @@ def dense_state_dict(
     """The state of a converted model as the unconverted, unpruned model loads it.
 
     Args:
-        state_dict: Its pruned and parametrized tensors become plain ones, as in evaluation mode.
-        like: The model that will load it. What that one parametrizes or prunes is left as it is.
+        state_dict: Its pruned tensors become plain ones, and so do those that were parametrized
+            after `convert`. The model's own parametrizations, such as weight norm, keep their keys.
+        like: The model that will load it. Then exactly what that one parametrizes or prunes stays.
     """
     _check_is_state(state_dict)
     if not isinstance(like, nn.Module | None):
         raise TypeError(f"like is a {type(like).__name__}, but must be a torch.nn.Module")
-    dense = computed_state.evaluated(state_dict, () if like is None else like.state_dict())
+    dense = computed_state.evaluated(state_dict, like)
     for key in state_dict:
         prefix = key[: key.rfind(".") + 1]
         if key.removeprefix(prefix) == pruned_state.VERSION:

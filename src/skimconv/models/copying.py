@@ -1,10 +1,7 @@
 """Copies a model that is in the middle of its life: pruned, parametrized, tied or hooked."""
 
 import copy
-import functools
-import operator
 from collections.abc import Callable, Sequence
-from types import CellType, FunctionType, MethodType
 from typing import Any, TypeVar
 
 import torch
@@ -12,8 +9,8 @@ from torch import Tensor, nn
 from torch.nn.utils import parametrize
 from torch.overrides import TorchFunctionMode
 
+from skimconv.models.closures import rebind_closures
 from skimconv.models.patches import is_parametrized_member
-from skimconv.nn.references import contents
 
 M = TypeVar("M", bound=nn.Module)
 
@@ -33,10 +30,11 @@ class _DetachResults(TorchFunctionMode):
         return function(*arguments, **named or {})
 
 
-def independent_copy(model: M) -> M:
+def independent_copy(model: M, with_hooks: bool = False) -> M:
     """As `copy.deepcopy`, but parameters also keep their hooks, attributes and shared memory.
 
-    A function that is a module's attribute closes over the copy. Hooks stay shared.
+    A function that is a module's attribute closes over the copy, and so do forward hooks
+    `with_hooks`.
     """
     memo: dict[int, Any] = {}
     plain = [each for each in model.parameters() if type(each) is nn.Parameter]
@@ -47,34 +45,12 @@ def independent_copy(model: M) -> M:
         for old in plain:
             vars(memo[id(old)]).update(copy.deepcopy(vars(old), memo))
             _copy_hooks(old, memo[id(old)])
-    parts = {id(each): memo.get(id(each), each) for each in (*model.modules(), *model.parameters())}
+    rebind_closures(model, memo, with_hooks)
     for module in result.modules():
-        vars(module).update({name: _rebound(each, parts) for name, each in vars(module).items()})
         # PyTorch edits a parametrized module's class, so a copy must not share it.
         if parametrize.is_parametrized(module):
             set_class(module, parametrize.type_before_parametrizations(module))
     return result
-
-
-def _rebound(value: Any, parts: dict[int, Any]) -> Any:
-    """`deepcopy` shares a function, so one that closes over the model would run the original."""
-    if isinstance(value, MethodType):
-        function, owner = _rebound(value.__func__, parts), _rebound(value.__self__, parts)
-        is_same = function is value.__func__ and owner is value.__self__
-        return value if is_same else MethodType(function, owner)
-    if not isinstance(value, FunctionType) or id(value) in parts:
-        return parts.get(id(value), value)
-    parts[id(value)] = value  # it may close over itself
-    defaults, cells = value.__defaults__ or (), list(value.__closure__ or ())
-    for index, cell in enumerate(cells):
-        for old in contents(cell):
-            cells[index] = cell if (new := _rebound(old, parts)) is old else CellType(new)
-    new_defaults = tuple(_rebound(each, parts) for each in defaults)
-    if any(map(operator.is_not, (*cells, *new_defaults), (*(value.__closure__ or ()), *defaults))):
-        function = FunctionType(value.__code__, value.__globals__, None, new_defaults, tuple(cells))
-        function.__kwdefaults__ = value.__kwdefaults__
-        parts[id(value)] = functools.update_wrapper(function, value)
-    return parts[id(value)]
 
 
 def _copy_hooks(old: Any, new: Any) -> None:

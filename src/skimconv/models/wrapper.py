@@ -15,7 +15,6 @@ from torch import Tensor, nn
 
 from skimconv.backends import current_backend
 from skimconv.models.capture.checking import check, layout_of
-from skimconv.models.capture.closures import rebind_closures
 from skimconv.models.capture.errors import CaptureError, RefusedInputsError
 from skimconv.models.capture.fusion import fuse
 from skimconv.models.capture.lowering import lower
@@ -75,8 +74,7 @@ class Wrapper:
                 f"{advice if isinstance(model, Wrapper) else ''}"
             )
         _check_is_evaluating(model)
-        self._model, self._exact = independent_copy(model), exact
-        rebind_closures(model, self._model)
+        self._model, self._exact = independent_copy(model, with_hooks=True), exact
         self._start()
 
     def _start(self) -> None:
@@ -88,11 +86,17 @@ class Wrapper:
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy captures the model anew."""
-        return {"_model": independent_copy(self._model), "_exact": self._exact}
+        return {"_model": independent_copy(self._model, with_hooks=True), "_exact": self._exact}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
         self._start()
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Wrapper":
+        """The state is a copy already, and in one of that, closures would point at the first."""
+        result = object.__new__(type(self))
+        result.__setstate__(self.__getstate__())
+        return result
 
     def _call(self, positional: Any, named: dict[str, Any], mask: object, out: object) -> Any:
         with self._lock, torch.no_grad():

@@ -6,7 +6,7 @@ layers, in the `_metadata` that PyTorch gives it. A saved one does not.
 
 import re
 from collections import OrderedDict
-from collections.abc import Container, Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
@@ -14,10 +14,11 @@ from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
 from skimconv.nn import pruning
-from skimconv.nn.pruned_state import StateError
+from skimconv.nn.masks import fixed_mask
+from skimconv.nn.pruned_state import VALUES, StateError
 
 _ORIGINAL = re.compile(r"(|.*?\.)parametrizations\.([^.]+)\.original\d*(_orig)?")
-_LAYER = "skimconv_layer"
+_LAYER, _INHERITED = "skimconv_layer", "_is_older_than_convert"
 
 
 class _Remembered:
@@ -39,21 +40,30 @@ def remember_layers(model: nn.Module, state: Any, prefix: str, *_: Any) -> None:
             metadata[name][_LAYER] = _Remembered(layer)
 
 
+def mark_inherited(model: nn.Module) -> None:
+    """Tells its parametrizations from those that are registered after it was converted."""
+    for module in model.modules():
+        if isinstance(module, parametrize.ParametrizationList):
+            setattr(module, _INHERITED, True)
+
+
 def is_masked(state: Mapping[str, Any], key: str) -> bool:
     """Saved with a hook of `torch.nn.utils.prune` attached."""
     parts = state.get(f"{key}_orig"), state.get(f"{key}_mask")
     return key not in state and all(isinstance(part, Tensor) for part in parts)
 
 
-def evaluated(state: Mapping[str, Any], keep: Container[str]) -> dict[str, Any]:
-    """With each computed tensor in place of its ingredients, unless those are in `keep`."""
-    result = dict(state)
+def evaluated(state: Mapping[str, Any], like: nn.Module | None) -> dict[str, Any]:
+    """With each computed tensor in place of its ingredients, unless the plain model has those."""
+    result, keep = dict(state), () if like is None else like.state_dict()
     for key in state:
         if key in result and key not in keep and (match := _ORIGINAL.fullmatch(key)):
             prefix, name = match[1], match[2]
-            start = f"{prefix}parametrizations.{name}."
-            parts = {k.removeprefix(start): result.pop(k) for k in state if k.startswith(start)}
-            result[prefix + name] = _parametrized(_layer(state, prefix), prefix, name, parts)
+            start, layer = f"{prefix}parametrizations.{name}.", _layer(state, prefix)
+            names = [each.removeprefix(start) for each in state if each.startswith(start)]
+            if like is not None or not _is_the_models_own(layer, name, names):
+                parts = {each: result.pop(start + each) for each in names}
+                result[prefix + name] = _parametrized(layer, prefix, name, parts)
     for key in sorted(result, key=len, reverse=True):  # an original may be pruned in its turn
         while key.endswith("_orig") and key not in keep and is_masked(result, key := key[:-5]):
             name = key.rpartition(".")[2]
@@ -64,6 +74,16 @@ def evaluated(state: Mapping[str, Any], keep: Container[str]) -> dict[str, Any]:
             original, mask = result.pop(f"{key}_orig"), result.pop(f"{key}_mask")
             result[key] = original * mask.to(original.dtype)
     return result
+
+
+def _is_the_models_own(layer: Any, name: str, parts: Iterable[str]) -> bool:
+    """As weight norm is, which the unconverted and unpruned model has too."""
+    if name == VALUES:
+        return False
+    if not parametrize.is_parametrized(layer, name):  # a saved state, of which only keys tell
+        return not any("mask" in part for part in parts)
+    chain = layer.parametrizations[name]
+    return hasattr(chain, _INHERITED) and fixed_mask(chain) is None
 
 
 def _layer(state: Mapping[str, Any], prefix: str) -> nn.Module | None:

@@ -83,20 +83,21 @@ def _probe(chain: Any) -> Tensor:
 
 
 def _watched_call(chain: nn.Module, weight: Tensor) -> Tensor:
-    held, draws = list(held_by(chain)), _generator_states()
+    held, draws = list(held_by(chain)), generator_states()
     values = [(each, each.detach().clone()) for each in held if isinstance(each, Tensor)]
     with _LinearOnly(weight):
         result: Tensor = chain()
     if (
         (result.shape, result.dtype) != (weight.shape, weight.dtype)
         or [*map(id, held)] != [*map(id, held_by(chain))]
-        or draws != _generator_states()
+        or draws != generator_states()
         or not all(torch.equal(*pair) for pair in values)
     ):
         raise _NotAMaskError
     return result
 
 
-def _generator_states() -> tuple[Any, ...]:
+def generator_states() -> tuple[Any, ...]:
+    """Of Python and NumPy, whose draws PyTorch does not see."""
     _, keys, *position = np.random.get_state()  # noqa: NPY002
     return random.getstate(), bytes(keys), position  # type: ignore[arg-type]

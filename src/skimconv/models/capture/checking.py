@@ -1,11 +1,9 @@
 """Compares a trace with the model itself, so that whatever tracing missed becomes a fallback."""
 
 import contextlib
-import random
 from collections.abc import Hashable, Sequence
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -14,6 +12,7 @@ from skimconv.models.capture.errors import CaptureError, RefusedInputsError
 from skimconv.models.capture.tracing import Trace
 from skimconv.models.copying import independent_copy
 from skimconv.models.structure import Structure, split
+from skimconv.nn.masks import generator_states
 from skimconv.operands.layout import span
 
 # Both sides call the same operations, except where PyTorch has a shortcut that it does not trace.
@@ -63,14 +62,14 @@ def _compare(
 def _eager(
     model: nn.Module, inputs: Sequence[Tensor], arguments: Structure
 ) -> tuple[list[Tensor], Structure]:
-    copies, model = [_copy(x) for x in inputs], independent_copy(model)
+    copies, model = [_copy(x) for x in inputs], independent_copy(model, with_hooks=True)
     positional, named = arguments.filled(copies)
-    generators = _other_generators()
+    generators = generator_states()
     try:
         result = model(*positional, **named)
     except Exception as error:
         raise RefusedInputsError(f"it raises {error!r}") from error
-    if _other_generators() != generators:
+    if generator_states() != generators:
         raise CaptureError("it draws random numbers from Python or NumPy")
     if any(each._version for each in copies):
         raise CaptureError("it changes its inputs")
@@ -81,12 +80,6 @@ def _copy(x: Tensor) -> Tensor:
     """With the same strides, gaps included."""
     memory = x.as_strided((span(x.shape, x.stride()),), (1,)).clone()
     return memory.as_strided(x.shape, x.stride())
-
-
-def _other_generators() -> object:
-    """The states of those whose draws a trace would keep as constants."""
-    _, keys, *position = np.random.get_state()  # noqa: NPY002
-    return random.getstate(), bytes(np.asarray(keys)), position
 
 
 def _same_random_numbers(trace: Trace) -> contextlib.ExitStack[Any]:

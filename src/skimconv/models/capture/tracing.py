@@ -17,6 +17,7 @@ from skimconv.models.capture import aliasing
 from skimconv.models.capture.errors import CaptureError
 from skimconv.models.capture.operation import ANY_STRIDES, is_random
 from skimconv.models.capture.state import Snapshot
+from skimconv.models.closures import rebind_closures
 from skimconv.models.structure import Structure, split
 
 _EXPORTING = threading.RLock()  # export patches PyTorch for the whole process while it runs
@@ -81,8 +82,10 @@ class _Flat(nn.Module):
 
 def _disposable(model: nn.Module) -> nn.Module:
     """A copy for tracing to spoil. It shares only the tensors for which export has stand-ins."""
-    tensors = [*model.parameters(), *model.buffers()]
-    return copy.deepcopy(model, {id(tensor): tensor for tensor in tensors})
+    memo: dict[int, Any] = {id(each): each for each in (*model.parameters(), *model.buffers())}
+    result = copy.deepcopy(model, memo)
+    rebind_closures(model, memo, with_hooks=True)
+    return result
 
 
 def trace(model: nn.Module, tensors: Sequence[Tensor], arguments: Structure) -> Trace:
