@@ -155,14 +155,16 @@ def _traced_once():
     return mock.patch.object(wrapper, "trace", first)
 
 
-@torch.no_grad()
 def graph(draw):
-    trial = Trial(draw)
+    with torch.no_grad():
+        trial = Trial(draw)
     with contextlib.ExitStack() as stack:
         for patch in _traced_once(), *_conditions(draw):
             stack.enter_context(patch)
         caught = stack.enter_context(warnings.catch_warnings(record=True))
         warnings.simplefilter("always")
+        stack.enter_context(torch.inference_mode(draw.chance(0.3)))
+        stack.enter_context(torch.no_grad())
         for calls in _optimize, _masked, _stream:
             draw.note(calls=calls.__name__)
             calls(trial)

@@ -86,12 +86,47 @@ def test_a_write_reaches_every_view(name, write):
 
 @pytest.mark.parametrize("write", [_written_through, _written_beside])
 @pytest.mark.parametrize("name", VIEWS_OR_COPIES)
-def test_a_write_that_depends_on_the_layout_is_left_to_the_model(name, write):
+def test_a_write_is_captured_only_for_the_layouts_in_which_it_was_traced(name, write):
     model, (x, other) = after_a_layer(write(VIEWS_OR_COPIES[name])), both_layouts()
     video = sc.Stream(model, 0)
+    assert_same(video(x), model(x))
     with pytest.warns(RuntimeWarning, match="copies only in some layouts"):
-        assert_same(video(x), model(x))
-    assert_same(video(other), model(other))
+        assert_same(video(other), model(other))
+    assert sc.profile(video, x, repeats=1).capture_seconds > 0
+
+
+@pytest.mark.parametrize(
+    "alias",
+    [
+        lambda y: y.contiguous(),
+        lambda y: y.type(y.dtype, memory_format=torch.channels_last),
+        lambda y: torch.einsum("nchw->nhwc", y),
+    ],
+)
+def test_a_write_counts_even_if_it_changes_nothing_at_first(alias):
+    model, x = after_a_layer(lambda y: (alias(y).clamp_(max=9), y)[1]), both_layouts()[1]
+    fast = sc.optimize(model)
+    with pytest.warns(RuntimeWarning, match="it writes in place beside"):
+        fast(x)
+    assert_same(fast(50 * x), model(50 * x))
+
+
+def _shuffled(y):
+    return y.unflatten(1, (2, 2)).transpose(1, 2).contiguous().view_as(y).relu_() + y
+
+
+def _on_a_diagonal(y):
+    made = torch.zeros(5, 5)
+    made.flatten()[::6] = 1
+    return y + made
+
+
+@pytest.mark.parametrize("function", [_shuffled, _on_a_diagonal])
+def test_a_write_with_the_same_reach_in_both_layouts_is_captured(function):
+    model = after_a_layer(function)
+    fast = sc.optimize(model)
+    for x in both_layouts():
+        assert_same(fast(x), model(x))
 
 
 @pytest.mark.parametrize("name", VIEWS_OR_COPIES)
@@ -114,6 +149,9 @@ def test_an_input_is_changed_in_the_layouts_where_the_model_changes_it():
 def test_a_view_takes_every_layout():
     model, x = after_a_layer(lambda y: y.view(2, -1)), both_layouts()[1]
     assert_same(sc.optimize(model)(x), model(x.contiguous()))
+    branching = after_a_layer(lambda y: y.view(2, -1) if y.max() > 0 else y)
+    with pytest.warns(RuntimeWarning, match="cannot be captured"):
+        assert_same(sc.Stream(branching)(x), branching(x.contiguous()))
 
 
 @pytest.mark.parametrize(
@@ -143,8 +181,6 @@ def test_an_operation_that_refuses_channels_last_is_not_given_it(rank, function)
         (lambda y: y.relu() if type(y) is torch.Tensor else y, "output 0 comes out"),
         (lambda y: y.half() if torch.compiler.is_compiling() else y, "output 0 comes out"),
         (lambda y: (y, 1) if torch.compiler.is_compiling() else y, "returns other things"),
-        (lambda y: y if random.random() < 2 else -y, "from Python or NumPy"),
-        (lambda y: y if np.random.rand() < 2 else -y, "from Python or NumPy"),  # noqa: NPY002
     ],
 )
 def test_what_tracing_misses_is_a_fallback_before_any_kernel_runs(function, reason, first, wrap):
@@ -164,6 +200,55 @@ def test_state_outside_the_model_is_not_frozen():
         assert not torch.equal(fast(x), fast(x))
 
 
+@pytest.mark.parametrize("draw", [random.random, np.random.rand])
+def test_a_draw_outside_pytorch_is_not_frozen_unless_it_is_ignored(draw):
+    random.seed(0)
+    np.random.seed(0)  # noqa: NPY002
+    x = torch.rand(1, 2, 3)
+    assert torch.equal(sc.optimize(Lambda(lambda x: x if draw() < 2 else -x).eval())(x), x)
+    with pytest.warns(RuntimeWarning, match="comes out differently"):
+        sc.optimize(Lambda(lambda x: x if draw() < 0.85 else -x).eval())(x)
+
+
+class Keeping(nn.Module):
+    def __init__(self, state, step):
+        super().__init__()
+        self.state, self.step = state, step
+
+    def forward(self, x):
+        return x + self.step(self.state)
+
+
+@pytest.mark.parametrize(
+    ("state", "step"),
+    [
+        (np.random.default_rng(0), lambda state: float(state.random() < 1e-3)),
+        (random.Random(0), lambda state: float(state.random() < 1e-3)),
+        (np.zeros(1), lambda state: np.add(state, 1, out=state).item() // 9),
+        (torch.zeros(2), lambda state: state[0].add_(1) // 9),
+        (iter(range(9)), next),
+    ],
+)
+def test_state_inside_an_attribute_is_not_frozen(state, step):
+    with pytest.warns(RuntimeWarning, match="attribute state|from call to call|Constant"):
+        sc.optimize(Keeping(state, step).eval())(torch.rand(1, 2, 3))
+
+
+def test_constant_integers_and_masks_tell_as_little_as_zeros():
+    model = Lambda(lambda x: x * (2.0 if torch.compiler.is_compiling() else 3.0)).eval()
+    for dtype in torch.uint8, torch.int64, torch.bool:
+        with pytest.warns(RuntimeWarning, match="comes out differently"):
+            sc.optimize(model)(torch.zeros(2, 4, dtype=dtype))
+
+
+@pytest.mark.parametrize("wrap", WRAPPERS)
+def test_an_input_made_in_inference_mode_is_captured(wrap):
+    model = ready(Lambda(lambda x, net: (net(x), float("nan")), encoder(1)))
+    with torch.inference_mode():
+        for x in both_layouts():
+            assert_same(wrap(model)(x)[0], model(x)[0])
+
+
 def test_each_layout_is_checked_once():
     seen = []
 
@@ -174,7 +259,7 @@ def test_each_layout_is_checked_once():
     fast, x = sc.optimize(Lambda(forward).eval()), torch.randn(2, 3, 7, 7)
     for each in (*both_layouts(), *both_layouts()):
         assert torch.equal(fast(each), each)
-    assert sum(seen) == 2
+    assert sum(seen) == 2 * 2
     with pytest.warns(RuntimeWarning, match="comes out differently"):
         assert torch.equal(fast(x.mT), -x.mT)
 

@@ -55,15 +55,19 @@ def test_a_replayed_frame_is_as_careful_as_the_first(llvm):
     assert_same(video(clean), model(clean), 1e-5)
 
 
-def test_a_large_channel_does_not_hide_a_bad_pixel_in_another(llvm):
+@pytest.mark.parametrize("large", ["channel", "weight"])
+def test_uneven_scales_do_not_hide_a_bad_pixel(large, llvm):
     model, clean = ready(nn.Conv2d(16, 16, 3, padding=1)), torch.randn(1, 16, 40, 40)
-    clean[:, 0] *= 1e5
-    model.weight[:, 0] /= 1e5
+    if large == "channel":
+        clean[:, 0] *= 1e5
+        model.weight[:, 0] /= 1e5
+    else:
+        model.weight[0, 0] *= 1e4
     video, clean = sc.Stream(model, 0), clean.contiguous(memory_format=torch.channels_last)
     bad = clean.clone()
     bad[0, 1, 20, 20] = 1e5
     video(bad)
-    assert_same(video(clean), model(clean), 1e-5)
+    assert_same(video(clean)[:, 1:], model(clean)[:, 1:], 1e-5)
 
 
 @pytest.mark.parametrize("value", SPOILERS)

@@ -65,6 +65,13 @@ def test_float16_weights_stay_in_range(kind, weights, inputs, scale):
     assert_same(sc.optimize(model)(x).double(), copy.deepcopy(model).double()(x.double()), 1.5e-3)
 
 
+def test_one_large_filter_does_not_excuse_a_large_shift_of_another(llvm):
+    conv, shift = ready(nn.Conv2d(64, 2, 3)), torch.tensor([1e6, 0]).view(2, 1, 1)
+    conv.weight[1] *= 1000
+    model, x = Lambda(lambda x, conv: conv(x) + shift, conv).eval(), torch.randn(1, 64, 6, 6)
+    assert_same(sc.optimize(model)(x)[:, 0], model(x)[:, 0], 1e-7)
+
+
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
 def test_ordinary_batch_norm_is_folded_unless_exact(dtype):
     model = ready(nn.Sequential(nn.Conv2d(8, 8, 3), nn.BatchNorm2d(8), nn.ReLU())).to(dtype)

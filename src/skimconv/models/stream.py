@@ -2,13 +2,14 @@
 
 import math
 import numbers
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
+from skimconv.models.capture.checking import accepts, layouts_of
 from skimconv.models.graph import Conv, Graph
 from skimconv.models.runtime import outputs
 from skimconv.models.runtime.holding import Held
@@ -46,7 +47,7 @@ class Stream(Wrapper):
         exact: As for `optimize`.
     """
 
-    _usual_rounding = Rounding.LOCAL
+    _rounding = Rounding.LOCAL
 
     def __init__(
         self,
@@ -63,6 +64,7 @@ class Stream(Wrapper):
     def _start(self) -> None:
         super()._start()
         self._state: _State | None = None
+        self._accepted: dict[Hashable, bool] = {}
 
     def __getstate__(self) -> dict[str, Any]:
         return super().__getstate__() | {"_threshold": self._threshold, "_layers": self._layers}
@@ -131,8 +133,7 @@ class Stream(Wrapper):
         if capture is None:
             if all(map(is_ordinary, inputs)):
                 self._state, _ = self._held(request)
-                held = zip(inputs, self._state.frames, strict=True)
-                inputs = [torch.empty_like(x).copy_(frame.tensor) for x, frame in held]
+                inputs = self._as_given(self._state.frames, request)
             return self._answer_in_pytorch(request._replace(inputs=inputs), None, out)
         values, structure = capture.graph.outputs, capture.trace.results
         _, outs = checked(structure, values, inputs, None, out)
@@ -147,6 +148,16 @@ class Stream(Wrapper):
         for value, target in zip(values, outs, strict=True):
             outputs.deliver(program.tensors[value], target)
         return structure.filled(outs)
+
+    def _as_given(self, frames: list[Held], request: Request) -> list[Tensor]:
+        """Copies in the layouts of the call, or contiguous ones if the model refuses those."""
+        pairs = zip(request.inputs, frames, strict=True)
+        copies = [torch.empty_like(x).copy_(frame.tensor) for x, frame in pairs]
+        if all(x.is_contiguous() for x in copies):
+            return copies
+        if (layouts := layouts_of(copies)) not in self._accepted:
+            self._accepted[layouts] = accepts(self._model, copies, request.arguments)
+        return copies if self._accepted[layouts] else [x.contiguous() for x in copies]
 
     def _in_pytorch(self, inputs: Sequence[Tensor], arguments: Structure) -> Any:
         try:

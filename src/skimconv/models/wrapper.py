@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from skimconv.backends import current_backend
-from skimconv.models.capture.checking import check, layout_of
+from skimconv.models.capture.checking import check, layouts_of
 from skimconv.models.capture.errors import CaptureError, RefusedInputsError
 from skimconv.models.capture.fusion import fuse
 from skimconv.models.capture.lowering import lower
@@ -38,10 +38,10 @@ _KEPT_CAPTURES = 8
 class Capture:
     trace: Trace
     graph: Graph
-    seconds: float = 0.0
+    seconds: float
     programs: dict[str, Any] = field(default_factory=dict)  # by backend
     first_calls: dict[str, float] = field(default_factory=dict)  # their seconds, likewise
-    checked: set[Hashable] = field(default_factory=set)  # the inputs' layouts
+    objections: dict[Hashable, str] = field(default_factory=dict)  # by the inputs' layouts
 
     @functools.cached_property
     def stand_ins(self) -> list[Tensor]:
@@ -62,7 +62,7 @@ class Request(NamedTuple):
 
 class Wrapper:
     _exact = False  # for pickles that do not say
-    _usual_rounding = Rounding.ANY
+    _rounding = Rounding.ANY  # unless exact
 
     def __init__(self, model: nn.Module, *, exact: bool = False) -> None:
         if not isinstance(exact, bool):
@@ -150,45 +150,46 @@ class Wrapper:
         key: Hashable = is_cast, arguments.foreign
         if arguments.foreign is None:
             key = is_cast, arguments, *((x.shape, x.dtype, x.device) for x in inputs)
-        found = self._captures.get(key)
-        if found is None or (isinstance(found, Capture) and _layouts(inputs) not in found.checked):
-            try:
-                found = self._captures[key] = self._captured(inputs, arguments, found)
-            except RefusedInputsError as error:
-                self._failure = str(error)
-                return None
+        if key not in self._captures:
+            self._captures[key] = self._captured(inputs, arguments)
             if len(self._captures) > _KEPT_CAPTURES:
                 self._order.before_freeing()
                 self._captures.popitem(last=False)
         self._captures.move_to_end(key)
-        if isinstance(found, Capture):
+        found = self._captures[key]
+        failure = found if isinstance(found, str) else self._objection(found, inputs, arguments)
+        if isinstance(found, Capture) and not failure:
             return found
-        self._failure = found
+        self._failure = failure
         return None
 
-    def _captured(
-        self, inputs: list[Tensor], arguments: Structure, capture: Capture | None
-    ) -> Capture | str:
-        """The given capture or a new one, checked on these inputs; or why there is none."""
-        started = time.perf_counter()
+    def _captured(self, inputs: list[Tensor], arguments: Structure) -> Capture | str:
+        """The capture, or why there is none."""
+        started, rounding = time.perf_counter(), Rounding.DIRECT if self._exact else self._rounding
         try:
             if torch._C._is_any_autocast_enabled():
                 raise CaptureError("autocast is on; convert the model's dtype instead")
             with torch.inference_mode(False), torch.no_grad():
-                if capture is None:
-                    traced = trace(self._model, inputs, arguments)
-                    rounding = Rounding.DIRECT if self._exact else self._usual_rounding
-                    capture = Capture(traced, fuse(lower(traced, rounding)))
-                check(capture.trace, self._model, inputs, arguments)
-        except RefusedInputsError:
-            raise
-        except CaptureError as error:
-            return str(error)
+                traced = trace(self._model, inputs, arguments)
+                graph = fuse(lower(traced, rounding))
         except Exception as error:  # noqa: BLE001  (export raises whatever the model's code does)
-            return f"{type(error).__name__}: {str(error).strip()}".partition("\n")[0]
-        capture.checked.add(_layouts(inputs))
-        capture.seconds += time.perf_counter() - started
-        return capture
+            return _reason(error)
+        return Capture(traced, graph, time.perf_counter() - started)
+
+    def _objection(self, capture: Capture, inputs: list[Tensor], arguments: Structure) -> str:
+        """Why the capture does not hold for inputs in these layouts; empty if it does."""
+        if (layouts := layouts_of(inputs)) not in capture.objections:
+            started, objection = time.perf_counter(), ""
+            try:
+                with torch.inference_mode(False), torch.no_grad():
+                    check(capture.trace, self._model, inputs, arguments)
+            except RefusedInputsError as error:
+                return str(error)
+            except Exception as error:  # noqa: BLE001  (the trace may fail where the model does not)
+                objection = _reason(error)
+            capture.objections[layouts] = objection
+            capture.seconds += time.perf_counter() - started
+        return capture.objections[layouts]
 
     def _warn(self) -> None:
         self._has_warned, name = True, type(self._model).__name__
@@ -214,8 +215,9 @@ class Wrapper:
         return structure.filled(outs)
 
 
-def _layouts(inputs: list[Tensor]) -> Hashable:
-    return tuple(map(layout_of, inputs))
+def _reason(error: Exception) -> str:
+    kind = "" if isinstance(error, CaptureError) else f"{type(error).__name__}: "
+    return f"{kind}{str(error).strip()}".partition("\n")[0]
 
 
 def _callers_level() -> int:

@@ -103,10 +103,10 @@ def full_squares(active: ActiveRows, geometry: Geometry) -> tuple[ActiveRows, Te
 
 
 def channel_gains(weight: Tensor, geometry: Geometry) -> Tensor:
-    """The square of each input channel's largest weight, as a share of the largest of all."""
+    """For each input channel, how much it counts in the filter that minds it most, squared."""
     by_input = weight if geometry.transposed else weight.transpose(0, 1)
-    largest = by_input.flatten(1).abs().amax(1).float()
-    return (largest / largest.max()).square()
+    largest = by_input.flatten(2).abs().amax(2).float()
+    return (largest / largest.amax(0)).nan_to_num(0).amax(1).square()
 
 
 def _over_squares(leg: Leg, side: int) -> Leg:

@@ -12,7 +12,6 @@ from skimconv.models.capture.errors import CaptureError
 
 _DROPOUTS = {"dropout", "feature_dropout", "alpha_dropout", "feature_alpha_dropout"}
 _VIEWS_OR_COPIES = {"contiguous", "reshape", "reshape_as", "flatten", "ravel"}  # by the layout
-_CASTS = {"to", "cpu", "cuda", "float", "double", "half", "bfloat16", "byte", "int", "long", "bool"}
 _DATA: Any = Tensor.data
 
 
@@ -34,7 +33,8 @@ class VisibleAliases(TorchFunctionMode):
         if name == "contiguous":
             return _laid_out(*arguments, **named)
         layout = named.get("memory_format")
-        if name in _CASTS and layout not in (None, torch.preserve_format):
+        is_cast = not (name.endswith("_") or "is_contiguous" in name)
+        if is_cast and layout not in (None, torch.preserve_format):
             del named["memory_format"]
             return _laid_out(function(*arguments, **named), memory_format=layout)
         return function(*arguments, **named)
@@ -52,27 +52,34 @@ def idle_dropouts_to_aliases(graph: fx.Graph) -> None:
             node.target, node.args = torch.ops.aten.alias.default, node.args[:1]
 
 
-def check_layouts_do_not_matter(graph: fx.Graph) -> None:
-    """Raise if a tensor is read after a write that reaches it only in some layouts."""
+def layout_bets(graph: fx.Graph) -> dict[str, bool]:
+    """The nodes, by name, whose being a view or a copy decides what the model computes.
+
+    That is so where one side is written in place and the other read afterwards. Each comes with
+    whether it was traced as a view.
+    """
     owners: dict[fx.Node, fx.Node] = {}  # the first of the nodes that surely share its memory
     kin: dict[fx.Node, list[fx.Node]] = {}  # of an owner: those that may share its memory
-    doubtful: dict[fx.Node, str] = {}
+    doubtful: dict[fx.Node, list[fx.Node]] = {}  # and the links through which a write may come
+    deciding: set[fx.Node] = set()
     for node in graph.nodes:
         for source in node.all_input_nodes:
-            if (cause := doubtful.get(owners[source])) is not None:
-                raise CaptureError(
-                    f"it writes in place beside {cause}, which copies only in some layouts"
-                )
-        if _name(node) in _VIEWS_OR_COPIES:
-            owners[node], kin[node] = node, kin[owners[node.all_input_nodes[0]]]
+            deciding.update(doubtful.get(owners[source], ()))
+        viewed = _viewed(node)
+        if _name(node) in _VIEWS_OR_COPIES or (viewed is not None and _hides_its_view(node)):
+            owners[node], kin[node] = node, kin[owners[viewed or node.all_input_nodes[0]]]
             kin[node].append(node)
-        elif (viewed := _viewed(node)) is not None:
+        elif viewed is not None:
             owners[node] = owners[viewed]
         else:
             owners[node], kin[node] = node, [node]
         for written in map(owners.__getitem__, _written(node)):
-            others = [each for each in kin[written] if each is not written]
-            doubtful |= dict.fromkeys(others, _name(kin[written][-1]))
+            doubtful |= {each: kin[written][1:] for each in kin[written] if each is not written}
+    if hidden := sorted(map(_name, filter(_hides_its_view, deciding))):
+        raise CaptureError(
+            f"it writes in place beside {hidden[0]}, a view that is traced as a copy"
+        )
+    return {node.name: _viewed(node) is not None for node in deciding}
 
 
 def remove_mutations(graph: fx.Graph) -> bool:
@@ -83,9 +90,9 @@ def remove_mutations(graph: fx.Graph) -> bool:
     replacements = {}
     for node in graph.nodes:
         owner = owners[node] = node if (viewed := _viewed(node)) is None else owners[viewed]
-        if any(_written(node)):
+        for written in _written(node):
             pure = replacements[node] = _pure_form(node)
-            if pure is None or last_read[owner] > order[node]:
+            if pure is None or last_read[owners[written]] > order[node]:
                 return False
         reads = [len(order)] if node.op == "placeholder" else map(order.__getitem__, node.users)
         last_read[owner] = max([last_read.get(owner, 0), *reads])
@@ -101,10 +108,17 @@ def _name(node: fx.Node) -> str:
 
 def _viewed(node: fx.Node) -> fx.Node | None:
     """The input whose memory the result has, in the layouts that were traced."""
-    if _name(node) == "alias":
+    is_declared = getattr(node.target, "is_view", False) and bool(node.all_input_nodes)
+    if is_declared and _name(node) not in (*_VIEWS_OR_COPIES, "to"):
         return node.all_input_nodes[0]
     own = _storages(node)
     return next((each for each in node.all_input_nodes if own & _storages(each)), None)
+
+
+def _hides_its_view(node: fx.Node) -> bool:
+    """Its schema promises a fresh result, though `einsum`, for one, may only permute."""
+    target: Any = node.target
+    return bool(_name(node)) and all(each.alias_info is None for each in target._schema.arguments)
 
 
 def _storages(node: fx.Node) -> set[int]:

@@ -1,7 +1,7 @@
 """Compares a trace with the model itself, so that whatever tracing missed becomes a fallback."""
 
 import contextlib
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -17,63 +17,97 @@ from skimconv.operands.layout import span
 
 # Both sides call the same operations, except where PyTorch has a shortcut that it does not trace.
 _SHARE_OF_DIGITS = 0.6
+_CALLS = 2  # the second shows state that no snapshot sees
+_CALLS_WITH_DRAWS = 16  # from Python's or NumPy's generator, which the model may ignore
 
 
-def layout_of(x: Tensor) -> Hashable:
+def layouts_of(inputs: Sequence[Tensor]) -> Hashable:
     """One of few kinds, each of which a trace is checked for once."""
-    if x.is_contiguous():
-        return None
+    return tuple(None if x.is_contiguous() else _layout(x) for x in inputs)
+
+
+def _layout(x: Tensor) -> Hashable:
     order = sorted(range(x.ndim), key=x.stride().__getitem__, reverse=True)
     return *order, x.permute(order).is_contiguous()
 
 
 def check(trace: Trace, model: nn.Module, inputs: Sequence[Tensor], arguments: Structure) -> None:
     """Raise a `CaptureError` unless they agree, in plain PyTorch. Nothing given is changed."""
+    model = independent_copy(model, with_hooks=True)
     with backend("torch"):
+        if trace.as_written is not None:
+            with _same_random_numbers(trace):
+                _check_bets(*trace.as_written, inputs)
         try:
-            _compare(trace, model, inputs, arguments)
+            _compare(trace, model, inputs, arguments, _CALLS)
         except RefusedInputsError:  # a `view` refuses some layouts, which a wrapper still takes
             if all(x.is_contiguous() for x in inputs):
                 raise
             inputs = [x.contiguous() for x in inputs]
-            _compare(trace, model, inputs, arguments)
+            _compare(trace, model, inputs, arguments, _CALLS)
         if any(map(_tells_little, inputs)):
-            varied = [_noise(x) if _tells_little(x) else x for x in inputs]
+            varied = [_varied(x) if _tells_little(x) else x for x in inputs]
             with contextlib.suppress(RefusedInputsError):
-                _compare(trace, model, varied, arguments)
+                _compare(trace, model, varied, arguments, 1)
+
+
+def accepts(model: nn.Module, inputs: Sequence[Tensor], arguments: Structure) -> bool:
+    """Whether a call returns. Nothing given is changed."""
+    try:
+        _eager(independent_copy(model, with_hooks=True), [*map(_copy, inputs)], arguments)
+    except RefusedInputsError:
+        return False
+    return True
 
 
 def _compare(
-    trace: Trace, model: nn.Module, inputs: Sequence[Tensor], arguments: Structure
+    trace: Trace, model: nn.Module, inputs: Sequence[Tensor], arguments: Structure, calls: int
 ) -> None:
-    with _same_random_numbers(trace):
-        expected, structure = _eager(model, inputs, arguments)
-    with _same_random_numbers(trace):
-        found = trace.run(inputs)
-    if structure != trace.results:
-        raise CaptureError("it returns other things when it is traced")
-    types = [each.dtype for each in (*inputs, *expected) if _is_inexact(each)]
-    tolerance = max((torch.finfo(each).eps for each in types), default=0) ** _SHARE_OF_DIGITS
-    for number, pair in enumerate(zip(found, expected, strict=True)):
-        if not _agree(*pair, tolerance):
-            raise CaptureError(f"its output {number} comes out differently when it is traced")
+    found, generators, tolerance = None, generator_states(), _tolerance(trace)
+    for call in range(_CALLS_WITH_DRAWS):
+        if call >= calls and generator_states() == generators:
+            break
+        copies = [_copy(x) for x in inputs]
+        versions = [each._version for each in copies]
+        with _same_random_numbers(trace):
+            expected, structure = split(_eager(model, copies, arguments))
+        if versions != [each._version for each in copies]:
+            raise CaptureError("it changes its inputs")
+        if (structure.spec, repr(structure.leaves)) != (
+            trace.results.spec,
+            repr(trace.results.leaves),
+        ):
+            raise CaptureError("it returns other things when it is traced")
+        with _same_random_numbers(trace):
+            found = trace.run(inputs) if found is None else found
+        for number, pair in enumerate(zip(found, expected, strict=True)):
+            if not _agree(*pair, tolerance):
+                when = "from call to call" if call else "when it is traced"
+                raise CaptureError(f"its output {number} comes out differently {when}")
 
 
-def _eager(
-    model: nn.Module, inputs: Sequence[Tensor], arguments: Structure
-) -> tuple[list[Tensor], Structure]:
-    copies, model = [_copy(x) for x in inputs], independent_copy(model, with_hooks=True)
-    positional, named = arguments.filled(copies)
-    generators = generator_states()
+def _eager(model: nn.Module, inputs: Sequence[Tensor], arguments: Structure) -> Any:
+    positional, named = arguments.filled(inputs)
     try:
-        result = model(*positional, **named)
+        return model(*positional, **named)
     except Exception as error:
         raise RefusedInputsError(f"it raises {error!r}") from error
-    if generator_states() != generators:
-        raise CaptureError("it draws random numbers from Python or NumPy")
-    if any(each._version for each in copies):
-        raise CaptureError("it changes its inputs")
-    return split(result)
+
+
+def _check_bets(written: Trace, bets: Mapping[str, bool], inputs: Sequence[Tensor]) -> None:
+    """By memory and not by values, which a write may happen to leave as they were."""
+
+    def call(name: str, function: Callable[..., Any], /, *positional: Any, **named: Any) -> Any:
+        result = function(*positional, **named)
+        if name in bets and bets[name] != (
+            result.untyped_storage() is positional[0].untyped_storage()
+        ):
+            raise CaptureError(
+                f"it writes in place beside {name}, which copies only in some layouts"
+            )
+        return result
+
+    written.run([_copy(x) for x in inputs], call)
 
 
 def _copy(x: Tensor) -> Tensor:
@@ -92,29 +126,38 @@ def _same_random_numbers(trace: Trace) -> contextlib.ExitStack[Any]:
     return stack
 
 
-def _is_inexact(x: Tensor) -> bool:
-    return x.is_floating_point() or x.is_complex()
+def _is_inexact(x: object) -> bool:
+    return isinstance(x, Tensor) and (x.is_floating_point() or x.is_complex())
+
+
+def _tolerance(trace: Trace) -> float:
+    """By the coarsest dtype that it computes in."""
+    values = [node.meta.get("val") for node in trace.graph.nodes if node.op == "call_function"]
+    steps = [torch.finfo(each.dtype).eps for each in filter(_is_inexact, values)]
+    return float(max(steps, default=0) ** _SHARE_OF_DIGITS)
 
 
 def _tells_little(x: Tensor) -> bool:
     """A warm-up with zeros would pass nearly any trace, and so would NaN."""
-    if not x.is_floating_point() or x.is_meta or x.numel() < 2:
+    if x.is_meta or x.numel() < 2:
         return False
-    low, high = (float(each) for each in x.aminmax())
-    return not 0 < high - low < float("inf")
+    return bool((x == x[(0,) * x.ndim]).all() or not x.isfinite().all())
 
 
-def _noise(x: Tensor) -> Tensor:
-    drawn = torch.randn(x.shape, generator=torch.Generator().manual_seed(0), device="cpu")
-    return torch.empty_like(x).copy_(drawn)
+def _varied(x: Tensor) -> Tensor:
+    """Noise; but in what may be indices or a padding mask, only the last half changes."""
+    result, generator = torch.empty_like(x, device="cpu"), torch.Generator().manual_seed(0)
+    if _is_inexact(x):
+        result.normal_(generator=generator)
+    elif x.dtype == torch.uint8:
+        result.random_(generator=generator)
+    else:
+        result.copy_(x)[..., -(x.shape[-1] // 2) :] = not x.any()
+    return result.to(x.device)
 
 
 def _agree(found: Tensor, expected: Tensor, tolerance: float) -> bool:
-    if (found.shape, found.dtype, found.device) != (
-        expected.shape,
-        expected.dtype,
-        expected.device,
-    ):
+    if found.shape != expected.shape or found.dtype != expected.dtype:
         return False
     if found.is_meta or not found.numel():
         return True

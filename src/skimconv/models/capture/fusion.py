@@ -88,6 +88,8 @@ def _folded(conv: Conv, scale: Tensor, shift: Tensor) -> Conv | None:
             (errors.sum(dims) <= torch.finfo(dtype).eps * sizes.sum(dims)).all()
             for dims in [(inputs, 3), (outputs, 3)]
         )
-        if not is_in_range or shift.abs().max() > _MOST_SHIFT * sizes.sum((inputs, 3)).max():
+        sums = sizes.sum((inputs, 3)).flatten()
+        sums = sums.maximum(sums.max().clamp(max=1))  # batch norm switches some channels off
+        if not is_in_range or (shift.abs() > _MOST_SHIFT * sums).any():
             return None
     return replace(conv, weight=weight.reshape(conv.weight.shape), bias=bias)

@@ -9,7 +9,7 @@ from torch.fx.node import map_aggregate
 
 from skimconv.models.graph import Value
 
-# These raise on a channels-last tensor, unless it has this many axes.
+# The only number of axes, if any, at which each of these takes a channels-last tensor.
 _CHANNELS_LAST_RANKS = {"pixel_shuffle": 4, "pixel_unshuffle": 4, "native_group_norm": None}
 _CHANNELS_LAST_RANKS |= {"max_pool3d": 5, "max_pool3d_with_indices": 5}
 
@@ -93,9 +93,9 @@ class Operation(NamedTuple):
         return call
 
     def _needs_contiguous(self) -> bool:
-        """An operator from elsewhere may rely on the contiguous inputs that it has always had."""
         if self.name in _CHANNELS_LAST_RANKS:
             return any(len(x.shape) != _CHANNELS_LAST_RANKS[self.name] for x in self.views)
+        # An operator from elsewhere may rely on the contiguous inputs that it has always had.
         return "::" in self.name and not self.name.startswith("skimconv")
 
     def _views_lead(self) -> bool:

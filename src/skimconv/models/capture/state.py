@@ -1,14 +1,19 @@
 """Notices what a call keeps in a model for the next one, which export would silently drop."""
 
+import itertools
 import logging
+import pickle
+import random
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
 from types import ModuleType
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 _DEPTH = 3  # of containers and objects below an attribute; beyond it lie whole libraries
+_OPAQUE = np.ndarray, np.random.Generator, np.random.RandomState, random.Random, bytearray
 
 
 class Snapshot:
@@ -19,13 +24,15 @@ class Snapshot:
         """The path of an attribute that, or a part of which, has been replaced since."""
         before, now = self._before, _attributes(self._model)
         for path in before | now:
-            if _identities(before.get(path, [])) != _identities(now.get(path, [])):
+            if [*map(_identity, before.get(path, []))] != [*map(_identity, now.get(path, []))]:
                 return path
         return None
 
 
-def _identities(parts: list[object]) -> list[int]:
-    return [each._cdata if isinstance(each, torch.UntypedStorage) else id(each) for each in parts]
+def _identity(part: object) -> object:
+    if isinstance(part, torch.UntypedStorage):
+        return part._cdata
+    return part if isinstance(part, (bytes, str)) else id(part)
 
 
 def _attributes(model: nn.Module) -> dict[str, list[object]]:
@@ -48,6 +55,10 @@ def _parts(held: object, depth: int) -> Iterator[object]:
     if isinstance(held, Tensor):
         if held.layout == torch.strided and not held.is_nested:
             yield held.untyped_storage()  # which an assignment to `data` replaces
+    elif isinstance(held, _OPAQUE):  # these change inside
+        yield held.tobytes() if isinstance(held, np.ndarray) else pickle.dumps(held)
+    elif isinstance(held, itertools.count):
+        yield repr(held)
     elif depth:
         for member in _members(held):
             yield from _parts(member, depth - 1)

@@ -31,6 +31,8 @@ class Trace(NamedTuple):
     graph: fx.Graph
     constants: dict[str, Any]  # by the names of their placeholders; the others are the inputs
     results: Structure
+    # With the writes in place, and the `aliasing.layout_bets` on which their removal rests.
+    as_written: "tuple[Trace, dict[str, bool]] | None" = None
 
     def run(self, inputs: Sequence[Tensor], call: Callable[..., Any] = _called) -> list[Tensor]:
         """In PyTorch. `call` gets each node's name, its operation and the arguments."""
@@ -96,20 +98,22 @@ def trace(model: nn.Module, tensors: Sequence[Tensor], arguments: Structure) -> 
         flat = _Flat(_disposable(model), arguments)
         program = torch.export.export(flat, examples, strict=False)
         aliasing.idle_dropouts_to_aliases(program.graph)
-        aliasing.check_layouts_do_not_matter(program.graph)
+        results, as_written = flat.results(), None
+        if bets := aliasing.layout_bets(program.graph):
+            as_written = Trace(copy.deepcopy(program.graph), _constants(program), results), bets
         if not aliasing.remove_mutations(program.graph):
             program.graph_module.recompile()
             program = program.run_decompositions({})
-    signature = program.graph_signature
-    if any(spec.kind.name != "USER_OUTPUT" for spec in signature.output_specs):
+    if any(spec.kind.name != "USER_OUTPUT" for spec in program.graph_signature.output_specs):
         raise CaptureError("it changes its inputs or its own state")
-    held = {**program.state_dict, **program.constants}
-    constants = {
-        spec.arg.name: held[spec.target] for spec in signature.input_specs if spec.target in held
-    }
     if isinstance(model, fx.GraphModule):
         _copy_layer_names(model.graph, program.graph)
-    return Trace(program.graph, constants, flat.results())
+    return Trace(program.graph, _constants(program), results, as_written)
+
+
+def _constants(program: "torch.export.ExportedProgram") -> dict[str, Any]:
+    held, specs = {**program.state_dict, **program.constants}, program.graph_signature.input_specs
+    return {spec.arg.name: held[spec.target] for spec in specs if spec.target in held}
 
 
 def layer_name(node: fx.Node) -> str:
