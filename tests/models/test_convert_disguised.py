@@ -157,9 +157,9 @@ class Constraint:
         getattr(module, self.name).data.clamp_(min=0)
 
 
-def without_source():
-    space = {}
-    exec("def hook(module, *_):\n    module.weight.data.neg_()", space)
+def without_source(body="module.weight.data.neg_()"):
+    space = {"nn": nn, "F": F}
+    exec(f"def hook(module, *_):\n    {body}", space)
     return space["hook"]
 
 
@@ -174,6 +174,7 @@ EDITS = {
     "object": Constraint(),
     "partial": functools.partial(assigning),
     "decorated": torch.no_grad()(assigning),
+    "inplace": lambda module, *_: (F.relu(module.weight.data, inplace=True), None)[1],
     "no source": without_source(),
 }
 
@@ -255,6 +256,30 @@ class Holding(Pair):
         self.last_filter += 1
 
 
+class Freezing(Pair):
+    def prepare(self):
+        for parameter in self.first.parameters():
+            parameter.requires_grad = False
+        self.rest[0].weight.requires_grad_(False)
+
+
+class NamedLikeATensorMethod(Pair):
+    def prepare(self):
+        self.clip()
+
+    def clip(self):
+        self.first.weight.data.clamp_(min=0)
+
+
+class Delegating(Pair):
+    def __init__(self):
+        super().__init__()
+        self.constraint = Constraint()
+
+    def prepare(self):
+        self.constraint(self.first)
+
+
 @pytest.mark.parametrize(
     ("kind", "swapped"),
     [
@@ -263,6 +288,9 @@ class Holding(Pair):
         (Looping, [False, False]),
         (Asking, [False, True]),
         (Holding, [False, False]),
+        (Freezing, [True, False]),
+        (NamedLikeATensorMethod, [False, True]),
+        (Delegating, [False, False]),
     ],
 )
 def test_a_parent_keeps_dense_only_what_it_needs(kind, swapped, x):
@@ -270,6 +298,59 @@ def test_a_parent_keeps_dense_only_what_it_needs(kind, swapped, x):
     converted = sc.convert(model)
     assert [is_swapped(converted.first), is_swapped(converted.rest[0])] == swapped
     assert_same_calls(converted, model, x)
+
+
+KINDS = nn.Conv2d, nn.Linear
+
+
+def matches(layer):
+    match layer:
+        case nn.Conv2d():
+            return True
+    return False
+
+
+CLASS_TESTS = {
+    "global": lambda layer: isinstance(layer, KINDS),
+    "base": lambda layer: isinstance(layer, nn.modules.conv._ConvNd),
+    "attribute": lambda layer: layer.__class__ is nn.Conv2d,
+    "match": matches,
+}
+
+
+@cases("is_convolution", CLASS_TESTS)
+def test_a_parent_that_tests_a_class_in_another_spelling(is_convolution, x):
+    class Parent(nn.Sequential):
+        def forward(self, x):
+            return self[0](-x if is_convolution(self[0]) else x)
+
+    model = Parent(LAYERS["conv"]())
+    assert_same_calls(sc.convert(model), model, x)
+
+
+@pytest.mark.parametrize(
+    ("body", "swapped"),
+    [
+        ("module.kind = module.weight.dtype, next(module.parameters()).device", True),
+        ("module.seen = F.conv2d(_[0][0], module.weight)", True),
+        ("module.weight = nn.Parameter(-module.weight)", False),
+        ("w = module.weight.detach(); w *= 2", False),
+        ("module.weight.detach()[0] = 1", False),
+        ("F.relu(module.weight.detach(), inplace=True)", False),
+        ("[each.zero_() for each in module.weight.detach()]", False),
+        ("module.is_dense = isinstance(module, nn.Conv2d)", False),
+    ],
+)
+def test_code_without_source_may_read_a_weight(body, swapped):
+    layer = LAYERS["conv"]()
+    layer.register_forward_pre_hook(without_source(body))
+    assert is_swapped(sc.convert(layer)) == swapped
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
+def test_a_scripted_model_is_copied(x):
+    model = torch.jit.script(nn.Sequential(LAYERS["conv"]()))
+    assert torch.equal(sc.convert(model)(x), model(x))
 
 
 def test_a_method_of_a_child_that_only_its_parent_calls():

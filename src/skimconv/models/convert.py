@@ -48,7 +48,8 @@ def convert(model: M, *, state_dict: Mapping[str, Any] | None = None) -> M:
     if any(stand_ins.values()):
         result.register_load_state_dict_pre_hook(pruned.check_pruned_state)  # type: ignore[no-untyped-call]
     computed_state.mark_inherited(result)
-    if computed_state.remember_layers not in result._state_dict_hooks.values():
+    takes_hooks = not isinstance(result, torch.jit.ScriptModule)
+    if takes_hooks and computed_state.remember_layers not in result._state_dict_hooks.values():
         result._register_state_dict_hook(computed_state.remember_layers)  # type: ignore[no-untyped-call]
     return result
 

@@ -2,10 +2,11 @@
 
 A pruned layer's `weight` is a fresh tensor, so edits to it are lost and it has no `grad`; and the
 layer has another class. With no input to run the model on, this reads the code that a call may
-reach. It errs towards a need.
+reach. That finds the usual spellings, not all: docs/convert.md lists what escapes it.
 """
 
 import ast
+import dis
 import functools
 import inspect
 import linecache
@@ -15,16 +16,19 @@ from collections.abc import Iterable, Iterator
 from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any, TypeAlias
 
-from torch import Tensor, nn
+from torch import nn
 from torch.nn.modules import module as global_hooks
 
 from skimconv.nn import pruning
 from skimconv.nn.references import contents, held_by
 
-_WEIGHTS = {"weight", "parameters", "named_parameters", "_parameters", "state_dict"}
+_LISTINGS = {"parameters", "named_parameters"}  # these reach a pruned layer's values
+_WEIGHTS = {"weight", "_parameters", "state_dict", *_LISTINGS}
+_FREEZES = {"requires_grad", "requires_grad_"}
 _GONE = {"weight_orig", "weight_mask", "parametrizations", "_conv_forward", "_output_padding"}
 _REWRITES = {"reset_parameters", "load_state_dict"}
 _CLASSES = {"Linear", *(f"Conv{kind}{rank}d" for kind in ("", "Transpose") for rank in (1, 2, 3))}
+_CLASSES |= {"_ConvNd", "_ConvTransposeNd"}
 _BY_NAME = {"getattr", "setattr"}
 _FACTS = {"dtype", "device", "shape", "size", "ndim", "dim", "numel", "item", "is_cuda"}
 _OF_A_PARAMETER = {"grad", "is_leaf", "register_hook", "register_post_accumulate_grad_hook"}
@@ -46,7 +50,7 @@ def needed_dense(model: nn.Module) -> set[nn.Module]:
     for name, module in model.named_modules():
         for path in needs[type(module)]:
             found.update(_descend(module, path).modules())
-        for hook in _hooks(module):
+        for hook in _hooks(module, called):
             if reader.needs([hook], type(getattr(hook, "__self__", hook)), is_hook=True):
                 held = {each for each in held_by((module, hook)) if isinstance(each, nn.Module)}
                 found |= held
@@ -59,10 +63,9 @@ def needed_dense(model: nn.Module) -> set[nn.Module]:
     return found
 
 
-def _hooks(module: nn.Module) -> Iterator[Any]:
-    """With a `forward` set on the instance, which is how some libraries attach theirs."""
-    if "forward" in vars(module):
-        yield module.forward
+def _hooks(module: nn.Module, called: set[str]) -> Iterator[Any]:
+    """With what is set on the instance and called: some libraries attach theirs as `forward`."""
+    yield from (each for name, each in vars(module).items() if name in called and callable(each))
     for name in _HOOKS:
         for hooks in getattr(module, name), getattr(global_hooks, f"_global{name}"):
             yield from (hook for hook in hooks.values() if not pruning.only_multiplies(hook))
@@ -82,6 +85,36 @@ def _names(code: CodeType) -> set[str]:
     return set(code.co_names).union(*nested, {"weight"}.intersection(code.co_consts))
 
 
+def _layer_classes(function: FunctionType) -> set[str]:
+    """Its names for them, which include a global such as `KINDS = nn.Conv2d, nn.Linear`."""
+    names = _names(function.__code__)
+    found = names & _CLASSES
+    for name in names & function.__globals__.keys():
+        value = function.__globals__[name]
+        kinds = value if isinstance(value, (tuple, list, set)) else [value]
+        if any(isinstance(kind, type) and kind.__name__ in _CLASSES for kind in kinds):
+            found.add(name)
+    return found
+
+
+def _may_do_more_than_read(code: CodeType) -> bool:
+    """To anything at all: without the source, a weight cannot be followed."""
+    telling = {"data", "setattr", *_OF_A_PARAMETER, *_GONE, *_REWRITES, *_FREEZES}
+    for step in dis.get_instructions(code):
+        if (
+            step.opname.startswith(("STORE_SUBSCR", "STORE_SLICE", "INPLACE_"))
+            or (step.opname == "BINARY_OP" and step.argrepr.endswith("="))
+            or (step.opname == "STORE_ATTR" and step.argval == "weight")
+        ):
+            return True
+    keywords = (name for each in code.co_consts if isinstance(each, tuple) for name in each)
+    return (
+        any(name in telling or _is_in_place(name) for name in code.co_names)
+        or not {"out", "inplace"}.isdisjoint(keywords)
+        or any(_may_do_more_than_read(c) for c in code.co_consts if isinstance(c, CodeType))
+    )
+
+
 def _is_foreign(function: FunctionType) -> bool:
     return function.__globals__.get("__name__", "").partition(".")[0] not in _LIBRARIES
 
@@ -91,22 +124,24 @@ class _Reader:
 
     def __init__(self) -> None:
         self.called = set(_ENTRIES)
-        self._common = {*dir(Tensor), *dir(nn.Module)} - _ENTRIES
+        self._common = set(dir(nn.Module)) - _ENTRIES
         self._files: dict[str, list[ast.AST]] = {}
 
     def needs(self, entries: list[Any], kind: type, is_hook: bool = False) -> set[_Path]:
         """Where `entries`, with `kind` as the class of `self`, need a weight as a parameter."""
         functions = self._reached(entries, kind)
         helpers = {function.__name__ for function in functions} - _ENTRIES
-        telling = _WEIGHTS | _GONE | _REWRITES | _CLASSES | (_BY_NAME if is_hook else set())
+        telling = _WEIGHTS | _GONE | _REWRITES | (_BY_NAME if is_hook else set())
         found: set[_Path] = set()
         for function in functions:
-            if _names(function.__code__) & telling:
+            classes = _layer_classes(function)
+            if classes or _names(function.__code__) & telling:
                 definitions = self._definitions(function)
-                if not definitions:
+                codes = (each.__code__ for each in functions)
+                if not definitions and (classes or any(map(_may_do_more_than_read, codes))):
                     found.add(())
                 for definition in definitions:
-                    found.update(_Uses(definition, helpers, is_hook).needs())
+                    found.update(_Uses(definition, helpers, classes, is_hook).needs())
         return found
 
     def _reached(self, pending: list[Any], kind: type) -> set[FunctionType]:
@@ -162,14 +197,17 @@ def _first_line(definition: Any) -> int:
 class _Uses:
     """Follows each weight in one function, through views and local names, to what is done to it."""
 
-    def __init__(self, definition: ast.AST, helpers: set[str], is_hook: bool) -> None:
+    def __init__(
+        self, definition: ast.AST, helpers: set[str], classes: set[str], is_hook: bool
+    ) -> None:
         self.nodes, self.helpers, self.is_hook = list(ast.walk(definition)), helpers, is_hook
+        self.classes, self.harmless = classes, _FACTS
         self.parents = {child: node for node in self.nodes for child in ast.iter_child_nodes(node)}
 
     def needs(self) -> Iterator[_Path]:
         for node in self.nodes:
-            if isinstance(node, ast.Call) and node.args and self._tests_class(node):
-                yield _path(node.args[0])
+            if subject := self._tested_for_class(node):
+                yield _path(subject)
             if isinstance(node, ast.Attribute):
                 owner, name, is_set = node.value, node.attr, False
             elif isinstance(node, ast.Call) and len(node.args) > 1:
@@ -177,15 +215,22 @@ class _Uses:
                 is_set = _name(node.func) not in ("getattr", "hasattr")
             else:
                 continue
+            self.harmless = _FACTS | _FREEZES if name in _LISTINGS else _FACTS
             if name in _GONE | _REWRITES or (
                 name in _WEIGHTS and (is_set or self._is_needed(node, set()))
             ):
                 yield _path(owner)
 
-    def _tests_class(self, call: ast.Call) -> bool:
-        """As `isinstance(layer, nn.Conv2d)` and `type(layer) is nn.Linear` do."""
-        test = {"isinstance": call, "type": self.parents[call]}.get(_name(call.func))
-        return test is not None and not _CLASSES.isdisjoint(map(_name, ast.walk(test)))
+    def _tested_for_class(self, node: ast.AST) -> ast.AST | None:
+        """The `layer` of `isinstance(layer, nn.Conv2d)`, `type(layer) is nn.Linear` or the like."""
+        match node:
+            case ast.Call(ast.Name("isinstance"), [subject, *_]) | ast.Match(subject):
+                test: ast.AST = node
+            case ast.Call(ast.Name("type"), [subject]) | ast.Attribute(subject, "__class__"):
+                test = self.parents[node]
+            case _:
+                return None
+        return None if self.classes.isdisjoint(map(_name, ast.walk(test))) else subject
 
     def _name_argument(self, call: ast.Call) -> Any:
         """As in `setattr(layer, "weight", w)`. A hook that computes a name may mean the weight."""
@@ -199,9 +244,10 @@ class _Uses:
         if isinstance(getattr(node, "ctx", None), (ast.Store, ast.Del)):
             return True
         if isinstance(parent, ast.Attribute):
-            if parent.attr in _OF_A_PARAMETER or _is_in_place(parent.attr):
-                return True
-            return parent.attr not in _FACTS and self._is_needed(parent, followed)
+            if parent.attr in self.harmless:
+                return False
+            is_edit = parent.attr in _OF_A_PARAMETER or _is_in_place(parent.attr)
+            return is_edit or self._is_needed(parent, followed)
         if isinstance(parent, ast.keyword):
             if parent.arg == "out":
                 return True
@@ -209,6 +255,8 @@ class _Uses:
         if isinstance(parent, ast.Call) and node is not parent.func:
             name = _name(parent.func)
             if _is_in_place(name) or name in self.helpers:
+                return True
+            if any(keyword.arg == "inplace" for keyword in parent.keywords):
                 return True
             # A built-in such as `zip` or `next` hands it on.
             return isinstance(parent.func, ast.Name) and self._is_needed(parent, followed)
