@@ -39,6 +39,13 @@ def true_picture(points, folder):
     return read_scene(folder / "true.npy").picture
 
 
+def complaint(path, layout=None):
+    try:
+        return read_scene(path, layout).doubt
+    except CommandError as error:
+        return str(error)
+
+
 @pytest.mark.parametrize(("name", "columns"), [("a.bin", 4), ("a.pcd.bin", 5), ("A.PCD.BIN", 5)])
 def test_the_name_gives_the_columns(tmp_path, name, columns):
     points = SCANS["street"]()
@@ -48,7 +55,7 @@ def test_the_name_gives_the_columns(tmp_path, name, columns):
 
 @pytest.mark.parametrize(("columns", "dtype"), LAYOUTS)
 @pytest.mark.parametrize("scan", SCANS)
-def test_a_scan_is_read_with_its_layout_and_refused_without(tmp_path, scan, columns, dtype):
+def test_a_scan_is_read_with_its_layout_and_doubted_without(tmp_path, scan, columns, dtype):
     points = SCANS[scan]()
     for name, usual in ("scan.bin", 4), ("scan.pcd.bin", 5):
         path = write(tmp_path / name, points, columns, dtype)
@@ -56,13 +63,12 @@ def test_a_scan_is_read_with_its_layout_and_refused_without(tmp_path, scan, colu
         assert torch.equal(scene.picture, true_picture(points, tmp_path))
         assert not scene.doubt
         if (columns, dtype) != (usual, "float32"):
-            with pytest.raises(CommandError, match=r"--columns .* --dtype"):
-                read_scene(path)
+            assert "--columns sets the numbers in a point, and --dtype" in complaint(path)
 
 
-def test_float64_whose_low_halves_are_zero_is_refused(tmp_path):
-    with pytest.raises(CommandError, match="implausible"):
-        read_scene(write(tmp_path / "scan.bin", SCANS["street"]().round(), 4, "float64"))
+def test_float64_whose_low_halves_are_zero_is_doubted(tmp_path):
+    path = write(tmp_path / "scan.bin", SCANS["street"]().round(), 4, "float64")
+    assert "implausible" in complaint(path)
 
 
 @pytest.mark.parametrize("missing", [0, np.nan])
@@ -74,10 +80,9 @@ def test_missing_returns_are_plausible(tmp_path, missing):
 
 
 @pytest.mark.parametrize(("stored", "said"), [(">f4", None), ("<i4", None), ("<f4", "float64")])
-def test_numbers_of_another_type_are_refused(tmp_path, stored, said):
+def test_numbers_of_another_type_are_doubted(tmp_path, stored, said):
     path = write(tmp_path / "scan.bin", np.abs(SCANS["street"]()), 4, stored)
-    with pytest.raises(CommandError, match="too large or too small to be metres"):
-        read_scene(path, Layout(dtype=said))
+    assert "too large or too small to be metres" in complaint(path, Layout(dtype=said))
 
 
 def test_the_options_reach_the_reader(masked_demo, tmp_path):
@@ -87,12 +92,9 @@ def test_the_options_reach_the_reader(masked_demo, tmp_path):
     assert f"of {COUNT:,} points" in output
 
 
-def test_with_columns_an_implausible_scan_runs_with_a_warning(masked_demo, tmp_path):
+def test_a_true_scan_that_looks_scrambled_runs_with_a_warning(masked_demo, tmp_path):
     path = write(tmp_path / "cube.bin", drawn([2, 2, 2]), 4)
     status, _, errors = masked_demo(path)
-    assert status == 1
-    assert "--columns 4 reads it so anyway" in errors
-    status, _, errors = masked_demo(path, "--columns", 4)
     assert status == 0
     assert errors.startswith(f"skimconv: warning: {path}: it is implausible")
 

@@ -34,7 +34,7 @@ class Layout:
 
 
 def read_bin(path: Path, layout: Layout) -> tuple[Points, str]:
-    """Also why they are implausible, if so. That raises unless the user gave the columns."""
+    """Also why they are implausible, if so. A true scan may be, so that is no error."""
     is_nuscenes = path.name.lower().endswith(".pcd.bin")
     columns = layout.columns or (_NUSCENES_COLUMNS if is_nuscenes else _KITTI_COLUMNS)
     dtype = np.dtype(layout.dtype or "float32").newbyteorder("<")
@@ -47,10 +47,7 @@ def read_bin(path: Path, layout: Layout) -> tuple[Points, str]:
     points = _coordinates(np.fromfile(path, dtype).reshape(-1, columns))
     if not (oddity := _oddity(points)):
         return points, ""
-    doubt = f"it is implausible as points of {reading}: {oddity}; {_ADVICE}"
-    if layout.columns is None:
-        raise ValueError(f"{doubt} (--columns {columns} reads it so anyway)")
-    return points, doubt
+    return points, f"it is implausible as points of {reading}: {oddity}; {_ADVICE}"
 
 
 def read_npy(path: Path) -> Points:
@@ -76,7 +73,7 @@ def _coordinates(stored: NDArray[np.number]) -> Points:
 
 
 def _oddity(points: Points) -> str:
-    """What no real scan would show, or nothing."""
+    """What a scan of a street would not show, or nothing."""
     returns = points[np.isfinite(points).all(axis=1) & (points != 0).any(axis=1)]
     sizes = np.abs(returns)
     absurd = (sizes > _MOST_METRES) | ((sizes > 0) & (sizes < _LEAST_METRES))
