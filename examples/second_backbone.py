@@ -1,8 +1,9 @@
 """Run and train the backbone of SECOND (Yan, Mao and Li, 2018) on a LiDAR scan.
 
-The file holds float32 rows of x, y, z and reflectance, as KITTI's do. The layers and their names
-are those of OpenPCDet's VoxelBackBone8x. A scan has no labels, so the training task is to tell the
-height of each output site. Run it with `python examples/second_backbone.py scan.bin`.
+The file holds float32 rows of x, y, z and reflectance, as KITTI's do; nuScenes' `.pcd.bin` has a
+fifth column, and any other number needs `--columns`. The layers and their names are those of
+OpenPCDet's VoxelBackBone8x. A scan has no labels, so the training task is to tell the height of
+each output site. Run it with `python examples/second_backbone.py scan.bin`.
 """
 
 import argparse
@@ -18,15 +19,19 @@ from skimconv.compat import spconv
 
 RANGE = (0, -40, -3, 70.4, 40, 1)  # metres: the least x, y and z, then the greatest
 VOXEL = (0.05, 0.05, 0.1)
-POINT = np.dtype(("<f4", 4))
 
 
-def read_voxels(path: Path) -> spconv.SparseConvTensor:
+def read_voxels(path: Path, columns: int | None = None) -> spconv.SparseConvTensor:
     """The mean of each voxel's first five points, at (batch, z, y, x)."""
-    if (size := path.stat().st_size) % POINT.itemsize:
-        raise ValueError(f"its {size} bytes are not a whole number of points")
+    if columns is None:
+        columns = 5 if path.name.lower().endswith(".pcd.bin") else 4
+    if columns < 3:
+        raise ValueError(f"--columns is {columns}, but must be at least 3")
+    if (size := path.stat().st_size) % (4 * columns):
+        raise ValueError(f"its {size} bytes are not a whole number of points: see --columns")
+    rows = torch.from_numpy(np.fromfile(path, "<f4")).view(-1, columns)
     generator = spconv.utils.PointToVoxel(VOXEL, RANGE, 4, 100_000, 5)
-    points, cells, counts = generator(torch.from_numpy(np.fromfile(path, POINT)))
+    points, cells, counts = generator(F.pad(rows, (0, 4 - columns)))  # cut or fill to four
     if len(cells) < 2:
         raise ValueError(f"its points fill {len(cells)} voxels in {RANGE}, but batch norm needs 2")
     depth, height, width = generator.grid_size
@@ -77,9 +82,10 @@ def main(arguments: Sequence[str] | None = None) -> list[float]:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("scan", type=Path)
     parser.add_argument("--steps", type=int, default=3, help="training steps (default: 3)")
+    parser.add_argument("--columns", type=int, help="numbers in a point (default: by the name)")
     options = parser.parse_args(arguments)
     try:
-        x = read_voxels(options.scan)
+        x = read_voxels(options.scan, options.columns)
     except (OSError, ValueError) as error:
         parser.error(f"cannot use {options.scan}: {error}")
 

@@ -142,3 +142,16 @@ def test_the_example_learns_on_a_drawn_scan(tmp_path, capsys):
     with pytest.raises(SystemExit):
         example["main"]([str(tmp_path / "cut.bin")])
     assert "21 bytes" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("name", "columns", "said"), [("a.pcd.bin", 5, None), ("a.bin", 3, 3), ("a.pcd.bin", 4, 4)]
+)
+def test_the_example_reads_other_columns(tmp_path, name, columns, said):
+    points = np.random.default_rng(0).uniform((5, -2, -2, 0, 0), (9, 2, 0, 1, 32), (60, 5))
+    points[:, :4].astype("<f4").tofile(tmp_path / "kitti.bin")
+    points[:, :columns].astype("<f4").tofile(tmp_path / name)
+    read = runpy.run_path(str(EXAMPLE))["read_voxels"]
+    found, expected = read(tmp_path / name, said), read(tmp_path / "kitti.bin")
+    assert found.indices.equal(expected.indices)
+    assert found.features[:, :columns].equal(expected.features[:, :columns])
