@@ -2,6 +2,7 @@
 
 import itertools
 import random
+import warnings
 
 import numpy as np
 import pytest
@@ -109,6 +110,21 @@ def test_a_write_counts_even_if_it_changes_nothing_at_first(alias):
     with pytest.warns(RuntimeWarning, match="it writes in place beside"):
         fast(x)
     assert_same(fast(50 * x), model(50 * x))
+
+
+@pytest.mark.parametrize(
+    "alias", [torch.Tensor.contiguous, lambda y: y.to(memory_format=torch.contiguous_format)]
+)
+@pytest.mark.parametrize("outputs", [1, 4])
+def test_one_channel_has_two_layouts_too(alias, outputs):
+    function = _written_through(alias)
+    model = ready(Lambda(lambda x, conv: function(conv(x)), nn.Conv2d(1, outputs, 3)))
+    fast, x = sc.optimize(model), torch.randn(2, 1, 7, 7)
+    assert_same(fast(x), model(x))
+    x = x.view(2, 7, 7, 1).permute(0, 3, 1, 2)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*copies only in some layouts")
+        assert_same(fast(x), model(x))
 
 
 def _shuffled(y):

@@ -11,7 +11,7 @@ from torch.utils import _pytree as pytree
 from skimconv.models.capture.errors import CaptureError
 
 _DROPOUTS = {"dropout", "feature_dropout", "alpha_dropout", "feature_alpha_dropout"}
-_VIEWS_OR_COPIES = {"contiguous", "reshape", "reshape_as", "flatten", "ravel"}  # by the layout
+_VIEWS_OR_COPIES = {"contiguous", "reshape", "reshape_as", "flatten", "ravel", "to"}
 _DATA: Any = Tensor.data
 
 
@@ -29,20 +29,12 @@ class VisibleAliases(TorchFunctionMode):
             raise CaptureError("it assigns to a tensor's data")
         if function == _DATA.__get__:
             return arguments[0].detach()
-        name, named = getattr(function, "__name__", "").partition(".")[0], dict(named or {})
-        if name == "contiguous":
-            return _laid_out(*arguments, **named)
-        layout = named.get("memory_format")
-        is_cast = not (name.endswith("_") or "is_contiguous" in name)
-        if is_cast and layout not in (None, torch.preserve_format):
-            del named["memory_format"]
-            return _laid_out(function(*arguments, **named), memory_format=layout)
-        return function(*arguments, **named)
-
-
-def _laid_out(x: Tensor, **named: Any) -> Any:
-    """A call that leaves a node, and leaves `x` its own, even where there is nothing to copy."""
-    return torch.ops.aten.contiguous.default(torch.ops.aten.alias.default(x), **named)
+        if getattr(function, "__name__", "").partition(".")[0] == "contiguous":
+            function = torch.ops.aten.contiguous.default  # which leaves a node even if it is idle
+        if function is torch.ops.aten.contiguous.default or "memory_format" in (named or {}):
+            # Where a call returns its very input, export would give that input the call's node.
+            arguments = pytree.tree_map_only(Tensor, torch.ops.aten.alias.default, arguments)
+        return function(*arguments, **named or {})
 
 
 def idle_dropouts_to_aliases(graph: fx.Graph) -> None:
@@ -109,7 +101,7 @@ def _name(node: fx.Node) -> str:
 def _viewed(node: fx.Node) -> fx.Node | None:
     """The input whose memory the result has, in the layouts that were traced."""
     is_declared = getattr(node.target, "is_view", False) and bool(node.all_input_nodes)
-    if is_declared and _name(node) not in (*_VIEWS_OR_COPIES, "to"):
+    if is_declared and _name(node) not in _VIEWS_OR_COPIES:
         return node.all_input_nodes[0]
     own = _storages(node)
     return next((each for each in node.all_input_nodes if own & _storages(each)), None)

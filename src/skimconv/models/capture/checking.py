@@ -23,12 +23,15 @@ _CALLS_WITH_DRAWS = 16  # from Python's or NumPy's generator, which the model ma
 
 def layouts_of(inputs: Sequence[Tensor]) -> Hashable:
     """One of few kinds, each of which a trace is checked for once."""
-    return tuple(None if x.is_contiguous() else _layout(x) for x in inputs)
+    return tuple(map(_layout, inputs))
 
 
 def _layout(x: Tensor) -> Hashable:
-    order = sorted(range(x.ndim), key=x.stride().__getitem__, reverse=True)
-    return *order, x.permute(order).is_contiguous()
+    """Even the stride of an axis of length 1 decides which layout PyTorch gives a result."""
+    strides = x.stride()
+    if span(x.shape, strides) == x.numel():
+        return strides
+    return "with gaps", *sorted(range(x.ndim), key=strides.__getitem__)
 
 
 def check(trace: Trace, model: nn.Module, inputs: Sequence[Tensor], arguments: Structure) -> None:
