@@ -7,10 +7,10 @@ from collections.abc import Callable
 
 import torch
 
-from skimconv.backends.llvm.jit.builder import Builder
-from skimconv.backends.llvm.jit.kernel import kernel
-from skimconv.backends.llvm.jit.target import host_target
-from skimconv.backends.llvm.jit.types import F32
+from skimconv.jit.builder import Builder
+from skimconv.jit.kernel import kernel
+from skimconv.jit.target import host_target
+from skimconv.jit.types import F32
 
 _FMA_STEPS = 1 << 18  # about a millisecond for each task
 

@@ -10,7 +10,8 @@ from torch.utils import dlpack
 from torch.utils.data import DataLoader
 
 import skimconv as sc
-from skimconv.operands import allocate, recycling
+from skimconv.core import memory
+from skimconv.core import memory as recycling
 
 SHAPE = 1, 4, 256, 256
 BYTES = 4 * 4 * 256 * 256
@@ -21,7 +22,7 @@ pytestmark = pytest.mark.usefixtures("llvm")
 
 @pytest.fixture(autouse=True)
 def recycler(monkeypatch):
-    monkeypatch.setattr(allocate, "recycler", own := recycling.Recycler(8 * BYTES))
+    monkeypatch.setattr(memory, "recycler", own := recycling.Recycler(8 * BYTES))
     return own
 
 
@@ -31,7 +32,7 @@ def result(value, **options):
 
 def blank():
     """It holds what its memory last held."""
-    return allocate.empty(WEIGHT, SHAPE, False)
+    return memory.empty(WEIGHT, SHAPE, False)
 
 
 def test_a_dropped_result_serves_the_next(recycler):
@@ -150,7 +151,7 @@ def test_no_more_than_the_allowance_is_kept_and_a_new_size_frees_it(recycler):
     held = [blank() for _ in range(10)]
     assert recycler.kept_bytes == 8 * BYTES
     del held
-    allocate.empty(WEIGHT, (2, *SHAPE[1:]), False)
+    memory.empty(WEIGHT, (2, *SHAPE[1:]), False)
     assert recycler.kept_bytes == 2 * BYTES
 
 

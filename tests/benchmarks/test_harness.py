@@ -19,8 +19,8 @@ from benchmarks.timing import Budget, Timing, race
 from benchmarks.workloads.layer import Layer
 from benchmarks.workloads.masked import MaskedForward
 from benchmarks.workloads.masks import Blocks
-from skimconv.backends.llvm.jit.target import host_target
-from skimconv.backends.llvm.jit.types import F32
+from skimconv.jit.target import host_target
+from skimconv.jit.types import F32
 
 MACHINE = Machine("cpu", "a CPU", "2.13", flops_per_second=100.0, bytes_per_second=10.0)
 MIB = 1 << 20

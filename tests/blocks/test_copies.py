@@ -7,8 +7,8 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from skimconv.backends.llvm.jit.target import AVX512, NEON, use_target
-from skimconv.ops.blocks_grid import gather, scatter
+from skimconv.jit.target import AVX512, NEON, use_target
+from skimconv.ops.blocks.grid import gather, scatter
 from support.compare import assert_exact, assert_layout
 from support.kernels import variants_used
 from support.tensors import DTYPES, GUARDED_SIDES, LAYOUTS, guarded, integers, untouched

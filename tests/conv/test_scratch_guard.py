@@ -3,8 +3,8 @@
 import pytest
 import torch
 
-from skimconv.backends.llvm.jit.kernel import kernel
-from skimconv.backends.llvm.jit.types import I64
+from skimconv.jit.kernel import kernel
+from skimconv.jit.types import I64
 
 
 @kernel

@@ -6,7 +6,8 @@ from unittest import mock
 import pytest
 import torch
 
-from skimconv.backends.llvm import depthwise, depthwise_plan
+from skimconv.backends.llvm import depthwise
+from skimconv.backends.llvm.depthwise import blocking
 from support.cases import case
 from support.compare import assert_exact, assert_layout, is_evidence
 from support.tensors import channels_last, integers
@@ -41,13 +42,13 @@ def launches():
 
 def kernels_chosen(problem, lay_out):
     """Of "direct" and "packed", those that the forward and the backward pass use."""
-    chosen, original = set(), depthwise_plan.suits_direct
+    chosen, original = set(), blocking.suits_stencil
 
     def record(operands):
         chosen.add("direct" if original(operands) else "packed")
         return original(operands)
 
-    with mock.patch.object(depthwise_plan, "suits_direct", record):
+    with mock.patch.object(blocking, "suits_stencil", record):
         check(problem, lay_out)
     return chosen
 

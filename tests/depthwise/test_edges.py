@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from depthwise.checks import check, each_layout, launches, layer
-from skimconv.backends.llvm.jit.target import TARGETS, use_target
-from skimconv.backends.llvm.jit.types import F32
+from skimconv.jit.target import TARGETS, use_target
+from skimconv.jit.types import F32
 from support.tensors import GUARDED_SIDES, guarded
 
 

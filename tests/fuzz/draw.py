@@ -5,7 +5,7 @@ import random
 
 import torch
 
-from skimconv.backends.llvm.jit.target import TARGETS, host_target
+from skimconv.jit.target import TARGETS, host_target
 from support.tensors import DTYPES, GUARDED_SIDES
 
 # A new kernel variant takes as long as fifty cases. So what selects one is drawn once for each

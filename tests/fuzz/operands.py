@@ -6,7 +6,7 @@ import numpy as np
 import torch
 
 from fuzz.arena import ARENA
-from skimconv.operands import allocate
+from skimconv.core import memory
 from support import tensors
 from support.compare import assert_exact
 from support.reference import as_array
@@ -27,13 +27,13 @@ def _guarded(tensor, side):
 
 def guarded_results(side):
     """What the library allocates for its kernels starts as NaN, against a guard page."""
-    empty = allocate.empty
+    empty = memory.empty
 
     def guarded_empty(*arguments, **named):
         tensor = empty(*arguments, **named)
         return _guarded(tensor.fill_(torch.nan if tensor.is_floating_point() else -1), side)
 
-    return mock.patch.object(allocate, "empty", guarded_empty)
+    return mock.patch.object(memory, "empty", guarded_empty)
 
 
 def laid_out(draw, name, tensor):

@@ -33,7 +33,7 @@ worker.main()
 """
 FORGETFUL_WORKER = """
 from fuzz import worker
-from skimconv.models.runtime import in_torch
+from skimconv.compiler import in_torch
 
 in_torch._OnNeededPixels = in_torch.InTorch
 worker.main()

@@ -15,7 +15,7 @@ from fuzz import blocks, convolutions, pooling, saved, sparse, wrappers
 from fuzz.arena import ARENA
 from fuzz.draw import Draw
 from fuzz.operands import guarded_results
-from skimconv.backends.llvm.jit.target import use_target
+from skimconv.jit.target import use_target
 from support.kernels import kernels_launched
 from support.scratch import guarded_scratch
 

@@ -15,7 +15,7 @@ from fuzz.graphs import Graph, Step, random_graph
 from skimconv.backends.llvm import winograd
 from skimconv.backends.torch import conv as torch_conv
 from skimconv.models import wrapper
-from skimconv.models.copying import independent_copy
+from skimconv.nn.copying import independent_copy
 from skimconv.ops import conv_costs, conv_routes
 
 _DTYPES = {torch.float32: 11, torch.bfloat16: 4, torch.float16: 3, torch.float64: 2}

@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 import pytest
 
-from skimconv.backends.llvm.jit.target import AVX2, AVX512, NEON, use_target
-from skimconv.backends.llvm.jit.types import BF16, F16, F32, F64
-from skimconv.backends.llvm.kernels.gather import gather
+from skimconv.backends.llvm.conv.kernel import direct
+from skimconv.jit.target import AVX2, AVX512, NEON, use_target
+from skimconv.jit.types import BF16, F16, F32, F64
 from support.cases import case
 from support.kernels import variants_used
 from support.tensors import channels_last, integers
@@ -22,7 +22,7 @@ class Loop(NamedTuple):
 
 
 def fma_pattern(target, dtype):
-    if target.machine.is_arm:
+    if target.cpu.is_arm:
         return r"fmla\s+v\d+\.2d" if dtype == F64 else r"fmla\s+v\d+\.4s"
     register = {32: "ymm", 64: "zmm"}[target.vector_bytes]
     return rf"vfmadd\d+p{'d' if dtype == F64 else 's'}\s.*%{register}\d+$"
@@ -46,7 +46,7 @@ def innermost_loops(assembly, target, dtype):
 
 
 def hottest_loop(target, dtype, tile):
-    assembly = gather.assembly(target, dtype, tile, False, "zeros")
+    assembly = direct.assembly(target, dtype, tile, False, "zeros")
     return max(innermost_loops(assembly, target, dtype))
 
 

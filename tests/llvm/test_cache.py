@@ -4,9 +4,9 @@ import os
 
 import pytest
 
-from skimconv.backends.llvm.jit import cache, compiler
-from skimconv.backends.llvm.jit.kernel import statistics
-from skimconv.backends.llvm.jit.target import host_target, use_target
+from skimconv.jit import cache, compiler
+from skimconv.jit.kernel import statistics
+from skimconv.jit.target import host_target, use_target
 from support.kernels import check_kernel, new_kernel
 
 
@@ -38,8 +38,8 @@ def test_each_variant_is_compiled_once(folder):
 def test_another_cpu_or_compiler_does_not_share_code(monkeypatch):
     assert compiles()
     target = host_target()
-    with use_target(target._replace(machine=target.machine._replace(features=""))):
-        assert compiles() or not target.machine.features
+    with use_target(target._replace(cpu=target.cpu._replace(features=""))):
+        assert compiles() or not target.cpu.features
     monkeypatch.setattr(compiler, "VERSION", "another")
     assert compiles()
 

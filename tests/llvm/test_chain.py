@@ -5,7 +5,7 @@ from unittest import mock
 import pytest
 import torch
 
-from skimconv.backends.llvm.jit import chain, threads
+from skimconv.jit import chain, threads
 from support.kernels import new_kernel
 
 

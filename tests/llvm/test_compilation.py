@@ -6,7 +6,7 @@ import random
 import pytest
 import torch
 
-from skimconv.backends.llvm.jit.kernel import statistics
+from skimconv.jit.kernel import statistics
 from support.cases import case
 from support.kernels import check_kernel, new_kernel
 from support.process import run_python
@@ -35,7 +35,7 @@ def test_new_masks_and_sizes_build_nothing_after_warm_up(lay_out):
 def test_a_second_process_compiles_nothing_and_gives_the_same_bits(tmp_path):
     code = """
         import hashlib, json, torch, skimconv as sc
-        from skimconv.backends.llvm.jit.kernel import statistics
+        from skimconv.jit.kernel import statistics
 
         torch.manual_seed(0)
         torch.set_num_threads(2)

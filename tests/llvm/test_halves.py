@@ -5,9 +5,9 @@ import math
 import pytest
 import torch
 
-from skimconv.backends.llvm.jit.kernel import kernel
-from skimconv.backends.llvm.jit.target import BASELINE, host_machine, host_target, use_target
-from skimconv.backends.llvm.jit.types import TYPE_OF
+from skimconv.jit.kernel import kernel
+from skimconv.jit.target import BASELINE, host_cpu, host_target, use_target
+from skimconv.jit.types import TYPE_OF
 from support.cases import case
 
 each_dtype = pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
@@ -16,10 +16,10 @@ each_width = pytest.mark.parametrize("lanes", [1, 8])
 
 @pytest.fixture(autouse=True, params=["host", "x86-64 without F16C"])
 def _target(request):
-    triple = host_machine().triple
+    triple = host_cpu().triple
     if request.param != "host" and not triple.startswith("x86_64"):
         pytest.skip("the host is not x86")
-    oldest = BASELINE._replace(machine=BASELINE.machine._replace(triple=triple))
+    oldest = BASELINE._replace(cpu=BASELINE.cpu._replace(triple=triple))
     assert not oldest.machine.converts_float16 or request.param == "host"
     with use_target(host_target() if request.param == "host" else oldest):
         yield

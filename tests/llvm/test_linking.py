@@ -12,9 +12,9 @@ def test_an_address_space_whose_free_pages_lie_gigabytes_apart():
     """As in a process that has loaded CUDA's libraries and run for a while."""
     printed = run_python("""
         import ctypes, mmap, torch
-        from skimconv.backends.llvm.jit import compiler
-        from skimconv.backends.llvm.jit.kernel import kernel
-        from skimconv.backends.llvm.jit.types import F32
+        from skimconv.jit import compiler
+        from skimconv.jit.kernel import kernel
+        from skimconv.jit.types import F32
 
         libc = ctypes.CDLL(None)
         libc.mmap.restype, libc.munmap.argtypes = ctypes.c_size_t, [ctypes.c_size_t] * 2

@@ -11,8 +11,8 @@ import pytest
 import torch
 
 import skimconv as sc
-from skimconv.backends.llvm.jit import threads
-from skimconv.backends.llvm.jit.kernel import statistics
+from skimconv.jit import threads
+from skimconv.jit.kernel import statistics
 from support.cases import case
 from support.kernels import check_kernel, new_kernel
 from support.process import run_python

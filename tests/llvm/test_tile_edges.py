@@ -10,8 +10,8 @@ import math
 import pytest
 import torch
 
-from skimconv.backends.llvm.jit.target import TARGETS, host_target, use_target
-from skimconv.backends.llvm.jit.types import F32, TYPE_OF
+from skimconv.jit.target import TARGETS, host_target, use_target
+from skimconv.jit.types import F32, TYPE_OF
 from support.cases import case
 from support.compare import assert_exact
 from support.kernels import kernels_launched

@@ -10,9 +10,9 @@ import pytest
 import torch
 
 from skimconv.backends.llvm import conv as llvm_conv
-from skimconv.backends.llvm.jit.target import TARGETS, use_target
-from skimconv.backends.llvm.jit.types import F32
-from skimconv.operands.activation import RELU, Activation
+from skimconv.core.activation import RELU, Activation
+from skimconv.jit.target import TARGETS, use_target
+from skimconv.jit.types import F32
 from support import reference
 from support.cases import case
 from support.compare import assert_exact, assert_layout, assert_within_rounding

@@ -10,11 +10,11 @@ from torch import nn
 
 import skimconv as sc
 from skimconv.backends.llvm import conv, winograd
-from skimconv.backends.llvm.jit.target import AVX2, AVX512, NEON, use_target
-from skimconv.backends.llvm.rows import ActiveRows
+from skimconv.backends.llvm.region import ActiveRows
+from skimconv.core.activation import RELU
+from skimconv.core.problem import Rounding
 from skimconv.geometry import Axis, Geometry
-from skimconv.operands.activation import RELU
-from skimconv.operands.rounding import Rounding
+from skimconv.jit.target import AVX2, AVX512, NEON, use_target
 from support.cases import case
 from support.kernels import kernels_launched
 from support.reference import as_array

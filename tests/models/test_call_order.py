@@ -5,7 +5,7 @@ from unittest import mock
 import pytest
 import torch
 
-from skimconv.models.runtime.ordering import CallOrder
+from skimconv.models.ordering import CallOrder
 
 GPU = torch.device("cuda", 0)
 

@@ -8,8 +8,8 @@ import torch
 
 import skimconv as sc
 from skimconv.backends.engines import engine
+from skimconv.compiler.windows import of_convolution
 from skimconv.geometry import PADDING_MODES, Axis, Geometry
-from skimconv.models.windows import of_convolution
 
 
 @pytest.mark.parametrize("mode", PADDING_MODES)

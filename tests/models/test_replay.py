@@ -12,8 +12,8 @@ from torch import nn
 
 import skimconv as sc
 from skimconv.backends.llvm import conv, depthwise, pruned
-from skimconv.backends.llvm.jit.chain import Chain
-from skimconv.backends.llvm.jit.kernel import Launch
+from skimconv.jit.chain import Chain
+from skimconv.jit.kernel import Launch
 
 
 def network(padding_mode):

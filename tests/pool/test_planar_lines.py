@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from pool.checks import check_average, check_max
-from skimconv.backends.llvm.jit.target import AVX2, AVX512, NEON, use_target
+from skimconv.jit.target import AVX2, AVX512, NEON, use_target
 from support.tensors import guarded, integers
 
 pytestmark = pytest.mark.usefixtures("llvm")

@@ -11,7 +11,7 @@ from torch.utils.checkpoint import checkpoint
 import skimconv as sc
 from pruned.cases import LAYER, pruned_case
 from skimconv.backends.llvm import pruned as llvm_pruned
-from skimconv.backends.llvm.jit.kernel import Launch, statistics
+from skimconv.jit.kernel import Launch, statistics
 from skimconv.operands.pattern import Pattern
 from support import reference
 from support.compare import assert_exact

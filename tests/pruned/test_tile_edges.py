@@ -13,11 +13,11 @@ import torch.nn.functional as F
 
 from pruned.cases import pruned_case
 from skimconv.backends.llvm import pruned
-from skimconv.backends.llvm.jit.target import TARGETS, use_target
-from skimconv.backends.llvm.jit.types import F32
-from skimconv.backends.llvm.rows import ActiveRows
+from skimconv.backends.llvm.region import ActiveRows
+from skimconv.core.activation import RELU
 from skimconv.geometry import Axis, Geometry
-from skimconv.operands.activation import RELU
+from skimconv.jit.target import TARGETS, use_target
+from skimconv.jit.types import F32
 from support.compare import assert_exact
 from support.tensors import GUARDED_SIDES, channels_last, guarded, integers
 

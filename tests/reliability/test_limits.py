@@ -1,4 +1,4 @@
-"""Past the limits in docs/limits.md a call is refused before any work. Up to them it runs."""
+"""Past the limits in docs/tiling.md a call is refused before any work. Up to them it runs."""
 
 import random
 
@@ -7,7 +7,7 @@ import torch
 from torch import ones
 
 import skimconv as sc
-from skimconv.backends.llvm import limits
+from skimconv.backends.llvm import tiling
 from skimconv.geometry import Axis, Geometry
 from sparse.checks import listed
 from support.cases import case
@@ -112,7 +112,7 @@ def test_phases_are_counted_without_listing_them():
             Axis(3, draw(6, 9), draw(1, 6), draw(1, 6), draw(1, 4), draw(0, 5)) for _ in range(3)
         )
         geometry = Geometry(axes, transposed=True)
-        assert limits._phases(geometry) == len(geometry.walks())
+        assert tiling._phases(geometry) == len(geometry.phases())
 
 
 @pytest.mark.parametrize("side", [40_000, 2**28, 2**30])

@@ -12,8 +12,8 @@ pytestmark = pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
 # Forked before anything is compiled, a child is as new as a fresh interpreter, and starts sooner.
 PREAMBLE = """
         import multiprocessing, os, resource, signal, torch, skimconv as sc
-        from skimconv.backends.llvm.jit import cache
-        from skimconv.backends.llvm.jit.kernel import statistics
+        from skimconv.jit import cache
+        from skimconv.jit.kernel import statistics
         from support.kernels import check_kernel, new_kernel
 
         context = multiprocessing.get_context("fork")

@@ -10,7 +10,7 @@ import torch
 import skimconv as sc
 from skimconv.backends.engines import engine
 from skimconv.backends.llvm import sparse as llvm_sparse
-from skimconv.operands.pairs import PairMap
+from skimconv.core.neighbours import PairMap
 from skimconv.ops.library import resolve_backend
 from sparse.checks import random_sparse, with_grad
 from sparse.network import seeded_network

@@ -7,11 +7,11 @@ import pytest
 import torch
 
 import skimconv as sc
-from skimconv.backends.llvm import neighbours
-from skimconv.backends.llvm.jit import kernel
+from skimconv.backends.llvm.sparse import neighbours
 from skimconv.backends.torch import sparse as torch_sparse
 from skimconv.backends.torch.reach import reached_by_axis
 from skimconv.geometry import Axis, Geometry
+from skimconv.jit import kernel
 from sparse.checks import check_conv, check_pool, listed, random_sparse
 from support.tensors import integers
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import skimconv as sc
-from skimconv.backends.llvm.jit.target import TARGETS, use_target
+from skimconv.jit.target import TARGETS, use_target
 from sparse.checks import check_conv, check_pool, random_sparse
 from support.tensors import GUARDED_SIDES, guarded, integers, random_mask
 

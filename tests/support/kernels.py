@@ -5,8 +5,8 @@ from unittest import mock
 
 import torch
 
-from skimconv.backends.llvm.jit.kernel import Kernel, Launch, kernel
-from skimconv.backends.llvm.jit.types import I64
+from skimconv.jit.kernel import Kernel, Launch, kernel
+from skimconv.jit.types import I64
 
 
 def new_kernel():

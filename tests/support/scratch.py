@@ -6,8 +6,8 @@ from unittest import mock
 
 import numpy as np
 
-from skimconv.backends.llvm.jit import kernel
-from skimconv.backends.llvm.jit.builder import Header, Kind
+from skimconv.jit import kernel
+from skimconv.jit.builder import Header, Kind
 
 _FILLER = 0xFF  # NaN in every floating-point type, and -1 as an integer
 _CANARY_BYTES = 256

@@ -8,10 +8,10 @@ import torch
 from hypothesis import given, settings
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from skimconv.backends.torch import chunks, gather
-from skimconv.backends.torch.rows import ActiveRows
+from skimconv.backends.torch import region, unfolded
+from skimconv.backends.torch.region import ActiveRows
+from skimconv.core.activation import RELU
 from skimconv.geometry import Axis, Geometry
-from skimconv.operands.activation import RELU
 from support import reference, strategies
 from support.cases import case
 from support.compare import assert_exact
@@ -39,13 +39,13 @@ def check(layer, mask, dtype=torch.float32, layout=channels_last, operands=None)
     computed = reference.active(mask, out.shape)
     expected = np.where(computed, layer.expected(x, weight, bias), reference.as_array(out))
     out = layout(out)
-    gather.conv(layout(x), layout(weight), bias, geometry, active, out)
+    unfolded.conv(layout(x), layout(weight), bias, geometry, active, out)
     assert_exact(out, torch.tensor(expected).to(dtype))
     if geometry.padding_mode == "zeros":
         expected = layer.expected_gradients(grad, x, weight, mask)
         if mask is not None:
             grad = grad.masked_fill(~mask[:, None], math.nan)
-        found = gather.gradients(*map(layout, (grad, x, weight)), geometry, active, [True] * 3)
+        found = unfolded.gradients(*map(layout, (grad, x, weight)), geometry, active, [True] * 3)
         for gradient, wanted in zip(found, expected, strict=True):
             assert gradient.dtype == dtype
             assert_exact(gradient, torch.tensor(wanted).to(dtype))
@@ -80,7 +80,7 @@ def test_layouts(layer):
 
 @each_kind
 def test_from_no_rows_to_all_in_many_chunks(layer, monkeypatch):
-    monkeypatch.setattr(chunks, "_CPU_ELEMENTS", 1 << 13)
+    monkeypatch.setattr(region, "_CPU_ELEMENTS", 1 << 13)
     for mask in *map(layer.mask, (0, 0.001, 0.3, 0.77, 1)), None:
         check(layer, mask)
 
@@ -88,7 +88,7 @@ def test_from_no_rows_to_all_in_many_chunks(layer, monkeypatch):
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("kind", ["dense", "depthwise"])
 def test_sums_are_rounded_once(kind, dtype, monkeypatch):
-    monkeypatch.setattr(chunks, "_CPU_ELEMENTS", 1 << 12)
+    monkeypatch.setattr(region, "_CPU_ELEMENTS", 1 << 12)
     layer = KINDS[kind]
     check(layer, layer.mask(), dtype, operands=layer.integers(dtype, most=40))
 
@@ -101,10 +101,10 @@ def test_neither_padding_nor_repeated_rows_turn_infinity_into_nan(kind):
     mask = torch.zeros_like(layer.mask())
     mask[-1, -1, -1] = mask[-1, -2, -1] = mask[0, 0, 0] = True
     geometry, out = geometry_of(layer), torch.zeros(layer.output_shape)
-    gather.conv(x, weight, bias, geometry, rows_of(mask), out)
+    unfolded.conv(x, weight, bias, geometry, rows_of(mask), out)
     assert_exact(out, layer.expected(x, weight, bias, mask))
     assert out.isinf().any()
-    found = gather.gradients(torch.ones_like(out), x, weight, geometry, rows_of(mask), [0, 1, 0])
+    found = unfolded.gradients(torch.ones_like(out), x, weight, geometry, rows_of(mask), [0, 1, 0])
     assert found[0] is found[2] is None
     assert found[1].isinf().any()
     assert not found[1].isnan().any()
@@ -114,7 +114,7 @@ def test_neither_padding_nor_repeated_rows_turn_infinity_into_nan(kind):
 def test_residual_and_activation(layer):
     operands, mask = layer.integers(), layer.mask()
     out, residual = torch.zeros(layer.output_shape), integers(*layer.output_shape)
-    gather.conv(*operands, geometry_of(layer), rows_of(mask), out, RELU, residual)
+    unfolded.conv(*operands, geometry_of(layer), rows_of(mask), out, RELU, residual)
     expected = np.maximum(layer.expected(*operands) + residual.numpy(), 0)
     assert_exact(out, expected * mask[:, None].numpy())
 
@@ -141,9 +141,9 @@ def work_of(layer, share, backward=False):
     geometry, active = geometry_of(layer), rows_of(layer.mask(share))
     with Work() as work:
         if backward:
-            gather.gradients(out, x, weight, geometry, active, [True] * 3)
+            unfolded.gradients(out, x, weight, geometry, active, [True] * 3)
         else:
-            gather.conv(x, weight, bias, geometry, active, out)
+            unfolded.conv(x, weight, bias, geometry, active, out)
     return work
 
 
@@ -160,7 +160,7 @@ def test_work_follows_the_mask_in_a_few_shapes(backward):
 
 
 def test_temporaries_are_bounded(monkeypatch):
-    monkeypatch.setattr(chunks, "_CPU_ELEMENTS", 1 << 15)
+    monkeypatch.setattr(region, "_CPU_ELEMENTS", 1 << 15)
     layer = case((48, 48), (3, 3), 16, 16, padding=1)
     assert work_of(layer, 0.5).largest <= 1 << 15 < math.prod(layer.shapes[0])
 
@@ -177,7 +177,7 @@ def test_gradients_repeat_with_deterministic_algorithms():
     arguments = grad, x, weight, geometry_of(layer), rows_of(layer.mask()), [True] * 3
     torch._C._set_deterministic_algorithms(True)  # the public switch imports the compiler
     try:
-        first, second = gather.gradients(*arguments), gather.gradients(*arguments)
+        first, second = unfolded.gradients(*arguments), unfolded.gradients(*arguments)
     finally:
         torch._C._set_deterministic_algorithms(False)
     assert all(map(torch.equal, first, second))
@@ -185,6 +185,6 @@ def test_gradients_repeat_with_deterministic_algorithms():
 
 def test_only_large_layers_under_thin_masks_repay():
     large, small = (Geometry((Axis(size, size, 3, 1, 1, 1),) * 2) for size in (256, 8))
-    assert gather.repays(large, 64, 64, 1, 0.1)
-    assert not gather.repays(large, 64, 64, 1, 0.7)
-    assert not gather.repays(small, 64, 64, 1, 0.1)
+    assert unfolded.repays(large, 64, 64, 1, 0.1)
+    assert not unfolded.repays(large, 64, 64, 1, 0.7)
+    assert not unfolded.repays(small, 64, 64, 1, 0.1)

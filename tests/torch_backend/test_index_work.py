@@ -6,11 +6,10 @@ import numpy as np
 import pytest
 import torch
 
-from skimconv.backends.torch import pixels
-from skimconv.backends.torch.grow import Growth
-from skimconv.backends.torch.rows import ActiveRows
+from skimconv.backends.torch import pointwise
+from skimconv.backends.torch.region import ActiveRows, Growth
+from skimconv.core.activation import RELU
 from skimconv.geometry import Axis, Geometry, Spans
-from skimconv.operands.activation import RELU
 from support.compare import assert_exact
 from support.tensors import LAYOUTS, integers, random_mask
 
@@ -20,7 +19,7 @@ def test_rows_are_listed_in_the_numbering_of_each_walk():
     active = ActiveRows(flags)
     assert (active.count, active.share) == (42, 0.5)
     axes = Axis(3, 6, 2, 2, 1, 0), Axis(7, 7, 1, 1, 1, 0)
-    for phase, walk in enumerate(Geometry(axes, transposed=True).walks()):
+    for phase, walk in enumerate(Geometry(axes, transposed=True).phases()):
         assert_exact(active.of(walk).listed(), np.flatnonzero(flags[:, :, phase::2]))
 
 
@@ -54,7 +53,7 @@ def test_affine_writes_only_active_pixels(layout, share):
         ((scaling, residual, None, RELU), total.relu()),
         ((scaling, residual, slopes.flatten()), total.where(total > 0, total * slopes)),
     ]:
-        pixels.affine(x, active, out := old.clone(), *arguments)
+        pointwise.affine(x, active, out := old.clone(), *arguments)
         assert_exact(out, expected.where(flags, old))
 
 
@@ -63,10 +62,10 @@ def test_hold_takes_the_active_pixels_that_moved():
     x = torch.tensor([[[1, 1, math.nan, math.inf, 0, 9], [-1, -2, 0, 1, 0, 9]]])
     moved = torch.tensor([[[False, True, True, False, True, False]]])
     expected = x.where(moved, held)
-    assert_exact(pixels.hold(x, ActiveRows(torch.arange(6).view(1, 1, 6) < 5), held, 1.0), moved)
+    assert_exact(pointwise.hold(x, ActiveRows(torch.arange(6).view(1, 1, 6) < 5), held, 1.0), moved)
     assert_exact(held, expected)
 
 
 def test_hold_does_not_wrap_bytes():
     held, x = torch.tensor([[[[5, 0]]], [[[4, 255]]]], dtype=torch.uint8)
-    assert pixels.hold(x, None, held, 2.0).tolist() == [[[False, True]]]
+    assert pointwise.hold(x, None, held, 2.0).tolist() == [[[False, True]]]

@@ -18,7 +18,7 @@ import skimconv as sc
 from skimconv.backends import triton as backend
 from skimconv.backends.engines import engine
 from skimconv.backends.triton import launch
-from skimconv.operands.activation import Activation
+from skimconv.core.activation import Activation
 
 TARGETS = {
     "sm_80": GPUTarget("cuda", 80, 32),

@@ -13,11 +13,12 @@ import pytest
 
 pytest.importorskip("triton")
 
-from skimconv.backends.triton import kernels, tiles
+from skimconv.backends import triton as package
+from skimconv.backends.triton import tiles
 
 # Of a program. Code for sm_80 also runs on sm_86 and sm_89, which have the least.
 SHARED_BYTES = {"sm_80": 99 << 10, "sm_90": 227 << 10, "gfx942": 64 << 10}
-DENSE_PRODUCTS = "gather", "weight_gradient"
+DENSE_PRODUCTS = "direct", "weight_gradient"
 SPARSE_PRODUCTS = "sparse_conv", "sparse_weight_gradient"
 PER_CHANNEL = (
     *("max_pool", "max_pool_gradient", "avg_pool", "affine", "hold"),
@@ -27,8 +28,8 @@ PER_CHANNEL = (
 
 def every_kernel():
     """Those that can be launched read their program's number, or hand that on to `_tile`."""
-    for found in pkgutil.iter_modules(kernels.__path__):
-        module = importlib.import_module(f"{kernels.__name__}.{found.name}")
+    for found in pkgutil.walk_packages(package.__path__, f"{package.__name__}."):
+        module = importlib.import_module(found.name)
         for name, value in vars(module).items():
             code = getattr(getattr(value, "fn", None), "__code__", None)
             if code and name[0] != "_" and {"program_id", "_tile"} & set(code.co_names):

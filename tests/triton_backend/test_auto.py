@@ -8,8 +8,9 @@ import skimconv as sc
 from models.networks import assert_same, ready
 from pool.checks import CHECKS
 from pruned.cases import pruned_case
-from skimconv.backends.triton import timing
-from skimconv.ops import library, races, sparse_links
+from skimconv.backends import timing
+from skimconv.ops import library, races
+from skimconv.ops.sparse import links
 from sparse.checks import check_conv, random_sparse
 from support.cases import case
 from support.compare import assert_exact
@@ -66,7 +67,7 @@ def clock(triton_installed, monkeypatch):
 
 def takes_ours(clock, operands, share):
     mask = None if share is None else DENSE.mask(share)
-    return "gather" in clock.kernels_of(DENSE.check, *operands, mask=mask)
+    return "direct" in clock.kernels_of(DENSE.check, *operands, mask=mask)
 
 
 def test_a_layer_is_timed_once_for_each_way_of_calling_it(clock):
@@ -106,8 +107,8 @@ def test_noise_that_makes_a_full_mask_the_faster(theirs, expected, clock):
 @pytest.mark.parametrize(
     ("problem", "kernel"),
     [
-        (case((6,), (3,), padding=1, padding_mode="circular"), "gather"),
-        (case((4,), (3,), stride=2, transposed=True), "gather"),
+        (case((6,), (3,), padding=1, padding_mode="circular"), "direct"),
+        (case((4,), (3,), stride=2, transposed=True), "direct"),
         (case((6,), (3,), 1, 1, groups=3, padding=1, padding_mode="reflect"), "depthwise"),
         (pruned_case((6,), (3,), 2, 2, padding=1, padding_mode="replicate"), "pruned"),
     ],
@@ -135,7 +136,7 @@ def test_pooling_on_either_route(kind, winner, clock):
 
 @pytest.mark.parametrize("fits", [True, False])
 def test_sparse_input_takes_our_kernels_if_its_map_fits(fits, clock, monkeypatch):
-    monkeypatch.setattr(sparse_links, "_MOST_TABLE_ENTRIES", 1000 if fits else 10)
+    monkeypatch.setattr(links, "_MOST_TABLE_ENTRIES", 1000 if fits else 10)
     kernels = clock.kernels_of(check_conv, random_sparse((20,), 2), integers(3, 2, 3))
     assert ("sparse_conv" in kernels, clock.count) == (fits, 0)
 
@@ -144,7 +145,7 @@ def test_sparse_input_takes_our_kernels_if_its_map_fits(fits, clock, monkeypatch
 @pytest.mark.parametrize("wrapper", [sc.optimize, sc.Masked, sc.Stream])
 def test_wrappers_on_either_route(wrapper, winner, clock):
     clock.favour(winner)
-    kernels, ours = clock.kernels_of(check_wrapper, every_step(), wrapper), {"gather", "pruned"}
+    kernels, ours = clock.kernels_of(check_wrapper, every_step(), wrapper), {"direct", "pruned"}
     assert kernels & {*ours, "depthwise"} == ({*ours, "depthwise"} if winner == "ours" else set())
 
 
@@ -157,7 +158,7 @@ def test_masked_changes_route_with_its_previous_mask_and_never_waits(clock):
         with launches() as seen, never_waiting():
             y = part(x, mask=mask)
         assert_same(y, model(x) * mask)
-        routes.append("gather" in names(seen))
+        routes.append("direct" in names(seen))
     assert (routes, clock.count) == ([True, False, True], 3)
 
 
@@ -173,7 +174,7 @@ def test_a_change_of_route_launches_nothing_new(wrapper, clock):
         assert_same(y, model(x) * mask if wrapper is sc.Masked else model(x))
         seen.append([each for each in latest if id(each.arguments) not in clock.launched])
     first, *later = seen
-    assert ["gather" in names(each) for each in later] == [True, False, False]
+    assert ["direct" in names(each) for each in later] == [True, False, False]
     prepared = [each.form for each in first]
     assert [each.name for call in later for each in call if each.form not in prepared] == []
 
@@ -185,7 +186,7 @@ def test_each_call_of_a_shared_layer_has_its_own_count():
     for _ in range(2):
         with launches() as seen:
             assert_same(part(x, mask=mask), model(x) * mask)
-    gathers = [each for each in seen if each.name == "gather"]
+    gathers = [each for each in seen if each.name == "direct"]
     assert [each.arguments["counted"].item() for each in gathers] == [1]
 
 
@@ -197,7 +198,7 @@ def test_a_warm_layer_never_waits_on_either_route(clock):
         with never_waiting():
             kernels = clock.kernels_of(DENSE.run, *operands, mask=mask)
             DENSE.gradients(grad, *operands, mask=mask)
-        assert ("gather" in kernels) == expected
+        assert ("direct" in kernels) == expected
 
 
 @each_winner
@@ -233,7 +234,7 @@ def test_fixed_routes(without_timing, clock):
     operands, pruned = DENSE.integers(), pruned_case((6,), (3,), 2, 2)
     assert [takes_ours(clock, operands, share) for share in (None, 1, 1)] == [False, True, True]
     assert "depthwise" in clock.kernels_of(DEPTHWISE.check)
-    assert "gather" in clock.kernels_of(pruned.check, mask=pruned.mask())
+    assert "direct" in clock.kernels_of(pruned.check, mask=pruned.mask())
     assert "max_pool" in clock.kernels_of(CHECKS["max"], integers(1, 2, 6), kernel_size=2)
     assert clock.count == 0
 

@@ -72,7 +72,7 @@ def sparse_pooling(dtype, _):
 
 
 USES = {
-    "dense": (masked(case((3, 4), (3, 2), padding=1)), {"gather", "weight_gradient", *MASKING}),
+    "dense": (masked(case((3, 4), (3, 2), padding=1)), {"direct", "weight_gradient", *MASKING}),
     "depthwise": (
         masked(case((3, 2), (3, 2), 1, 1, groups=3, padding=1)),
         {"depthwise", "depthwise_gradient", *MASKING},
@@ -94,7 +94,7 @@ USES = {
 def test_the_uses_leave_out_no_kernel():
     """A kernel is a function that no other one calls."""
     defined, called = set(), set()
-    for path in (Path(package.__file__).parent / "kernels").glob("*.py"):
+    for path in Path(package.__file__).parent.glob("*/*kernel*.py"):
         for node in ast.walk(ast.parse(path.read_text())):
             if isinstance(node, ast.FunctionDef) and node.decorator_list:
                 defined.add(node.name)

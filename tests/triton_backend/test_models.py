@@ -10,7 +10,7 @@ from torch import nn
 import skimconv as sc
 from models.networks import Lambda, assert_same, ready
 from models.test_optimize import ACTIVATIONS
-from skimconv.operands.activation import Kind
+from skimconv.core.activation import Kind
 from triton_backend.networks import check_wrapper, every_step, thinned
 from triton_backend.watching import launches, names
 
@@ -20,7 +20,7 @@ pytestmark = [
 ]
 
 LAYERS = {
-    "gather": lambda: nn.Conv1d(2, 2, 1),
+    "direct": lambda: nn.Conv1d(2, 2, 1),
     "pruned": lambda: thinned(nn.Conv1d(2, 2, 1)),
     "depthwise": lambda: nn.Conv1d(2, 2, 1, groups=2),
     "affine": lambda: nn.BatchNorm1d(2),
@@ -54,7 +54,7 @@ def test_tanh_keeps_its_precision_near_zero():
 def test_a_model_with_every_kind_of_step(wrapper):
     with launches() as seen:
         check_wrapper(every_step(), wrapper)
-    assert names(seen) >= {"gather", "depthwise", "pruned", "affine", "max_pool"}
+    assert names(seen) >= {"direct", "depthwise", "pruned", "affine", "max_pool"}
 
 
 def test_masked_keeps_out_under_empty_thin_and_full_masks():
@@ -74,7 +74,7 @@ def test_a_mask_grows_exactly_through_a_window_too_large_for_one_launch():
     with launches() as seen:
         assert_same(sc.Masked(model)(x, mask=mask), model(x) * mask)
     assert [each.name for each in seen].count("grow") == 2
-    assert [int(each.arguments["counted"]) for each in seen if each.name == "gather"] == [5 * 4, 1]
+    assert [int(each.arguments["counted"]) for each in seen if each.name == "direct"] == [5 * 4, 1]
 
 
 def test_a_stream_holds_small_changes_and_forgets_nan():

@@ -56,7 +56,7 @@ def test_products(name, beyond):
     outputs += min(beyond, 0) if name == "NARROW" else beyond
     problem = case((rows + beyond,), (1,), rows + beyond, outputs, batch=1)
     seen = check(problem, "contiguous" if beyond else "channels_last", dtype=dtype)
-    assert tile in arguments_of(seen, "gather", "ROWS", "OUTPUTS")
+    assert tile in arguments_of(seen, "direct", "ROWS", "OUTPUTS")
     assert arguments_of(seen, "weight_gradient", "COLUMNS", "OUTPUTS") == {tile}
 
 
@@ -72,7 +72,7 @@ def test_counts_of_active_rows(count):
 @pytest.mark.parametrize(
     ("problem", "kernel", "tiles"),
     [
-        (case((150,), (2,), 2, 2, groups=5), "gather", 15),
+        (case((150,), (2,), 2, 2, groups=5), "direct", 15),
         (pruned_case((150,), (2,), 2, 12), "pruned", 36),
     ],
     ids=["dense", "pruned"],
@@ -87,7 +87,7 @@ def test_more_tiles_of_pixels_than_programs():
     x, mask = channels_last(integers(1, 33, 300)), random_mask(1, 1, 300, share=0.9)
     out = torch.zeros_like(x)
     with launches() as seen:
-        module("pixels").affine(x, module("rows").ActiveRows(mask), out)
+        module("pointwise").affine(x, module("region").ActiveRows(mask), out)
     assert_exact(out, x * mask)
     assert seen[-1].programs < 2 * math.ceil(270 / 16)
 
@@ -169,10 +169,10 @@ def test_listing_a_mask(size, share):
 
 
 def test_listing_more_runs_than_programs(monkeypatch):
-    monkeypatch.setattr(module("rows"), "_RUN", 8)
+    monkeypatch.setattr(module("region"), "_RUN", 8)
     check_listing(random_mask(2, 1, 101))
 
 
 def check_listing(mask):
-    rows = module("rows").ActiveRows(mask)
+    rows = module("region").ActiveRows(mask)
     assert_exact(rows.listed()[: int(rows.count)], mask.flatten().nonzero()[:, 0])

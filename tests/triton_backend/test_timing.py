@@ -3,7 +3,7 @@ from unittest import mock
 
 import torch
 
-from skimconv.backends.triton import timing
+from skimconv.backends import timing
 
 
 def test_the_best_trial_counts_but_not_the_call_that_compiles(monkeypatch):

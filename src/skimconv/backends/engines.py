@@ -31,9 +31,10 @@ class Engine(NamedTuple):
     blocks: ModuleType
 
 
-_FILES = {"gather": "conv", "gather_gradients": "conv_gradients"}
+_FILES = {"gather": "conv", "gather_gradients": "conv", "rows": "region", "grow": "region"}
+_FILES["pixels"] = "pointwise"
 # Plain PyTorch gathers in one way for any groups, and its `conv` is the dense one.
-_TORCH_FILES = dict.fromkeys(["gather", "gather_gradients", "depthwise"], "gather")
+_TORCH_FILES = _FILES | dict.fromkeys(["gather", "gather_gradients", "depthwise"], "unfolded")
 
 
 @functools.cache
@@ -41,5 +42,7 @@ def engine(backend: str) -> Engine:
     """Of a resolved backend. "auto" has the CPU's kernels and "timed" the GPU's."""
     package = {"auto": "llvm", "timed": "triton"}.get(backend, backend)
     files = _TORCH_FILES if package == "torch" else _FILES
+    if package == "llvm":
+        files = files | {"gather_gradients": "conv.gradients"}
     names = (f"skimconv.backends.{package}.{files.get(each, each)}" for each in Engine._fields)
     return Engine(*map(importlib.import_module, names))

@@ -41,7 +41,7 @@ class Axis(NamedTuple):
 
 
 class Leg(NamedTuple):
-    """One axis of a walk. The r-th row and t-th tap read `origin + r * step + t * reach`."""
+    """One axis of a phase. The r-th row and t-th tap read `origin + r * step + t * reach`."""
 
     rows: range  # the output coordinates that are computed
     taps: range  # the kernel coordinates that they use
@@ -51,7 +51,7 @@ class Leg(NamedTuple):
     reach: int
 
 
-class Walk(NamedTuple):
+class Phase(NamedTuple):
     """A regular grid of outputs that all use the same taps."""
 
     legs: tuple[Leg, ...]
@@ -71,7 +71,7 @@ class Walk(NamedTuple):
 
     @property
     def slices(self) -> tuple[slice, ...]:
-        """Selects this walk's rows from the output's spatial axes."""
+        """Selects this phase's rows from the output's spatial axes."""
         return tuple(slice(leg.rows.start, None, leg.rows.step) for leg in self.legs)
 
 
@@ -111,15 +111,15 @@ class Geometry(NamedTuple):
         )
         return Geometry(axes, self.groups)
 
-    def walks(self) -> tuple[Walk, ...]:
-        """Walks that cover each output once.
+    def phases(self) -> tuple[Phase, ...]:
+        """Phases that cover each output once.
 
-        A convolution is one walk. A transposed one has a walk for each phase of its stride, with
+        A convolution has one. A transposed one has a phase for each offset within its stride, with
         only the taps that meet an input there, so nothing is spent on inserted zeros.
         """
         if not self.transposed:
-            return (Walk(tuple(map(_whole, self.axes)), self.padding_mode),)
-        return tuple(map(Walk, _combined_phases(self.axes)))
+            return (Phase(tuple(map(_whole, self.axes)), self.padding_mode),)
+        return tuple(map(Phase, _combined_phases(self.axes)))
 
 
 def _whole(axis: Axis) -> Leg:

@@ -10,9 +10,9 @@ from torch import nn
 from torch.nn.utils import prune
 
 from skimconv.models import pruned
-from skimconv.models.copying import M, independent_copy
 from skimconv.models.depthwise import swap_depthwise
 from skimconv.nn import computed_state, pruned_state, pruning
+from skimconv.nn.copying import M, independent_copy
 from skimconv.nn.pruned_state import StateError
 
 

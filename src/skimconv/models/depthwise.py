@@ -7,11 +7,11 @@ from torch import Tensor, nn
 from torch.nn.modules.conv import _ConvNd, _ConvTransposeNd
 from torch.nn.utils import parametrize
 
-from skimconv.models.copying import set_class
-from skimconv.models.patches import patched_on_class
+from skimconv.core.checks import FLOAT_DTYPES
 from skimconv.nn.arguments import applied_padding
 from skimconv.nn.conv import Conv, ConvTranspose
-from skimconv.ops.checks import FLOAT_DTYPES
+from skimconv.nn.copying import set_class
+from skimconv.nn.patches import patched_on_class
 from skimconv.ops.conv import conv, conv_transpose
 
 

@@ -4,20 +4,12 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
-from skimconv.models.graph import Graph, Value
-from skimconv.models.runtime import outputs
-from skimconv.models.runtime.program import Program
-from skimconv.models.runtime.regions import (
-    Crossing,
-    Mode,
-    Region,
-    exact_region,
-    is_empty,
-    union,
-    widened,
-)
+from skimconv.compiler.graph import Graph, Value
+from skimconv.compiler.program import Program
+from skimconv.compiler.regions import Crossing, Mode, Region, exact_region, is_empty, union, widened
+from skimconv.core.private import eager
+from skimconv.models import outputs
 from skimconv.models.wrapper import Request, Wrapper, checked
-from skimconv.operands.eager import eager
 
 
 class Masked(Wrapper):

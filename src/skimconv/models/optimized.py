@@ -4,12 +4,12 @@ from typing import Any
 
 from torch import nn
 
-from skimconv.models.graph import Graph
-from skimconv.models.runtime import outputs
-from skimconv.models.runtime.program import Program
-from skimconv.models.runtime.regions import Mode
+from skimconv.compiler.graph import Graph
+from skimconv.compiler.program import Program
+from skimconv.compiler.regions import Mode
+from skimconv.core.private import eager
+from skimconv.models import outputs
 from skimconv.models.wrapper import Request, Wrapper, checked
-from skimconv.operands.eager import eager
 
 
 class Optimized(Wrapper):

@@ -10,12 +10,12 @@ from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
 from skimconv import nn as layers
-from skimconv.models.copying import set_class
 from skimconv.models.depthwise import is_depthwise, is_plain
-from skimconv.models.patches import patched_on_class, patched_on_instance
 from skimconv.models.weight_uses import needed_dense
 from skimconv.nn import pruning
 from skimconv.nn.arguments import applied_padding
+from skimconv.nn.copying import set_class
+from skimconv.nn.patches import patched_on_class, patched_on_instance
 from skimconv.nn.pruned import PrunedConv, PrunedConvTranspose, PrunedLinear
 from skimconv.nn.pruned_layer import PrunedLayer, own_attributes
 from skimconv.nn.references import held_by

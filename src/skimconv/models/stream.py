@@ -9,17 +9,16 @@ import torch
 from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
-from skimconv.models.capture.checking import accepts, layouts_of
-from skimconv.models.graph import Conv, Graph
-from skimconv.models.runtime import outputs
-from skimconv.models.runtime.holding import Held
-from skimconv.models.runtime.regions import Region
-from skimconv.models.runtime.streaming import StreamProgram
-from skimconv.models.structure import Structure, is_ordinary
+from skimconv.compiler.capture.checking import accepts, layouts_of
+from skimconv.compiler.graph import Conv, Graph
+from skimconv.compiler.regions import Region
+from skimconv.compiler.streaming import Held, StreamProgram
+from skimconv.compiler.structure import Structure, is_ordinary
+from skimconv.core.private import eager
+from skimconv.core.problem import Rounding
+from skimconv.models import outputs
 from skimconv.models.tuning import tuned_thresholds
 from skimconv.models.wrapper import Capture, Request, Wrapper, checked
-from skimconv.operands.eager import eager
-from skimconv.operands.rounding import Rounding
 
 _FRAME_ADVICE = (
     "The model itself raised this: a Stream passes its arguments on as they are. If it takes "

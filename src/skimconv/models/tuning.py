@@ -5,9 +5,8 @@ from collections.abc import Iterator, Mapping, Sequence
 import torch
 from torch import Tensor
 
-from skimconv.models.graph import Conv
-from skimconv.models.runtime.holding import Held
-from skimconv.models.runtime.streaming import StreamProgram
+from skimconv.compiler.graph import Conv
+from skimconv.compiler.streaming import Held, StreamProgram
 from skimconv.models.wrapper import Request
 
 _OCTAVES = 12  # of thresholds below a layer's largest input

@@ -14,21 +14,22 @@ import torch
 from torch import Tensor, nn
 
 from skimconv.backends import current_backend
-from skimconv.models.capture.checking import check, layouts_of
-from skimconv.models.capture.errors import CaptureError, RefusedInputsError
-from skimconv.models.capture.fusion import fuse
-from skimconv.models.capture.lowering import lower
-from skimconv.models.capture.tracing import Trace, trace
-from skimconv.models.copying import independent_copy
-from skimconv.models.graph import Graph, Value
-from skimconv.models.runtime import outputs
-from skimconv.models.runtime.ordering import CallOrder
-from skimconv.models.runtime.program import Program, Watcher
-from skimconv.models.runtime.regions import Region
-from skimconv.models.runtime.steps import Step
-from skimconv.models.structure import Structure, is_ordinary, split
-from skimconv.operands.rounding import Rounding
-from skimconv.ops.checks import check_memory
+from skimconv.compiler.capture import CaptureError, RefusedInputsError
+from skimconv.compiler.capture.checking import check, layouts_of
+from skimconv.compiler.capture.lowering import lower
+from skimconv.compiler.capture.tracing import Trace, trace
+from skimconv.compiler.fusion import fuse
+from skimconv.compiler.graph import Graph, Value
+from skimconv.compiler.program import Program, Watcher
+from skimconv.compiler.regions import Region
+from skimconv.compiler.steps import Step
+from skimconv.compiler.structure import Structure, is_ordinary, split
+from skimconv.core import private
+from skimconv.core.checks import check_memory
+from skimconv.core.problem import Rounding
+from skimconv.models import outputs
+from skimconv.models.ordering import CallOrder
+from skimconv.nn.copying import independent_copy
 from skimconv.ops.library import resolve_backend
 
 _KEPT_CAPTURES = 8
@@ -115,7 +116,7 @@ class Wrapper:
             return result
 
     def _labelled_answer(self, request: Request, mask: object, out: object) -> Any:
-        if not torch._C._autograd._profiler_enabled():
+        if not private.is_profiling():
             return self._answer(request, mask, out)
         with torch.profiler.record_function(f"skimconv::{type(self).__name__}"):
             return self._answer(request._replace(watcher=_labelled), mask, out)
@@ -146,7 +147,7 @@ class Wrapper:
         return Request(inputs, arguments, capture, backend)
 
     def _capture(self, inputs: list[Tensor], arguments: Structure) -> Capture | None:
-        is_cast = torch._C._is_any_autocast_enabled()
+        is_cast = private.is_autocasting()
         key: Hashable = is_cast, arguments.foreign
         if arguments.foreign is None:
             key = is_cast, arguments, *((x.shape, x.dtype, x.device) for x in inputs)
@@ -167,7 +168,7 @@ class Wrapper:
         """The capture, or why there is none."""
         started, rounding = time.perf_counter(), Rounding.DIRECT if self._exact else self._rounding
         try:
-            if torch._C._is_any_autocast_enabled():
+            if private.is_autocasting():
                 raise CaptureError("autocast is on; convert the model's dtype instead")
             with torch.inference_mode(False), torch.no_grad():
                 traced = trace(self._model, inputs, arguments)

@@ -10,9 +10,9 @@ from torch import Tensor, nn
 from torch.nn.modules.conv import _ConvNd
 from torch.types import Device
 
+from skimconv.core.checks import check_strided
 from skimconv.geometry import PADDING_MODES
 from skimconv.nn.arguments import layer_rank, one_input, stored_padding
-from skimconv.operands.checks import check_strided
 from skimconv.operands.sparse import Map, SparseTensor
 from skimconv.ops.arguments import Ints, Padding, integer, padding_pairs, per_axis
 from skimconv.ops.conv import conv, conv_transpose

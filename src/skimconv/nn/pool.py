@@ -8,8 +8,7 @@ from skimconv.nn.arguments import layer_rank, one_input, stored_padding
 from skimconv.operands.sparse import Map
 from skimconv.ops.arguments import Ints, Padding, per_axis
 from skimconv.ops.pool import avg_pool, max_pool
-from skimconv.ops.pool_rules import checked_divisor
-from skimconv.ops.pool_settings import check_flags
+from skimconv.ops.pool.rules import check_flags, checked_divisor
 
 
 class _Pool(nn.Module):

@@ -10,11 +10,11 @@ import torch
 from torch import Tensor, nn
 from torch.types import Device
 
+from skimconv.core.checks import check_strided
 from skimconv.nn import pruning
 from skimconv.nn.arguments import applied_padding, one_input
 from skimconv.nn.conv import Conv, ConvTranspose, _Transposed
 from skimconv.nn.pruned_layer import PrunedLayer
-from skimconv.operands.checks import check_strided
 from skimconv.operands.sparse import Map, SparseTensor
 from skimconv.ops.arguments import Ints, Padding, integer
 from skimconv.ops.conv import conv, conv_transpose

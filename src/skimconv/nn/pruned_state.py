@@ -16,7 +16,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from skimconv.operands.checks import check_storage, check_strided
+from skimconv.core.checks import check_storage, check_strided
 from skimconv.operands.pattern import Pattern, checked_shape
 from skimconv.operands.pruned import PrunedWeight
 

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from skimconv.operands.checks import check_storage, check_strided
+from skimconv.core.checks import check_storage, check_strided
 
 _MOST_ELEMENTS = 2**62
 _NUMPY_COMPARES_FAST = (torch.float32, torch.float64, torch.bool)

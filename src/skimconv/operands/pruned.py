@@ -9,7 +9,7 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 
-from skimconv.operands.checks import check_storage, check_strided
+from skimconv.core.checks import check_storage, check_strided
 from skimconv.operands.container import Container
 from skimconv.operands.pattern import Pattern, checked_shape, flat_positions
 

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from skimconv.operands.allocate import wide_dtype
+from skimconv.core.memory import wide_dtype
 
 
 def check_reduce(reduce: object) -> None:

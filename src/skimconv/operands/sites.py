@@ -12,7 +12,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from skimconv.operands.checks import check_storage, check_strided
+from skimconv.core import private
+from skimconv.core.checks import check_storage, check_strided
 
 T = TypeVar("T")
 
@@ -122,8 +123,7 @@ def remembered(cache: dict[Any, Any], key: Hashable, make: Callable[[], T]) -> T
     except KeyError:
         value = make()
         # A transform's tensors die with it, and a trace's have no values.
-        is_traced = torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None
-        if not (is_traced or torch._C._are_functorch_transforms_active()):
+        if not (private.is_faking() or private.has_transforms()):
             value = cache.setdefault(key, value)
     return value
 
@@ -162,7 +162,7 @@ def first_appearances(keys: Tensor) -> tuple[Tensor, Tensor]:
 def check_readable(name: str, tensor: Tensor) -> None:
     if tensor.is_meta:
         raise ValueError(f"{name} is on the meta device, but sites depend on its values")
-    if torch._C._has_storage(tensor):  # not under `torch.func`
+    if private.has_storage(tensor):  # not under `torch.func`
         check_storage(name, tensor)
 
 
@@ -244,6 +244,44 @@ def _has_repeats(keys: Tensor) -> bool:
     if _ascends(keys):
         return False
     # NumPy sorts with vector instructions, several times faster than PyTorch.
-    if keys.is_cpu and not torch._C._are_functorch_transforms_active():
+    if keys.is_cpu and not private.has_transforms():
         return not _ascends(torch.from_numpy(np.sort(keys.numpy())))
     return not _ascends(keys.sort().values)
+
+
+def row_numbers(rows: Tensor, sites: Sites) -> Tensor:
+    check_strided("rows", rows)
+    check_readable("rows", rows)
+    if rows.is_floating_point() or rows.is_complex():
+        raise TypeError(f"rows is {rows.dtype}, but must hold booleans or integers")
+    if rows.ndim != 1 or (rows.dtype == torch.bool and len(rows) != len(sites)):
+        raise ValueError(
+            f"rows has shape {list(rows.shape)}, but must be {len(sites)} booleans or a vector of "
+            "row numbers"
+        )
+    if rows.dtype == torch.bool:
+        return rows.to(sites.keys.device).nonzero().flatten()
+    numbers = rows.to(sites.keys.device, torch.int64)
+    if (outside := (numbers < 0) | (numbers >= len(sites))).any():
+        at = first_true(outside)
+        raise ValueError(f"rows[{at}] is {int(numbers[at])}, but must be in range({len(sites)})")
+    return numbers
+
+
+def check_distinct(numbers: Tensor) -> None:
+    distinct, places = first_appearances(numbers)
+    if len(distinct) < len(numbers):
+        at = first_true(places != torch.arange(len(numbers), device=numbers.device))
+        raise ValueError(f"rows[{at}] is {int(numbers[at])} again, but sites must be distinct")
+
+
+def are_equal(first: Sites, second: Sites) -> bool:
+    return first is second or torch.equal(first.keys, second.keys)
+
+
+def union(sets: Sequence[Sites]) -> Sites:
+    """The first of `sets` that holds all others, and with it its maps; or else ascending sites."""
+    if all(are_equal(sets[0], other) for other in sets[1:]):
+        return sets[0]
+    keys = torch.cat([each.keys for each in sets]).unique()
+    return next((each for each in sets if len(each) == len(keys)), sets[0].with_keys(keys))

@@ -12,20 +12,22 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from skimconv.core.checks import as_flags, check_mask_shape, check_strided
+from skimconv.core.private import eager
 from skimconv.operands import rowwise
-from skimconv.operands.checks import check_strided
 from skimconv.operands.container import Container
-from skimconv.operands.eager import eager
-from skimconv.operands.mask import as_flags, check_mask_shape
 from skimconv.operands.reduce import check_reduce, reduce_rows
-from skimconv.operands.site_sets import are_equal, check_distinct, row_numbers, union
 from skimconv.operands.sites import (
     Sites,
+    are_equal,
     check_cells,
+    check_distinct,
     check_readable,
     checked_keys,
     checked_shape,
     first_appearances,
+    row_numbers,
+    union,
     unravel,
 )
 

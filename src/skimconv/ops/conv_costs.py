@@ -12,9 +12,9 @@ import torch
 from torch import Tensor
 
 from skimconv.backends.llvm import depthwise, winograd
-from skimconv.backends.llvm.jit import threads
 from skimconv.backends.torch.conv import NATIVE_RANK
-from skimconv.ops.conv_rules import Problem
+from skimconv.jit import threads
+from skimconv.ops.conv.rules import Problem
 
 
 class Route(Enum):
@@ -69,12 +69,12 @@ def _own_route(
     elements = inputs * problem.in_channels + outputs * problem.out_channels
     work = problem.batch * (products + elements * _PRODUCTS_PER_ELEMENT) * (2 if backward else 1)
     seconds = work * _SECONDS_PER_PRODUCT / threads
-    walks = (
+    phases = (
         math.prod(axis.stride for axis in geometry.axes) if geometry.transposed or backward else 1
     )
-    if geometry.rank > NATIVE_RANK and walks <= 256:
+    if geometry.rank > NATIVE_RANK and phases <= 256:
         return Route.GATHER, 1
-    return Route.GATHER, (1 - walks * _SECONDS_PER_WALK / seconds) / _slowness(
+    return Route.GATHER, (1 - phases * _SECONDS_PER_WALK / seconds) / _slowness(
         problem, dtype, planar, backward
     )
 

@@ -7,13 +7,13 @@ from torch import Tensor
 
 from skimconv.backends.engines import Rows, engine
 from skimconv.backends.torch import conv as torch_conv
-from skimconv.backends.torch.gather import repays
 from skimconv.backends.torch.padding import pad, unpad
-from skimconv.operands import allocate
-from skimconv.operands.layout import in_layout, is_channels_last
+from skimconv.backends.torch.unfolded import repays
+from skimconv.core import memory, private
+from skimconv.core.layout import in_layout, is_channels_last
 from skimconv.ops import conv_costs, races
+from skimconv.ops.conv.rules import Gradients, Problem
 from skimconv.ops.conv_costs import Route
-from skimconv.ops.conv_rules import Gradients, Problem
 
 
 def active_rows(problem: Problem, mask: Tensor | None, backend: str) -> Rows | None:
@@ -100,7 +100,7 @@ def forward(
         y = _dense_in_torch(problem, x, weight, bias)
         return out.copy_(y) if mask is None else torch.where(problem.flags(mask), y, out, out=out)
     if out is None:
-        fresh = allocate.empty if active is None else allocate.zeros
+        fresh = memory.empty if active is None else memory.zeros
         out = fresh(x, problem.output_shape, is_channels_last(x))
     if route is Route.GATHER:
         engine(backend).gather.conv(x, weight, bias, problem.geometry, active, out)
@@ -117,7 +117,7 @@ def forward_in_torch(
     """Plain PyTorch operations, which its transforms can see through."""
     y = _dense_in_torch(problem, x, weight, bias)
     if mask is not None:
-        flags, transformed = problem.flags(mask), torch._C._are_functorch_transforms_active()
+        flags, transformed = problem.flags(mask), private.has_transforms()
         y = y.masked_fill(~flags, 0) if transformed else y.masked_fill_(~flags, 0)
     return in_layout(y, is_channels_last(x))
 

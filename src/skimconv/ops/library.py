@@ -5,10 +5,10 @@ from typing import Any, Generic, ParamSpec, TypeVar
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 
 from skimconv.backends import check_backend, current_backend, triton
-from skimconv.operands.layout import is_channels_last, strides_of
+from skimconv.core import private
+from skimconv.core.layout import is_channels_last, strides_of
 from skimconv.ops.modes import check_not_traced
 
 P = ParamSpec("P")
@@ -46,14 +46,14 @@ class Operator(Generic[P, R]):
 
     def _run(self, *arguments: P.args, **named: P.kwargs) -> R:
         output: Any
-        if not torch._C._is_any_autocast_enabled():
+        if not private.is_autocasting():
             output = self._implementation(*arguments, **named)
         else:
-            with torch._C._DisableAutocast():  # the public function has already cast the operands
+            with private.without_autocast():  # the public function has already cast the operands
                 output = self._implementation(*arguments, **named)
         if type(output) is tuple:
             output = tuple([y if y is None else standalone(y, arguments) for y in output])
-        elif isinstance(output, Tensor) and output._is_view():
+        elif isinstance(output, Tensor) and private.is_view(output):
             output = standalone(output, arguments)
         result: R = output
         return result
@@ -75,14 +75,14 @@ class Operator(Generic[P, R]):
         if torch.compiler.is_compiling() or needs_dispatcher(tensors):
             result: R = self._overload(*arguments, **named)
             return result
-        if torch.is_grad_enabled() and torch._C._any_requires_grad(*tensors):
+        if torch.is_grad_enabled() and private.any_requires_grad(*tensors):
             return self._record(*arguments, **named)
         return self._run(*arguments, **named)
 
 
 def standalone(output: Tensor, arguments: Sequence[object]) -> Tensor:
     """`output`, no longer a view: autograd would not let one be changed in place."""
-    if not output._is_view():
+    if not private.is_view(output):
         return output
     storage = output.untyped_storage()
     is_input = any(isinstance(a, Tensor) and a.untyped_storage() is storage for a in arguments)
@@ -95,28 +95,28 @@ def fake_like(x: Tensor, shape: Sequence[int]) -> Tensor:
 
 
 def needs_dispatcher(arguments: tuple[object, ...]) -> bool:
-    if torch._C._get_tracing_state() is not None:
+    if private.tracing_state() is not None:
         check_not_traced()
     for each in arguments:
         if isinstance(each, Tensor) and (
             type(each) not in _PLAIN_TYPES
             or each.is_meta
             or each.is_neg()
-            or each._is_zerotensor()  # a gradient of zeros that has no memory
-            or not torch._C._has_storage(each)
+            or private.is_zero_tensor(each)  # a gradient of zeros that has no memory
+            or not private.has_storage(each)
         ):
             return True
     return (
-        torch._C._len_torch_dispatch_stack() > 0
-        or torch._C._is_torch_function_mode_enabled()
-        or torch._C._are_functorch_transforms_active()
-        or torch._C._autograd._profiler_enabled()
+        private.dispatch_modes() > 0
+        or private.has_function_mode()
+        or private.has_transforms()
+        or private.is_profiling()
     )
 
 
 def is_transformed() -> bool:
     """Under `torch.func` or forward-mode differentiation, which only plain PyTorch supports."""
-    if not (torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0):
+    if not (private.has_transforms() or private.has_dual_level()):
         return False
     if not torch.compiler.is_compiling() and (name := current_backend()) in ("llvm", "triton"):
         raise ValueError(

@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor
 
+from skimconv.core import private
+
 
 def autocast(tensor: Tensor) -> Tensor:
     device = tensor.device.type
@@ -14,7 +16,7 @@ def autocast(tensor: Tensor) -> Tensor:
 
 def check_not_traced() -> None:
     """A trace would keep the example's output size, and be silently wrong for other inputs."""
-    if torch._C._get_tracing_state() is not None:
+    if private.tracing_state() is not None:
         raise RuntimeError(
             "skimconv does not support torch.jit.trace: use torch.export or torch.compile"
         )

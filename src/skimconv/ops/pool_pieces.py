@@ -13,8 +13,8 @@ import torch
 from torch import Tensor
 
 from skimconv.backends.torch.limits import check_pooled_axes
+from skimconv.core import memory
 from skimconv.geometry import Pooling
-from skimconv.operands import allocate
 
 _LONGEST_WHOLE = 1 << 22
 _FEWEST_LINES = 16  # along the axis, that together outweigh its tables
@@ -99,8 +99,8 @@ class InPieces(NamedTuple):
         return y
 
     def avg_pool_gradient(self, grad: Tensor, pooling: Pooling, channels_last: bool) -> Tensor:
-        shape, wide = (*grad.shape[:2], *pooling.input_shape), allocate.wide_dtype(grad)
-        total = allocate.zeros(grad, shape, channels_last, wide)
+        shape, wide = (*grad.shape[:2], *pooling.input_shape), memory.wide_dtype(grad)
+        total = memory.zeros(grad, shape, channels_last, wide)
         for piece in _pieces(pooling):
             if piece.pooling is not None:
                 part = piece.of_output(grad).to(wide)
@@ -111,7 +111,7 @@ class InPieces(NamedTuple):
 
 def _blank_output(x: Tensor, pooling: Pooling, channels_last: bool, dtype: torch.dtype) -> Tensor:
     check_pooled_axes(pooling)
-    return allocate.empty(x, (*x.shape[:2], *pooling.output_shape), channels_last, dtype)
+    return memory.empty(x, (*x.shape[:2], *pooling.output_shape), channels_last, dtype)
 
 
 def _write_indices(indices: Tensor, found: Tensor, piece: _Piece, shape: torch.Size) -> None:

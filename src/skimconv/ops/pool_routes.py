@@ -7,12 +7,12 @@ from torch import Tensor
 
 from skimconv.backends.engines import engine
 from skimconv.backends.torch import pool as torch_pool
+from skimconv.core import memory
+from skimconv.core.layout import is_channels_last
 from skimconv.geometry import Pooling
-from skimconv.operands import allocate
-from skimconv.operands.layout import is_channels_last
 from skimconv.ops import pool_costs, races
+from skimconv.ops.pool.rules import output_shape
 from skimconv.ops.pool_pieces import InPieces, tables_outweigh
-from skimconv.ops.pool_rules import output_shape
 
 
 def kernels_for(
@@ -53,8 +53,8 @@ def max_pool(
 ) -> tuple[Tensor, Tensor | None]:
     last = is_channels_last(x)
     if not x.numel():
-        y = allocate.empty(x, output_shape(x.shape, pooling), last)
-        return y, allocate.empty(x, y.shape, last, torch.int64) if with_indices else None
+        y = memory.empty(x, output_shape(x.shape, pooling), last)
+        return y, memory.empty(x, y.shape, last, torch.int64) if with_indices else None
     kernels = kernels_for(pooling, x, last, backend, average=False, training=with_indices)
     found: tuple[Tensor, Tensor | None] = kernels.max_pool(x, pooling, last, with_indices)
     return found
@@ -64,7 +64,7 @@ def max_pool_gradient(
     grad: Tensor, indices: Tensor, pooling: Pooling, channels_last: bool, backend: str
 ) -> Tensor:
     if not grad.numel():
-        return allocate.empty(grad, (*grad.shape[:2], *pooling.input_shape), channels_last)
+        return memory.empty(grad, (*grad.shape[:2], *pooling.input_shape), channels_last)
     kernels = kernels_for(pooling, grad, channels_last, backend, average=False, training=True)
     found: Tensor = kernels.max_pool_gradient(grad, indices, pooling, channels_last)
     return found
@@ -73,7 +73,7 @@ def max_pool_gradient(
 def avg_pool(x: Tensor, pooling: Pooling, backend: str) -> Tensor:
     last = is_channels_last(x)
     if not x.numel():
-        return allocate.empty(x, output_shape(x.shape, pooling), last)
+        return memory.empty(x, output_shape(x.shape, pooling), last)
     kernels = kernels_for(pooling, x, last, backend, average=True, training=False)
     found: Tensor = kernels.avg_pool(x, pooling, last)
     return found
@@ -81,7 +81,7 @@ def avg_pool(x: Tensor, pooling: Pooling, backend: str) -> Tensor:
 
 def avg_pool_gradient(grad: Tensor, pooling: Pooling, channels_last: bool, backend: str) -> Tensor:
     if not grad.numel():
-        return allocate.empty(grad, (*grad.shape[:2], *pooling.input_shape), channels_last)
+        return memory.empty(grad, (*grad.shape[:2], *pooling.input_shape), channels_last)
     kernels = kernels_for(pooling, grad, channels_last, backend, average=True, training=True)
     found: Tensor = kernels.avg_pool_gradient(grad, pooling, channels_last)
     return found

@@ -4,11 +4,12 @@ import torch
 from torch import Tensor
 
 from skimconv.backends import current_backend
+from skimconv.core import private
+from skimconv.core.checks import check_memory
 from skimconv.operands.pattern import Pattern, pattern_of
 from skimconv.operands.pruned import PrunedWeight
 from skimconv.ops import pruned_operators, pruned_routes
-from skimconv.ops.checks import check_memory
-from skimconv.ops.conv_rules import Problem, Settings
+from skimconv.ops.conv.rules import Problem, Settings
 from skimconv.ops.library import (
     backend_argument,
     is_transformed,
@@ -33,7 +34,7 @@ def apply(
 ) -> Tensor:
     """`x` has a batch axis, and the other tensors are strided."""
     values, pattern = weight.values, weight.pattern
-    if torch._C._is_any_autocast_enabled():
+    if private.is_autocasting():
         x, values = autocast(x), autocast(values)
         bias = None if bias is None else autocast(bias)
     elif mask is None and out is None and _is_plain_inference(x, values, bias):
@@ -58,7 +59,7 @@ def _is_plain_inference(x: Tensor, values: Tensor, bias: Tensor | None) -> bool:
     tensors = (x, values) if bias is None else (x, values, bias)
     return (
         x.is_cpu
-        and not (torch.is_grad_enabled() and torch._C._any_requires_grad(*tensors))
+        and not (torch.is_grad_enabled() and private.any_requires_grad(*tensors))
         and not needs_dispatcher(tensors)
         and not is_transformed()
     )

@@ -6,12 +6,12 @@ import torch
 from torch import Tensor
 
 from skimconv.backends.llvm import pruned as llvm_pruned
-from skimconv.backends.llvm.rows import ActiveRows
+from skimconv.backends.llvm.region import ActiveRows
 from skimconv.geometry import Geometry
 from skimconv.operands.pattern import Pattern
 from skimconv.ops import conv_costs
+from skimconv.ops.conv.rules import Problem
 from skimconv.ops.conv_costs import Route
-from skimconv.ops.conv_rules import Problem
 
 # Dense convolution may unfold its input into one copy for each tap.
 _MOST_DENSE_TAPS = 4096

@@ -12,11 +12,11 @@ from typing import Any, NamedTuple, cast
 import torch
 from torch import Tensor
 
+from skimconv.core.checks import check_memory, check_writable
 from skimconv.operands.pattern import owner_of, pattern_of
 from skimconv.ops import pruned_routes
-from skimconv.ops.checks import check_memory, check_writable
-from skimconv.ops.conv_operators import differentiate_by_each_other
-from skimconv.ops.conv_rules import (
+from skimconv.ops.conv.operators import differentiate_by_each_other
+from skimconv.ops.conv.rules import (
     SETTINGS_SCHEMA,
     Gradients,
     Problem,

@@ -9,12 +9,12 @@ from torch import Tensor
 from skimconv.backends.engines import engine
 from skimconv.backends.torch import pruned as torch_pruned
 from skimconv.backends.torch.padding import pad, unpad
-from skimconv.operands import allocate
-from skimconv.operands.layout import in_layout, is_channels_last
+from skimconv.core import memory
+from skimconv.core.layout import in_layout, is_channels_last
 from skimconv.operands.pattern import Pattern
 from skimconv.operands.pruned import PrunedWeight
 from skimconv.ops import conv_routes, races
-from skimconv.ops.conv_rules import Gradients, Problem
+from skimconv.ops.conv.rules import Gradients, Problem
 from skimconv.ops.pruned_costs import is_dense_faster, is_huge
 
 
@@ -75,7 +75,7 @@ def forward(
         y = conv_routes.forward(problem, x, weight, bias, mask, out, backend)
         return in_layout(y, channels_last) if out is None else out
     if out is None:
-        fresh = allocate.empty if active is None else allocate.zeros
+        fresh = memory.empty if active is None else memory.zeros
         out = fresh(x, problem.output_shape, channels_last)
     engine(backend).pruned.conv(x, values, pattern, bias, problem.geometry, active, out)
     return out

@@ -13,17 +13,17 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
+from skimconv.backends import timing
 from skimconv.backends.engines import engine
 from skimconv.backends.torch import conv as torch_conv
-from skimconv.backends.triton import timing
 from skimconv.backends.triton.tables import is_capturing
+from skimconv.core import memory
+from skimconv.core.layout import is_channels_last
 from skimconv.geometry import Geometry, Pooling
-from skimconv.operands import allocate
-from skimconv.operands.layout import is_channels_last
 from skimconv.operands.pattern import Pattern
 from skimconv.operands.pruned import PrunedWeight
+from skimconv.ops.conv.rules import Problem
 from skimconv.ops.conv_costs import Route
-from skimconv.ops.conv_rules import Problem
 from skimconv.ops.pruned_costs import is_huge
 
 T = TypeVar("T")
@@ -102,7 +102,7 @@ def _race(
 ) -> float:
     kernels, geometry = engine("triton"), problem.geometry._replace(padding_mode="zeros")
     is_depthwise = own is Route.DEPTHWISE
-    y = allocate.zeros(x, problem.output_shape, is_channels_last(x))
+    y = memory.zeros(x, problem.output_shape, is_channels_last(x))
     flags = x.new_zeros((problem.batch, 1, *geometry.output_shape), dtype=torch.bool)
 
     def ours() -> None:
@@ -137,7 +137,7 @@ def is_pruned_faster(
 
     def race() -> bool:
         pruned = engine("triton").pruned
-        y = allocate.zeros(x, problem.output_shape, is_channels_last(x))
+        y = memory.zeros(x, problem.output_shape, is_channels_last(x))
 
         def ours() -> object:
             if backward:
@@ -171,7 +171,7 @@ def is_pooling_faster(
                 kernels.max_pool_gradient(y, indices, pooling, channels_last)
 
     def race() -> bool:
-        x = allocate.zeros(like, shape, channels_last)
+        x = memory.zeros(like, shape, channels_last)
         ours, theirs = engine("triton").pool, engine("torch").pool
         own = timing.seconds(lambda: run(ours, x), x.device)
         return own < timing.seconds(lambda: run(theirs, x), x.device)

@@ -11,8 +11,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from skimconv.operands.checks import check_strided
-from skimconv.operands.eager import eager
+from skimconv.core.checks import check_strided
+from skimconv.core.private import eager
 from skimconv.operands.reduce import check_reduce, reduce_rows
 from skimconv.operands.sites import MAX_CELLS, Sites, check_readable, first_true, ravel
 from skimconv.operands.sparse import SparseTensor, at_sites, check_features

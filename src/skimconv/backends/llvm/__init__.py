@@ -1,7 +1,7 @@
 """CPU kernels, written in Python and compiled with LLVM."""
 
-from skimconv.backends.llvm.jit import cache, threads
-from skimconv.backends.llvm.jit.target import current_target
+from skimconv.jit import cache, threads
+from skimconv.jit.target import current_target
 
 
 def describe() -> dict[str, str]:
@@ -10,7 +10,7 @@ def describe() -> dict[str, str]:
     sizes = [status.st_size for status in cache.files().values()]
     held = f"{len(sizes)} kernels, {sum(sizes) / 2**20:.1f} of {cache.MAX_BYTES >> 20} MiB"
     return {
-        "CPU": f"{target.machine.cpu} ({target.machine.triple})",
+        "CPU": f"{target.cpu.name} ({target.cpu.triple})",
         "Vectors": f"{target.name}, {8 * target.vector_bytes} bits",
         "Thread pool": pool.name if pool else "none found: kernels run on one thread",
         "Cache": f"{folder} ({held})" if folder else "off",

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from skimconv.backends.torch.limits import check_indexed_cells
-from skimconv.operands.allocate import wide_dtype
+from skimconv.core.memory import wide_dtype
 
 
 def _cells(corners: Tensor, extents: Sequence[int], of: Tensor) -> tuple[Tensor, Tensor]:

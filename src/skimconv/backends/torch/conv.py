@@ -7,8 +7,9 @@ import torch
 from torch import Tensor
 
 from skimconv.backends.torch.padding import pad, unpad, window
+from skimconv.core import private
+from skimconv.core.memory import wide_dtype
 from skimconv.geometry import Axis, Geometry
-from skimconv.operands.allocate import wide_dtype
 
 NATIVE_RANK = 3
 _WIDEST_VECTOR = 16  # of oneDNN, in channels
@@ -89,7 +90,7 @@ def _stores_partial_sums(x: Tensor, weight: Tensor, native: tuple[Any, ...]) -> 
         return False
     if torch.compiler.is_compiling():
         return True
-    chosen = torch._C._select_conv_backend(x, weight, None, *native)
+    chosen = private.select_conv_backend(x, weight, None, *native)
     return not chosen.name.startswith("Mkldnn")
 
 

@@ -14,9 +14,9 @@ from torch.nn import functional
 
 from skimconv.backends.torch.conv import NATIVE_RANK
 from skimconv.backends.torch.limits import check_indexed_cells, check_pooled_axes
+from skimconv.core import memory
+from skimconv.core.layout import in_layout
 from skimconv.geometry import AdaptiveAxis, Pooling, SlidingAxis, Spans
-from skimconv.operands import allocate
-from skimconv.operands.layout import in_layout
 
 aten = torch.ops.aten
 
@@ -60,7 +60,7 @@ def max_pool_gradient(
     if rank == 1:
         lifted = grad[:, :, None], indices[:, :, None], _with_unit_axis(pooling)
         return in_layout(max_pool_gradient(*lifted, channels_last).squeeze(2), channels_last)
-    wide = grad.to(allocate.wide_dtype(grad))
+    wide = grad.to(memory.wide_dtype(grad))
     if is_native(pooling, average=False) and _can_trust(indices, size):
         x = _blank_input(wide, pooling, channels_last)
         if (sliding := _sliding(pooling, average=False)) is None:
@@ -78,7 +78,7 @@ def max_pool_gradient(
 
 
 def avg_pool(x: Tensor, pooling: Pooling, channels_last: bool) -> Tensor:
-    rank, wide = len(pooling.axes), allocate.wide_dtype(x)
+    rank, wide = len(pooling.axes), memory.wide_dtype(x)
     if is_global(pooling) and pooling.divisor in (None, 1):
         y = (x.mean if pooling.divisor is None else x.sum)(tuple(range(2, x.ndim)), keepdim=True)
     elif not is_native(pooling, average=True):
@@ -94,7 +94,7 @@ def avg_pool(x: Tensor, pooling: Pooling, channels_last: bool) -> Tensor:
 
 
 def avg_pool_gradient(grad: Tensor, pooling: Pooling, channels_last: bool) -> Tensor:
-    rank, wide = len(pooling.axes), grad.to(allocate.wide_dtype(grad))
+    rank, wide = len(pooling.axes), grad.to(memory.wide_dtype(grad))
     if is_global(pooling):
         share = wide / (pooling.divisor or math.prod(pooling.input_shape))
         return _blank_input(grad, pooling, channels_last).copy_(share)
@@ -182,7 +182,7 @@ def _with_unit_axis(pooling: Pooling) -> Pooling:
 
 
 def _blank_input(grad: Tensor, pooling: Pooling, channels_last: bool) -> Tensor:
-    return allocate.empty(grad, (*grad.shape[:2], *pooling.input_shape), channels_last)
+    return memory.empty(grad, (*grad.shape[:2], *pooling.input_shape), channels_last)
 
 
 def _can_trust(indices: Tensor, size: int) -> bool:

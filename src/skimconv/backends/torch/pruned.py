@@ -11,8 +11,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from skimconv.core.memory import wide_dtype
 from skimconv.geometry import Axis, Geometry
-from skimconv.operands.allocate import wide_dtype
 from skimconv.operands.pattern import Pattern
 
 _PRODUCTS_AT_ONCE = 1 << 19  # about 30 MB of indices and terms

@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 
 from skimconv.backends.torch.reach import FEW_TAPS, reached_by_axis
+from skimconv.core.memory import wide_dtype
+from skimconv.core.neighbours import PairMap
 from skimconv.geometry import Axis, Geometry
-from skimconv.operands.allocate import wide_dtype
-from skimconv.operands.pairs import PairMap
 from skimconv.operands.sites import Sites, unravel
 
 # Bounds the temporaries: candidates for neighbours, and products of pruned weights.

@@ -7,11 +7,10 @@ import triton.language as tl
 from torch import Tensor
 
 from skimconv import geometry
-from skimconv.backends.triton.kernels.epilogue import Epilogue
-from skimconv.backends.triton.kernels.maps import Map
-from skimconv.backends.triton.kernels.walks import Walk
-from skimconv.operands.activation import IDENTITY, Activation
-from skimconv.operands.layout import span
+from skimconv.backends.triton.epilogue import Epilogue
+from skimconv.backends.triton.maps import Map, Phase
+from skimconv.core.activation import IDENTITY, Activation
+from skimconv.core.layout import span
 
 _WIDEST_LOAD_BYTES = 16
 _MOST_NARROW = 2**31 - 2**20  # with room for the tiles that pass an end
@@ -37,19 +36,19 @@ def as_map(tensor: Tensor, group_channels: int) -> Map:
 
 
 @functools.lru_cache(maxsize=1024)
-def as_walk(walk: geometry.Walk) -> Walk:
-    rows, taps, *rest = zip(*walk.legs, strict=True)
+def as_phase(phase: geometry.Phase) -> Phase:
+    rows, taps, *rest = zip(*phase.legs, strict=True)
     sizes, origins, steps, reaches = rest
     counts = tuple(map(len, rows)), tuple(map(len, taps))
-    return Walk(*counts, sizes, origins, steps, reaches, constant(walk.padding_mode))
+    return Phase(*counts, sizes, origins, steps, reaches, constant(phase.padding_mode))
 
 
 @functools.lru_cache(maxsize=1024)
-def farthest(walk: geometry.Walk) -> int:
+def farthest(phase: geometry.Phase) -> int:
     """A bound on the coordinates that it computes, padding included."""
     return max(
         abs(leg.origin) + (len(leg.rows) + 8) * leg.step + len(leg.taps) * abs(leg.reach) + leg.size
-        for leg in walk.legs
+        for leg in phase.legs
     )
 
 
@@ -68,3 +67,23 @@ def index_type(*extents: Tensor | int) -> tl.dtype:
         for each in extents
     )
     return tl.int32 if largest <= _MOST_NARROW else tl.int64
+
+
+def by_output(weight: Tensor, groups: int, inputs_first: bool) -> Tensor:
+    """A view [groups, outputs, inputs, *kernel], whether the weight is a transposed one or not."""
+    grouped = weight.unflatten(0, (groups, -1))
+    return grouped.transpose(1, 2) if inputs_first else grouped
+
+
+def taps_of(weight: Tensor, phase: geometry.Phase) -> Tensor:
+    """A view of the taps that `phase` uses, on the last axes."""
+    taps = phase.kernel_coordinates
+    if tuple(map(len, taps)) == weight.shape[-len(taps) :]:
+        return weight
+    whole = [slice(None)] * (weight.ndim - len(taps))
+    return weight[(*whole, *(slice(each.start, None, each.step) for each in taps))]
+
+
+def packed(grouped: Tensor) -> Tensor:
+    """[groups, outputs, *kernel, inputs], copied on every call unless it is channels-last."""
+    return grouped.movedim(2, -1).contiguous()

@@ -4,12 +4,11 @@ from collections.abc import Callable, Sequence
 
 from torch import Tensor
 
-from skimconv.backends.triton import pixels, tables
-from skimconv.backends.triton.grow import Growth
-from skimconv.backends.triton.rows import ActiveRows
+from skimconv.backends.triton import pointwise, tables
+from skimconv.backends.triton.region import ActiveRows, Growth
+from skimconv.core import memory
+from skimconv.core.layout import is_channels_last
 from skimconv.geometry import Geometry, SlidingAxis
-from skimconv.operands import allocate
-from skimconv.operands.layout import is_channels_last
 
 Gradients = tuple[Tensor | None, Tensor | None, Tensor | None]
 
@@ -30,13 +29,13 @@ def gradients_by(
     for_x, for_weight, for_bias = wanted
     last, reached, grad_x = is_channels_last(x), None, None
     if active is not None:
-        given, grad = grad, allocate.zeros(grad, grad.shape, last)
-        pixels.affine(given, active, grad)
+        given, grad = grad, memory.zeros(grad, grad.shape, last)
+        pointwise.affine(given, active, grad)
     if for_x:
         if active is not None:
             growth = tables.kept(("reach", geometry), x.device, lambda: _reach(geometry))
             reached = ActiveRows(growth(active.flags))
-        grad_x = (allocate.empty if active is None else allocate.zeros)(x, x.shape, last)
+        grad_x = (memory.empty if active is None else memory.zeros)(x, x.shape, last)
         convolve(grad, geometry.adjoint(), reached, grad_x)
     grad_bias = grad.sum([0, *range(2, grad.ndim)]) if for_bias else None
     return grad_x, of_weight(grad) if for_weight else None, grad_bias

@@ -9,7 +9,7 @@ import torch
 import triton
 from torch import Tensor
 
-from skimconv.operands.layout import span
+from skimconv.core.layout import span
 
 _PROGRAMS_PER_PROCESSOR = 8  # of a kernel that loops over its tiles
 

@@ -9,8 +9,8 @@ from torch import Tensor, nn
 
 import skimconv as sc
 from skimconv.cli.errors import CommandError, errors_of_user_code
+from skimconv.compiler.structure import split
 from skimconv.models.profiling.report import Profile
-from skimconv.models.structure import split
 
 _MAP_AXES = 3  # A batch, channels and at least one spatial axis.
 

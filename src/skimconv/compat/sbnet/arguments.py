@@ -10,11 +10,9 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from skimconv.operands.checks import check_strided
-from skimconv.operands.mask import check_mask_dtype
+from skimconv.core.checks import check_mask_dtype, check_memory, check_strided
 from skimconv.ops.arguments import MAX_STEP, integer
-from skimconv.ops.blocks_grid import Grid
-from skimconv.ops.checks import check_memory
+from skimconv.ops.blocks.grid import Grid
 
 R = TypeVar("R")
 Vector: TypeAlias = Sequence[int] | Tensor | NDArray[np.integer[Any]]

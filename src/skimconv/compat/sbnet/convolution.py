@@ -22,8 +22,8 @@ from skimconv.compat.sbnet.arguments import (
 from skimconv.compat.sbnet.copies import sparse_gather, sparse_scatter, sparse_scatter_var
 from skimconv.compat.sbnet.masks import upsample_indices
 from skimconv.compat.sbnet.sizes import BlockParams, axes_of, block_padding, block_params_of
-from skimconv.ops import blocks_grid
-from skimconv.ops.checks import check_alike, check_shape
+from skimconv.core.checks import check_alike, check_shape
+from skimconv.ops.blocks import grid as blocks_grid
 from skimconv.ops.conv import conv
 from skimconv.ops.pool import max_pool
 

@@ -10,10 +10,9 @@ from skimconv.compat.sbnet.arguments import (
     to_nhwc,
     with_old_keywords,
 )
-from skimconv.operands.checks import check_strided
-from skimconv.ops import blocks_grid
-from skimconv.ops.blocks_grid import Grid
-from skimconv.ops.checks import check_shape
+from skimconv.core.checks import check_shape, check_strided
+from skimconv.ops.blocks import grid as blocks_grid
+from skimconv.ops.blocks.grid import Grid
 
 
 @with_old_keywords

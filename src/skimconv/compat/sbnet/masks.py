@@ -25,8 +25,8 @@ from skimconv.compat.sbnet.sizes import (
     block_params_of,
     calc_block_params,
 )
-from skimconv.operands.eager import eager
-from skimconv.ops.blocks_grid import Grid
+from skimconv.core.private import eager
+from skimconv.ops.blocks.grid import Grid
 
 
 class ReduceMask(NamedTuple):

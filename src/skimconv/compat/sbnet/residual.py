@@ -20,9 +20,9 @@ from skimconv.compat.sbnet.arguments import (
     vector,
 )
 from skimconv.compat.sbnet.sizes import BlockParams, chained_axes
-from skimconv.ops import blocks_grid
 from skimconv.ops.arguments import Padding
-from skimconv.ops.blocks_grid import Grid
+from skimconv.ops.blocks import grid as blocks_grid
+from skimconv.ops.blocks.grid import Grid
 from skimconv.ops.conv import conv
 
 _EPSILON, _MOMENTUM = 1e-3, 1e-3  # TensorFlow's defaults for batch norm

@@ -18,8 +18,8 @@ from skimconv.compat.spconv.core import (
     native,
 )
 from skimconv.compat.spconv.window import Sizes, WindowLayer
+from skimconv.core.checks import check_alike
 from skimconv.ops.arguments import integer
-from skimconv.ops.checks import check_alike
 from skimconv.ops.conv import conv, conv_transpose
 
 

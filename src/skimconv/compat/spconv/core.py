@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from skimconv.operands.checks import check_strided
+from skimconv.core.checks import check_strided
 from skimconv.operands.container import Container
 from skimconv.operands.sites import checked_keys, checked_shape
 from skimconv.operands.sparse import SparseTensor, check_features

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.types import Device
 
 from skimconv.compat.spconv import tensorview
-from skimconv.operands.checks import check_strided
+from skimconv.core.checks import check_strided
 from skimconv.operands.sites import check_cells, first_appearances, ravel, unravel
 from skimconv.ops.arguments import integer
 

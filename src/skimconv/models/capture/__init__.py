@@ -1,1 +1,1 @@
-"""From a model and example inputs to a fused graph."""
+"""Only what pickles of earlier releases name."""

@@ -1,23 +1,55 @@
 """`profile`."""
 
+import math
 import statistics
-from collections.abc import Callable
+import time
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
+from skimconv.compiler.graph import Conv, Node, Value
+from skimconv.compiler.regions import Region
+from skimconv.compiler.steps import Step
+from skimconv.core.private import eager
 from skimconv.models.masked import Masked
 from skimconv.models.optimized import optimize
-from skimconv.models.profiling.clocks import Clock
-from skimconv.models.profiling.layers import described, global_causes
 from skimconv.models.profiling.report import Layer, Profile
 from skimconv.models.stream import Stream
 from skimconv.models.wrapper import Request, Wrapper
-from skimconv.operands.eager import eager
 from skimconv.ops.arguments import integer
 
 _OURS, _WATCHED, _DENSE = object(), object(), object()
+
+
+class Clock:
+    def __init__(self, inputs: Sequence[Tensor]) -> None:
+        self._devices = {x.device for x in inputs if not (x.is_cpu or x.is_meta)}
+        self.samples: dict[Hashable, list[float]] = defaultdict(list)
+        self.computed: dict[Step, float] = {}  # the share of each watched step's output
+
+    def _now(self) -> float:
+        for device in self._devices:
+            torch.accelerator.synchronize(device)
+        return time.perf_counter()
+
+    def timed(
+        self, key: Hashable, function: Callable[..., Any], /, *args: Any, **named: Any
+    ) -> Any:
+        started = self._now()
+        result = function(*args, **named)
+        self.samples[key].append(self._now() - started)
+        return result
+
+    def median(self, key: Hashable) -> float:
+        return statistics.median(self.samples.get(key, [0.0]))
+
+    def watch(self, step: Step, region: Region, *operands: Any) -> Any:
+        result = self.timed(step, step, region, *operands)
+        self.computed[step] = step.computed_share(region)
+        return result
 
 
 @eager
@@ -99,3 +131,38 @@ def _summary(wrapper: Wrapper, request: Request, clock: Clock, is_masked: bool) 
     handling = statistics.median(whole - sum(steps) for whole, *steps in calls)
     compiling = max(capture.first_calls[request.backend] - seconds, 0.0)
     return Profile(tuple(layers), seconds, dense, handling, capture.seconds, compiling)
+
+
+def global_causes(nodes: Sequence[Node], backward: bool) -> dict[Value, str]:
+    """The nearest global operation that needs, or else feeds, all of each value that has one."""
+    causes: dict[Value, str] = {}
+    for node in nodes[::-1] if backward else nodes:
+        sources, targets = ([node.output], node.inputs)[:: 1 if backward else -1]
+        cause = next((causes[each] for each in sources if each in causes), None)
+        if node.is_global:
+            cause = f"{node.name} ({node.origins[-1][1]})" if node.origins else node.name
+        if cause is not None:
+            causes |= dict.fromkeys(targets, cause)
+    return causes
+
+
+def described(step: Step, computed: float, note: str, seconds: float, dense: float) -> Layer:
+    node, density, whole, done = step.node, None, 0, 0
+    if isinstance(node, Conv):
+        geometry, kept = node.geometry, int(node.weight.count_nonzero())
+        narrow = geometry.input_shape if geometry.transposed else geometry.output_shape
+        positions, density = node.output.shape[0] * math.prod(narrow), kept / node.weight.numel()
+        whole = positions * node.weight.numel()
+        done = round(computed * (positions * kept if step.route == "pruned" else whole))
+    return Layer(
+        name=node.name,
+        operations=tuple(operation for _, operation in node.origins),
+        route=step.route,
+        reason=f"{step.reason}; {note}" if note else step.reason,
+        density=density,
+        computed=computed,
+        multiply_adds=done,
+        skipped_multiply_adds=whole - done,
+        seconds=seconds,
+        dense_seconds=dense,
+    )

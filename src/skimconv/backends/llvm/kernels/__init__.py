@@ -1,1 +1,0 @@
-"""The kernels. They neither allocate nor choose: their launchers, one level up, do."""

@@ -1,0 +1,139 @@
+"""Packs a pattern in the order of the pruned kernel's loops."""
+
+import itertools
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from skimconv.backends.llvm.pruned.blocking import Slots
+from skimconv.backends.llvm.pruned.kernel import VISITS_AHEAD
+from skimconv.backends.llvm.tiling import ceil_div
+from skimconv.geometry import Geometry, Phase
+from skimconv.geometry.pooling import Integers
+from skimconv.jit.tables import table
+from skimconv.operands.pattern import Pattern
+
+_BLOCK_BYTES = 24 << 10  # of patches, in L1
+_LARGEST_BLOCK_BYTES = 128 << 10  # in L2, for patterns so sparse that visits would dominate
+_ENTRIES_PER_VISIT = 12
+_SLICE_BYTES = 192 << 10  # of a slice's tiles, in L2; twice that where they stream
+
+
+class Entries(NamedTuple):
+    """The non-zeros that a phase uses."""
+
+    order: Integers  # their places among the values
+    outputs: Integers
+    inputs: Integers
+    taps: Integers  # numbers of rows of `shifts`
+    shifts: Integers  # [taps in use, rank]: each one's number along each leg
+
+
+def entries_of(pattern: Pattern, geometry: Geometry, phase: Phase) -> Entries:
+    channels, flat = np.divmod(pattern.positions.numpy(), geometry.taps)
+    first, second = np.divmod(channels, pattern.shape[1])
+    second += first // (pattern.shape[0] // geometry.groups) * pattern.shape[1]
+    used, taps = _distinct(flat, geometry.taps)
+    coordinates = np.stack(np.unravel_index(used, pattern.shape[2:]), 1)
+    starts, steps = np.array([(leg.taps.start, leg.taps.step) for leg in phase.legs]).T
+    shifts, off_phase = np.divmod(coordinates - starts, steps)
+    in_phase = ((shifts >= 0) & (off_phase == 0)).all(1)
+    order = np.flatnonzero(in_phase[taps])
+    outputs, inputs = (second, first) if geometry.transposed else (first, second)
+    renumbered = np.cumsum(in_phase) - 1
+    return Entries(order, outputs[order], inputs[order], renumbered[taps[order]], shifts[in_phase])
+
+
+def _distinct(numbers: Integers, limit: int) -> tuple[Integers, Integers]:
+    """Like `np.unique` with the inverse, without sorting where the numbers are small."""
+    if limit > len(numbers):
+        return np.unique(numbers, return_inverse=True)
+    occurs = np.bincount(numbers, minlength=limit) > 0
+    return np.flatnonzero(occurs), (np.cumsum(occurs) - 1)[numbers]
+
+
+def slice_count(outputs: int, tile_bytes: int, groups: int, threads: int, streams: bool) -> int:
+    """Every slice copies the input again, so there are as few as fit L2 and keep threads level."""
+    fewest = ceil_div(outputs * tile_bytes, _SLICE_BYTES * (1 + streams))
+    for slices in itertools.count(fewest):
+        tasks = slices * groups
+        if slices >= outputs or ceil_div(tasks, threads) * threads <= 1.07 * tasks + 0.01:
+            break
+    return min(slices, outputs)
+
+
+class Packing(NamedTuple):
+    arguments: dict[str, Any]
+    slices: int
+    values_are_adjacent: bool  # within each visit
+
+
+def pack(
+    entries: Entries, slots: Slots, inputs: int, outputs: int, slices: int, lanes: int, size: int
+) -> Packing:
+    """The tables that the kernels walk, and the scratch that they need; `size` is an element's."""
+    count, channel_bytes = len(entries.order), max(len(slots.patch), 1) * lanes * size
+    wanted = _ENTRIES_PER_VISIT * inputs * outputs // max(count, 1)
+    block = max(
+        _BLOCK_BYTES // channel_bytes, min(wanted, _LARGEST_BLOCK_BYTES // channel_bytes), 1
+    )
+    block = min(block if block < lanes else (block + lanes // 4) // lanes * lanes, inputs)
+    blocks = ceil_div(inputs, block)
+
+    # Slices are level in non-zeros, and in copying, which costs an output channel a few more.
+    work = np.cumsum(np.bincount(entries.outputs, minlength=outputs) + 8)
+    cuts = np.unique([0, *np.searchsorted(work, work[-1] * np.arange(1, slices) / slices), outputs])
+    slice_of = np.repeat(np.arange(len(cuts) - 1), np.diff(cuts))
+    place = slice_of[entries.outputs] * blocks + entries.inputs // block
+    key = place * outputs + entries.outputs
+    order = np.argsort(key, kind="stable")
+    key, place = key[order], place[order]
+    slice_starts = np.arange(len(cuts)) * blocks
+    first_entries = np.searchsorted(place, slice_starts)
+    visit_keys = _visits(key, place, first_entries, slice_starts, slice_of)
+    visit_places, visit_outputs = np.divmod(visit_keys, outputs)
+    block_ends = np.flatnonzero(np.diff(visit_places, append=-1)) + 1
+    block_places = visit_places[block_ends - 1]
+    first_inputs = block_places % blocks * block
+    places, visit_starts = entries.order[order], np.searchsorted(key, visit_keys)
+    in_slice = visit_outputs - cuts[visit_places // blocks]
+    visits = np.stack([visit_starts, in_slice, np.append(places, 0)[visit_starts]], 1)
+    are_adjacent = bool(((np.diff(places) == 1) | (np.diff(key) != 0)).all())
+    offsets = (
+        (entries.inputs % block * len(slots.patch) + slots.of_taps[entries.taps]) * lanes * size
+    )
+    channels = np.minimum(inputs - first_inputs, block)
+    tables = {
+        "slices": table(
+            np.stack([cuts, np.searchsorted(block_places, slice_starts), first_entries], 1)
+        ),
+        "blocks": table(
+            np.stack([first_inputs, channels, np.append(0, block_ends)[:-1], block_ends], 1)
+        ),
+        "visits": _int32(np.vstack([visits, [[count, 0, 0]] * VISITS_AHEAD])),
+        "offsets": _int32(offsets[order]),
+        "order": _int32(places),
+        "patches": block * len(slots.patch) * lanes,
+        "held": int(np.diff(cuts).max()) * len(slots.tile) * lanes,
+        "packed": int(np.diff(first_entries).max()),
+    }
+    return Packing(tables, len(cuts) - 1, are_adjacent)
+
+
+def _visits(
+    keys: Integers, places: Integers, firsts: Integers, starts: Integers, slice_of: Integers
+) -> Integers:
+    """The distinct sorted `keys`, and every channel's in its slice's first and last used block."""
+    is_used, padded = firsts[:-1] < firsts[1:], np.append(places, 0)
+    ends = np.where(is_used, padded[np.stack([firsts[:-1], firsts[1:] - 1])], starts[:-1])
+    every_channel = ends[:, slice_of] * len(slice_of) + np.arange(len(slice_of))
+    return np.union1d(keys[np.diff(keys, append=-1) != 0], every_channel)
+
+
+def _int32(numbers: Integers) -> torch.Tensor:
+    if numbers.max(initial=0) >= 2**31:
+        raise ValueError(
+            "weight has too many non-zeros or taps in use for the pruned kernel's tables"
+        )
+    return torch.from_numpy(np.ascontiguousarray(numbers, np.int32))

@@ -1,0 +1,147 @@
+"""Index work: the active positions of a mask as a list of rows."""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple, TypeAlias
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from skimconv.core.layout import rows_of
+from skimconv.geometry import Phase, Spans
+
+
+class ActiveRows:
+    """The non-zero positions of booleans [N, 1, *spatial], numbered in row-major order.
+
+    They are counted at once, which waits for the device, and listed only on demand.
+    """
+
+    def __init__(self, flags: Tensor) -> None:
+        self.flags = flags.contiguous()
+        self.count = int(self.flags.count_nonzero())
+        self._listed: Tensor | None = None
+
+    @property
+    def share(self) -> float:
+        return self.count / self.flags.numel()
+
+    def listed(self) -> Tensor:
+        if self._listed is None:
+            self._listed = self.flags.view(-1).nonzero().view(-1)
+        return self._listed
+
+    def of(self, phase: Phase) -> "ActiveRows":
+        """Those that are rows of `phase`, in its numbering."""
+        flags = rows_of(self.flags, phase)
+        return self if flags is self.flags else ActiveRows(flags)
+
+
+class _Pass(NamedTuple):
+    dim: int
+    sources: Tensor  # [longest span, targets]; a shorter span repeats its last
+    has_span: Tensor  # [targets, 1, ...]
+
+
+class Growth:
+    """For contiguous booleans of `shape`, [N, 1, *spatial], and the spans of each spatial axis."""
+
+    def __init__(self, shape: Sequence[int], spans: Sequence[Spans]) -> None:
+        self._passes: list[_Pass] = []
+        for dim, axis in enumerate(spans, 2):
+            if np.array_equal(axis.first, np.arange(shape[dim])) and (axis.count == 1).all():
+                continue
+            taps = np.minimum(np.arange(max(axis.count.max(), 1))[:, None], axis.count - 1)
+            sources = (axis.first + taps * axis.step) % shape[dim]  # a span may wrap around
+            has_span = (axis.count > 0).reshape(-1, *[1] * (len(shape) - dim - 1))
+            self._passes.append(_Pass(dim, torch.from_numpy(sources), torch.from_numpy(has_span)))
+
+    def __call__(self, flags: Tensor) -> Tensor:
+        """The grown mask; `flags` itself if every position reads only its own."""
+        if self._passes and self._passes[0].sources.device != (device := flags.device):
+            self._passes = [_Pass(d, s.to(device), h.to(device)) for d, s, h in self._passes]
+        for dim, sources, has_span in self._passes:
+            grown = flags.index_select(dim, sources[0])
+            for each in sources[1:]:
+                grown |= flags.index_select(dim, each)
+            flags = grown & has_span
+        return flags
+
+
+# A sample and a coordinate on each spatial axis, as tensors that broadcast together.
+Place: TypeAlias = Sequence[Tensor]
+
+# In a chunk's largest temporary. The CPU's should stay in cache; other devices want few calls.
+_CPU_ELEMENTS, _DEVICE_ELEMENTS = 1 << 21, 1 << 22
+_INDEX_ELEMENTS = 8  # what the coordinates of a pixel take beside its channels
+_SIZES = 4  # each a quarter of the one before
+
+
+class Chunk(NamedTuple):
+    place: Place
+    real: int  # rows; the others repeat the last of these
+
+    @property
+    def size(self) -> int:
+        return len(self.place[0])
+
+    def is_real(self) -> Tensor:
+        return torch.arange(self.size, device=self.place[0].device) < self.real
+
+    def repeating(self, values: Tensor) -> Tensor:
+        """With the same bits in all repeats of a row, so that no order of stores shows."""
+        if self.real == self.size:
+            return values
+        return torch.where(self.is_real()[:, None], values, values[self.real - 1])
+
+
+def chunks(
+    active: ActiveRows | None, grid: Sequence[int], pixels: int, channels: int, like: Tensor
+) -> Iterator[Chunk]:
+    """The active rows of `grid`, [N, *spatial], where each needs `pixels` times `channels`."""
+    total = torch.Size(grid).numel()
+    count = total if active is None else active.count
+    elements = _CPU_ELEMENTS if like.is_cpu else _DEVICE_ELEMENTS
+    fitting = max(elements // (max(pixels, 1) * (channels + _INDEX_ELEMENTS)), 1)
+    largest = 1 << (min(fitting, total).bit_length() - 1)
+    sizes = [max(largest >> 2 * number, 1) for number in range(_SIZES)]
+    start = 0
+    while start < count:
+        size = next((each for each in sizes if 2 * (count - start) > each), sizes[-1])
+        rows = torch.arange(start, start + size, device=like.device).clamp_(max=count - 1)
+        rows = rows if active is None else active.listed().index_select(0, rows)
+        yield Chunk(_unravelled(rows, grid), min(size, count - start))
+        start += size
+
+
+def _unravelled(rows: Tensor, grid: Sequence[int]) -> Place:
+    place: list[Tensor] = []
+    for size in reversed(grid[1:]):
+        place.insert(0, rows % size)
+        rows = rows // size
+    return rows, *place
+
+
+def numbered(place: Place, of: Tensor) -> Tensor:
+    """The row-major number of each pixel `of` a map."""
+    number = place[0]
+    for at, size in zip(place[1:], of.shape[2:], strict=True):
+        number = torch.add(at, number, alpha=size)
+    return number
+
+
+def read(x: Tensor, place: Place) -> Tensor:
+    """The channels at `place`, along a last axis of a fresh tensor."""
+    pixels = x.movedim(1, -1)
+    if not pixels.is_contiguous():
+        return pixels[tuple(place)].contiguous()
+    number = numbered(place, x)  # whole rows are copied several times as fast as single elements
+    return (
+        pixels.view(-1, x.shape[1])
+        .index_select(0, number.flatten())
+        .view(*number.shape, x.shape[1])
+    )
+
+
+def write(out: Tensor, place: Place, values: Tensor) -> None:
+    out.movedim(1, -1).index_put_(tuple(place), values.to(out.dtype))

@@ -1,0 +1,1 @@
+"""A model as a graph of plain nodes: capturing it, fusing it and running it."""

@@ -1,0 +1,108 @@
+"""Keeps every value of a graph from frame to frame, and recomputes what a change reaches."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from skimconv.backends.engines import engine
+from skimconv.compiler.graph import Call, Conv, Graph, Hold, Node, Value
+from skimconv.compiler.program import Program, Watcher
+from skimconv.compiler.regions import (
+    NEVER_WAITING,
+    Crossing,
+    Mode,
+    Region,
+    exact_region,
+    is_empty,
+    union,
+    widened,
+)
+from skimconv.core import memory
+
+
+def with_holds(graph: Graph, thresholds: Mapping[str, float]) -> Graph:
+    """A hold before each call of the named convolutions."""
+    nodes: list[Node] = []
+    for node in graph.nodes:
+        if isinstance(node, Conv) and node.name in thresholds:
+            x, held = node.inputs[0], replace(node.inputs[0])
+            nodes.append(
+                Hold(inputs=[x], output=held, name=node.name, threshold=thresholds[node.name])
+            )
+            nodes.append(replace(node, inputs=[held, *node.inputs[1:]]))
+        else:
+            nodes.append(node)
+    return Graph(graph.inputs, nodes, graph.outputs)
+
+
+class StreamProgram(Program):
+    def __init__(self, graph: Graph, backend: str, thresholds: Mapping[str, float]) -> None:
+        super().__init__(with_holds(graph, thresholds), backend, Mode.STREAM)
+        self._crossings = {
+            node: Crossing(node, self.engine, backward=False) for node in self.graph.nodes
+        }
+        self._held: dict[Node, Held] = {}
+        self.tensors: dict[Value, Any] = {}
+
+    def restart(self, frames: Sequence[Tensor], watcher: Watcher | None) -> None:
+        """Compute everything. Later changes to `frames` are made in place."""
+        self.tensors = tensors = self.start(frames)
+        for step in self.steps:
+            node = step.node
+            if isinstance(node, Hold):
+                self._held[node] = Held(tensors[node.inputs[0]])
+                tensors[node.output] = self._held[node].tensor
+            else:
+                self.run_step(step, tensors, None, watcher)
+
+    def advance(self, changed: dict[Value, Region], watcher: Watcher | None) -> None:
+        """`changed` has the inputs that did, and gains the values that follow."""
+        for step in self.steps:
+            node = step.node
+            regions = [
+                self._across(node, changed[value])
+                if number == 0 or node.is_global
+                else changed[value]
+                for number, value in enumerate(node.inputs)
+                if value in changed
+            ]
+            if isinstance(node, Call) and node.is_random:  # drawn anew for every frame
+                regions = [None]
+            if not regions or is_empty(region := union(regions, self.engine)):
+                continue
+            if isinstance(node, Hold):
+                x = self.tensors[node.inputs[0]]
+                has_moved, region = self._held[node].follow(x, region, node.threshold, self.backend)
+                if not has_moved:
+                    continue
+            else:
+                self.run_step(step, self.tensors, region, watcher)
+            changed[node.output] = region
+
+    def _across(self, node: Node, region: Region) -> Region:
+        return None if region is None else self._crossings[node](region)
+
+
+class Held:
+    """A tensor without spatial axes has no pixels, and is followed exactly."""
+
+    def __init__(self, first: Tensor) -> None:
+        self._value = Value.like(first)
+        with torch.inference_mode(False):
+            self.tensor = memory.empty(first, first.shape, self._value.is_map)
+        self.tensor.copy_(first)
+
+    def follow(
+        self, x: Tensor, within: Region, threshold: float, backend: str
+    ) -> tuple[bool, Region]:
+        """Whether anything changed, and where. Outside `within`, `x` is as it last was."""
+        if not self._value.is_map:
+            has_changed = backend in NEVER_WAITING or x.is_meta or not torch.equal(x, self.tensor)
+            self.tensor.copy_(x)
+            return has_changed, None
+        pixels = engine(backend if self._value.suits_kernels else "torch").pixels
+        changed = exact_region(pixels.hold(x, within, self.tensor, threshold), engine(backend))
+        return not is_empty(changed), widened(changed)

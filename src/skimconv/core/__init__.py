@@ -1,0 +1,1 @@
+"""What every room shares: problems, plans, regions, layouts, memory and caches."""

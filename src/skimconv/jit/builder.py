@@ -1,0 +1,200 @@
+"""The kernel builder: arguments, loops and branches.
+
+A kernel is a Python function of a `Builder` and capitalised compile-time parameters. `with` emits
+a run-time loop or branch; an ordinary `for` or `if` runs while building, so it unrolls.
+
+    @kernel
+    def scale(b: Builder, DTYPE: Type) -> None:
+        x, width = b.pointer("x", DTYPE), b.integer("width")
+        with b.tasks() as row, b.loop(width) as column:
+            x[row * width + column] *= 2.0
+
+    scale(F32).launch(tasks=len(x), x=x, width=x.shape[1])
+"""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from enum import Enum, IntEnum, auto
+from typing import NamedTuple
+
+from skimconv.jit.code import Code
+from skimconv.jit.memory import Pointer
+from skimconv.jit.target import Target
+from skimconv.jit.types import I8, I32, I64, Type
+from skimconv.jit.values import Operand, Value, Variable, coerce, constant, minimum
+
+
+class Header(IntEnum):
+    """The 64-bit words that stand before a launch's arguments."""
+
+    TASKS = 0
+    TEAM = 1
+    SEATS = 2  # the address of `SEAT_WORDS` zeros for each thread
+    THREAD_NUMBER = 3  # the address of `omp_get_thread_num`, or 0
+    SCRATCH = 4
+    SCRATCH_BYTES_PER_THREAD = 5
+
+
+SEAT_WORDS = 8  # a cache line: how many threads have claimed the seat, and how many of its tasks
+
+
+class Kind(Enum):
+    INTEGER = auto()
+    POINTER = auto()
+    SCRATCH = auto()
+
+
+class Parameter(NamedTuple):
+    name: str
+    kind: Kind
+    element: Type
+
+
+class Builder:
+    """Writes the function that every thread of a launch runs once."""
+
+    def __init__(self, target: Target) -> None:
+        self.target = target
+        self.code = Code(target)
+        self.parameters: list[Parameter] = []
+        self._words = Pointer(self.code, I64, "%arguments")
+        self._team, self._seats = self._header(Header.TEAM), self._header(Header.SEATS)
+        self._seat = self._claim_seat()
+        self._scratch = Pointer.at(self._header(Header.SCRATCH), I8) + (
+            self._seat * self._header(Header.SCRATCH_BYTES_PER_THREAD)
+        )
+
+    def _header(self, word: Header) -> Value:
+        return self._words[word.value]
+
+    def _take(self, seat: Value, word: int) -> Value:
+        return (Pointer.at(self._seats, I64) + (seat * SEAT_WORDS + word)).take(1)
+
+    def _claim_seat(self) -> Value:
+        """A seat is a part of scratch and a run of tasks, and no two threads get the same.
+
+        Where OpenMP numbers its threads, each gets the same seat in every launch.
+        """
+        seat, function = self.variable(0), Pointer.at(self._header(Header.THREAD_NUMBER), I8)
+        with self.when(function.is_given):
+            number = Value(self.code, I32, self.code.define(f"call i32 {function.name}()"))
+            seat.set(number.to(I64) % self._team)
+        with self.repeat() as loop:
+            loop.only_while(self._take(seat.get(), 0) != 0)
+            seat.set((seat + 1) % self._team)
+        return seat.get()
+
+    def _argument(self, name: str, kind: Kind, element: Type) -> Value:
+        self.parameters.append(Parameter(name, kind, element))
+        return self._words[len(Header) + len(self.parameters) - 1]
+
+    def integer(self, name: str) -> Value:
+        """An argument: a 64-bit integer."""
+        return self._argument(name, Kind.INTEGER, I64)
+
+    def integers(self, names: str) -> list[Value]:
+        return [self.integer(name) for name in names.split()]
+
+    def pointer(self, name: str, element: Type) -> Pointer:
+        """An argument: a tensor's first element, a table of integers, or None."""
+        return Pointer.at(self._argument(name, Kind.POINTER, element), element)
+
+    def scratch(self, name: str, element: Type) -> Pointer:
+        """Uninitialised memory of this thread, aligned to a cache line; pass its element count."""
+        return (self._scratch + self._argument(name, Kind.SCRATCH, element)).view(element)
+
+    def stack(self, element: Type, count: int) -> Pointer:
+        """A small array of this thread whose size is known while building."""
+        name = self.code.allocate(f"[{count * element.size} x i8], align 64")
+        return Pointer(self.code, element, name)
+
+    def lanes(self, type: Type) -> int:
+        return self.target.lanes(type)
+
+    def constant(self, type: Type, number: int | float | Sequence[int | float]) -> Value:
+        return constant(self.code, type, number)
+
+    def variable(self, initial: Operand, type: Type = I64) -> Variable:
+        """`type` is for an initial Python number."""
+        return Variable(initial if isinstance(initial, Value) else self.constant(type, initial))
+
+    def _jump(self, label: str, then: str) -> None:
+        self.code.do(f"br label %{label}\n{then}:")
+
+    def _branch(self, condition: Value, yes: str, no: str) -> None:
+        self.code.do(f"br {condition.typed}, label %{yes}, label %{no}\n{yes}:")
+
+    @contextmanager
+    def when(self, condition: Value) -> Iterator[None]:
+        """`if condition`. For `else`, follow it with `when(~condition)`: LLVM joins the two."""
+        body, after = self.code.name("then"), self.code.name("endif")
+        self._branch(condition, body, after)
+        yield
+        self._jump(after, then=after)
+
+    @contextmanager
+    def repeat(self) -> Iterator["Repeat"]:
+        """A loop that runs until one of its `only_while` conditions fails."""
+        head, after = self.code.name("loop"), self.code.name("done")
+        self._jump(head, then=head)
+        yield Repeat(self, after)
+        self._jump(head, then=after)
+
+    @contextmanager
+    def span(self, start: Operand, stop: Operand, step: Operand = 1) -> Iterator[Value]:
+        """`for index in range(start, stop, step)`, with a positive step."""
+        index, end = self.variable(start), self.variable(stop)
+        with self.repeat() as loop:
+            loop.only_while(index < end)
+            yield index.get()
+            stride = coerce(self.code, I64, step)
+            index.set(index.emit(I64, f"add nsw {index.typed}, {stride.name}"))
+
+    @contextmanager
+    def loop(self, count: Operand) -> Iterator[Value]:
+        """`for index in range(count)`."""
+        with self.span(0, count) as index:
+            yield index
+
+    @contextmanager
+    def blocks(self, start: Operand, stop: Value, size: Operand) -> Iterator[tuple[Value, Value]]:
+        """The first index and the length of each block of `size`; the last may be shorter."""
+        with self.span(start, stop, size) as first:
+            yield first, minimum(stop - first, size)
+
+    def cover(self, count: Value, widths: Sequence[int]) -> Iterator[tuple[Value, int]]:
+        """Cover `range(count)` with pieces of the first of the falling `widths` that fits.
+
+        Use it with `for`: the body is emitted once for each width, inside a loop over the pieces'
+        starts. The last piece is moved back to overlap the one before, so there is no tail.
+        """
+        for wider, width in zip([None, *widths], widths, strict=False):
+            fits = count >= width if wider is None else (count >= width) & (count < wider)
+            with self.when(fits), self.span(0, count, width) as start:
+                yield minimum(start, count - width), width
+
+    @contextmanager
+    def tasks(self) -> Iterator[Value]:
+        """Take task numbers until the launch has none left.
+
+        A thread goes through its own equal run of them, and then helps with the others'. So it
+        mostly reads what it wrote in the layer before, which cores that share no cache need. Who
+        gets a task still differs from run to run, so no result may depend on it. A thread's tasks
+        need not ascend, and it may get none. Use it once in a kernel: tasks are taken for good.
+        """
+        count = self._header(Header.TASKS)
+        with self.loop(self._team) as helped:
+            seat = (self._seat + helped) % self._team
+            first, stop = (seat * count // self._team, (seat + 1) * count // self._team)
+            with self.repeat() as loop:
+                task = first + self._take(seat, 1)
+                loop.only_while(task < stop)
+                yield task
+
+
+class Repeat(NamedTuple):
+    builder: Builder
+    after: str
+
+    def only_while(self, condition: Value) -> None:
+        self.builder._branch(condition, self.builder.code.name("body"), self.after)

@@ -1,0 +1,132 @@
+"""Typed pointers. Offsets count elements, and no access assumes more than element alignment.
+
+16-bit floats are held as their bits. LLVM would convert them by library functions that the JIT
+cannot link, so the conversions are spelled out.
+"""
+
+from __future__ import annotations
+
+from skimconv.jit.code import Code
+from skimconv.jit.types import BF16, F16, F32, I16, I32, I64, Type
+from skimconv.jit.values import Operand, Value, coerce, where
+
+
+class Pointer:
+    """Points at elements of one scalar type. 16-bit floats load as float32 and store from it."""
+
+    __slots__ = ("_held", "code", "element", "name")
+
+    def __init__(self, code: Code, element: Type, name: str) -> None:
+        self.code = code
+        self.element = element
+        self.name = name
+        self._held = element if element.widened == element else I16
+
+    @staticmethod
+    def at(address: Value, element: Type) -> Pointer:
+        name = address.code.define(f"inttoptr {address.typed} to ptr")
+        return Pointer(address.code, element, name)
+
+    @property
+    def address(self) -> Value:
+        return Value(self.code, I64, self.code.define(f"ptrtoint ptr {self.name} to i64"))
+
+    @property
+    def is_given(self) -> Value:
+        """False for an argument that was passed as None."""
+        return self.address != 0
+
+    def view(self, element: Type) -> Pointer:
+        return Pointer(self.code, element, self.name)
+
+    def opaque(self) -> Pointer:
+        """The same address, held in a register instead of being derived inside each access."""
+        return Pointer.at(self.address.opaque(), self.element)
+
+    def __add__(self, offset: Value | int) -> Pointer:
+        if isinstance(offset, int) and offset == 0:
+            return self
+        index = coerce(self.code, I64, offset).typed
+        name = self.code.define(f"getelementptr {self._held}, ptr {self.name}, {index}")
+        return Pointer(self.code, self.element, name)
+
+    def load(self, offset: Value | int, lanes: int, *, broadcast: int = 0) -> Value:
+        """`lanes` consecutive elements, or one element in `broadcast` lanes."""
+        type, source = self._held * lanes, (self + offset).name
+        value = Value(
+            self.code, type, self.code.define(f"load {type}, ptr {source}, align {type.size}")
+        )
+        if broadcast:
+            value = value.broadcast(broadcast)
+        return value if self._held == self.element else widen(value, self.element)
+
+    def store(self, offset: Value | int, value: Value) -> None:
+        assert value.type * 1 == self.element.widened, f"{value.type} into {self.element}"
+        if self._held != self.element:
+            value = narrow(value, self.element)
+        self.code.do(f"store {value.typed}, ptr {(self + offset).name}, align {self.element.size}")
+
+    def add(self, offset: Value | int, value: Value) -> None:
+        """Add `value` to what is stored."""
+        place = self + offset
+        place.store(0, place.load(0, value.type.lanes) + value)
+
+    def copy_from(self, source: Pointer, lanes: int = 1) -> None:
+        """Copy elements bit for bit."""
+        assert source.element == self.element
+        self.view(self._held).store(0, source.view(self._held).load(0, lanes))
+
+    def take(self, amount: Operand) -> Value:
+        """Add to a counter that all threads share, and return what it held."""
+        added = coerce(self.code, I64, amount).typed
+        return Value(
+            self.code, I64, self.code.define(f"atomicrmw add ptr {self.name}, {added} monotonic")
+        )
+
+    def __getitem__(self, offset: Value | int) -> Value:
+        return self.load(offset, 1)
+
+    def __setitem__(self, offset: Value | int, value: Operand) -> None:
+        self.store(offset, coerce(self.code, self.element.widened, value))
+
+    def prefetch(self, offset: Value | int = 0, *, write: bool = False) -> None:
+        """Ask for a cache line early. Any address is harmless."""
+        self.code.declare("void @llvm.prefetch.p0(ptr, i32, i32, i32)")
+        place = (self + offset).name
+        self.code.do(f"call void @llvm.prefetch.p0(ptr {place}, i32 {int(write)}, i32 3, i32 1)")
+
+
+_F32_INFINITY = 0x7F800000
+_MAGNITUDE = 0x7FFFFFFF
+
+
+def widen(bits: Value, stored: Type) -> Value:
+    if stored == F16 and bits.code.target.cpu.converts_float16:
+        return bits.view(F16).to(F32)
+    wide = bits.unsigned(I32)
+    if stored == BF16:
+        return (wide << 16).view(F32)
+    # Multiplying moves the exponent to float32's bias, and normalises subnormals.
+    magnitude = (((wide & 0x7FFF) << 13).view(F32) * 2.0**112).view(I32)
+    magnitude = where((wide & 0x7C00) == 0x7C00, magnitude | _F32_INFINITY, magnitude)
+    return (magnitude | ((wide & 0x8000) << 16)).view(F32)
+
+
+def narrow(value: Value, stored: Type) -> Value:
+    """Round to nearest, ties to even."""
+    if stored == F16 and value.code.target.cpu.converts_float16:
+        return value.to(F16).view(I16)
+    bits = value.view(I32)
+    if stored == BF16:
+        return where(value.is_nan(), 0x7FC0, _round_off(bits, 16)).to(I16)
+    magnitude = bits & _MAGNITUDE
+    size = magnitude.view(F32)
+    normal = _round_off(magnitude - (112 << 23), 13)
+    subnormal = (size + 0.5).view(I32) & 0x7FF  # the last place of 0.5 is float16's smallest step
+    finite = where(size < 2.0**-14, subnormal, normal)
+    half = where(size < 65536.0, finite, where(value.is_nan(), 0x7E00, finite * 0 + 0x7C00))
+    return (half | ((bits >> 16) & 0x8000)).to(I16)
+
+
+def _round_off(bits: Value, dropped: int) -> Value:
+    return (bits + ((1 << (dropped - 1)) - 1) + ((bits >> dropped) & 1)) >> dropped

@@ -1,0 +1,126 @@
+"""Runs a kernel on PyTorch's own OpenMP pool, so that two pools never fight over the cores."""
+
+import ctypes
+import functools
+import os
+import sys
+from array import array
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+
+from skimconv.jit.builder import SEAT_WORDS, Header
+from skimconv.jit.compiler import Loaded
+
+_KERNEL = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
+_SEAT = bytes(8 * SEAT_WORDS)
+_TEAM, _SEATS, _THREAD_NUMBER = map(int, (Header.TEAM, Header.SEATS, Header.THREAD_NUMBER))
+_forked = False
+
+
+def _note_fork() -> None:
+    global _forked  # noqa: PLW0603
+    _forked = True
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_note_fork)
+
+
+class Pool(NamedTuple):
+    name: str
+    run: Callable[[Loaded, int, int], None]  # code, address of its arguments, threads
+    thread_number: int  # the address of `omp_get_thread_num`, or 0
+    barrier: int  # and of a barrier without arguments
+
+
+def _address(library: ctypes.CDLL, name: str) -> int:
+    function = getattr(library, name, None)
+    return ctypes.cast(function, ctypes.c_void_p).value or 0  # type: ignore[arg-type]
+
+
+def _gnu_pool(library: ctypes.CDLL) -> Pool:
+    """libgomp, and the libomp of macOS."""
+    parallel = library["GOMP_parallel"]
+    parallel.argtypes = [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint]
+    parallel.restype = None
+    return Pool(
+        "OpenMP (GOMP_parallel)",
+        lambda code, arguments, threads: parallel(code.kernel, arguments, threads, 0),
+        _address(library, "omp_get_thread_num"),
+        _address(library, "GOMP_barrier"),
+    )
+
+
+class _SourceLocation(ctypes.Structure):
+    _fields_ = (("flags", ctypes.c_int32 * 4), ("source", ctypes.c_char_p))
+
+
+def _intel_pool(library: ctypes.CDLL) -> Pool:
+    """Intel's runtime, whose Windows build lacks the GNU entry point."""
+    thread_number = library["__kmpc_global_thread_num"]
+    ask_for_threads = library["__kmpc_push_num_threads"]
+    fork = library["__kmpc_fork_call"]
+    fork.argtypes = [ctypes.c_void_p, ctypes.c_int32, ctypes.c_void_p]  # the rest is variadic
+    location = ctypes.pointer(_SourceLocation((0, 2, 0, 0), b";skimconv;kernel;0;0;;"))
+
+    def run(code: Loaded, arguments: int, threads: int) -> None:
+        ask_for_threads(location, thread_number(location), threads)
+        fork(location, 1, code.microtask, ctypes.c_void_p(arguments))
+
+    return Pool("OpenMP (__kmpc_fork_call)", run, _address(library, "omp_get_thread_num"), 0)
+
+
+def _libraries() -> Iterator[str | None]:
+    # The process's own symbols come first: a preloaded runtime is the one that PyTorch uses.
+    if sys.platform != "win32":
+        yield None
+    home = Path(torch.__file__).parent / "lib"
+    for name in ("libtorch_cpu.so", "libtorch_cpu.dylib", "libomp.dylib", "libiomp5md.dll"):
+        if (home / name).exists():
+            yield str(home / name)
+
+
+def pool_in(library: ctypes.CDLL) -> Pool | None:
+    if hasattr(library, "GOMP_parallel"):
+        return _gnu_pool(library)
+    return _intel_pool(library) if hasattr(library, "__kmpc_fork_call") else None
+
+
+@functools.cache
+def pool() -> Pool | None:
+    """None for a PyTorch built without OpenMP."""
+    return next(filter(None, (pool_in(ctypes.CDLL(path)) for path in _libraries())), None)
+
+
+def count() -> int:
+    """The threads that a launch may use. A forked child has lost the pool's, and would hang."""
+    return 1 if _forked or pool() is None else torch.get_num_threads()
+
+
+def seat_words(team: int) -> int:
+    return team * SEAT_WORDS
+
+
+def add_seats(words: "array[int]", team: int, address: int = 0) -> int:
+    """Complete a launch's arguments, and say where they lie: here, or copied to `address`."""
+    arguments, shared = len(words), pool()
+    words.frombytes(_SEAT * team)
+    address = address or words.buffer_info()[0]
+    words[_TEAM], words[_SEATS] = team, address + arguments * words.itemsize
+    words[_THREAD_NUMBER] = shared.thread_number if team > 1 and shared is not None else 0
+    return address
+
+
+def run(code: Loaded, words: "array[int]", team: int) -> None:
+    """Call the kernel once on each of at most `team` threads, without the GIL.
+
+    `words` are its arguments, which gain the threads' seats and serve this one launch.
+    """
+    address, shared = add_seats(words, team), pool()
+    if team > 1 and shared is not None:
+        shared.run(code, address, team)
+    else:
+        _KERNEL(code.kernel)(address)

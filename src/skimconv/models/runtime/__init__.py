@@ -1,1 +1,0 @@
-"""Runs a graph: a flat list of steps on buffers that are planned once."""

@@ -1,0 +1,130 @@
+"""`conv` and `conv_transpose`."""
+
+import torch
+from torch import Tensor
+
+from skimconv.core import private
+from skimconv.core.checks import check_strided
+from skimconv.operands.pruned import PrunedWeight
+from skimconv.operands.sparse import Map, SparseTensor
+from skimconv.ops import conv_routes, pruned, sparse
+from skimconv.ops.arguments import Ints, Padding
+from skimconv.ops.conv import operators
+from skimconv.ops.conv.rules import Settings, checked_problem, conv_settings, transpose_settings
+from skimconv.ops.library import backend_argument, is_transformed
+from skimconv.ops.modes import autocast, check_no_gradient
+
+
+def conv(
+    x: Map,
+    weight: Tensor | PrunedWeight,
+    bias: Tensor | None = None,
+    stride: Ints = 1,
+    padding: Padding = 0,
+    dilation: Ints = 1,
+    groups: int = 1,
+    *,
+    padding_mode: str = "zeros",
+    mask: Tensor | None = None,
+    out: Tensor | None = None,
+    sites: SparseTensor | None = None,
+) -> Map:
+    """Convolve in any number of dimensions, only where `mask` asks.
+
+    Args:
+        x: `[N, C, *spatial]`, `[C, *spatial]`, or a `SparseTensor`.
+        weight: `[K, C / groups, *kernel]`, dense or pruned. It gives the number of spatial axes.
+        bias: `[K]`.
+        stride: An int, or one for each axis.
+        padding: An int; an int or a `(before, after)` pair for each axis; `"valid"`; `"full"`; or
+            `"same"` at any stride, for `ceil(size / stride)` outputs with the odd cell at the end.
+        dilation: An int, or one for each axis.
+        groups: Splits input and output channels into this many separate convolutions.
+        padding_mode: `"zeros"`, `"reflect"`, `"replicate"` or `"circular"`.
+        mask: The output positions to compute, non-zero where active: `[*out]`, `[N, *out]` or
+            `[N, 1, *out]`, of any dtype. The result is 0 elsewhere.
+        out: Receives the result and is returned. Outside `mask` it keeps its values.
+        sites: For sparse `x`, in place of `mask`: compute at the sites of this tensor, in its row
+            order. By default, at every output whose window holds a site of `x`, ascending.
+
+    Returns:
+        `[N, K, *out]`, channels-last if `x` is and otherwise contiguous; sparse if `x` is.
+    """
+    if isinstance(x, SparseTensor):
+        options = stride, padding, dilation, groups, padding_mode
+        return sparse.conv(x, weight, bias, *options, sites, mask=mask, out=out)
+    shapes = _shapes(x, weight, sites)
+    settings = conv_settings(*shapes, stride, padding, dilation, groups, padding_mode)
+    return _apply(x, weight, bias, mask, out, settings)
+
+
+def conv_transpose(
+    x: Map,
+    weight: Tensor | PrunedWeight,
+    bias: Tensor | None = None,
+    stride: Ints = 1,
+    padding: Padding = 0,
+    output_padding: Ints = 0,
+    groups: int = 1,
+    dilation: Ints = 1,
+    *,
+    mask: Tensor | None = None,
+    out: Tensor | None = None,
+    sites: SparseTensor | None = None,
+) -> Map:
+    """The transpose of `conv`, in any number of dimensions, only where `mask` asks.
+
+    `weight` is `[C, K / groups, *kernel]`. `padding` is cut from the output's ends, and `"same"`
+    gives `size * stride` outputs. `output_padding` adds outputs at the far end, and must be
+    smaller than the stride or the dilation. With `sites` it follows from their grid. The other
+    arguments are those of `conv`.
+    """
+    if isinstance(x, SparseTensor):
+        options = stride, padding, output_padding, groups, dilation
+        return sparse.conv_transpose(x, weight, bias, *options, sites, mask=mask, out=out)
+    shapes = _shapes(x, weight, sites)
+    settings = transpose_settings(*shapes, stride, padding, output_padding, dilation, groups)
+    return _apply(x, weight, bias, mask, out, settings)
+
+
+def _shapes(
+    x: Tensor, weight: Tensor | PrunedWeight, sites: object
+) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    check_strided("x", x)
+    if sites is not None:
+        raise ValueError("sites= is for a SparseTensor, but x is dense: use mask=")
+    if isinstance(weight, PrunedWeight):
+        return tuple(x.shape), weight.pattern.shape
+    check_strided("weight", weight)
+    return tuple(x.shape), tuple(weight.shape)
+
+
+def _apply(
+    x: Tensor,
+    weight: Tensor | PrunedWeight,
+    bias: Tensor | None,
+    mask: Tensor | None,
+    out: Tensor | None,
+    settings: Settings,
+) -> Tensor:
+    for name, optional in ("bias", bias), ("mask", mask), ("out", out):
+        if optional is not None:
+            check_strided(name, optional)
+    if x.ndim < weight.ndim:
+        y = _apply(x[None], weight, bias, mask, None if out is None else out[None], settings)
+        return y.squeeze(0) if out is None else out
+    if isinstance(weight, PrunedWeight):
+        return pruned.apply(x, weight, bias, mask, out, settings)
+    if private.is_autocasting():
+        x, weight = autocast(x), autocast(weight)
+        bias = None if bias is None else autocast(bias)
+    if out is not None:
+        check_no_gradient(x=x, weight=weight, bias=bias, out=out)
+        if not torch.compiler.is_compiling() and out.is_neg():
+            return out.copy_(_apply(x, weight, bias, mask, out.resolve_neg(), settings))
+        operators.conv_into(x, weight, bias, mask, out, *settings, backend_argument())
+        return out
+    if is_transformed():
+        problem = checked_problem(x, weight, bias, mask, settings)
+        return conv_routes.forward_in_torch(problem, x, weight, bias, mask)
+    return operators.conv(x, weight, bias, mask, *settings, backend_argument())
