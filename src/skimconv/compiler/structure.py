@@ -1,13 +1,13 @@
 """Separates the tensors in nested arguments or results from the containers around them."""
 
 import enum
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.utils import _pytree as pytree
 
+from skimconv.core import private
 from skimconv.operands.container import Container
 
 _PLAIN = (type(None), int, float, complex, str, bytes, enum.Enum, torch.dtype, torch.device)
@@ -16,14 +16,14 @@ _PLAIN = (type(None), int, float, complex, str, bytes, enum.Enum, torch.dtype, t
 class Structure(NamedTuple):
     """Hashable, unless `foreign` names the type of a leaf that a graph cannot stand for."""
 
-    spec: pytree.TreeSpec
+    spec: Hashable  # of the pytree
     leaves: tuple[tuple[type, Any], ...]  # with their types, since 1 == 1.0 == True
     foreign: str | None
 
     def filled(self, tensors: Sequence[Tensor]) -> Any:
         remaining = iter(tensors)
         leaves = [next(remaining) if kind is Tensor else leaf for kind, leaf in self.leaves]
-        return pytree.tree_unflatten(leaves, self.spec)
+        return private.tree_unflatten(leaves, self.spec)
 
     def matched(self, name: str, given: object) -> list[Any]:
         """The entry of `given` for each tensor. None, or a missing key, stands for all below it."""
@@ -36,7 +36,7 @@ class Structure(NamedTuple):
 
 
 def split(nested: object) -> tuple[list[Tensor], Structure]:
-    found, spec = pytree.tree_flatten(nested, lambda each: isinstance(each, Container))
+    found, spec = private.tree_flatten(nested, lambda each: isinstance(each, Container))
     tensors, foreign = [], None
     leaves: list[tuple[type, Any]] = []
     for leaf in found:
@@ -66,9 +66,9 @@ def _match(name: str, result: object, given: object, found: dict[int, Any]) -> N
                 raise ValueError(f"{name} has the key {key!r}, but the outputs are {list(result)}")
             _match(f"{name}[{key!r}]", result[key], given[key], found)
         return
-    parts = pytree.tree_leaves(result, lambda part: part is not result)
+    parts = private.tree_leaves(result, lambda part: part is not result)
     is_listed = isinstance(given, (tuple, list)) or type(given) is type(result)
-    entries = pytree.tree_leaves(given, lambda entry: entry is not given)
+    entries = private.tree_leaves(given, lambda entry: entry is not given)
     if not is_listed or len(entries) != len(parts) or any(part is result for part in parts):
         raise ValueError(
             f"{name} is a {type(given).__name__} with {len(entries)} entries, but must mirror the "

@@ -8,11 +8,11 @@ import functools
 import importlib
 import operator
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NoReturn, ParamSpec, TypeVar
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -28,12 +28,28 @@ class _Missing:
             "upgrade skimconv, or install an earlier PyTorch"
         )
 
+    def __mro_entries__(self, bases: object) -> tuple[type]:
+        """A class can be derived from it, but not called."""
+        return (type("Missing", (), {"__init__": self}),)
+
 
 def _find(module: str, name: str, otherwise: object = None) -> Any:
     try:
         return operator.attrgetter(name)(importlib.import_module(module))
     except (ImportError, AttributeError):
         return _Missing(f"{module}.{name}") if otherwise is None else otherwise
+
+
+def _member(name: str) -> Callable[[Any], Any]:
+    """Reads an attribute that only instances have, so that it cannot be looked up beforehand."""
+
+    def read(owner: object) -> Any:
+        try:
+            return getattr(owner, name)
+        except AttributeError:
+            _Missing(f"{type(owner).__name__}.{name}")()
+
+    return read
 
 
 def _yes(*_: object) -> bool:
@@ -54,20 +70,86 @@ is_autocasting: _Question = _find("torch", "_C._is_any_autocast_enabled")
 without_autocast: Callable[[], Any] = _find("torch", "_C._DisableAutocast")
 tracing_state: Callable[[], object] = _find("torch", "_C._get_tracing_state", lambda: None)
 select_conv_backend: Callable[..., Any] = _find("torch", "_C._select_conv_backend")
-_dispatch_mode = _find("torch", "_C._get_dispatch_mode")
 _FAKE = _find("torch", "_C._TorchDispatchModeKey.FAKE")
+_dispatch_mode = _FAKE if isinstance(_FAKE, _Missing) else _find("torch", "_C._get_dispatch_mode")
 _storage_users = _find("torch", "_C._storage_Use_Count", False)
 _disable_dynamo = _find("torch._compile", "_disable_dynamo", torch.compiler.disable)
 
+tree_flatten = _find("torch.utils._pytree", "tree_flatten")
+tree_unflatten = _find("torch.utils._pytree", "tree_unflatten")
 tree_leaves = _find("torch.utils._pytree", "tree_leaves")
 tree_map_only = _find("torch.utils._pytree", "tree_map_only")
 register_pytree_node = _find("torch.utils._pytree", "register_pytree_node", lambda *_, **__: None)
 GetAttrKey = _find("torch.utils._pytree", "GetAttrKey")
 
+# Of tensors.
+version_of: Callable[[Tensor], int] = _member("_version")  # counts the edits in place
+uncoalesced_indices: Callable[[Tensor], Tensor] = _find("torch", "Tensor._indices")
+gradient_hooks_of = _member("_backward_hooks")
+accumulation_hooks_of = _member("_post_accumulate_grad_hooks")
+
+# Of modules: the very dicts, in which an entry may be None or stand twice.
+parameters_of = _member("_parameters")
+buffers_of = _member("_buffers")
+children_of: Callable[[nn.Module], dict[str, Any]] = _member("_modules")
+forward_pre_hooks_of = _member("_forward_pre_hooks")
+forward_hooks_of = _member("_forward_hooks")
+state_dict_hooks_of = _member("_state_dict_hooks")
+
+# Of particular modules, and of the tools that edit them.
+output_padding_rule_of = _member("_output_padding")
+pruned_name_of = _member("_tensor_name")
+add_parametrized_property = _find("torch.nn.utils.parametrize", "_inject_property")
+
+# Of traced operators.
+schema_of = _member("_schema")
+unsafe_view = _find("torch", "ops.aten._unsafe_view.default")
+assert_tensor_metadata = _find("torch", "ops.aten._assert_tensor_metadata.default")
+
+
+class DispatchMode(_find("torch.utils._python_dispatch", "TorchDispatchMode")):  # type: ignore[misc]
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # else the first operation imports Dynamo, which takes seconds
+
+
+def has_schema(target: object) -> bool:
+    """Whether a traced call is of an operator. Told publicly, so that `schema_of` can complain."""
+    return hasattr(target, "overloadpacket")
+
+
+def call_hooks_of(module: nn.Module) -> Iterator[Any]:
+    """All that run around its call or its backward pass, the global ones included."""
+    for kind in "forward_pre", "forward", "backward_pre", "backward":
+        yield from _member(f"_{kind}_hooks")(module).values()
+        yield from _member(f"_global_{kind}_hooks")(nn.modules.module).values()
+
+
+def set_parameters(module: nn.Module, parameters: dict[str, Any]) -> None:
+    """Unlike registering them one by one, this sets their order."""
+    module._parameters = parameters
+
+
+def padding_as_built(layer: nn.Module) -> list[int] | None:
+    """What a convolution layer of PyTorch's hands to `F.pad`."""
+    return getattr(layer, "_reversed_padding_repeated_twice", None)
+
+
+def metadata_of(state: object) -> Any:
+    """What a `state_dict` notes of each module, by its path. A plain dict has None."""
+    return getattr(state, "_metadata", None)
+
+
+def copy_metadata(source: object, state: Any) -> None:
+    state._metadata = metadata_of(source)
+
 
 def has_dual_level() -> bool:
     """Whether forward-mode derivatives are being taken."""
-    return bool(torch.autograd.forward_ad._current_level >= 0)
+    try:
+        return bool(torch.autograd.forward_ad._current_level >= 0)
+    except AttributeError:
+        _Missing("torch.autograd.forward_ad._current_level")()
 
 
 def is_faking() -> bool:
@@ -75,14 +157,10 @@ def is_faking() -> bool:
     return _dispatch_mode(_FAKE) is not None
 
 
-def version_of(tensor: Tensor) -> int:
-    """Counts the edits in place."""
-    return tensor._version
-
-
 def storage_users(storage: torch.UntypedStorage) -> int | None:
     """How many hold it in C++; None if PyTorch does not tell."""
-    return _storage_users(storage._cdata) if _storage_users else None
+    address = getattr(storage, "_cdata", None)
+    return _storage_users(address) if _storage_users and address else None
 
 
 def llvmlite_locks() -> list[Any]:

@@ -9,6 +9,7 @@ import torch
 from torch import nn
 from torch.nn.utils import prune
 
+from skimconv.core import private
 from skimconv.models import pruned
 from skimconv.models.depthwise import swap_depthwise
 from skimconv.nn import computed_state, pruned_state, pruning
@@ -49,8 +50,9 @@ def convert(model: M, *, state_dict: Mapping[str, Any] | None = None) -> M:
         result.register_load_state_dict_pre_hook(pruned.check_pruned_state)  # type: ignore[no-untyped-call]
     computed_state.mark_inherited(result)
     takes_hooks = not isinstance(result, torch.jit.ScriptModule)
-    if takes_hooks and computed_state.remember_layers not in result._state_dict_hooks.values():
-        result._register_state_dict_hook(computed_state.remember_layers)  # type: ignore[no-untyped-call]
+    hook = computed_state.remember_layers
+    if takes_hooks and hook not in private.state_dict_hooks_of(result).values():
+        result.register_state_dict_post_hook(hook)  # type: ignore[no-untyped-call]
     return result
 
 
@@ -115,15 +117,15 @@ def _copy(model: M) -> M:
 
 def _load(model: nn.Module, saved: Mapping[str, Any]) -> None:
     """Pruning hooks come back, and a pruned weight is densified for a layer that had to stay."""
-    state: Any = OrderedDict(saved)
-    state._metadata = getattr(saved, "_metadata", None)
+    state = OrderedDict(saved)
+    private.copy_metadata(saved, state)
     for prefix, layer in _prefixed(model, once=False):
         if pruned.pruned_kind(layer) and pruned_state.holds_pruned(state, prefix):
             _densify(state, prefix)
     masked = [
         (module, name)
         for prefix, module in _prefixed(model)
-        for name in module._parameters
+        for name in private.parameters_of(module)
         if computed_state.is_masked(state, prefix + name)
     ]
     for module, name in masked:

@@ -4,9 +4,9 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.conv import _ConvNd, _ConvTransposeNd
 from torch.nn.utils import parametrize
 
+from skimconv.core import private
 from skimconv.core.checks import FLOAT_DTYPES
 from skimconv.nn.arguments import applied_padding
 from skimconv.nn.conv import Conv, ConvTranspose
@@ -15,17 +15,17 @@ from skimconv.nn.patches import patched_on_class
 from skimconv.ops.conv import conv, conv_transpose
 
 
-class _Forward(_ConvNd):
-    def _conv_forward(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+class _Forward:
+    def _conv_forward(self: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         settings = self.stride, applied_padding(self), self.dilation, self.groups
         return conv(x, weight, bias, *settings, padding_mode=self.padding_mode)
 
 
-class _Transposed(_ConvTransposeNd):
-    def forward(self, input: Tensor, output_size: list[int] | None = None) -> Tensor:  # noqa: A002
+class _Transposed:
+    def forward(self: Any, input: Tensor, output_size: list[int] | None = None) -> Tensor:  # noqa: A002
         weight = self.weight
         geometry = self.stride, self.padding, self.kernel_size, weight.ndim - 2, self.dilation
-        extra = self._output_padding(input, output_size, *geometry)  # type: ignore[arg-type]
+        extra = private.output_padding_rule_of(self)(input, output_size, *geometry)
         one_or_each = extra[0] if len(extra) == 1 else tuple(extra)
         settings = self.stride, self.padding, one_or_each, self.groups, self.dilation
         return conv_transpose(input, weight, self.bias, *settings)
@@ -70,7 +70,7 @@ def is_depthwise(layer: Any) -> bool:
     groups = getattr(layer, "groups", 1)
     if groups == 1:
         return False
-    weight = layer._parameters.get("weight", vars(layer).get("weight"))
+    weight = private.parameters_of(layer).get("weight", vars(layer).get("weight"))
     if weight is None:
         return bool(groups == layer.in_channels)
     outer, inner = weight.shape[:2]
@@ -94,7 +94,8 @@ def _can_stand_in(ours: type, layer: Any) -> bool:
     """Ours is a subclass, so hooks and patches go on working, but for the method it overrides."""
     transposed, rank = issubclass(ours, _Transposed), int(ours.__name__[-2])
     hidden = {"functional", "forward" if transposed else "_conv_forward"}
-    held = (each.get(name) for each in (vars(layer), layer._buffers) for name in ("weight", "bias"))
+    places = vars(layer), private.buffers_of(layer)
+    held = (each.get(name) for each in places for name in ("weight", "bias"))
     tensors = [*layer.parameters(), *(each for each in held if isinstance(each, Tensor))]
     if patched_on_class(layer) & hidden or not all(map(is_plain, tensors)):
         return False

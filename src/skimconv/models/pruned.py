@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
 from skimconv import nn as layers
+from skimconv.core import private
 from skimconv.models.depthwise import is_depthwise, is_plain
 from skimconv.models.weight_uses import needed_dense
 from skimconv.nn import pruning
@@ -112,7 +113,7 @@ def _plain_source(layer: nn.Module) -> nn.Parameter | None:
         return None
     if "weight" in vars(layer) and not pruning.pruning_hooks(layer, "weight"):
         return None
-    has_hooks = found[0]._backward_hooks or found[0]._post_accumulate_grad_hooks
+    has_hooks = private.gradient_hooks_of(found[0]) or private.accumulation_hooks_of(found[0])
     return None if has_hooks else found[0]
 
 
@@ -154,15 +155,16 @@ def swap_pruned(layer: nn.Module, ours: PrunedLayer) -> None:
     for source in pruning.sources(layer, "weight"):
         vars(ours.weight_values).update(vars(source))
     if parametrize.is_parametrized(layer, "weight"):
-        del layer.get_submodule("parametrizations")._modules["weight"]
+        del layer.get_submodule("parametrizations").weight
         if not parametrize.is_parametrized(layer):
             del layer.parametrizations
     else:
         for key in pruning.pruning_hooks(layer, "weight"):
-            del layer._forward_pre_hooks[key], layer.weight_orig, layer.weight_mask
+            del private.forward_pre_hooks_of(layer)[key], layer.weight_orig, layer.weight_mask
         del layer.weight
     vars(layer).update(own_attributes(ours) | vars(layer))  # a parent may read even a stale size
-    layer._parameters = {"weight_values": ours.weight_values, **layer._parameters}
+    others = private.parameters_of(layer)
+    private.set_parameters(layer, {"weight_values": ours.weight_values, **others})
     set_class(layer, type(ours))
 
 

@@ -17,8 +17,8 @@ from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any, TypeAlias
 
 from torch import nn
-from torch.nn.modules import module as global_hooks
 
+from skimconv.core import private
 from skimconv.nn import pruning
 from skimconv.nn.references import contents, held_by
 
@@ -32,7 +32,6 @@ _CLASSES |= {"_ConvNd", "_ConvTransposeNd"}
 _BY_NAME = {"getattr", "setattr"}
 _FACTS = {"dtype", "device", "shape", "size", "ndim", "dim", "numel", "item", "is_cuda"}
 _OF_A_PARAMETER = {"grad", "is_leaf", "register_hook", "register_post_accumulate_grad_hook"}
-_HOOKS = "_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks"
 _ENTRIES = {"forward", "__call__", "train"}
 _LIBRARIES = {"torch", "skimconv", "numpy", *sys.stdlib_module_names}
 
@@ -66,13 +65,11 @@ def needed_dense(model: nn.Module) -> set[nn.Module]:
 def _hooks(module: nn.Module, called: set[str]) -> Iterator[Any]:
     """With what is set on the instance and called: some libraries attach theirs as `forward`."""
     yield from (each for name, each in vars(module).items() if name in called and callable(each))
-    for name in _HOOKS:
-        for hooks in getattr(module, name), getattr(global_hooks, f"_global{name}"):
-            yield from (hook for hook in hooks.values() if not pruning.only_multiplies(hook))
+    yield from (hook for hook in private.call_hooks_of(module) if not pruning.only_multiplies(hook))
 
 
 def _descend(module: nn.Module, path: _Path) -> nn.Module:
-    child = module._modules.get(path[0]) if path else None
+    child = private.children_of(module).get(path[0]) if path else None
     return module if child is None else _descend(child, path[1:])
 
 

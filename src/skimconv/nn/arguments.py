@@ -2,6 +2,7 @@
 
 from typing import Any, TypeAlias, TypeVar
 
+from skimconv.core import private
 from skimconv.ops.arguments import Ints, Padding, check_rank, integer, padding_pairs
 
 T = TypeVar("T")
@@ -38,9 +39,8 @@ def stored_padding(padding: Padding, rank: int) -> StoredPadding:
 
 def applied_padding(layer: Any) -> Any:
     """PyTorch's layers pad, other than with zeros, by a list made when they were built."""
-    if layer.padding_mode == "zeros" or not hasattr(layer, "_reversed_padding_repeated_twice"):
+    if layer.padding_mode == "zeros" or (sides := private.padding_as_built(layer)) is None:
         return layer.padding
-    sides = layer._reversed_padding_repeated_twice
     return [(sides[start], sides[start + 1]) for start in range(len(sides) - 2, -1, -2)]
 
 

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
+from skimconv.core import private
 from skimconv.nn import pruning
 from skimconv.nn.masks import fixed_mask
 from skimconv.nn.pruned_state import VALUES, StateError
@@ -34,9 +35,10 @@ class _Remembered:
 
 def remember_layers(model: nn.Module, state: Any, prefix: str, *_: Any) -> None:
     """As a hook after `state_dict`. Pickled models name it."""
-    metadata = getattr(state, "_metadata", {})
+    metadata = private.metadata_of(state) or {}
     for name, layer in model.named_modules(prefix=prefix[:-1], remove_duplicate=False):
-        if name in metadata and (parametrize.is_parametrized(layer) or layer._forward_pre_hooks):
+        is_computed = parametrize.is_parametrized(layer) or private.forward_pre_hooks_of(layer)
+        if name in metadata and is_computed:
             metadata[name][_LAYER] = _Remembered(layer)
 
 
@@ -87,7 +89,7 @@ def _is_the_models_own(layer: Any, name: str, parts: Iterable[str]) -> bool:
 
 
 def _layer(state: Mapping[str, Any], prefix: str) -> nn.Module | None:
-    entry = getattr(state, "_metadata", {}).get(prefix[:-1], {}).get(_LAYER)
+    entry = (private.metadata_of(state) or {}).get(prefix[:-1], {}).get(_LAYER)
     return entry.layer if isinstance(entry, _Remembered) else None
 
 

@@ -3,11 +3,10 @@
 import math
 from abc import ABCMeta
 from collections.abc import Sequence
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.conv import _ConvNd
 from torch.types import Device
 
 from skimconv.core.checks import check_strided
@@ -42,7 +41,9 @@ class _Convolution(nn.Module):
         ndim: int | None = None,
     ) -> None:
         # Where a class of PyTorch's is among the bases, it only lends its name.
-        super(_ConvNd if isinstance(self, _ConvNd) else _Convolution, self).__init__()
+        lent = [kind for kind in type(self).__mro__ if kind.__module__ == nn.Conv1d.__module__]
+        last: Any = lent[-1] if lent else _Convolution
+        super(last, self).__init__()
         self.ndim = rank = layer_rank(type(self).__name__, self._fixed_ndim, ndim, kernel_size)
         self.in_channels = integer("in_channels", in_channels, 0)
         self.out_channels = integer("out_channels", out_channels, 0)

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from torch.nn.utils import parametrize
 from torch.overrides import TorchFunctionMode
 
+from skimconv.core import private
 from skimconv.nn.patches import is_parametrized_member
 from skimconv.nn.references import contents
 
@@ -61,9 +62,9 @@ def independent_copy(model: M, with_hooks: bool = False) -> M:
 
 def _copy_hooks(old: Any, new: Any) -> None:
     new.requires_grad_(old.is_floating_point() or old.is_complex())  # a frozen one may have hooks
-    for hook in (old._backward_hooks or {}).values():
+    for hook in (private.gradient_hooks_of(old) or {}).values():
         new.register_hook(hook)
-    for hook in (old._post_accumulate_grad_hooks or {}).values():
+    for hook in (private.accumulation_hooks_of(old) or {}).values():
         new.register_post_accumulate_grad_hook(hook)
     new.requires_grad_(old.requires_grad)
 
@@ -81,7 +82,7 @@ def set_class(module: nn.Module, kind: type[nn.Module]) -> None:
     module.__class__ = type(f"Parametrized{kind.__name__}", (kind,), kept)
     for name in renewed:
         if parametrize.is_parametrized(module, name):
-            parametrize._inject_property(module, name)
+            private.add_parametrized_property(module, name)
 
 
 def rebind_closures(original: nn.Module, memo: dict[int, Any], with_hooks: bool) -> None:
@@ -95,8 +96,8 @@ def rebind_closures(original: nn.Module, memo: dict[int, Any], with_hooks: bool)
         for each in (*modules, *original.parameters(), *original.buffers(), *containers)
     }
     for module in memo[id(original)].modules():
-        hooks = [module._forward_pre_hooks, module._forward_hooks] if with_hooks else []
-        for place in vars(module), *hooks:
+        hooks = private.forward_pre_hooks_of(module), private.forward_hooks_of(module)
+        for place in vars(module), *(hooks if with_hooks else ()):
             functions = {key: each for key, each in place.items() if callable(each)}
             place.update({key: _rebound(each, parts) for key, each in functions.items()})
 

@@ -14,9 +14,8 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
+from skimconv.core import private
 from skimconv.nn.references import held_by
 
 # Beside views, and each with its in-place form.
@@ -28,19 +27,16 @@ class _NotAMaskError(Exception):
     pass
 
 
-class _LinearOnly(TorchDispatchMode):
+class _LinearOnly(private.DispatchMode):
     def __init__(self, weight: Tensor) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
+        super().__init__()
         self.derived = {weight.untyped_storage()}
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # else the first operation imports Dynamo, which takes seconds
 
     def __torch_dispatch__(
         self, op: Any, types: Any, arguments: Sequence[Any] = (), named: Any = None
     ) -> Any:
-        tensors = [each for each in tree_leaves((arguments, named)) if isinstance(each, Tensor)]
+        leaves = private.tree_leaves((arguments, named))
+        tensors = [each for each in leaves if isinstance(each, Tensor)]
         constants = [each for each in tensors if each.untyped_storage() not in self.derived]
         if torch.Tag.nondeterministic_seeded in op.tags or any(c.requires_grad for c in constants):
             raise _NotAMaskError
@@ -49,7 +45,7 @@ class _LinearOnly(TorchDispatchMode):
         if degree and not (name.endswith("_like") or name.startswith("new_")):
             if degree > 1 or not (op.is_view or name in _LINEAR):
                 raise _NotAMaskError
-            self.derived.update(each.untyped_storage() for each in tree_leaves(result))
+            self.derived.update(each.untyped_storage() for each in private.tree_leaves(result))
         return result
 
 

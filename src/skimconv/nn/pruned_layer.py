@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.types import Device
 
+from skimconv.core import private
 from skimconv.nn import computed_state, pruned_state, pruning
 from skimconv.nn.pruned_state import VALUES, StateError
 from skimconv.operands.pattern import Pattern
@@ -117,7 +118,7 @@ class PrunedLayer(nn.Module):
             raise ValueError(
                 f"weight has shape {list(weight.shape)}, but must have {list(self._dense_shape)}"
             )
-        if VALUES not in self._parameters:
+        if VALUES not in private.parameters_of(self):
             raise ValueError(
                 f"{VALUES} is pruned or parametrized, but must be a parameter to be set"
             )
@@ -162,7 +163,7 @@ class PrunedLayer(nn.Module):
         is_pruned = pruned_state.holds_pruned(state, prefix)
         if not is_pruned and prefix + "weight" not in state:
             return None
-        if VALUES not in self._parameters:
+        if VALUES not in private.parameters_of(self):
             pattern, values = self._checked_ingredients(state, prefix), None
         elif is_pruned:
             weight = pruned_state.decode(state, prefix)
@@ -172,7 +173,8 @@ class PrunedLayer(nn.Module):
                 weight = PrunedWeight.from_dense(state[prefix + "weight"])
             pattern, values = weight.pattern, weight.values.detach()
         _check_shape(f"{prefix}weight", pattern, self._dense_shape)
-        if (bias := self._parameters.get("bias")) is not None and prefix + "bias" in state:
+        bias = private.parameters_of(self).get("bias")
+        if bias is not None and prefix + "bias" in state:
             _check_shape(f"{prefix}bias", state[prefix + "bias"], bias.shape)
         return pattern, values
 
@@ -203,7 +205,7 @@ class PrunedLayer(nn.Module):
 
     def _load_from_state_dict(self, *arguments: Any, **named: Any) -> None:
         # As the last hook: after the user's, which may rename keys, and before any value is copied.
-        with self._register_load_state_dict_pre_hook(self._receive_pattern):  # type: ignore[no-untyped-call]
+        with self.register_load_state_dict_pre_hook(PrunedLayer._receive_pattern):  # type: ignore[no-untyped-call]
             super()._load_from_state_dict(*arguments, **named)
         self._refresh_values()
 

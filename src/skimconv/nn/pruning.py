@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils import parametrize, prune
 
+from skimconv.core import private
 from skimconv.nn.masks import fixed_mask
 from skimconv.operands.pattern import Pattern
 from skimconv.operands.pruned import PrunedWeight
@@ -17,8 +18,8 @@ def pruning_hooks(layer: nn.Module, name: str) -> dict[int, Any]:
     """By their keys among the layer's forward pre-hooks."""
     return {
         key: hook
-        for key, hook in layer._forward_pre_hooks.items()
-        if isinstance(hook, prune.BasePruningMethod) and hook._tensor_name == name
+        for key, hook in private.forward_pre_hooks_of(layer).items()
+        if isinstance(hook, prune.BasePruningMethod) and private.pruned_name_of(hook) == name
     }
 
 
@@ -34,7 +35,7 @@ def sources(layer: nn.Module, name: str) -> list[nn.Parameter]:
     """The parameters from which the tensor `name` is computed, where that is known."""
     if parametrize.is_parametrized(layer, name):
         return list(_chain(layer, name).parameters())
-    found = layer._parameters.get(f"{name}_orig" if pruning_hooks(layer, name) else name)
+    found = private.parameters_of(layer).get(f"{name}_orig" if pruning_hooks(layer, name) else name)
     return [] if found is None else [found]
 
 

@@ -8,7 +8,8 @@ from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
-from torch.utils import _pytree as pytree
+
+from skimconv.core import private
 
 
 class Container:
@@ -30,7 +31,7 @@ class Container:
         model = dataclasses.make_dataclass("Fields", cls._FIELDS, init=False, repr=False, eq=False)
         for name in "__dataclass_fields__", "__dataclass_params__":
             setattr(cls, name, getattr(model, name))
-        pytree.register_pytree_node(
+        private.register_pytree_node(
             cls,
             _flatten,
             _unflatten,
@@ -76,7 +77,7 @@ def _flatten(container: Container) -> tuple[list[Any], _Rest]:
 
 def _flatten_with_keys(container: Container) -> tuple[list[tuple[Any, Any]], _Rest]:
     (leaf,), rest = _flatten(container)
-    return [(pytree.GetAttrKey(container._LEAF.lstrip("_")), leaf)], rest
+    return [(private.GetAttrKey(container._LEAF.lstrip("_")), leaf)], rest
 
 
 def _unflatten(leaves: Iterable[Any], rest: _Rest) -> Container:

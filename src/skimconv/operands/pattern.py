@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from skimconv.core.checks import check_storage, check_strided
+from skimconv.core.private import version_of
 
 _MOST_ELEMENTS = 2**62
 _NUMPY_COMPARES_FAST = (torch.float32, torch.float64, torch.bool)
@@ -30,12 +31,12 @@ class Pattern:
     Backends keep what they derive from them in `cache`, which is neither pickled nor copied.
     """
 
-    __slots__ = ("__weakref__", "_version", "cache", "positions", "shape")
+    __slots__ = ("__weakref__", "_edits", "cache", "positions", "shape")
 
     shape: tuple[int, ...]
     positions: Tensor
     cache: dict[Any, Any]
-    _version: int
+    _edits: int
 
     def __init__(self, shape: Sequence[int], positions: Tensor) -> None:
         sizes, own = checked_shape(shape), _integer_copy("positions", positions)
@@ -79,7 +80,7 @@ class Pattern:
         assign(self, "shape", shape)
         assign(self, "positions", positions.contiguous())
         assign(self, "cache", {})
-        assign(self, "_version", self.positions._version)
+        assign(self, "_edits", version_of(self.positions))
         key, forget = id(self.positions), _patterns.pop
         _patterns[key] = weakref.ref(self, lambda _: forget(key, None))
 
@@ -113,7 +114,7 @@ def owner_of(positions: Tensor) -> Pattern | None:
     """The pattern whose own tensor this is, unless it has been edited."""
     reference = _patterns.get(id(positions))
     pattern = None if reference is None else reference()
-    return pattern if pattern is not None and pattern._version == positions._version else None
+    return pattern if pattern is not None and pattern._edits == version_of(positions) else None
 
 
 def pattern_of(positions: Tensor, shape: tuple[int, ...]) -> Pattern:
@@ -121,7 +122,7 @@ def pattern_of(positions: Tensor, shape: tuple[int, ...]) -> Pattern:
     pattern = owner_of(positions)
     if pattern is not None and pattern.shape == shape:
         return pattern
-    key, version = id(positions), None if positions.is_inference() else positions._version
+    key, version = id(positions), None if positions.is_inference() else version_of(positions)
     known = _copies.get(key)
     if known is not None and known[0] == version and known[1].shape == shape:
         pattern = known[1]

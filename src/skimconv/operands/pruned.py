@@ -9,6 +9,7 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 
+from skimconv.core import private
 from skimconv.core.checks import check_storage, check_strided
 from skimconv.operands.container import Container
 from skimconv.operands.pattern import Pattern, checked_shape, flat_positions
@@ -73,7 +74,7 @@ class PrunedWeight(Container):
             raise TypeError(f"weight is a {kind}, but must be a sparse torch.Tensor")
         coo, shape = weight.to_sparse_coo(), checked_shape(weight.shape)
         outer, block = shape[: coo.sparse_dim()], math.prod(shape[coo.sparse_dim() :])
-        flat_positions(coo._indices(), outer)  # PyTorch merges them without checking their range
+        flat_positions(private.uncoalesced_indices(coo), outer)  # PyTorch merges them unchecked
         coo = coo.coalesce()
         starts = flat_positions(coo.indices(), outer) * block
         positions = starts[:, None] + torch.arange(block, device=starts.device)

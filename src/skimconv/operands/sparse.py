@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from skimconv.core.checks import as_flags, check_mask_shape, check_strided
-from skimconv.core.private import eager
+from skimconv.core.private import eager, uncoalesced_indices
 from skimconv.operands import rowwise
 from skimconv.operands.container import Container
 from skimconv.operands.reduce import check_reduce, reduce_rows
@@ -343,7 +343,7 @@ def _from_sparse(x: Tensor) -> SparseTensor:
             f"x has {x.sparse_dim()} sparse and {x.dense_dim()} dense axes, but must be "
             "[N, *spatial, C] with only C dense"
         )
-    checked_keys(x._indices().T, x.shape[1:-1], len(x))  # PyTorch merges them unchecked
+    checked_keys(uncoalesced_indices(x).T, x.shape[1:-1], len(x))  # PyTorch merges them unchecked
     x = x.coalesce()
     return SparseTensor(x.values(), x.indices().T, x.shape[1:-1], len(x))
 

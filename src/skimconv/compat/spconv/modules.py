@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 from torch import Tensor, nn
 
 from skimconv.compat.spconv.core import SparseConvTensor, check_is_spconv_tensor
+from skimconv.core import private
 
 T = TypeVar("T")
 
@@ -86,15 +87,15 @@ class SparseSequential(SparseModule):
 
     def add(self, module: nn.Module, name: str | None = None) -> None:
         name = str(len(self)) if name is None else name
-        if name in self._modules:
+        if name in private.children_of(self):
             raise ValueError(f"name is {name!r}, but another child already has it")
         self.add_module(name, module)
 
     def __len__(self) -> int:
-        return len(self._modules)
+        return len(private.children_of(self))
 
     def __iter__(self) -> Iterator[Any]:
-        return iter(self._modules.values())
+        return iter(private.children_of(self).values())
 
     def __getitem__(self, idx: int) -> Any:
         if isinstance(idx, slice):

@@ -13,16 +13,17 @@ from torch import Tensor, nn
 from skimconv.compat.spconv.core import SparseConvTensor, check_is_spconv_tensor
 from skimconv.compat.spconv.functional import sparse_add
 from skimconv.compat.spconv.modules import SparseModule
+from skimconv.core import private
 
 
 class ConcatTable(SparseModule):
     """Gives the same input to each child, and returns their results as a list."""
 
     def forward(self, input: Any) -> list[Any]:
-        return [child(input) for child in self._modules.values() if child is not None]
+        return [child(input) for child in private.children_of(self).values() if child is not None]
 
     def add(self, module: nn.Module) -> ConcatTable:
-        self.add_module(str(len(self._modules)), module)
+        self.add_module(str(len(private.children_of(self))), module)
         return self
 
 

@@ -52,7 +52,7 @@ class WindowLayer(SparseModule):
             self.register_buffer("max_num_voxels_during_training", torch.zeros(1).int())
 
     def get_max_num_voxels(self) -> Tensor | None:
-        return self._buffers.get("max_num_voxels_during_training")
+        return getattr(self, "max_num_voxels_during_training", None)
 
     def extra_repr(self) -> str:
         names = "kernel_size", "stride", "padding", "dilation", "indice_key"

@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 from torch.overrides import TorchFunctionMode
-from torch.utils import _pytree as pytree
 
 from skimconv.compiler.capture import CaptureError
+from skimconv.core import private
 
 _DROPOUTS = {"dropout", "feature_dropout", "alpha_dropout", "feature_alpha_dropout"}
 _VIEWS_OR_COPIES = {"contiguous", "reshape", "reshape_as", "flatten", "ravel", "to"}
@@ -33,7 +33,7 @@ class VisibleAliases(TorchFunctionMode):
             function = torch.ops.aten.contiguous.default  # which leaves a node even if it is idle
         if function is torch.ops.aten.contiguous.default or "memory_format" in (named or {}):
             # Where a call returns its very input, export would give that input the call's node.
-            arguments = pytree.tree_map_only(Tensor, torch.ops.aten.alias.default, arguments)
+            arguments = private.tree_map_only(Tensor, torch.ops.aten.alias.default, arguments)
         return function(*arguments, **named or {})
 
 
@@ -95,7 +95,7 @@ def remove_mutations(graph: fx.Graph) -> bool:
 
 def _name(node: fx.Node) -> str:
     target: Any = node.target
-    return str(target._opname) if getattr(target, "namespace", "") == "aten" else ""
+    return str(target.overloadpacket.__name__) if getattr(target, "namespace", "") == "aten" else ""
 
 
 def _viewed(node: fx.Node) -> fx.Node | None:
@@ -109,30 +109,32 @@ def _viewed(node: fx.Node) -> fx.Node | None:
 
 def _hides_its_view(node: fx.Node) -> bool:
     """Its schema promises a fresh result, though `einsum`, for one, may only permute."""
-    target: Any = node.target
-    return bool(_name(node)) and all(each.alias_info is None for each in target._schema.arguments)
+    if not _name(node):
+        return False
+    return all(each.alias_info is None for each in private.schema_of(node.target).arguments)
 
 
-def _storages(node: fx.Node) -> set[int]:
+def _storages(node: fx.Node) -> set[torch.UntypedStorage]:
     tensors = (
-        each for each in pytree.tree_leaves(node.meta.get("val")) if isinstance(each, Tensor)
+        each for each in private.tree_leaves(node.meta.get("val")) if isinstance(each, Tensor)
     )
-    return {each.untyped_storage()._cdata for each in tensors if each.layout == torch.strided}
+    return {each.untyped_storage() for each in tensors if each.layout == torch.strided}
 
 
 def _written(node: fx.Node) -> Iterator[fx.Node]:
-    if isinstance(node.target, torch._ops.OpOverload) and node.target._schema.is_mutable:
-        for number, argument in enumerate(node.target._schema.arguments):
+    if private.has_schema(node.target) and (schema := private.schema_of(node.target)).is_mutable:
+        for number, argument in enumerate(schema.arguments):
             if argument.alias_info is not None and argument.alias_info.is_write:
                 given = node.args[number : number + 1] or node.kwargs.get(argument.name)
-                yield from (each for each in pytree.tree_leaves(given) if each is not None)
+                yield from (each for each in private.tree_leaves(given) if each is not None)
 
 
 def _pure_form(node: Any) -> Any:
     name, example = _name(node), node.meta.get("val")
     if not name.endswith("_") or not isinstance(example, Tensor):
         return None
-    pure = getattr(getattr(torch.ops.aten, name[:-1], None), node.target._overloadname, None)
+    overload = node.target.__name__.partition(".")[2]
+    pure = getattr(getattr(torch.ops.aten, name[:-1], None), overload, None)
     if pure is None or torch.Tag.inplace_view in node.target.tags:
         return None
     positional, named = fx.node.map_arg((node.args, node.kwargs), lambda each: each.meta["val"])

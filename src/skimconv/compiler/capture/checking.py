@@ -11,6 +11,7 @@ from skimconv.backends import backend
 from skimconv.compiler.capture import CaptureError, RefusedInputsError
 from skimconv.compiler.capture.tracing import Trace
 from skimconv.compiler.structure import Structure, split
+from skimconv.core import private
 from skimconv.core.layout import span
 from skimconv.nn.copying import independent_copy
 from skimconv.nn.masks import generator_states
@@ -71,10 +72,10 @@ def _compare(
         if call >= calls and generator_states() == generators:
             break
         copies = [_copy(x) for x in inputs]
-        versions = [each._version for each in copies]
+        versions = [private.version_of(each) for each in copies]
         with _same_random_numbers(trace):
             expected, structure = split(_eager(model, copies, arguments))
-        if versions != [each._version for each in copies]:
+        if versions != [private.version_of(each) for each in copies]:
             raise CaptureError("it changes its inputs")
         if (structure.spec, repr(structure.leaves)) != (
             trace.results.spec,

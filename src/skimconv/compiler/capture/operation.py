@@ -8,6 +8,7 @@ from torch import Tensor, fx
 from torch.fx.node import map_aggregate
 
 from skimconv.compiler.graph import Value
+from skimconv.core import private
 
 # The only number of axes, if any, at which each of these takes a channels-last tensor.
 _CHANNELS_LAST_RANKS = {"pixel_shuffle": 4, "pixel_unshuffle": 4, "native_group_norm": None}
@@ -44,7 +45,7 @@ class Operation(NamedTuple):
 
     @property
     def name(self) -> str:
-        name = getattr(self.target, "_opname", self.target.__name__)
+        name = getattr(self.target, "overloadpacket", self.target).__name__
         space = getattr(self.target, "namespace", "aten")
         return str(name if space == "aten" else f"{space}::{name}")
 
@@ -105,7 +106,7 @@ class Operation(NamedTuple):
 
 
 def _by_name(target: Any, positional: Sequence[Any], named: Mapping[str, Any]) -> dict[str, Any]:
-    defaults = {each.name: each.default_value for each in target._schema.arguments}
+    defaults = {each.name: each.default_value for each in private.schema_of(target).arguments}
     return defaults | dict(zip(defaults, positional, strict=False)) | dict(named)
 
 
@@ -119,7 +120,7 @@ def is_random(node: fx.Node) -> bool:
 
 # Tensors arrive in the layout that suits the kernels, which a view may not be able to keep.
 ANY_STRIDES: dict[Any, Any] = dict.fromkeys(
-    [torch.ops.aten.view.default, torch.ops.aten._unsafe_view.default],
+    [torch.ops.aten.view.default, private.unsafe_view],
     torch.ops.aten.reshape.default,
 ) | {
     torch.ops.aten.view_as.default: torch.ops.aten.reshape_as.default,

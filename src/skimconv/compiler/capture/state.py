@@ -12,6 +12,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from skimconv.core import private
+
 _DEPTH = 3  # of containers and objects below an attribute; beyond it lie whole libraries
 _OPAQUE = np.ndarray, np.random.Generator, np.random.RandomState, random.Random, bytearray
 
@@ -30,8 +32,6 @@ class Snapshot:
 
 
 def _identity(part: object) -> object:
-    if isinstance(part, torch.UntypedStorage):
-        return part._cdata
     return part if isinstance(part, (bytes, str)) else id(part)
 
 
@@ -39,14 +39,21 @@ def _attributes(model: nn.Module) -> dict[str, list[object]]:
     return {
         f"{path}.{name}".lstrip("."): list(_parts(held, _DEPTH))
         for path, module in model.named_modules()
-        for name, held in {**module._parameters, **module._buffers, **vars(module)}.items()
-        if name not in ("_parameters", "_buffers") and not _is_recomputed(module, name)
+        for name, held in _held(module).items()
+        if not _is_recomputed(module, name)
     }
+
+
+def _held(module: nn.Module) -> dict[str, object]:
+    """Parameters and buffers stand under their own names, in place of the dicts that hold them."""
+    parameters, buffers = private.parameters_of(module), private.buffers_of(module)
+    held = {**parameters, **buffers, **vars(module)}
+    return {name: x for name, x in held.items() if x is not parameters and x is not buffers}
 
 
 def _is_recomputed(module: nn.Module, name: str) -> bool:
     """In every call, as a pruning hook makes `weight` from `weight_orig`."""
-    sources = module.named_parameters(recurse=False) if module._forward_pre_hooks else ()
+    sources = module.named_parameters(recurse=False) if private.forward_pre_hooks_of(module) else ()
     return isinstance(module, nn.RNNBase) or any(key.startswith(f"{name}_") for key, _ in sources)
 
 

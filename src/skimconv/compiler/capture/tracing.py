@@ -11,12 +11,12 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, fx, nn
-from torch.utils import _pytree as pytree
 
 from skimconv.compiler.capture import CaptureError, aliasing
 from skimconv.compiler.capture.operation import ANY_STRIDES, is_random
 from skimconv.compiler.capture.state import Snapshot
 from skimconv.compiler.structure import Structure, split
+from skimconv.core import private
 from skimconv.nn.copying import rebind_closures
 
 _EXPORTING = threading.RLock()  # export patches PyTorch for the whole process while it runs
@@ -53,7 +53,7 @@ class Trace(NamedTuple):
 
     def random_devices(self) -> set[torch.device]:
         drawn = [node.meta.get("val") for node in self.graph.nodes if is_random(node)]
-        return {each.device for each in pytree.tree_leaves(drawn) if isinstance(each, Tensor)}
+        return {each.device for each in private.tree_leaves(drawn) if isinstance(each, Tensor)}
 
 
 class _Flat(nn.Module):
