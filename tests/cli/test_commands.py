@@ -12,9 +12,7 @@ from PIL import Image
 
 import skimconv as sc
 from skimconv.backends.llvm import describe
-from skimconv.cli import timing
-from skimconv.cli.demo import masked, plot
-from skimconv.cli.demo.files import read_scene
+from skimconv.cli.demo import contest, masked, read_scene
 
 
 def difference(output):
@@ -84,7 +82,7 @@ def test_plot_shows_the_input_the_mask_and_the_times(square_image):
     scene = read_scene(square_image)
     comparison = masked.Comparison(0.25, 0.125, 0.5, 0.0, 1.0)
     sweep = masked.Sweep(0.25, {"blocks": [(0.0, 0.0), (1.0, 0.5)]})
-    picture, mask, times = plot.draw(scene, comparison, sweep).axes
+    picture, mask, times = masked.draw(scene, comparison, sweep).axes
 
     assert np.array_equal(picture.images[0].get_array(), scene.picture.permute(1, 2, 0))
     assert np.array_equal(mask.images[0].get_array(), scene.mask)
@@ -103,8 +101,8 @@ def test_times_are_medians_of_turns_after_a_warm_up(monkeypatch):
         nonlocal now
         now += next(durations)
 
-    monkeypatch.setattr(timing, "time", SimpleNamespace(perf_counter=lambda: now))
-    assert timing.interleaved_medians([call, call], rounds=3) == [2, 20]
+    monkeypatch.setattr(contest, "time", SimpleNamespace(perf_counter=lambda: now))
+    assert contest.interleaved_medians([call, call], rounds=3) == [2, 20]
 
 
 def test_info_shows_the_machine_and_the_versions(skimconv):

@@ -13,7 +13,6 @@ import pytest
 from matplotlib.figure import Figure
 from PIL import Image
 
-from skimconv.cli import extras
 from skimconv.cli.demo import masked
 
 # A warning would be a second line on standard error.
@@ -161,7 +160,7 @@ def test_install_command_fits_the_installation(refusal, monkeypatch, tmp_path, o
     project = tmp_path / "my project"
     project.mkdir()
     record = origin and json.dumps({"url": project.as_uri(), **origin})
-    monkeypatch.setattr(extras, "_origin_record", lambda: record)
+    monkeypatch.setattr("skimconv.cli.errors._origin_record", lambda: record)
     monkeypatch.setitem(sys.modules, "matplotlib", None)
     command = shlex.split(refusal("--plot", tmp_path / "plot.png").partition("extra: ")[2])
     arguments = [word.format(project=project) for word in expected]

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 import torch
 
-from skimconv.cli.demo.files import read_scene
-from skimconv.cli.demo.points import Layout
+from skimconv.cli.demo import read_scene
+from skimconv.cli.demo.lidar import Layout
 from skimconv.cli.errors import CommandError
 from support.data import data_file
 

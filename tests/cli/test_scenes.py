@@ -9,8 +9,7 @@ import pytest
 import torch
 from PIL import ExifTags, Image
 
-from skimconv.cli.demo import video
-from skimconv.cli.demo.files import read_scene
+from skimconv.cli.demo import read_scene, video
 from support.data import data_file
 
 

@@ -6,13 +6,11 @@ from pathlib import Path
 
 from rich.console import Console
 
-from skimconv.cli import arguments, figures
-from skimconv.cli.demo import contest, masked, plot, points, streaming, video, workloads
-from skimconv.cli.demo.drawn import draw_scene
-from skimconv.cli.demo.files import read_scene
-from skimconv.cli.demo.scene import Scene
-from skimconv.cli.display import fact_table
-from skimconv.cli.errors import CommandError
+from skimconv.cli import arguments
+from skimconv.cli.demo import contest, image, lidar, masked, streaming, video, workloads
+from skimconv.cli.demo.scene import Scene, draw_scene
+from skimconv.cli.display import check_plot_destination, fact_table, save_plot
+from skimconv.cli.errors import CommandError, check_has_content, errors_of_reading
 
 _PARTS = ("masked", *workloads.BY_NAME, "stream")
 
@@ -53,20 +51,20 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "(default: 4 as in KITTI, or for a .pcd.bin 5 as in nuScenes)",
     )
     parser.add_argument(
-        "--dtype", choices=points.DTYPES, help="the type of those numbers (default: float32)"
+        "--dtype", choices=lidar.DTYPES, help="the type of those numbers (default: float32)"
     )
 
 
 def run(args: argparse.Namespace, console: Console) -> None:
     parts = args.only or _PARTS
     suffix = args.file.suffix.lower() if args.file else ""
-    is_video, layout = suffix in video.SUFFIXES, points.Layout(args.columns, args.dtype)
-    if layout != points.Layout() and suffix != ".bin":
+    is_video, layout = suffix in video.SUFFIXES, lidar.Layout(args.columns, args.dtype)
+    if layout != lidar.Layout() and suffix != ".bin":
         raise CommandError("--columns and --dtype need a .bin scan as FILE")
     if args.only and "stream" in parts and not is_video:
         raise CommandError(f"--only stream needs a video as FILE: {', '.join(video.SUFFIXES)}")
     if args.plot:
-        figures.check_destination(args.plot, source=args.file)
+        check_plot_destination(args.plot, source=args.file)
 
     with console.status("Preparing the scene"):
         scene = read_scene(args.file, layout) if args.file else draw_scene()
@@ -93,5 +91,21 @@ def _show_masked_layer(scene: Scene, plot_path: Path | None, console: Console) -
     if plot_path:
         with console.status("Timing the layer at other densities"):
             sweep = masked.sweep_density(layer)
-        figures.save(plot.draw(scene, comparison, sweep), plot_path)
+        save_plot(masked.draw(scene, comparison, sweep), plot_path)
         console.print(f"Saved the plot to {plot_path}", soft_wrap=True)
+
+
+def read_scene(path: Path, layout: lidar.Layout | None = None) -> Scene:
+    """By the reader that the suffix names."""
+    # A reader raises OSError or ValueError for a file that it cannot use.
+    with errors_of_reading(path):
+        check_has_content(path)
+        suffix = path.suffix.lower()
+        if suffix in video.SUFFIXES:
+            return video.read(path)
+        if suffix in image.SUFFIXES:
+            return image.read(path)
+        if suffix in lidar.SUFFIXES:
+            return lidar.read(path, layout or lidar.Layout())
+        known = ", ".join([*video.SUFFIXES, *image.SUFFIXES, *lidar.SUFFIXES])
+        raise ValueError(f"its suffix must be one of {known}")

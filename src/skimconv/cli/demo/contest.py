@@ -1,5 +1,7 @@
 """Times workloads beside dense PyTorch, and compares their results."""
 
+import statistics
+import time
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
@@ -12,7 +14,6 @@ from torch import Tensor
 import skimconv as sc
 from skimconv.cli.demo.scene import Scene
 from skimconv.cli.display import fact_table
-from skimconv.cli.timing import interleaved_medians
 
 BACKEND = "llvm"
 
@@ -59,3 +60,17 @@ def _measured(contest: Contest) -> list[str]:
         difference = largest(a - b for a, b in zip(contest.ours(), expected, strict=True))
     times = [f"{seconds * 1e3:.2f} ms" for seconds in (dense, ours)]
     return [*times, f"{dense / ours:.1f}x", f"{difference:.2g}", f"{largest(expected):.3g}"]
+
+
+def interleaved_medians(calls: Sequence[Callable[[], object]], rounds: int) -> list[float]:
+    """The median seconds of each call, after one untimed round that compiles and warms up.
+
+    The calls take turns, so that a change in the machine's load or clock reaches them all alike.
+    """
+    samples: list[list[float]] = [[] for _ in calls]
+    for _ in range(1 + rounds):
+        for call, seconds in zip(calls, samples, strict=True):
+            start = time.perf_counter()
+            call()
+            seconds.append(time.perf_counter() - start)
+    return [statistics.median(seconds[1:]) for seconds in samples]

@@ -13,9 +13,10 @@ from rich.progress import MofNCompleteColumn, Progress
 from torch import Tensor
 
 import skimconv as sc
-from skimconv.cli.demo import encoder, video
+from skimconv.cli.demo import video
 from skimconv.cli.demo.contest import BACKEND, largest
 from skimconv.cli.demo.scene import CHANGE_THRESHOLD, picture_of
+from skimconv.cli.demo.workloads import ENCODER, batch_of, build_encoder
 from skimconv.cli.display import fact_table
 from skimconv.cli.errors import errors_of_reading
 
@@ -52,11 +53,11 @@ def show(path: Path, limit: int, console: Console) -> None:
 def _inputs(path: Path) -> Iterator[Tensor]:
     with errors_of_reading(path):
         for pixels in video.frames(path):
-            yield encoder.batch_of(picture_of(pixels))
+            yield batch_of(picture_of(pixels))
 
 
 def _stream(inputs: Iterable[Tensor]) -> _Record:
-    model, record, frames = encoder.build(), _Record(), iter(inputs)
+    model, record, frames = build_encoder(), _Record(), iter(inputs)
     stream = sc.Stream(model, CHANGE_THRESHOLD)
     frame = held = next(frames)
     out = stream(frame)
@@ -92,7 +93,7 @@ def _facts(record: _Record) -> dict[str, str]:
         [record.held_differences, record.true_differences, record.peaks]
     ).amax(1)
     return {
-        "Model": f"{encoder.DESCRIPTION}, under sc.Stream with threshold {CHANGE_THRESHOLD}",
+        "Model": f"{ENCODER}, under sc.Stream with threshold {CHANGE_THRESHOLD}",
         "Changed": f"{statistics.mean(record.changed_shares):.1%} of the pixels in a frame",
         "PyTorch": f"{dense * 1e3:.2f} ms a frame (median of {len(record.peaks)} checked)",
         "skimconv": f"{ours * 1e3:.2f} ms a frame (mean of the {len(record.seconds)} after the "

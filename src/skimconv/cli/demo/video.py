@@ -17,8 +17,7 @@ from skimconv.cli.demo.scene import (
     fitted_size,
     scene_of_motion,
 )
-from skimconv.cli.errors import reason
-from skimconv.cli.extras import require_extra
+from skimconv.cli.errors import reason, require_extra
 
 if TYPE_CHECKING:
     from av import VideoFrame

@@ -2,16 +2,36 @@
 
 from collections.abc import Callable
 from functools import partial
+from itertools import pairwise
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
 import skimconv as sc
-from skimconv.cli.demo import encoder
 from skimconv.cli.demo.contest import Contest
 from skimconv.cli.demo.masked import CHANNELS, Layer
 from skimconv.cli.demo.scene import Scene
+
+_WIDTHS = (3, 16, 16, 16, 16, 16)
+ENCODER = f"{len(_WIDTHS) - 1} layers of 3 x 3 convolution, {_WIDTHS[-1]} channels, leaky ReLU"
+
+
+def build_encoder() -> nn.Module:
+    """Plain PyTorch. Its random weights are scaled so that the input still shows in the output."""
+    generator = torch.Generator().manual_seed(0)
+    model = nn.Sequential()
+    for before, after in pairwise(_WIDTHS):
+        layer = nn.Conv2d(before, after, 3, padding=1)
+        nn.init.kaiming_normal_(layer.weight, generator=generator)
+        assert layer.bias is not None
+        nn.init.normal_(layer.bias, std=0.1, generator=generator)
+        model.append(layer).append(nn.LeakyReLU(inplace=True))
+    return model.eval().requires_grad_(False)
+
+
+def batch_of(picture: torch.Tensor) -> torch.Tensor:
+    return picture[None].clone(memory_format=torch.channels_last)
 
 
 def pruned(_: Scene) -> Contest:
@@ -70,11 +90,11 @@ def sparse(scene: Scene) -> Contest:
 
 
 def whole_model(scene: Scene) -> Contest:
-    model, x = encoder.build(), encoder.batch_of(scene.picture)
+    model, x = build_encoder(), batch_of(scene.picture)
     part, out = sc.Masked(model), torch.zeros_like(model(x))
     return Contest(
         "Whole model",
-        f"{encoder.DESCRIPTION}, under sc.Masked with this mask, into out=",
+        f"{ENCODER}, under sc.Masked with this mask, into out=",
         dense=lambda: [model(x)],
         ours=lambda: [part(x, mask=scene.mask, out=out)],
         select=lambda whole: whole * scene.mask,

@@ -93,7 +93,7 @@ def trace(model: nn.Module, tensors: Sequence[Tensor], arguments: Structure) -> 
     if arguments.foreign is not None:
         raise CaptureError(f"it is given a {arguments.foreign}")
     examples = tuple(each.new_empty(each.shape) for each in tensors)
-    with _EXPORTING, _quiet():
+    with _EXPORTING, quiet():
         flat = _Flat(_disposable(model), arguments)
         program = torch.export.export(flat, examples, strict=False)
         aliasing.idle_dropouts_to_aliases(program.graph)
@@ -131,7 +131,7 @@ def _copy_layer_names(exported: fx.Graph, traced: fx.Graph) -> None:
 
 
 @contextlib.contextmanager
-def _quiet() -> Iterator[None]:
+def quiet() -> Iterator[None]:
     """Export warns of pruning hooks, and prints half a graph when it fails."""
     before = logging.root.manager.disable
     logging.disable(logging.CRITICAL)
