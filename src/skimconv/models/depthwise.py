@@ -11,7 +11,7 @@ from skimconv.core.checks import FLOAT_DTYPES
 from skimconv.nn.arguments import applied_padding
 from skimconv.nn.conv import Conv, ConvTranspose
 from skimconv.nn.copying import set_class
-from skimconv.nn.patches import patched_on_class
+from skimconv.nn.inspection import patched_on_class
 from skimconv.ops.conv import conv, conv_transpose
 
 

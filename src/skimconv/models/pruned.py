@@ -16,10 +16,8 @@ from skimconv.models.weight_uses import needed_dense
 from skimconv.nn import pruning
 from skimconv.nn.arguments import applied_padding
 from skimconv.nn.copying import set_class
-from skimconv.nn.patches import patched_on_class, patched_on_instance
-from skimconv.nn.pruned import PrunedConv, PrunedConvTranspose, PrunedLinear
-from skimconv.nn.pruned_layer import PrunedLayer, own_attributes
-from skimconv.nn.references import held_by
+from skimconv.nn.inspection import held_by, patched_on_class, patched_on_instance
+from skimconv.nn.pruned import PrunedConv, PrunedConvTranspose, PrunedLayer, PrunedLinear
 from skimconv.operands.pruned import PrunedWeight
 from skimconv.ops.arguments import padding_pairs, per_axis
 
@@ -162,10 +160,16 @@ def swap_pruned(layer: nn.Module, ours: PrunedLayer) -> None:
         for key in pruning.pruning_hooks(layer, "weight"):
             del private.forward_pre_hooks_of(layer)[key], layer.weight_orig, layer.weight_mask
         del layer.weight
-    vars(layer).update(own_attributes(ours) | vars(layer))  # a parent may read even a stale size
+    vars(layer).update(_own_attributes(ours) | vars(layer))  # a parent may read even a stale size
     others = private.parameters_of(layer)
     private.set_parameters(layer, {"weight_values": ours.weight_values, **others})
     set_class(layer, type(ours))
+
+
+def _own_attributes(layer: nn.Module) -> dict[str, Any]:
+    """The plain attributes beyond those of every module."""
+    common = vars(nn.Module())
+    return {name: value for name, value in vars(layer).items() if name not in common}
 
 
 def check_pruned_state(model: nn.Module, state: Mapping[str, Any], prefix: str, *_: Any) -> None:

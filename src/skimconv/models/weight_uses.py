@@ -20,7 +20,7 @@ from torch import nn
 
 from skimconv.core import private
 from skimconv.nn import pruning
-from skimconv.nn.references import contents, held_by
+from skimconv.nn.inspection import contents, held_by
 
 _LISTINGS = {"parameters", "named_parameters"}  # these reach a pruned layer's values
 _WEIGHTS = {"weight", "_parameters", "state_dict", *_LISTINGS}

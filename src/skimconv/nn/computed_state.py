@@ -15,7 +15,6 @@ from torch.nn.utils import parametrize
 
 from skimconv.core import private
 from skimconv.nn import pruning
-from skimconv.nn.masks import fixed_mask
 from skimconv.nn.pruned_state import VALUES, StateError
 
 _ORIGINAL = re.compile(r"(|.*?\.)parametrizations\.([^.]+)\.original\d*(_orig)?")
@@ -85,7 +84,7 @@ def _is_the_models_own(layer: Any, name: str, parts: Iterable[str]) -> bool:
     if not parametrize.is_parametrized(layer, name):  # a saved state, of which only keys tell
         return not any("mask" in part for part in parts)
     chain = layer.parametrizations[name]
-    return hasattr(chain, _INHERITED) and fixed_mask(chain) is None
+    return hasattr(chain, _INHERITED) and pruning.fixed_mask(chain) is None
 
 
 def _layer(state: Mapping[str, Any], prefix: str) -> nn.Module | None:

@@ -12,6 +12,7 @@ from torch.types import Device
 from skimconv.core.checks import check_strided
 from skimconv.geometry import PADDING_MODES
 from skimconv.nn.arguments import layer_rank, one_input, stored_padding
+from skimconv.operands.pruned import PrunedWeight
 from skimconv.operands.sparse import Map, SparseTensor
 from skimconv.ops.arguments import Ints, Padding, integer, padding_pairs, per_axis
 from skimconv.ops.conv import conv, conv_transpose
@@ -63,12 +64,20 @@ class _Convolution(nn.Module):
         outer, inner = (
             (in_channels, out_channels) if self.transposed else (out_channels, in_channels)
         )
-        weight = torch.empty(outer, inner // groups, *self.kernel_size, device=device, dtype=dtype)
+        self._create_parameters((outer, inner // groups, *self.kernel_size), bias, device, dtype)
+
+    def _create_parameters(
+        self, shape: tuple[int, ...], bias: bool, device: Device, dtype: torch.dtype | None
+    ) -> None:
+        weight = torch.empty(shape, device=device, dtype=dtype)
         self.weight = nn.Parameter(weight)
         self.register_parameter(
-            "bias", nn.Parameter(weight.new_empty(out_channels)) if bias else None
+            "bias", nn.Parameter(weight.new_empty(self.out_channels)) if bias else None
         )
         self.reset_parameters()
+
+    def _operand(self) -> Tensor | PrunedWeight:
+        return self.weight
 
     def reset_parameters(self) -> None:
         """Uniform within 1 / sqrt(fan-in), drawn as PyTorch draws it: a seed gives its values."""
@@ -112,8 +121,8 @@ class Conv(_Convolution):
     ) -> Map:
         """The result at the output positions in `mask`, and 0 elsewhere; if sparse, at `sites`."""
         settings = self.stride, self.padding, self.dilation, self.groups
-        x, mode = one_input(input, x), self.padding_mode
-        return conv(x, self.weight, self.bias, *settings, padding_mode=mode, mask=mask, sites=sites)
+        x, weight, mode = one_input(input, x), self._operand(), self.padding_mode
+        return conv(x, weight, self.bias, *settings, padding_mode=mode, mask=mask, sites=sites)
 
 
 class _Transposed(_Convolution):
@@ -158,8 +167,8 @@ class _Transposed(_Convolution):
         if isinstance(mask, (tuple, list)) and output_size is None:
             mask, output_size = None, mask
         extra = self.output_padding if output_size is None else self._padding_for(x, output_size)
-        settings = self.stride, self.padding, extra, self.groups, self.dilation
-        return conv_transpose(x, self.weight, self.bias, *settings, mask=mask, sites=sites)  # type: ignore[arg-type]
+        settings = self.bias, self.stride, self.padding, extra, self.groups, self.dilation
+        return conv_transpose(x, self._operand(), *settings, mask=mask, sites=sites)  # type: ignore[arg-type]
 
     def _padding_for(self, x: Map, output_size: Sequence[int]) -> tuple[int, ...]:
         if not isinstance(x, SparseTensor):

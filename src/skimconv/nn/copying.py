@@ -16,8 +16,7 @@ from torch.nn.utils import parametrize
 from torch.overrides import TorchFunctionMode
 
 from skimconv.core import private
-from skimconv.nn.patches import is_parametrized_member
-from skimconv.nn.references import contents
+from skimconv.nn.inspection import contents, is_parametrized_member
 
 M = TypeVar("M", bound=nn.Module)
 

@@ -14,7 +14,7 @@ from skimconv.compiler.structure import Structure, split
 from skimconv.core import private
 from skimconv.core.layout import span
 from skimconv.nn.copying import independent_copy
-from skimconv.nn.masks import generator_states
+from skimconv.nn.pruning import generator_states
 
 # Both sides call the same operations, except where PyTorch has a shortcut that it does not trace.
 _SHARE_OF_DIGITS = 0.6

@@ -1,10 +1,13 @@
-"""Finds what has been put in place of a layer's own methods and attributes."""
+"""Finds what Python code has put into a model: patched members, and references to objects."""
 
+import gc
 import sys
-from types import BuiltinFunctionType, FunctionType
+from collections.abc import Iterator
+from types import BuiltinFunctionType, CellType, FrameType, FunctionType, ModuleType
+from typing import Any
 
 import torch.nn.functional as F
-from torch import nn
+from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
 _HOMES = "torch.nn.modules.conv", "torch.nn.modules.linear", "skimconv.nn.conv"
@@ -55,3 +58,23 @@ def _is_patch(name: str, owner: type, member: object) -> bool:
         at_home = member.__globals__ is vars(sys.modules[owner.__module__])
         return not (at_home and member.__qualname__.startswith(f"{owner.__qualname__}."))
     return name in ("weight", "bias") or callable(member) or hasattr(member, "__get__")
+
+
+def held_by(root: object) -> Iterator[object]:
+    """Everything that `root` holds, once for each reference to it. Classes and globals aside."""
+    pending, seen = [root], set()
+    while pending:
+        found = pending.pop()
+        yield found
+        if id(found) in seen or isinstance(found, (Tensor, type, ModuleType, FrameType)):
+            continue
+        seen.add(id(found))
+        if isinstance(found, FunctionType):
+            pending += found.__closure__, found.__defaults__, found.__kwdefaults__
+        else:
+            pending += gc.get_referents(found)
+
+
+def contents(cell: CellType) -> list[Any]:
+    """Empty until the variable has been assigned."""
+    return gc.get_referents(cell)
