@@ -34,7 +34,7 @@ def multiply_add(b: Builder, CHAINS: int) -> None:
 def on_all_threads() -> tuple[Callable[[], object], int]:
     """A launch of the kernel, and its FLOPs."""
     target = host_target()
-    chains = target.registers * 3 // 4  # enough to hide the latency, too few to spill
+    chains = target.machine.registers * 3 // 4  # enough to hide the latency, too few to spill
     sums = torch.zeros(16 * torch.get_num_threads(), chains, target.lanes(F32))
     launch = functools.partial(
         multiply_add(chains).launch,
@@ -48,4 +48,4 @@ def on_all_threads() -> tuple[Callable[[], object], int]:
 
 def cpu_name() -> str:
     target = host_target()
-    return f"{target.machine.cpu} ({target.name})"
+    return f"{target.cpu.name} ({target.machine.name})"

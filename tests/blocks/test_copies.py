@@ -86,7 +86,7 @@ def test_every_dtype(dtype, backend):
         check_copies((2, 3, 9, 41), (4, 19), 12, LAYOUTS[layout], dtype=dtype)
 
 
-@pytest.mark.parametrize("target", [AVX512, NEON], ids=lambda target: target.name)
+@pytest.mark.parametrize("target", [AVX512, NEON], ids=lambda target: target.machine.name)
 def test_other_vector_widths(target, llvm):
     with use_target(target.on_host()):
         check_copies((2, 3, 9, 41), (4, 19), 12, LAYOUTS["channels_last"])

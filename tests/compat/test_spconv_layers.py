@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+from skimconv.backends.llvm.sparse import neighbours
 from skimconv.compat import spconv
 
 SHAPE = (7, 8, 9)
@@ -169,10 +170,8 @@ def test_keys_travel_with_the_output_only():
 
 
 def test_maps_are_built_once_for_the_same_sites(monkeypatch, llvm):
-    from skimconv.backends.llvm import sparse
-
-    built, neighbours = [], sparse.neighbours
-    monkeypatch.setattr(sparse, "neighbours", lambda *args: built.append(1) or neighbours(*args))
+    built, find = [], neighbours.find
+    monkeypatch.setattr(neighbours, "find", lambda *args: built.append(1) or find(*args))
     layer = spconv.SubMConv3d(4, 4, 3, indice_key="a")
     y = layer(spconv.SparseReLU()(layer(scattered())))
     layer(spconv.SparseConvTensor(y.features, y.indices, SHAPE, 2, indice_dict=y.indice_dict))

@@ -1,13 +1,13 @@
 """Depthwise cases, and their exact comparison with the reference in a chosen layout."""
 
 import contextlib
+from typing import NamedTuple
 from unittest import mock
 
 import pytest
 import torch
 
-from skimconv.backends.llvm import depthwise
-from skimconv.backends.llvm.depthwise import blocking
+from skimconv.jit.kernel import Launch
 from support.cases import case
 from support.compare import assert_exact, assert_layout, is_evidence
 from support.tensors import channels_last, integers
@@ -21,40 +21,35 @@ def layer(spatial, kernel, channels=19, multiplier=1, **options):
     return case(spatial, kernel, 1, multiplier, groups=channels, **options)
 
 
+class Launched(NamedTuple):
+    kernel: str
+    tasks: int
+    places: int
+    parts: int  # into which the places are cut, each with its own sums for the weight
+
+
 @contextlib.contextmanager
 def launches():
-    """Yields a list that gathers the plan of each depthwise launch."""
-    plans = []
+    """Yields a list that gathers each launch of a depthwise kernel."""
+    found, original = [], Launch.__call__
 
-    def recording(name):
-        original = getattr(depthwise, name)
+    def record(self, tasks, **arguments):
+        if (name := self._variant.title.partition("(")[0]).startswith("depthwise"):
+            places, each = self._fixed["places"], self._fixed["task_places"]
+            found.append(Launched(name, tasks, places, -(-places // each)))
+        original(self, tasks, **arguments)
 
-        def record(*arguments):
-            result = original(*arguments)
-            plans.append(result[1])
-            return result
-
-        return mock.patch.object(depthwise, name, record)
-
-    with recording("_plan_forward"), recording("_plan_backward"):
-        yield plans
+    with mock.patch.object(Launch, "__call__", record):
+        yield found
 
 
 def kernels_chosen(problem, lay_out):
-    """Of "direct" and "packed", those that the forward and the backward pass use."""
-    chosen, original = set(), blocking.suits_stencil
-
-    def record(operands):
-        chosen.add("direct" if original(operands) else "packed")
-        return original(operands)
-
-    with mock.patch.object(blocking, "suits_stencil", record):
-        check(problem, lay_out)
-    return chosen
+    """Of "stencil" and "packed", those that the forward and the backward pass use."""
+    return {"stencil" if "stencil" in each.kernel else "packed" for each in check(problem, lay_out)}
 
 
 def check(problem, lay_out, *, dtype=torch.float32, mask=None, grad_layout=None, place=None):
-    """The result and all gradients, on the depthwise kernels. Returns both launches' plans.
+    """The result and all gradients, on the depthwise kernels. Returns both launches.
 
     Sums are exact in the accumulator, so a 16-bit result is the reference's, rounded once.
     """

@@ -18,7 +18,7 @@ def check_guarded(problem, lay_out, **options):
 
 
 @each_layout
-@pytest.mark.parametrize("target", TARGETS, ids=lambda target: target.name)
+@pytest.mark.parametrize("target", TARGETS, ids=lambda target: target.machine.name)
 def test_channel_tails_at_every_vector_width(target, lay_out):
     lanes = target.lanes(F32)
     with use_target(target.on_host()):
@@ -26,7 +26,7 @@ def test_channel_tails_at_every_vector_width(target, lay_out):
             check_guarded(layer((3, 19), (3, 3), channels, padding=1), lay_out)
 
 
-@pytest.mark.parametrize("target", TARGETS, ids=lambda target: target.name)
+@pytest.mark.parametrize("target", TARGETS, ids=lambda target: target.machine.name)
 def test_long_runs_of_taps_at_every_number_of_registers(target):
     with use_target(target.on_host()):
         check_guarded(layer((50,), (31,), padding=15), torch.Tensor.contiguous)
@@ -90,7 +90,7 @@ def test_several_boxes_and_tasks(problem, lay_out, set_threads):
     set_threads(3)
     for plan in check(problem, lay_out):
         assert plan.tasks > 1
-        assert plan.arguments["places"] > 1
+        assert plan.places > 1
 
 
 @each_layout

@@ -12,30 +12,31 @@ pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="guard pages nee
 BROKEN_WORKER = """
 import ctypes, resource
 from fuzz import worker
-from skimconv.backends.llvm import conv
+from skimconv.backends.llvm.plan import KernelPlan
 from support.cases import case
 
 def broken(draw):
-    def spoiled(x, weight, bias, geometry, active, out):
-        right(x, weight, bias, geometry, active, out)
+    def spoiled(*arguments):
+        out = right(*arguments)
         if draw.number == 1:
             out[0, -1, -1] += 1
         if draw.number == 2:
             for step in -1, out.nbytes:
                 ctypes.string_at(out.data_ptr() + step, 1)
+        return out
 
-    conv.conv = spoiled
+    KernelPlan.run = spoiled
     case((9,), (3,)).check()
 
-right, worker.KINDS = conv.conv, {broken: 1}
+right, worker.KINDS = KernelPlan.run, {broken: 1}
 resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
 worker.main()
 """
 FORGETFUL_WORKER = """
 from fuzz import worker
-from skimconv.compiler import in_torch
+from skimconv.backends.torch.dense import Dense
 
-in_torch._OnNeededPixels = in_torch.InTorch
+Dense._needed_by = lambda plan, region: region.flags.new_ones(())
 worker.main()
 """
 
@@ -44,7 +45,7 @@ def test_a_slice():
     report = supervise(range(200))
     assert report.failed == []
     assert report.kinds.total() == 200
-    assert {"gather", "winograd", "depthwise", "pruned", "pool", "sparse_conv"} < set(
+    assert {"direct", "winograd", "depthwise", "pruned", "pool", "sparse_conv"} < set(
         report.kernels
     )
 
@@ -53,12 +54,12 @@ def test_a_slice_of_models():
     report = supervise(range(40), subject="models")
     assert report.failed == []
     assert report.kinds["graph"] >= 30
-    assert {"gather", "winograd", "mark_full_squares", "affine", "hold"} < set(report.kernels)
+    assert {"direct", "winograd", "mark_full_squares", "affine", "hold"} < set(report.kernels)
 
 
 def test_stale_memory_in_a_model_is_reported(capsys):
     worker = [sys.executable, "-c", FORGETFUL_WORKER]
-    assert supervise(range(33, 35), worker=worker, subject="models").failed == [34]
+    assert supervise(range(26), worker=worker, subject="models").failed
     assert capsys.readouterr().out.endswith(" --subject models\n")
 
 

@@ -16,6 +16,7 @@ from fuzz.arena import ARENA
 from fuzz.draw import Draw
 from fuzz.operands import guarded_results
 from skimconv.jit.target import use_target
+from support.algorithms import NAMES, preferring
 from support.kernels import kernels_launched
 from support.scratch import guarded_scratch
 
@@ -47,14 +48,17 @@ def run_case(number, backend, subject):
     )
     threads = _THREADS[number // 50 % len(_THREADS)]  # a change rebuilds PyTorch's pools
     backend = mixed if backend == "mix" else backend
-    draw.note(kind=kind.__name__, backend=backend, threads=threads, target=draw.target.name)
+    # Estimates alone would leave most algorithms idle on problems this small.
+    preferred = [name for name in NAMES if draw.chance(0.2)] if draw.chance(0.7) else []
+    draw.note(preferred=preferred)
+    draw.note(kind=kind.__name__, backend=backend, threads=threads, target=draw.target.machine.name)
     torch.default_generator.manual_seed(number)
     if threads != torch.get_num_threads():
         torch.set_num_threads(threads)
     ARENA.reclaim()
     try:
         with sc.backend(backend), use_target(draw.target), kernels_launched() as kernels:
-            with guarded_results(draw.side()):
+            with guarded_results(draw.side()), preferring(*preferred):
                 outcome = kind(draw)
     except Exception:  # noqa: BLE001
         return {"error": f"{draw.notes}\n{traceback.format_exc()}"}

@@ -12,11 +12,8 @@ import torch
 import skimconv as sc
 from fuzz import operands
 from fuzz.graphs import Graph, Step, random_graph
-from skimconv.backends.llvm import winograd
-from skimconv.backends.torch import conv as torch_conv
 from skimconv.models import wrapper
 from skimconv.nn.copying import independent_copy
-from skimconv.ops import conv_costs, conv_routes
 
 _DTYPES = {torch.float32: 11, torch.bfloat16: 4, torch.float16: 3, torch.float64: 2}
 _SPOILERS = (math.nan, math.nan, math.inf, -math.inf, 3e4, -1e9, 1e30)
@@ -71,7 +68,7 @@ def _poison(wrapped, x, byte):
     """Fill every buffer that a call with `x` will use."""
     request = wrapped._request((x,), {})
     if request.capture is not None:
-        for buffer in wrapped._program(request.capture, request.backend).buffers.values():
+        for buffer in wrapped._program(request.capture, request.selector).buffers.values():
             buffer.untyped_storage().fill_(byte)
 
 
@@ -127,20 +124,9 @@ def _spreading(conv, x, *others):
 
 
 def _conditions(draw):
-    """What larger maps and other machines would bring about."""
-    spreading = functools.partial(_spreading, torch_conv.conv)
-    patches = [
-        mock.patch.object(winograd, "_FEWEST_OUTPUTS_TO_SPLIT", 1),
-        mock.patch.object(conv_routes, "repays", lambda *problem: problem[-1] < 0.6),
-        mock.patch.object(conv_costs, "choose", _by_share),
-        mock.patch.object(torch_conv, "conv", spreading),
-    ]
-    return [each for each in patches if draw.chance(0.6)]
-
-
-def _by_share(problem, x, share, backend, backward, choose=conv_costs.choose):
-    is_large = backend == "auto" and share > 0.05
-    return conv_costs.Route.TORCH if is_large else choose(problem, x, share, backend, backward)
+    """What other machines would bring about."""
+    spreading = functools.partial(_spreading, torch.convolution)
+    return [mock.patch.object(torch, "convolution", spreading)] if draw.chance(0.6) else []
 
 
 def _traced_once():

@@ -4,16 +4,18 @@ import re
 from typing import NamedTuple
 
 import pytest
+import torch
 
+from llvm.steering import forcing
 from skimconv.backends.llvm.conv.kernel import direct
 from skimconv.jit.target import AVX2, AVX512, NEON, use_target
-from skimconv.jit.types import BF16, F16, F32, F64
+from skimconv.jit.types import F32, F64, TYPE_OF
 from support.cases import case
 from support.kernels import variants_used
 from support.tensors import channels_last, integers
 
 TARGETS = (AVX2, AVX512, NEON)
-each_target = pytest.mark.parametrize("target", TARGETS, ids=lambda target: target.name)
+each_target = pytest.mark.parametrize("target", TARGETS, ids=lambda target: target.machine.name)
 
 
 class Loop(NamedTuple):
@@ -24,7 +26,7 @@ class Loop(NamedTuple):
 def fma_pattern(target, dtype):
     if target.cpu.is_arm:
         return r"fmla\s+v\d+\.2d" if dtype == F64 else r"fmla\s+v\d+\.4s"
-    register = {32: "ymm", 64: "zmm"}[target.vector_bytes]
+    register = {32: "ymm", 64: "zmm"}[target.machine.vector_bytes]
     return rf"vfmadd\d+p{'d' if dtype == F64 else 's'}\s.*%{register}\d+$"
 
 
@@ -59,9 +61,9 @@ def assert_fills_the_tile_from_registers(loop, tile):
 @pytest.mark.parametrize(
     ("target", "tile"),
     [
-        pytest.param(target, tile, id=f"{target.name}-{tile.rows}x{tile.vectors}")
+        pytest.param(target, tile, id=f"{target.machine.name}-{tile.rows}x{tile.vectors}")
         for target in TARGETS
-        for tile in target.tiles
+        for tile in target.machine.tiles
     ],
 )
 def test_every_tile_has_vector_fmas_and_no_spills(target, tile):
@@ -69,24 +71,24 @@ def test_every_tile_has_vector_fmas_and_no_spills(target, tile):
 
 
 @each_target
-@pytest.mark.parametrize("dtype", [F64, BF16, F16], ids=str)
+@pytest.mark.parametrize("dtype", [torch.float64, torch.bfloat16, torch.float16], ids=str)
 def test_the_best_tile_has_no_spills_in_other_dtypes(target, dtype):
-    tile = target.tiles_for(dtype)[0]
-    assert_fills_the_tile_from_registers(hottest_loop(target, dtype, tile), tile)
+    tile = target.machine.tiles_for(dtype)[0]
+    assert_fills_the_tile_from_registers(hottest_loop(target, TYPE_OF[dtype], tile), tile)
 
 
-@pytest.mark.parametrize("target", [AVX2, NEON], ids=lambda target: target.name)
+@pytest.mark.parametrize("target", [AVX2, NEON], ids=lambda target: target.machine.name)
 def test_spills_of_an_oversized_tile_are_seen(target):
-    tile = target.tiles[0]._replace(rows=8, vectors=target.registers // 8 + 1)
+    tile = target.machine.tiles[0]._replace(rows=8, vectors=target.machine.registers // 8 + 1)
     assert hottest_loop(target, F32, tile).stack_accesses
 
 
 @each_target
 def test_the_kernels_of_a_masked_backward_pass_keep_their_sums_in_registers(target):
-    channels = target.tiles[0].vectors * target.lanes(F32)
+    channels = target.machine.tiles[0].vectors * target.lanes(F32)
     problem = case((5, 5), (3, 3), channels, channels)
     x, weight, _ = problem.integers()
-    with use_target(target.on_host()):
+    with use_target(target.on_host()), forcing("direct"):
         y = problem.run(
             channels_last(x).requires_grad_(), weight.requires_grad_(), mask=problem.mask(0.1)
         )
@@ -96,7 +98,7 @@ def test_the_kernels_of_a_masked_backward_pass_keep_their_sums_in_registers(targ
     for kernel, parameters, named in used:
         assembly = kernel.assembly(target, *parameters, **dict(named))
         loop = max(innermost_loops(assembly, target, F32), default=Loop(0, []))
-        if loop.fmas >= target.registers // 2:
+        if loop.fmas >= target.machine.registers // 2:
             hottest.append(loop)
     assert len(hottest) >= 2, "one for the input's gradient and one for the weight's"
     for loop in hottest:

@@ -1,11 +1,13 @@
 """When kernels are built, and the switch that shows them."""
 
+import itertools
 import json
 import random
 
 import pytest
 import torch
 
+from llvm.steering import forcing
 from skimconv.jit.kernel import statistics
 from support.cases import case
 from support.kernels import check_kernel, new_kernel
@@ -23,8 +25,10 @@ def test_new_masks_and_sizes_build_nothing_after_warm_up(lay_out):
         y = layer.run(x, weight, bias, mask=random_mask(batch, height, width, share=share))
         y.backward(y.detach())
 
-    for share in 0.02, 0.5, 1:  # the density chooses among a few routes
-        step(2, 32, 32, share)
+    for name, share in itertools.product(["direct", "winograd_2x2"], [0.02, 1]):
+        for names in (name,), (f"channels_last({name})", name):  # any of which a size may choose
+            with forcing(*names):
+                step(2, 32, 32, share)
     built, draw = statistics["built"], random.Random(0)
     assert built > 0
     for _ in range(200):
@@ -55,7 +59,7 @@ def test_a_second_process_compiles_nothing_and_gives_the_same_bits(tmp_path):
     assert warm == [bits, built, 0]
 
 
-@pytest.mark.parametrize("setting", ["1", "add", "gather,add"])
+@pytest.mark.parametrize("setting", ["1", "add", "direct,add"])
 def test_debug_shows_the_code_once_and_the_plan_of_each_launch(setting, monkeypatch, capsys):
     monkeypatch.setenv("SKIMCONV_DEBUG", setting)
     add = new_kernel()
@@ -72,7 +76,7 @@ def test_debug_shows_the_code_once_and_the_plan_of_each_launch(setting, monkeypa
     assert all(plan.startswith("plan of add(7)") and "5 tasks" in plan for plan in plans)
 
 
-@pytest.mark.parametrize("setting", ["", "0", "gather", "ad"])
+@pytest.mark.parametrize("setting", ["", "0", "direct", "ad"])
 def test_debug_is_silent_about_other_kernels(setting, monkeypatch, capsys):
     monkeypatch.setenv("SKIMCONV_DEBUG", setting)
     check_kernel(new_kernel(), 7)

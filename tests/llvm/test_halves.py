@@ -20,7 +20,7 @@ def _target(request):
     if request.param != "host" and not triple.startswith("x86_64"):
         pytest.skip("the host is not x86")
     oldest = BASELINE._replace(cpu=BASELINE.cpu._replace(triple=triple))
-    assert not oldest.machine.converts_float16 or request.param == "host"
+    assert not oldest.cpu.converts_float16 or request.param == "host"
     with use_target(host_target() if request.param == "host" else oldest):
         yield
 

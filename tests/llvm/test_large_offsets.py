@@ -7,6 +7,7 @@ import torch
 
 import skimconv as sc
 from support import reference
+from support.algorithms import chosen, preferring
 from support.cases import case
 from support.compare import assert_exact
 from support.tensors import channels_last, integers, untouched
@@ -50,7 +51,8 @@ def test_the_far_corner_of_a_huge_map():
     weight = integers(channels, channels, 3, 3, dtype=DTYPE, most=1)
     mask = untouched(size * size, torch.bool).view(size, size)
     mask[-3:, -2:] = True
-    sc.conv(x, weight, padding=1, mask=mask, out=out)
+    with preferring("direct"):
+        sc.conv(x, weight, padding=1, mask=mask, out=out)
     assert_exact(out[..., -4:, -4:], reference.conv(corner, weight, padding=1, mask=mask[-4:, -4:]))
 
 
@@ -76,14 +78,16 @@ def huge_batch(sample):
 def test_strided_windows_over_a_huge_batch():
     """The kernels visit every sample, but only a few pages of each."""
     sample = integers(1, 16, 1024, 64, dtype=DTYPE, most=1)
-    x, options = huge_batch(sample), {"stride": (1022, 62)}
+    x, options = huge_batch(sample), {"stride": (1022, 8)}
     weight, filters = (integers(16, inputs, 2, 2, dtype=DTYPE, most=1) for inputs in (16, 1))
-    for kernel, dense, groups in (
-        (weight, weight, 1),
-        (filters, filters, 16),
-        (sc.PrunedWeight.from_dense(weight), weight, 1),
+    for name, kernel, dense, groups in (
+        ("direct", weight, weight, 1),
+        ("depthwise", filters, filters, 16),
+        ("pruned_tiles", sc.PrunedWeight.from_dense(weight), weight, 1),
     ):
-        y = sc.conv(x, kernel, groups=groups, **options)
+        with preferring(name), chosen() as names:
+            y = sc.conv(x, kernel, groups=groups, **options)
+        assert names == [name]
         assert_exact(y[-1:], reference.conv(sample, dense, groups=groups, **options))
         assert not y[:-1].any()
     assert_exact(sc.max_pool(x, 2, **options)[-1:], torch.max_pool2d(sample, 2, **options))

@@ -10,7 +10,8 @@ import math
 import pytest
 import torch
 
-from skimconv.jit.target import TARGETS, host_target, use_target
+from llvm.steering import each_tile, forcing
+from skimconv.jit.target import host_target, use_target
 from skimconv.jit.types import F32, TYPE_OF
 from support.cases import case
 from support.compare import assert_exact
@@ -19,16 +20,6 @@ from support.strategies import PADDING_MODES
 from support.tensors import DTYPES, GUARDED_SIDES, channels_last, guarded, integers, random_mask
 
 each_layout = pytest.mark.parametrize("lay_out", [channels_last, torch.Tensor.contiguous])
-each_tile = pytest.mark.parametrize(
-    "target",
-    [
-        pytest.param(
-            target.on_host()._replace(tiles=(tile,)), id=f"{target.name}-{tile.rows}x{tile.vectors}"
-        )
-        for target in TARGETS
-        for tile in target.tiles
-    ],
-)
 
 
 @pytest.fixture(autouse=True)
@@ -38,11 +29,18 @@ def _fresh_memory_is_nan():
     torch.use_deterministic_algorithms(False)
 
 
+@pytest.fixture
+def first():
+    """The algorithm to force where it applies."""
+    return "depthwise"
+
+
 @pytest.fixture(autouse=True)
-def _not_by_winograd():
-    """That kernel has tests of its own, and must not take these cases from the gather kernel."""
-    with kernels_launched() as names:
+def _on_the_operands_themselves(first):
+    """Winograd's kernel has tests of its own, and a copy of x would hide a stray access."""
+    with forcing(first, "direct"), kernels_launched() as names:
         yield
+    assert names & {"direct", "depthwise", "depthwise_stencil"}
     assert "winograd" not in names
 
 
@@ -74,7 +72,7 @@ def check_backward(problem, lay_out=channels_last, dtype=torch.float32, shares=(
 
 @each_tile
 def test_forward_around_the_tile(target):
-    (tile,), lanes = target.tiles, target.lanes(F32)
+    (tile,), lanes = target.machine.tiles, target.lanes(F32)
     widths = around(lanes, tile.vectors * lanes, 2 * tile.vectors * lanes)
     with use_target(target):
         for rows, outputs in itertools.product(around(tile.rows, 2 * tile.rows), widths):
@@ -84,7 +82,7 @@ def test_forward_around_the_tile(target):
 
 @each_tile
 def test_backward_around_the_tile(target):
-    (tile,), lanes = target.tiles, target.lanes(F32)
+    (tile,), lanes = target.machine.tiles, target.lanes(F32)
     width = tile.vectors * lanes
     with use_target(target):
         for rows, outputs in zip(around(8, 16), itertools.cycle(around(width))):
@@ -109,6 +107,7 @@ def test_every_count_of_input_channels(lay_out):
 
 @each_layout
 @pytest.mark.parametrize("stride", [1, 2])
+@pytest.mark.parametrize("first", ["depthwise", "direct"])
 def test_depthwise_around_a_vector_of_channels_and_of_pixels(stride, lay_out):
     lanes = host_target().lanes(F32)
     for channels, length in itertools.product(around(lanes)[1:], around(lanes, 2 * lanes)[1:]):
@@ -161,3 +160,12 @@ def test_work_split_into_many_tasks(problem, threads, lay_out, set_threads):
     for mask in None, problem.mask(0.2):
         problem.check(lay_out(x), weight, bias, mask=mask)
         problem.check_gradients(lay_out(x), weight, bias, mask=mask)
+
+
+@pytest.mark.parametrize("first", ["channels_last(direct)"])
+def test_the_channels_last_copy_around_a_square_of_vectors():
+    lanes = host_target().lanes(F32)
+    with kernels_launched() as names:
+        for channels, pixels in itertools.product(around(lanes, 2 * lanes)[1:], repeat=2):
+            check_forward(case((pixels,), (3,), channels, padding=1), torch.Tensor.contiguous)
+    assert "transpose" in names

@@ -1,7 +1,6 @@
 """Winograd's kernel. Every check also sees that it is the kernel that ran."""
 
 import contextlib
-import functools
 import itertools
 import math
 
@@ -9,9 +8,13 @@ import numpy as np
 import pytest
 import torch
 
-from skimconv.backends.llvm import conv as llvm_conv
+from llvm.steering import each_tile, forcing
+from skimconv import select
 from skimconv.core.activation import RELU, Activation
-from skimconv.jit.target import TARGETS, use_target
+from skimconv.core.layout import spec_of
+from skimconv.core.problem import Conv, ConvInputs, Mode
+from skimconv.geometry import Axis, Geometry
+from skimconv.jit.target import use_target
 from skimconv.jit.types import F32
 from support import reference
 from support.cases import case
@@ -36,11 +39,17 @@ def layer(spatial=(15, 17), inputs=16, outputs=16, *, outer=(), padding=1, **opt
     return case(spatial, (*outer, 3, 3), inputs, outputs, padding=padding, **options)
 
 
+@pytest.fixture(autouse=True)
+def _wherever_it_applies():
+    with forcing("winograd_2x2", "channels_last(winograd_2x2)"):
+        yield
+
+
 @contextlib.contextmanager
 def computed_by(name="winograd"):
     with kernels_launched() as names:
         yield
-    assert names & {"gather", "winograd"} == {name}
+    assert names & {"direct", "winograd"} == {name}
 
 
 def clustered_mask(problem):
@@ -76,24 +85,20 @@ def check(problem, dtype=torch.float32, lay_out=channels_last):
         layer((31, 33), stride=(1, 2)),
         layer(dilation=(2, 1)),
         layer(padding_mode="reflect"),
-        layer((5, 5), batch=1),
         layer((3, 15, 17), outer=(3,), stride=(2, 1, 1), transposed=True),
         case((15, 17), (3, 5), 16, 16),
         case((255,), (3,), 16, 16),
     ],
     ids=str,
 )
-def test_other_layers_stay_with_the_gather_kernel(problem):
+def test_other_layers_stay_with_the_direct_kernel(problem):
     x, weight, bias = problem.integers()
-    with computed_by("gather"):
+    with computed_by("direct"):
         problem.check(channels_last(x), weight, bias)
 
 
-def test_a_scattered_mask_stays_with_the_gather_kernel():
-    problem = layer((40, 40))
-    x, weight, bias = problem.integers()
-    with computed_by("gather"):
-        problem.check(channels_last(x), weight, bias, mask=problem.mask(0.2))
+def test_a_small_map():
+    check(layer((5, 5), batch=1))
 
 
 @pytest.mark.parametrize(
@@ -172,18 +177,9 @@ def test_channels_first_input_and_strided_operands():
             problem.check(*operands, mask=mask, out=sliced(nans(problem)))
 
 
-@pytest.mark.parametrize(
-    "target",
-    [
-        pytest.param(
-            target.on_host()._replace(tiles=(tile,)), id=f"{target.name}-{tile.rows}x{tile.vectors}"
-        )
-        for target in TARGETS
-        for tile in target.tiles
-    ],
-)
+@each_tile
 def test_every_tile(target):
-    (tile,) = target.tiles
+    (tile,) = target.machine.tiles
     width = tile.vectors * target.lanes(F32)
     whole = -(-17 // width) * width
     with use_target(target):
@@ -215,16 +211,19 @@ def test_work_split_into_many_tasks(problem, threads, set_threads):
     ],
     ids=["relu", "residual and leaky relu"],
 )
-def test_fused_activation_and_residual(activation, function, adds, monkeypatch):
-    problem, plain = layer(inputs=17, outputs=19), llvm_conv.conv
+def test_fused_activation_and_residual(activation, function, adds):
+    problem = layer(inputs=17, outputs=19)
     x, weight, bias = problem.integers()
+    x, geometry = channels_last(x), Geometry(tuple(Axis(n, n, 3, 1, 1, 1) for n in problem.spatial))
+    fused = {"is_into": True, "activation": activation, "has_residual": adds, "mode": Mode.MASKED}
     layouts, masks = [channels_last, torch.Tensor.contiguous], [None, clustered_mask(problem)]
     for lay_out, mask, side in itertools.product(layouts, masks, GUARDED_SIDES):
         residual = guarded(lay_out(integers(*problem.output_shape)), side) if adds else None
-        fused = functools.partial(plain, activation=activation, residual=residual)
-        monkeypatch.setattr(llvm_conv, "conv", fused)  # only whole models ask for these
+        y = lay_out(nans(problem))
+        choice = select.LLVM.choice(Conv(*map(spec_of, (x, weight, y)), geometry, **fused))
+        region = None if mask is None else select.LLVM.region(mask[:, None])
         with computed_by():
-            y = problem.run(channels_last(x), weight, bias, mask=mask, out=lay_out(nans(problem)))
+            choice.run(ConvInputs(x, weight, bias, None, residual, {}), y, region)
         total = problem.expected(x, weight, bias) + (reference.as_array(residual) if adds else 0)
         assert_exact(y, np.where(reference.active(mask, y.shape), function(total), math.nan))
 

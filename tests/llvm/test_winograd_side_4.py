@@ -9,25 +9,27 @@ import torch.nn.functional as F
 from torch import nn
 
 import skimconv as sc
-from skimconv.backends.llvm import conv, winograd
-from skimconv.backends.llvm.region import ActiveRows
-from skimconv.core.activation import RELU
-from skimconv.core.problem import Rounding
+from llvm.steering import forcing
+from skimconv import select
+from skimconv.core.activation import IDENTITY, RELU
+from skimconv.core.layout import spec_of
+from skimconv.core.problem import Conv, ConvInputs, Mode
 from skimconv.geometry import Axis, Geometry
 from skimconv.jit.target import AVX2, AVX512, NEON, use_target
+from support.algorithms import chosen
 from support.cases import case
 from support.kernels import kernels_launched
 from support.reference import as_array
 from support.tensors import GUARDED_SIDES, channels_last, guarded
 
+FOUR, TWO = "winograd_4x4", "winograd_2x2"
+
 
 @pytest.fixture(autouse=True)
-def sides(monkeypatch):
-    """Those that are used, on small masks too."""
-    used, prepare = set(), winograd.prepare
-    monkeypatch.setattr(winograd, "_FEWEST_OUTPUTS_TO_SPLIT", 1)
-    monkeypatch.setattr(winograd, "prepare", lambda *a: used.add(a[-1]) or prepare(*a))
-    return used
+def plans():
+    """The names of those that are chosen."""
+    with forcing(FOUR, f"channels_last({FOUR})", TWO, f"channels_last({TWO})"), chosen() as names:
+        yield names
 
 
 def geometry_of(problem):
@@ -36,16 +38,23 @@ def geometry_of(problem):
     return Geometry(axes, transposed=problem.transposed)
 
 
+def convolve(problem, inputs, out, mode, flags=None, activation=IDENTITY):
+    specs = map(spec_of, (inputs.x, inputs.weight, out))
+    adds = inputs.residual is not None
+    conv = Conv(*specs, geometry_of(problem), None, True, activation, adds, mode)
+    select.LLVM.choice(conv).run(inputs, out, None if flags is None else select.LLVM.region(flags))
+
+
 def check(problem, flags=None, dtype=torch.float32, lay_out=channels_last):
     x, weight, bias = problem.randoms(dtype)
     residual, packings = lay_out(torch.randn(problem.output_shape).to(dtype)), {}
     expected = np.maximum(problem.expected(x, weight, bias) + as_array(residual), 0)
     tolerance = max(2e-5, 4 * torch.finfo(dtype).eps) * expected.std()
-    active = None if flags is None else ActiveRows(flags)
     for side in GUARDED_SIDES:
         out = guarded(lay_out(torch.full_like(residual, -1)), side)
-        operands = guarded(channels_last(x), side), weight, bias, geometry_of(problem), active
-        conv.conv(*operands, out, RELU, guarded(residual, side), packings)
+        source, added = guarded(channels_last(x), side), guarded(residual, side)
+        inputs = ConvInputs(source, weight, bias, None, added, packings)
+        convolve(problem, inputs, out, Mode.WHOLE if flags is None else Mode.MASKED, flags, RELU)
         wanted = expected if flags is None else np.where(flags.numpy(), expected, -1)
         np.testing.assert_allclose(as_array(out), wanted, atol=tolerance, rtol=0)
 
@@ -66,70 +75,70 @@ PROBLEMS = [
 
 
 @pytest.mark.parametrize("problem", PROBLEMS, ids=str)
-def test_whole_and_masked(problem, sides):
+def test_whole_and_masked(problem, plans):
     check(problem)
-    assert sides == {4}
+    assert set(plans) == {FOUR}
     with kernels_launched() as launched:
         check(problem, with_holes(problem))
     assert "mark_full_squares" in launched
 
 
-@pytest.mark.parametrize("target", [AVX512, NEON], ids=lambda target: target.name)
-def test_other_widths_a_planar_output_and_half_precision(target, sides):
+@pytest.mark.parametrize("target", [AVX512, NEON], ids=lambda target: target.machine.name)
+def test_other_widths_a_planar_output_and_half_precision(target, plans):
     problem = case((27, 26), (3, 3), 17, 64, padding=1)
     with use_target(target.on_host()):
         check(problem, with_holes(problem), lay_out=torch.Tensor.contiguous)
         check(problem, dtype=torch.bfloat16)
-    assert 4 in sides
+    assert FOUR in plans
 
 
-def test_float64_and_single_calls_keep_the_exact_squares(sides):
+def test_float64_and_single_calls_keep_the_exact_squares(plans):
     problem = case((24, 24), (3, 3), 16, 16, padding=1)
     check(problem, dtype=torch.float64)
     with sc.backend("llvm"):
         problem.check()
-    assert sides == {2}
+    assert set(plans) == {TWO, f"channels_last({TWO})"}
 
 
-def test_the_documented_bound_holds_for_inputs_of_every_size(sides):
+def test_the_documented_bound_holds_for_inputs_of_every_size(plans):
     problem, out = case((24, 24), (3, 3), 16, 16, padding=1), torch.empty(2, 16, 24, 24)
     x, weight, bias = problem.randoms()
     x = channels_last(x * 10 ** (3 * torch.randn(x.shape)))
-    conv.conv(x, weight, bias, geometry_of(problem), None, out, packings={})
+    convolve(problem, ConvInputs(x, weight, bias, packed={}), out, Mode.WHOLE)
     largest = F.max_pool2d(F.pad(x.abs().double(), [1] * 4), 6, 4)
     sums = torch.einsum("ncij,kc->nkij", largest, weight.abs().amax((2, 3)).double())
     bound = (
         (16 + 24) * 2**-24 * (583 * F.interpolate(sums, scale_factor=4) + bias.abs()[:, None, None])
     )
-    assert sides == {4}
+    assert set(plans) == {FOUR}
     assert (np.abs(as_array(out) - problem.expected(x, weight, bias)) <= bound.numpy()).all()
 
 
-def test_stale_nan_outside_a_region_stays_out_of_it(sides, llvm):
+def test_stale_nan_outside_a_region_stays_out_of_it(plans, llvm):
     model = nn.Sequential(*(nn.Conv2d(16, 16, 3, padding=1) for _ in range(3))).eval()
     part, x, mask = sc.Masked(model), torch.randn(1, 16, 48, 48), torch.zeros(48, 48)
     part(torch.full_like(x, math.nan), mask=mask + 1)
-    sides.clear()
+    plans.clear()
     mask[3:38, 6:41] = 1
     torch.testing.assert_close(part(x, mask=mask), model(x) * mask, atol=1e-5, rtol=0)
-    assert 4 in sides
+    assert FOUR in plans
 
 
-@pytest.mark.parametrize("target", [AVX2, AVX512, NEON], ids=lambda target: target.name)
+@pytest.mark.parametrize("target", [AVX2, AVX512, NEON], ids=lambda target: target.machine.name)
 @pytest.mark.parametrize("problem", PROBLEMS, ids=str)
-def test_local_rounding_keeps_each_input_to_its_windows(problem, target, sides):
+def test_a_stream_keeps_each_input_to_its_windows(problem, target, plans):
     x, weight, bias = problem.randoms()
     packings = {}
 
     def local(x):
         out = channels_last(torch.empty(problem.output_shape))
-        operands = guarded(channels_last(x), "end"), weight, bias, geometry_of(problem), None, out
+        inputs = ConvInputs(guarded(channels_last(x), "end"), weight, bias, packed=packings)
         with use_target(target.on_host()):
-            conv.conv(*operands, packings=packings, rounding=Rounding.LOCAL)
+            convolve(problem, inputs, out, Mode.STREAM)
         return as_array(out)
 
     expected = local(x)
-    assert sides == {4}
+    assert plans[0] == FOUR
     for value in math.nan, math.inf, 1e3, 1e25:
         is_bad = torch.rand(x.shape) < 2e-4
         is_reached = problem.expected(is_bad.float(), weight.abs(), bias * 0) > 0

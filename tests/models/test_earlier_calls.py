@@ -9,9 +9,7 @@ from torch import nn
 
 import skimconv as sc
 from models.networks import assert_same, encoder, patches, ready
-from skimconv.backends.llvm import winograd
-from skimconv.backends.torch import conv as torch_conv
-from skimconv.ops import conv_costs
+from support.algorithms import preferring
 from support.kernels import kernels_launched
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
@@ -20,20 +18,26 @@ SPOILERS = [math.nan, math.inf, -1e4, 1e6, 1e30]
 
 
 @pytest.fixture
-def in_pytorch(monkeypatch):
+def in_pytorch():
     """As "auto" chooses for some layers, and on some CPUs for whole dtypes."""
-    monkeypatch.setattr(conv_costs, "choose", lambda *_: conv_costs.Route.TORCH)
+    with preferring("torch", "torch_around_outliers"):
+        yield
 
 
-def spreading(share, conv=torch_conv.conv):
+@pytest.fixture
+def squares_of_4(llvm):
+    with preferring("winograd_4x4"):
+        yield
+
+
+def spreading(share, conv=torch.convolution):
     """PyTorch's convolution, where each output also gets a share of the largest input."""
     return lambda x, *others: conv(x, *others) + share * x.abs().max()
 
 
 @pytest.mark.parametrize("value", SPOILERS)
 @pytest.mark.parametrize("is_first", [True, False], ids=["first frame", "amid a change"])
-def test_a_stream_forgets_a_bad_pixel(value, is_first, llvm, monkeypatch):
-    monkeypatch.setattr(winograd, "_FEWEST_OUTPUTS_TO_SPLIT", 1)
+def test_a_stream_forgets_a_bad_pixel(value, is_first, squares_of_4):
     model, clean = encoder(4), torch.rand(2, 3, 38, 41)
     video, bad = sc.Stream(model, 0), clean.clone()
     for place in (0, 0, 0, 0), (0, 1, 17, 22), (1, 2, 37, 40), (1, 0, 8, 11):
@@ -46,7 +50,7 @@ def test_a_stream_forgets_a_bad_pixel(value, is_first, llvm, monkeypatch):
     assert_same(video(clean), model(clean), 1e-5)
 
 
-def test_a_replayed_frame_is_as_careful_as_the_first(llvm):
+def test_a_replayed_frame_is_as_careful_as_the_first(squares_of_4):
     model, clean = encoder(4), torch.rand(1, 3, 40, 40)
     video, bad = sc.Stream(model, 0), clean.clone()
     bad[..., 20, 20] = math.nan
@@ -56,7 +60,7 @@ def test_a_replayed_frame_is_as_careful_as_the_first(llvm):
 
 
 @pytest.mark.parametrize("large", ["channel", "weight"])
-def test_uneven_scales_do_not_hide_a_bad_pixel(large, llvm):
+def test_uneven_scales_do_not_hide_a_bad_pixel(large, squares_of_4):
     model, clean = ready(nn.Conv2d(16, 16, 3, padding=1)), torch.randn(1, 16, 40, 40)
     if large == "channel":
         clean[:, 0] *= 1e5
@@ -77,7 +81,7 @@ def test_a_stream_forgets_what_pytorch_would_spread(value, in_pytorch):
     video, bad = sc.Stream(model, 0), clean.clone()
     bad[0, 0, 9, 9] = value
     with (
-        mock.patch.object(torch_conv, "conv", side_effect=spreading(1e-7)) as conv,
+        mock.patch.object(torch, "convolution", side_effect=spreading(1e-7)) as conv,
         mock.patch.object(torch.backends.mkldnn, "is_available", return_value=False),
     ):
         video(bad)
@@ -88,7 +92,7 @@ def test_a_stream_forgets_what_pytorch_would_spread(value, in_pytorch):
 def test_a_stream_keeps_nan_where_the_model_has_it(in_pytorch):
     model, x = ready(nn.Conv2d(8, 8, 3, groups=2)), torch.rand(1, 8, 20, 20)
     x[0, 0, 9, 9] = math.nan
-    with mock.patch.object(torch_conv, "conv", spreading(0)):
+    with mock.patch.object(torch, "convolution", spreading(0)):
         y = sc.Stream(model)(x)
     assert y.isnan().sum() == 4 * 9
     assert_same(y.nan_to_num(), model(x.nan_to_num()).masked_fill(y.isnan(), 0))
@@ -99,7 +103,7 @@ def test_masked_shows_pytorch_no_stale_value(size, in_pytorch):
     model = ready(nn.Sequential(nn.Conv2d(3, 7, 1), nn.Conv2d(7, 12, size, padding="same")))
     part, x = sc.Masked(model.bfloat16()), torch.randn(1, 3, 20, 20).bfloat16()
     mask = patches(1, 20, 20)
-    with mock.patch.object(torch_conv, "conv", side_effect=spreading(0)) as conv:
+    with mock.patch.object(torch, "convolution", side_effect=spreading(0)) as conv:
         part(x * math.nan)
         assert_same(part(x, mask=mask), model(x) * mask, 2e-2)
     assert conv.call_count == 4

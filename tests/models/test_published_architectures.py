@@ -40,7 +40,8 @@ def test_all_wrappers_equal_the_model(name):
     assert not [
         step for step in steps if step.operations[-1] == "pad" or step.operations[0] == "batch_norm"
     ]
-    assert not [step for step in steps if "conv2d" in step.operations and step.route == "torch"]
+    left = {s.reason for s in steps if "conv2d" in s.operations and s.route == "torch"}
+    assert left <= {"PyTorch is faster here"}
     mask = patches(2, *expected[0].shape[2:], count=0)
     actual = sc.Masked(model)(moved, mask={"last_hidden_state": mask})
     assert_same(actual.last_hidden_state, expected.last_hidden_state * mask[:, None])

@@ -1,13 +1,11 @@
 """All three wrappers against eager PyTorch, on seeded random graphs and a U-Net."""
 
-import itertools
-
 import pytest
 import torch
 
 import skimconv as sc
 from models.networks import UNet, assert_same, patches, random_graph, ready
-from skimconv.ops import conv_routes
+from support.algorithms import preferring
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
 
@@ -17,11 +15,13 @@ def model(request):
     return ready(UNet()) if request.param == "unet" else random_graph(request.param)
 
 
-@pytest.fixture(autouse=True)
-def _gathering(monkeypatch):
-    """These layers are too small for "torch" to gather, so two in three are told to."""
-    answers = itertools.cycle([True, True, False])
-    monkeypatch.setattr(conv_routes, "repays", lambda *_: next(answers))
+@pytest.fixture(
+    autouse=True, params=[(), ("unfolded", "direct", "torch_on_rows")], ids=["any", "rows"]
+)
+def _algorithms(request):
+    """These layers are so small that few would skip anything unasked."""
+    with preferring(*request.param):
+        yield
 
 
 def test_optimize(model):

@@ -7,9 +7,9 @@ import pytest
 import torch
 
 import skimconv as sc
-from skimconv.backends.engines import engine
-from skimconv.compiler.windows import of_convolution
+from skimconv import select
 from skimconv.geometry import PADDING_MODES, Axis, Geometry
+from skimconv.geometry.windows import of_convolution
 
 
 @pytest.mark.parametrize("mode", PADDING_MODES)
@@ -30,8 +30,8 @@ def test_growth_holds_every_dependency_and_with_zero_padding_no_more(mode, rank)
         befores = [before for before, _ in padding]
         axes = tuple(map(Axis, sizes, y.shape[2:], kernel, stride, dilation, befores))
         windows = of_convolution(Geometry(axes, padding_mode=mode))
-        for grow in engine("llvm").grow, engine("torch").grow:
-            backward = grow.Growth(y.shape, [axis.readers() for axis in windows])(needed)
-            forward = grow.Growth(x.shape, [axis.windows() for axis in windows])(changed)
+        for region in select.LLVM.region, select.TORCH.region:
+            backward = region.growth(y.shape, [axis.readers() for axis in windows])(needed)
+            forward = region.growth(x.shape, [axis.windows() for axis in windows])(changed)
             for grown, exact in (backward, read), (forward, reached):
                 assert torch.equal(grown if mode == "zeros" else grown & exact, exact)

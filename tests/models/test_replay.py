@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 import skimconv as sc
-from skimconv.backends.llvm import conv, depthwise, pruned
+from skimconv.backends.llvm.plan import KernelPlan
 from skimconv.jit.chain import Chain
 from skimconv.jit.kernel import Launch
 
@@ -40,16 +40,12 @@ def test_later_calls_follow_their_input(padding_mode, llvm):
         assert_close(fast(x), model(x))
 
 
-def test_inner_layers_no_longer_pass_through_their_launchers(llvm):
+def test_inner_layers_no_longer_pass_through_their_plans(llvm):
     fast, x = sc.optimize(network("zeros")), torch.randn(1, 16, 14, 14)
     first = fast(x)
-    with (
-        mock.patch.object(depthwise, "conv", side_effect=AssertionError),
-        mock.patch.object(pruned, "conv", side_effect=AssertionError),
-        mock.patch.object(conv, "conv", wraps=conv.conv) as dense,
-    ):
+    with mock.patch.object(KernelPlan, "run", autospec=True, side_effect=KernelPlan.run) as run:
         assert torch.equal(fast(x), first)
-    assert dense.call_count == 2  # those that touch the caller's tensors
+    assert run.call_count == 2  # those that touch the caller's tensors
 
 
 @pytest.fixture

@@ -9,7 +9,6 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import skimconv as sc
 from models.networks import Lambda, assert_same, encoder, patches, ready
-from skimconv.backends.torch import conv
 from support.kernels import kernels_launched
 from support.watch import aten_calls
 
@@ -63,7 +62,7 @@ def test_a_dense_convolution_meets_no_stale_nan():
     """Some of PyTorch's algorithms would spread it beyond its windows."""
     part, x = sc.Masked(encoder()), torch.randn(1, 3, 20, 20)
     part(x * torch.nan)
-    with mock.patch.object(conv, "conv", wraps=conv.conv) as dense:
+    with mock.patch.object(torch, "convolution", wraps=torch.convolution) as dense:
         part(x, mask=patches(1, 20, 20))
     assert [bool(call.args[0].isfinite().all()) for call in dense.call_args_list] == [True] * 3
 

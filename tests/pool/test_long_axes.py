@@ -9,10 +9,11 @@ from torch import nn
 
 import skimconv as sc
 from pool.checks import CHECKS
-from skimconv.backends.llvm import pool as llvm_pool
+from skimconv.backends import adapters
+from skimconv.backends.llvm.pool import passes
 from skimconv.backends.torch import pool as torch_pool
 from skimconv.geometry import AdaptiveAxis, Pooling, SlidingAxis
-from skimconv.ops import pool_pieces
+from support.algorithms import chosen, preferring
 from support.tensors import integers
 
 CUT = {
@@ -29,9 +30,11 @@ CUT = {
 
 @pytest.fixture
 def short_pieces(monkeypatch):
-    monkeypatch.setattr(pool_pieces, "_LONGEST_WHOLE", 8)
-    monkeypatch.setattr(pool_pieces, "_FEWEST_LINES", 10**6)
-    monkeypatch.setattr(pool_pieces, "_MOST_PIECES", 6)
+    monkeypatch.setattr(torch_pool, "_LONGEST_WHOLE", 8)
+    monkeypatch.setattr(torch_pool, "_FEWEST_LINES", 10**6)
+    monkeypatch.setattr(adapters, "_MOST_PIECES", 6)
+    with preferring("in_pieces"):
+        yield
 
 
 @pytest.mark.interpreted(every=15)
@@ -40,7 +43,9 @@ def short_pieces(monkeypatch):
 @pytest.mark.parametrize(("shape", "options"), CUT.values(), ids=CUT)
 def test_pieces_give_the_whole(shape, options, check, channels_last, backend, short_pieces):
     x = integers(2, *shape, 3).movedim(-1, 1) if channels_last else integers(2, 3, *shape)
-    check(x, channels_last=channels_last, **options)
+    with chosen() as names:
+        check(x, channels_last=channels_last, **options)
+    assert any(name.startswith("in_pieces") for name in names)
 
 
 def test_a_sliding_piece_has_the_windows_and_divisors_of_its_axis():
@@ -77,11 +82,17 @@ LONG = {
 }
 
 
+@pytest.fixture
+def shorter_limit(monkeypatch):
+    monkeypatch.setattr(torch_pool, "_LONGEST_WHOLE", LENGTH // 2)
+    with preferring():  # so that no choice made under this limit is kept
+        yield
+
+
 @pytest.mark.cpu_only
 @pytest.mark.parametrize(("size", "pool"), LONG.values(), ids=LONG)
-def test_tables_take_less_than_twice_the_result(size, pool, backend, monkeypatch):
+def test_tables_take_less_than_twice_the_result(size, pool, backend, shorter_limit):
     """Python's own accounts hold the tables, and no tensors."""
-    monkeypatch.setattr(pool_pieces, "_LONGEST_WHOLE", LENGTH // 2)
     x = torch.ones(1, 1, size, requires_grad=True)
     pool(x.repeat(2, 1, 1)).sum().backward()  # compiles, but plans for another shape
     tracemalloc.start()
@@ -95,8 +106,8 @@ def test_tables_take_less_than_twice_the_result(size, pool, backend, monkeypatch
 
 def test_a_dilated_line_is_read_a_few_times_only():
     axis = SlidingAxis(2**18, 2**17, 2, 1, 2**17, 0, 0)
-    line = llvm_pool._Axis(axis.input, axis.windows(), axis.divisors())
-    assert llvm_pool._pieces(line, 1)[1][:, 1].sum() <= 3 * axis.input
+    line = passes._Axis(axis.input, axis.windows(), axis.divisors())
+    assert passes._pieces(line, 1)[1][:, 1].sum() <= 3 * axis.input
 
 
 def test_pytorch_gets_no_maximum_whose_taps_are_nearly_all_padding():

@@ -19,7 +19,7 @@ WINDOWS = [
 
 
 @pytest.mark.parametrize("window", WINDOWS, ids=str)
-@pytest.mark.parametrize("target", [AVX2, AVX512, NEON], ids=lambda target: target.name)
+@pytest.mark.parametrize("target", [AVX2, AVX512, NEON], ids=lambda target: target.machine.name)
 def test_lengths_around_a_vector_of_outputs(target, window):
     with use_target(target.on_host()):
         for outputs in 8, 10, 17, 18, 35:

@@ -171,16 +171,16 @@ def test_nan_in_a_kept_term_propagates(route):
     assert not y[0].isnan().any()
 
 
-def test_products_in_many_batches(problem, monkeypatch):
-    monkeypatch.setattr("skimconv.ops.pruned_routes.is_huge", lambda *_: True)
+@pytest.mark.parametrize("route", ["products"], indirect=True)
+def test_products_in_many_batches(problem, route, monkeypatch):
     monkeypatch.setattr(torch_pruned, "_PRODUCTS_AT_ONCE", 100)
-    with sc.backend("torch"):
-        problem.check()
-        problem.check_gradients()
+    problem.check()
+    problem.check_gradients()
 
 
+@pytest.mark.parametrize("route", ["tiled"], indirect=True)
 @pytest.mark.parametrize(("stage", "side"), [(1, 56), (4, 7)])
-def test_real_patterns(stage, side, llvm):
+def test_real_patterns(stage, side, route):
     with np.load(data_file("pruned/resnet50_3x3.npz")) as patterns:
         kept = torch.from_numpy(patterns[f"90/layer{stage}.1.conv2"])
     x, dense = integers(1, kept.shape[1], side, side), integers(*kept.shape) * kept

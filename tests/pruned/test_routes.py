@@ -9,47 +9,44 @@ import torch
 from torch.utils.checkpoint import checkpoint
 
 import skimconv as sc
+from llvm.steering import forcing
 from pruned.cases import LAYER, pruned_case
-from skimconv.backends.llvm import pruned as llvm_pruned
 from skimconv.jit.kernel import Launch, statistics
 from skimconv.operands.pattern import Pattern
 from support import reference
+from support.algorithms import chosen, parts_of
 from support.compare import assert_exact
-from support.tensors import integers, random_mask
+from support.tensors import channels_last, integers, random_mask
 from support.watch import aten_calls
 
 
-@pytest.fixture
-def densify():
-    with mock.patch.object(llvm_pruned, "densify", wraps=llvm_pruned.densify) as spy:
-        yield spy
+@pytest.mark.parametrize(
+    ("name", "side", "share", "density", "goes_dense"),
+    [
+        ("auto", 28, 1, 0.02, False),
+        ("auto", 28, 1, 1, True),
+        ("auto", 2, 1, 0.02, False),
+        ("auto", 56, 0.03, 0.6, True),  # the dense kernel skips pixels, and tiles cannot
+        ("llvm", 28, 1, 1, False),
+    ],
+)
+def test_auto_densifies_where_that_is_clearly_faster(name, side, share, density, goes_dense):
+    problem = pruned_case((side, side), (3, 3), 128, 128, padding=1, density=density)
+    x, values, bias = problem.integers()
+    mask = None if share == 1 else problem.mask(share)
+    with sc.backend(name), chosen() as names:
+        problem.check(channels_last(x) if goes_dense else x, values, bias, mask=mask)
+    assert ["densified" in parts_of(each) for each in names] == [goes_dense]
 
 
 @pytest.mark.parametrize(
-    ("name", "side", "share", "cost", "goes_dense"),
-    [
-        ("auto", 56, 1, 0.9, False),
-        ("auto", 56, 1, 1.1, True),
-        ("auto", 3, 1, 1.1, False),  # densifying is not repaid by so few positions
-        ("auto", 56, 0.05, 0.3, True),  # the dense kernel skips the inactive positions too
-        ("auto", 56, 0.05, 0.03, False),
-        ("llvm", 56, 1, 100, False),
-    ],
+    ("side", "share", "density", "goes_dense"), [(28, 1, 0.02, False), (56, 0.01, 1, True)]
 )
-def test_auto_densifies_where_that_is_estimated_faster(
-    name, side, share, cost, goes_dense, densify, monkeypatch
-):
-    monkeypatch.setattr(llvm_pruned, "relative_cost", lambda *_: cost)
-    problem = pruned_case((side, side), (3, 3), 32, 32, padding=1)
-    with sc.backend(name):
+def test_so_does_its_backward_pass(side, share, density, goes_dense):
+    problem = pruned_case((side, side), (3, 3), 64, 64, padding=1, density=density)
+    with chosen() as names:
         problem.check_gradients(mask=None if share == 1 else problem.mask(share))
-    assert densify.call_count == 2 * goes_dense
-
-
-@pytest.mark.parametrize(("density", "goes_dense"), [(1, True), (0.05, False)])
-def test_the_estimates_tell_a_full_weight_from_a_thin_one(density, goes_dense, densify):
-    pruned_case((28, 28), (3, 3), 128, 128, padding=1, density=density).check()
-    assert densify.called == goes_dense
+    assert ["densified" in parts_of(each) for each in names[:2]] == [goes_dense] * 2
 
 
 def test_forced_llvm_never_calls_pytorchs_convolution(problem, llvm):
@@ -124,11 +121,12 @@ def test_later_edits_of_indices_reach_nothing(route):
 
 def test_new_patterns_build_nothing_after_warm_up(llvm):
     def step(seed):
-        for problem in (
-            pruned_case((14, 14), (3, 3), 16, 24, padding=1, density=0.2, seed=seed),
-            pruned_case((3, 3), (40, 40), 1, 1, padding="full", density=0.01 * seed, seed=seed),
-        ):
-            problem.gradients(torch.ones(problem.run(*problem.randoms()).shape), *problem.randoms())
+        layer = pruned_case((14, 14), (3, 3), 16, 24, padding=1, density=0.2, seed=seed)
+        signal = pruned_case((3, 3), (40, 40), 1, 1, padding="full", density=0.01 * seed, seed=seed)
+        for name, problem in ("pruned_tiles", layer), ("scatter", signal):
+            with forcing(name):
+                grad = torch.ones(problem.run(*problem.randoms()).shape)
+                problem.gradients(grad, *problem.randoms())
 
     step(1)
     built = statistics["built"]

@@ -12,9 +12,11 @@ import torch
 import torch.nn.functional as F
 
 from pruned.cases import pruned_case
+from skimconv import select
 from skimconv.backends.llvm import pruned
-from skimconv.backends.llvm.region import ActiveRows
 from skimconv.core.activation import RELU
+from skimconv.core.layout import dense_spec, spec_of
+from skimconv.core.problem import Conv, ConvInputs, Mode, rounded_count
 from skimconv.geometry import Axis, Geometry
 from skimconv.jit.target import TARGETS, use_target
 from skimconv.jit.types import F32
@@ -31,7 +33,7 @@ def _fresh_memory_is_nan():
     torch.use_deterministic_algorithms(False)
 
 
-@pytest.fixture(params=TARGETS, ids=lambda target: target.name)
+@pytest.fixture(params=TARGETS, ids=lambda target: target.machine.name)
 def lanes(request):
     with use_target(request.param.on_host()):
         yield request.param.lanes(F32)
@@ -82,18 +84,21 @@ def test_other_kernels(lanes, lay_out, route):
 
 @pytest.mark.parametrize("density", [0, 0.01, 0.3])
 @pytest.mark.parametrize("share", [None, 0.98])
-def test_pointwise_tiles_stream_their_residual_and_output(density, share, lanes):
+@pytest.mark.parametrize("route", ["tiled"], indirect=True)
+def test_pointwise_tiles_stream_their_residual_and_output(density, share, lanes, route):
     """With several blocks of inputs, channels without weights, and a last tile that overlaps."""
     problem = pruned_case((31 * lanes + 3,), (1,), 300, 9, density=density)
     (x, values, bias), mask = problem.integers(), share and problem.mask(share)
     geometry = Geometry((Axis(*problem.spatial * 2, 1, 1, 1, 0),))
-    active = None if mask is None else ActiveRows(mask[:, None] != 0)
+    active = None if mask is None else select.LLVM.region(mask[:, None] != 0)
     residual = integers(*problem.output_shape)
     expected = (F.conv1d(x, problem.weight.with_values(values).to_dense(), bias) + residual).relu()
+    specs = spec_of(x), dense_spec(problem.weight_shape, False, x.dtype), spec_of(residual)
+    conv = Conv(*specs, geometry, rounded_count(len(values)), True, RELU, True, Mode.MASKED)
     for side in GUARDED_SIDES:
         out = guarded(torch.full_like(residual, -1), side)
-        operands = guarded(x, side), values, problem.weight.pattern, bias, geometry
-        pruned.conv(*operands, active, out, RELU, guarded(residual, side))
+        operands = guarded(x, side), values, bias, problem.weight.pattern, guarded(residual, side)
+        select.LLVM.choice(conv).run(ConvInputs(*operands, {}), out, active)
         assert_exact(out, expected if active is None else expected.where(active.flags, -1))
 
 

@@ -7,7 +7,6 @@ import torch
 from torch import ones
 
 import skimconv as sc
-from skimconv.backends.llvm import tiling
 from skimconv.geometry import Axis, Geometry
 from sparse.checks import listed
 from support.cases import case
@@ -112,7 +111,7 @@ def test_phases_are_counted_without_listing_them():
             Axis(3, draw(6, 9), draw(1, 6), draw(1, 6), draw(1, 4), draw(0, 5)) for _ in range(3)
         )
         geometry = Geometry(axes, transposed=True)
-        assert tiling._phases(geometry) == len(geometry.phases())
+        assert geometry.most_phases == len(geometry.phases())
 
 
 @pytest.mark.parametrize("side", [40_000, 2**28, 2**30])

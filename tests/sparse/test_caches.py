@@ -8,10 +8,8 @@ import pytest
 import torch
 
 import skimconv as sc
-from skimconv.backends.engines import engine
-from skimconv.backends.llvm import sparse as llvm_sparse
-from skimconv.core.neighbours import PairMap
-from skimconv.ops.library import resolve_backend
+from skimconv.backends.llvm.sparse import LlvmNeighbours
+from skimconv.select import selector_for
 from sparse.checks import random_sparse, with_grad
 from sparse.network import seeded_network
 from support.kernels import variants_used
@@ -22,16 +20,15 @@ from support.tensors import integers
 @pytest.fixture
 def maps(backend):
     """Weak references to every map that is built, with the cycle collector off."""
-    kernels = engine(resolve_backend(backend, torch.empty(0))).sparse
-    built, original = [], kernels.neighbours
+    kind = selector_for(torch.empty(0), backend).neighbour_map(0)
+    built, original = [], kind.__init__
 
-    def record(*arguments):
-        found = original(*arguments)
-        built.append(weakref.ref(getattr(found, "starts", found)))
-        return found
+    def record(self, *arguments):
+        original(self, *arguments)
+        built.append(weakref.ref(self))
 
     gc.disable()
-    with mock.patch.object(kernels, "neighbours", record):
+    with mock.patch.object(kind, "__init__", record):
         yield built
     gc.enable()
 
@@ -95,9 +92,10 @@ def test_few_outputs_are_kept_when_the_window_keeps_changing(maps):
 def test_a_pruned_weight_maps_only_its_taps(values, kernel):
     x, weight = random_sparse((8, 8), 16), torch.zeros(256, 7, 7)
     weight[:values, 0, 1] = weight[:values, 3, 3] = 1
-    with mock.patch.object(llvm_sparse, kernel, wraps=getattr(llvm_sparse, kernel)) as run:
+    original = getattr(LlvmNeighbours, kernel)
+    with mock.patch.object(LlvmNeighbours, kernel, autospec=True, side_effect=original) as run:
         sc.conv(x, sc.PrunedWeight.from_dense(weight.view(16, 16, 7, 7)), padding=3, sites=x)
-    assert [each.taps for each in run.call_args.args if isinstance(each, PairMap)] == [2]
+    assert [call.args[0].taps for call in run.call_args_list] == [2]
 
 
 def test_new_sites_compile_nothing(llvm):

@@ -11,12 +11,12 @@ from support.tensors import GUARDED_SIDES, guarded, integers, random_mask
 pytestmark = pytest.mark.usefixtures("llvm")
 
 
-@pytest.fixture(params=TARGETS, ids=lambda target: target.name)
+@pytest.fixture(params=TARGETS, ids=lambda target: target.machine.name)
 def lanes(request):
     """Runs the test with each target's width, and with NaN in all fresh memory."""
     torch.use_deterministic_algorithms(True)
     with use_target(request.param.on_host()):
-        yield request.param.vector_bytes // 4
+        yield request.param.machine.vector_bytes // 4
     torch.use_deterministic_algorithms(False)
 
 

@@ -7,7 +7,8 @@ from unittest import mock
 import numpy as np
 
 from skimconv.jit import kernel
-from skimconv.jit.builder import Header, Kind
+from skimconv.jit.builder import Kind
+from skimconv.jit.threads import Header
 
 _FILLER = 0xFF  # NaN in every floating-point type, and -1 as an integer
 _CANARY_BYTES = 256

@@ -71,6 +71,8 @@ def guarded(tensor, side):
     """A copy with the same strides whose `side` touches a page that kills whoever accesses it."""
     if sys.platform == "win32":
         pytest.skip("guard pages need mprotect")
+    if not tensor.numel():
+        return tensor
     count = 1 + sum((size - 1) * tensor.stride(axis) for axis, size in enumerate(tensor.shape))
     page, size = mmap.PAGESIZE, count * tensor.itemsize
     room = -(-size // page) * page

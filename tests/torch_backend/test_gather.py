@@ -8,14 +8,18 @@ import torch
 from hypothesis import given, settings
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from skimconv.backends.torch import region, unfolded
-from skimconv.backends.torch.region import ActiveRows
-from skimconv.core.activation import RELU
+from skimconv.backends.torch import dense, region, unfolded
+from skimconv.backends.torch.region import TorchRegion
+from skimconv.core.activation import IDENTITY, RELU
+from skimconv.core.layout import spec_of
+from skimconv.core.machine import AVX2
+from skimconv.core.plan import Choice
+from skimconv.core.problem import Conv, ConvGradients, ConvInputs, GradientInputs
 from skimconv.geometry import Axis, Geometry
 from support import reference, strategies
 from support.cases import case
 from support.compare import assert_exact
-from support.tensors import DTYPES, LAYOUTS, channels_last, integers
+from support.tensors import DTYPES, LAYOUTS, channels_last, integers, random_mask
 
 
 def geometry_of(layer):
@@ -29,7 +33,20 @@ def geometry_of(layer):
 
 
 def rows_of(mask):
-    return None if mask is None else ActiveRows(mask[:, None])
+    return None if mask is None else TorchRegion(mask[:, None])
+
+
+def conv(x, weight, bias, geometry, active, out, activation=IDENTITY, residual=None):
+    specs, has_residual = map(spec_of, (x, weight, out)), residual is not None
+    problem = Conv(*specs, geometry, is_into=True, activation=activation, has_residual=has_residual)
+    inputs = ConvInputs(x, weight, bias, residual=residual)
+    unfolded.Unfolded(problem, AVX2).run(inputs, out, active)
+
+
+def gradients(grad, x, weight, geometry, active, wanted):
+    problem = ConvGradients(Conv(*map(spec_of, (x, weight, grad)), geometry), tuple(wanted))
+    plan = unfolded.UnfoldedGradients(problem, AVX2)
+    return plan.run(GradientInputs(grad, x, weight), None, active)
 
 
 def check(layer, mask, dtype=torch.float32, layout=channels_last, operands=None):
@@ -39,13 +56,13 @@ def check(layer, mask, dtype=torch.float32, layout=channels_last, operands=None)
     computed = reference.active(mask, out.shape)
     expected = np.where(computed, layer.expected(x, weight, bias), reference.as_array(out))
     out = layout(out)
-    unfolded.conv(layout(x), layout(weight), bias, geometry, active, out)
+    conv(layout(x), layout(weight), bias, geometry, active, out)
     assert_exact(out, torch.tensor(expected).to(dtype))
     if geometry.padding_mode == "zeros":
         expected = layer.expected_gradients(grad, x, weight, mask)
         if mask is not None:
             grad = grad.masked_fill(~mask[:, None], math.nan)
-        found = unfolded.gradients(*map(layout, (grad, x, weight)), geometry, active, [True] * 3)
+        found = gradients(*map(layout, (grad, x, weight)), geometry, active, [True] * 3)
         for gradient, wanted in zip(found, expected, strict=True):
             assert gradient.dtype == dtype
             assert_exact(gradient, torch.tensor(wanted).to(dtype))
@@ -101,10 +118,10 @@ def test_neither_padding_nor_repeated_rows_turn_infinity_into_nan(kind):
     mask = torch.zeros_like(layer.mask())
     mask[-1, -1, -1] = mask[-1, -2, -1] = mask[0, 0, 0] = True
     geometry, out = geometry_of(layer), torch.zeros(layer.output_shape)
-    unfolded.conv(x, weight, bias, geometry, rows_of(mask), out)
+    conv(x, weight, bias, geometry, rows_of(mask), out)
     assert_exact(out, layer.expected(x, weight, bias, mask))
     assert out.isinf().any()
-    found = unfolded.gradients(torch.ones_like(out), x, weight, geometry, rows_of(mask), [0, 1, 0])
+    found = gradients(torch.ones_like(out), x, weight, geometry, rows_of(mask), [0, 1, 0])
     assert found[0] is found[2] is None
     assert found[1].isinf().any()
     assert not found[1].isnan().any()
@@ -114,7 +131,7 @@ def test_neither_padding_nor_repeated_rows_turn_infinity_into_nan(kind):
 def test_residual_and_activation(layer):
     operands, mask = layer.integers(), layer.mask()
     out, residual = torch.zeros(layer.output_shape), integers(*layer.output_shape)
-    unfolded.conv(*operands, geometry_of(layer), rows_of(mask), out, RELU, residual)
+    conv(*operands, geometry_of(layer), rows_of(mask), out, RELU, residual)
     expected = np.maximum(layer.expected(*operands) + residual.numpy(), 0)
     assert_exact(out, expected * mask[:, None].numpy())
 
@@ -141,9 +158,9 @@ def work_of(layer, share, backward=False):
     geometry, active = geometry_of(layer), rows_of(layer.mask(share))
     with Work() as work:
         if backward:
-            unfolded.gradients(out, x, weight, geometry, active, [True] * 3)
+            gradients(out, x, weight, geometry, active, [True] * 3)
         else:
-            unfolded.conv(x, weight, bias, geometry, active, out)
+            conv(x, weight, bias, geometry, active, out)
     return work
 
 
@@ -177,14 +194,18 @@ def test_gradients_repeat_with_deterministic_algorithms():
     arguments = grad, x, weight, geometry_of(layer), rows_of(layer.mask()), [True] * 3
     torch._C._set_deterministic_algorithms(True)  # the public switch imports the compiler
     try:
-        first, second = unfolded.gradients(*arguments), unfolded.gradients(*arguments)
+        first, second = gradients(*arguments), gradients(*arguments)
     finally:
         torch._C._set_deterministic_algorithms(False)
     assert all(map(torch.equal, first, second))
 
 
 def test_only_large_layers_under_thin_masks_repay():
-    large, small = (Geometry((Axis(size, size, 3, 1, 1, 1),) * 2) for size in (256, 8))
-    assert unfolded.repays(large, 64, 64, 1, 0.1)
-    assert not unfolded.repays(large, 64, 64, 1, 0.7)
-    assert not unfolded.repays(small, 64, 64, 1, 0.1)
+    def chosen(size, share):
+        x, weight = torch.empty(1, 64, size, size), torch.empty(64, 64, 3, 3)
+        problem = Conv(*map(spec_of, (x, weight, x)), Geometry((Axis(size, size, 3, 1, 1, 1),) * 2))
+        choice = Choice(problem, AVX2, [dense.Dense, unfolded.Unfolded])
+        active = TorchRegion(random_mask(1, 1, size, size, share=share))
+        return choice.choose(ConvInputs(x, weight), None, active)[0].name
+
+    assert [chosen(256, 0.1), chosen(256, 0.7), chosen(8, 0.1)] == ["unfolded", "torch", "torch"]

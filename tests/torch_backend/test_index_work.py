@@ -7,8 +7,11 @@ import pytest
 import torch
 
 from skimconv.backends.torch import pointwise
-from skimconv.backends.torch.region import ActiveRows, Growth
-from skimconv.core.activation import RELU
+from skimconv.backends.torch.region import TorchRegion
+from skimconv.core.activation import IDENTITY, RELU
+from skimconv.core.layout import spec_of
+from skimconv.core.machine import BASELINE
+from skimconv.core.problem import Pointwise, PointwiseInputs
 from skimconv.geometry import Axis, Geometry, Spans
 from support.compare import assert_exact
 from support.tensors import LAYOUTS, integers, random_mask
@@ -16,7 +19,7 @@ from support.tensors import LAYOUTS, integers, random_mask
 
 def test_rows_are_listed_in_the_numbering_of_each_walk():
     flags = random_mask(2, 1, 6, 7)
-    active = ActiveRows(flags)
+    active = TorchRegion(flags)
     assert (active.count, active.share) == (42, 0.5)
     axes = Axis(3, 6, 2, 2, 1, 0), Axis(7, 7, 1, 1, 1, 0)
     for phase, walk in enumerate(Geometry(axes, transposed=True).phases()):
@@ -32,12 +35,13 @@ def test_growth_reads_each_span_also_around_the_end(step):
         cells = (a + step * np.arange(n) for a, n in zip(axis.first, axis.count, strict=True))
         expected = np.stack([expected.take(at, dim, mode="wrap").any(dim) for at in cells], dim)
     assert 0 < expected.mean() < 1
-    assert_exact(Growth(flags.shape, spans)(flags), expected)
+    assert_exact(TorchRegion.growth(flags.shape, spans)(flags), expected)
 
 
 def test_growth_without_windows_gives_the_mask_itself():
     flags = random_mask(1, 1, 5)
-    assert Growth(flags.shape, [Spans(np.arange(5), np.ones(5, int), 1)])(flags) is flags
+    growth = TorchRegion.growth(flags.shape, [Spans(np.arange(5), np.ones(5, int), 1)])
+    assert growth(flags) is flags
 
 
 @pytest.mark.parametrize("share", [None, 0, 0.1, 0.6])
@@ -46,15 +50,19 @@ def test_affine_writes_only_active_pixels(layout, share):
     x, residual, old = (LAYOUTS[layout](integers(2, 32, 30, 40)) for _ in range(3))
     scale, shift, slopes = (integers(32, 1, 1) for _ in range(3))
     flags = random_mask(2, 1, 30, 40, share=1 if share is None else share)
-    active, total = None if share is None else ActiveRows(flags), x * scale + shift + residual
+    active, total = None if share is None else TorchRegion(flags), x * scale + shift + residual
     scaling = scale.flatten(), shift.flatten()
-    for arguments, expected in [
-        ((), x),
-        ((scaling, residual, None, RELU), total.relu()),
-        ((scaling, residual, slopes.flatten()), total.where(total > 0, total * slopes)),
+    for operands, activation, expected in [
+        ((), IDENTITY, x),
+        ((residual, scaling), RELU, total.relu()),
+        ((residual, scaling, slopes.flatten()), IDENTITY, total.where(total > 0, total * slopes)),
     ]:
-        pointwise.affine(x, active, out := old.clone(), *arguments)
+        plan = pointwise.Affine(Pointwise(spec_of(x), spec_of(old), activation), BASELINE)
+        plan.run(PointwiseInputs(x, *operands), out := old.clone(), active)
         assert_exact(out, expected.where(flags, old))
+    if active is not None:
+        active.copy(x, out := old.clone())
+        assert_exact(out, x.where(flags, old))
 
 
 def test_hold_takes_the_active_pixels_that_moved():
@@ -62,10 +70,11 @@ def test_hold_takes_the_active_pixels_that_moved():
     x = torch.tensor([[[1, 1, math.nan, math.inf, 0, 9], [-1, -2, 0, 1, 0, 9]]])
     moved = torch.tensor([[[False, True, True, False, True, False]]])
     expected = x.where(moved, held)
-    assert_exact(pointwise.hold(x, ActiveRows(torch.arange(6).view(1, 1, 6) < 5), held, 1.0), moved)
+    within = TorchRegion(torch.arange(6).view(1, 1, 6) < 5)
+    assert_exact(TorchRegion.follow(x, within, held, 1.0), moved)
     assert_exact(held, expected)
 
 
 def test_hold_does_not_wrap_bytes():
     held, x = torch.tensor([[[[5, 0]]], [[[4, 255]]]], dtype=torch.uint8)
-    assert pointwise.hold(x, None, held, 2.0).tolist() == [[[False, True]]]
+    assert TorchRegion.follow(x, None, held, 2.0).tolist() == [[[False, True]]]

@@ -16,9 +16,11 @@ from triton.runtime.jit import create_function_from_signature
 
 import skimconv as sc
 from skimconv.backends import triton as backend
-from skimconv.backends.engines import engine
 from skimconv.backends.triton import launch
 from skimconv.core.activation import Activation
+from skimconv.core.layout import spec_of
+from skimconv.core.problem import BlockCopy, BlockInputs, Move, Pointwise, PointwiseInputs
+from skimconv.select import selector_for
 
 TARGETS = {
     "sm_80": GPUTarget("cuda", 80, 32),
@@ -89,17 +91,19 @@ def dense_input():
     x, bias = image(32, planar=True), torch.zeros(32)
     forward_and_back(lambda v: sc.conv(x, weight.with_values(v), bias), weight.values)
     huge = torch.empty(1, 1, 2**16, 2**16, dtype=torch.bool, device="meta")
-    kernels = engine("triton")
-    kernels.rows.ActiveRows(huge).listed()
+    selector = selector_for(x)
+    selector.region(huge).listed()
     for planar, activation in (False, Activation("gelu")), (True, Activation("clamp", (0.0, 6.0))):
         x = image(32, planar=planar)
         forward_and_back(lambda x: sc.max_pool(x, 3, 2), x.clone())
         forward_and_back(lambda x: sc.avg_pool(x, (3, 1), (2, 1)), x.clone())
         corners, stack = torch.zeros(2, 3, dtype=torch.int64), image(32, planar=planar, size=(4, 4))
-        kernels.blocks.gather(x, corners, stack)
-        kernels.blocks.scatter(stack, corners, x, add=planar)
-        kernels.pixels.hold(x, None, x, 0.1)
-        kernels.pixels.affine(x, None, x, (bias, bias), x, bias, activation)
+        whole, block, move = spec_of(x), spec_of(stack[:1]), Move.ADD if planar else Move.SCATTER
+        selector.choice(BlockCopy(whole, block, Move.GATHER)).run(BlockInputs(x, corners))
+        selector.choice(BlockCopy(whole, block, move)).run(BlockInputs(stack, corners), x)
+        selector.region.follow(x, None, x, 0.1)
+        affine = selector.choice(Pointwise(whole, whole, activation))
+        affine.run(PointwiseInputs(x, x, (bias, bias), bias), x)
     forward_and_back(
         lambda x: sc.conv(x, torch.zeros(32, 32, 3, 3), None, 1, 1, mask=mask), image(32)
     )

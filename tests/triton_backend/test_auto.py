@@ -1,5 +1,7 @@
 """How "auto" routes on a GPU, with scripted times and the interpreter for a device."""
 
+import dataclasses
+
 import pytest
 import torch
 from torch import nn
@@ -8,15 +10,17 @@ import skimconv as sc
 from models.networks import assert_same, ready
 from pool.checks import CHECKS
 from pruned.cases import pruned_case
-from skimconv.backends import timing
-from skimconv.ops import library, races
-from skimconv.ops.sparse import links
+from skimconv import select
+from skimconv.backends import autotune
+from skimconv.backends.torch import pool as torch_pool
+from skimconv.core.cache import Cache
+from skimconv.core.problem import Conv
 from sparse.checks import check_conv, random_sparse
 from support.cases import case
 from support.compare import assert_exact
 from support.tensors import integers
 from triton_backend.networks import check_wrapper, every_step
-from triton_backend.watching import launches, names, never_waiting
+from triton_backend.watching import launches, module, names, never_waiting
 
 pytestmark = pytest.mark.cpu_only  # a count from a real device may arrive late
 
@@ -30,7 +34,7 @@ class Clock:
 
     def __init__(self):
         self.theirs, self.fixed, self.full = 4.0, 1.0, 11.0  # which break even at 30%
-        self.count, self.launched = 0, set()
+        self.count, self.launched, self.plan = 0, [], None
 
     def favour(self, winner):
         self.theirs = {"ours": 20.0, "theirs": 0.5}[winner]
@@ -39,29 +43,39 @@ class Clock:
         self.count += 1
         with launches() as seen:
             call()
-        self.launched |= {id(each.arguments) for each in seen}
+        self.launched += seen
         masks = [each.arguments["flags"] for each in seen if each.name == "count_active"]
         masks += [each.arguments["flags"] for each in seen if each.name == "depthwise"]
         masks = [getattr(each, "start", each) for each in masks if each is not None]
-        if not seen:
-            return self.theirs
-        return self.fixed if masks and not masks[0].any() else self.full
+        densifying = 0.1 * ("densified" in self.plan.name)
+        if "torch" in self.plan.name:
+            return densifying + self.theirs
+        return densifying + (self.fixed if masks and not masks[0].any() else self.full)
+
+    def untimed(self, seen):
+        timed = {id(each.arguments) for each in self.launched}
+        return [each for each in seen if id(each.arguments) not in timed]
 
     def kernels_of(self, function, *arguments, **named):
         """Those that the call launches other than for timing."""
-        self.launched = set()
         with launches() as seen:
             function(*arguments, **named)
-        return names(each for each in seen if id(each.arguments) not in self.launched)
+        return names(self.untimed(seen))
 
 
 @pytest.fixture(autouse=True)
 def clock(triton_installed, monkeypatch):
-    clock = Clock()
-    monkeypatch.setattr(library, "_automatic", lambda _: "timed")
-    monkeypatch.setattr(timing, "seconds", clock)
-    monkeypatch.setattr(races, "_results", {})
-    monkeypatch.setattr(races, "_counts", {})
+    clock, cost = Clock(), autotune._cost
+    selector = dataclasses.replace(select._gpu(is_forced=False))
+
+    def announced(plan, *rest):
+        clock.plan = plan
+        return cost(plan, *rest)
+
+    monkeypatch.setattr(select, "_automatic", lambda _: selector)
+    monkeypatch.setattr(autotune, "_cost", announced)
+    monkeypatch.setattr(autotune, "seconds", clock)
+    monkeypatch.setattr(autotune, "_timings", Cache(1024))
     return clock
 
 
@@ -134,9 +148,16 @@ def test_pooling_on_either_route(kind, winner, clock):
     assert clock.count == count > 0
 
 
+def test_pooling_in_pieces_is_no_rival_to_pytorchs(clock, monkeypatch):
+    clock.favour("ours")
+    monkeypatch.setattr(torch_pool, "_LONGEST_WHOLE", 8)
+    x = integers(1, 2, 40)
+    assert (clock.kernels_of(sc.max_pool, x, 2), clock.count) == (set(), 0)
+
+
 @pytest.mark.parametrize("fits", [True, False])
 def test_sparse_input_takes_our_kernels_if_its_map_fits(fits, clock, monkeypatch):
-    monkeypatch.setattr(links, "_MOST_TABLE_ENTRIES", 1000 if fits else 10)
+    monkeypatch.setattr(module("sparse"), "_MOST_ENTRIES", 1000 if fits else 10)
     kernels = clock.kernels_of(check_conv, random_sparse((20,), 2), integers(3, 2, 3))
     assert ("sparse_conv" in kernels, clock.count) == (fits, 0)
 
@@ -172,11 +193,20 @@ def test_a_change_of_route_launches_nothing_new(wrapper, clock):
         with launches() as latest:
             y = wrapped(x, mask=mask) if wrapper is sc.Masked else wrapped(x)
         assert_same(y, model(x) * mask if wrapper is sc.Masked else model(x))
-        seen.append([each for each in latest if id(each.arguments) not in clock.launched])
+        seen.append(clock.untimed(latest))
     first, *later = seen
     assert ["direct" in names(each) for each in later] == [True, False, False]
     prepared = [each.form for each in first]
     assert [each.name for call in later for each in call if each.form not in prepared] == []
+
+
+def test_a_layer_at_the_address_of_an_earlier_one_runs_every_route_too(clock, monkeypatch):
+    monkeypatch.setattr(Conv, "layer", lambda *_: 0)
+    x, mask = torch.randn(1, 2, 12), torch.ones(10)
+    for _ in range(2):
+        part = sc.Masked(ready(nn.Conv1d(2, 3, 3)))
+        assert "direct" in clock.kernels_of(part, x, mask=mask)
+        assert "direct" not in clock.kernels_of(part, x, mask=mask)
 
 
 def test_each_call_of_a_shared_layer_has_its_own_count():
@@ -214,7 +244,7 @@ def test_timing_touches_no_operand(problem, winner, clock, monkeypatch):
             assert_exact(tensor, original)
         return seconds
 
-    monkeypatch.setattr(timing, "seconds", timed_and_checked)
+    monkeypatch.setattr(autotune, "seconds", timed_and_checked)
     problem.check(*tensors[:3], mask=tensors[3], out=tensors[4])
     assert clock.count
 
@@ -223,7 +253,7 @@ def test_timing_touches_no_operand(problem, winner, clock, monkeypatch):
 def without_timing(request, monkeypatch):
     """Call it to enter a mode in which nothing may be timed."""
     if request.param == "capturing":
-        yield lambda: monkeypatch.setattr(races, "is_capturing", lambda _: True)
+        yield lambda: monkeypatch.setattr(autotune, "is_capturing", lambda _: True)
     else:
         yield lambda: torch.use_deterministic_algorithms(True)
         torch.use_deterministic_algorithms(False)
@@ -246,7 +276,7 @@ def test_an_earlier_count_does_not_change_a_fixed_route(without_timing, clock):
     assert takes_ours(clock, operands, 1)
 
 
-def test_an_earlier_race_does_not_change_a_deterministic_route(clock, request):
+def test_an_earlier_timing_does_not_change_a_deterministic_route(clock, request):
     clock.favour("theirs")
     assert not takes_ours(clock, DENSE.integers(), 0.5)
     request.getfixturevalue("fresh_memory_is_nan")

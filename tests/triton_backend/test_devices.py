@@ -11,8 +11,8 @@ import torch
 
 import skimconv as sc
 from pruned.cases import pruned_case
+from skimconv import select
 from skimconv.backends import triton as package
-from skimconv.ops.library import resolve_backend
 from sparse.checks import random_sparse
 from support.cases import case
 from support.process import run_python
@@ -52,14 +52,16 @@ def machine(monkeypatch):
 
 def check_refused(device, reason):
     x = SimpleNamespace(device=device, is_cpu=False)
-    assert resolve_backend("auto", x) == "torch"
+    assert select.selector_for(x, "auto") is select.ANY_DEVICE
     with pytest.raises(ValueError, match=f'x is on {device}, where the "triton".*{reason}'):
-        resolve_backend("triton", x)
+        select.selector_for(x, "triton")
 
 
 def check_accepted():
     x = SimpleNamespace(device=GPU, is_cpu=False)
-    assert [resolve_backend(name, x) for name in ("auto", "triton")] == ["timed", "triton"]
+    with mock.patch.object(select, "_gpu") as gpu:  # whose kernels would import the mock of Triton
+        assert {select.selector_for(x, name) for name in ("auto", "triton")} == {gpu.return_value}
+    assert gpu.call_args_list == [mock.call(is_forced=False), mock.call(is_forced=True)]
 
 
 def test_importing_and_using_the_cpu_need_no_triton():

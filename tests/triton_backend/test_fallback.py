@@ -4,15 +4,15 @@ import pytest
 import torch
 
 import skimconv as sc
-from skimconv.ops import library
+from skimconv import select
 from support.cases import case
 
 
 @pytest.mark.parametrize("name", ["torch", "auto"])
 def test_a_thin_mask_is_gathered_forward_and_backward(name, monkeypatch):
-    monkeypatch.setattr(library, "_automatic", lambda _: "torch")
-    problem = case((48, 64), (3, 3), 64, 64, batch=1, padding=1)
-    (x, weight, _), mask = problem.integers(), problem.mask(0.02)
+    monkeypatch.setattr(select, "_automatic", lambda _: select.ANY_DEVICE)
+    problem = case((96, 96), (3, 3), 128, 128, batch=1, padding=1)
+    (x, weight, _), mask = problem.integers(), problem.mask(0.005)
     leaves = x.requires_grad_(), weight.requires_grad_()
     with sc.backend(name), torch.autograd.profiler.profile(with_flops=True) as profile:
         y = problem.run(*leaves, mask=mask)

@@ -25,7 +25,7 @@ PATCHES = {"PIXELS": (16, 32), "PLANES": (128, 4), "FEW_PIXELS": (4, 32), "FEW_P
 def _one_processor(triton, monkeypatch):
     """As in the interpreter, so that a GPU too takes these tiles, and loops over them."""
     card = module("launch").Card(1, bool(torch.version.hip))
-    for name in "conv", "conv_gradients", "depthwise", "pixels", "pruned":
+    for name in "conv", "depthwise", "pointwise", "pruned":
         monkeypatch.setattr(module(name), "card_of", lambda _: card)
 
 
@@ -87,7 +87,7 @@ def test_more_tiles_of_pixels_than_programs():
     x, mask = channels_last(integers(1, 33, 300)), random_mask(1, 1, 300, share=0.9)
     out = torch.zeros_like(x)
     with launches() as seen:
-        module("pointwise").affine(x, module("region").ActiveRows(mask), out)
+        module("region").TritonRegion(mask).copy(x, out)
     assert_exact(out, x * mask)
     assert seen[-1].programs < 2 * math.ceil(270 / 16)
 
@@ -174,5 +174,5 @@ def test_listing_more_runs_than_programs(monkeypatch):
 
 
 def check_listing(mask):
-    rows = module("region").ActiveRows(mask)
-    assert_exact(rows.listed()[: int(rows.count)], mask.flatten().nonzero()[:, 0])
+    rows = module("region").TritonRegion(mask)
+    assert_exact(rows.listed()[: int(rows.counted())], mask.flatten().nonzero()[:, 0])

@@ -1,4 +1,4 @@
-"""The same primitives on different engines, and the switch between them."""
+"""The algorithms of each backend, and the switch between them."""
 
 import contextlib
 import contextvars

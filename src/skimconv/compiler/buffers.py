@@ -7,26 +7,21 @@ from collections.abc import Collection, Sequence
 import torch
 from torch import Tensor
 
-from skimconv.compiler.graph import Value
-from skimconv.compiler.steps import Dense, Pruned, Step
+from skimconv.compiler.graph import Node, Value
+from skimconv.compiler.instruction import Instruction
 from skimconv.core import memory as allocate
 from skimconv.core.layout import strides_of
 
 
-def planar_values(steps: Sequence[Step]) -> set[Value]:
-    """The maps to keep channels-first: those among pruned layers, whose kernel prefers that."""
-    gathered = {
-        value
-        for step in steps
-        if isinstance(step, Dense) and not isinstance(step, Pruned)
-        for value in step.node.inputs
-    }
-    planar: set[Value] = set()
-    for step in steps:
-        inputs, output = step.node.inputs, step.node.output
-        if isinstance(step, Pruned) and len(inputs) == 1:
-            is_planar = output not in gathered
-        elif isinstance(step, Dense):
+def planar_values(instructions: Sequence[Instruction]) -> set[Value]:
+    """The maps to keep channels-first: those among plans that prefer it."""
+    dense = [each.node for each in instructions if each.plan.route == "gather"]
+    read_by_dense, planar = {value for node in dense for value in node.inputs}, set[Value]()
+    for each in instructions:
+        inputs, output, prefers = each.node.inputs, each.node.output, each.plan.prefers_planar
+        if prefers and len(inputs) == 1:
+            is_planar = output not in read_by_dense
+        elif prefers or each.plan.route == "gather":
             is_planar = len(inputs) > 1 and inputs[1] in planar  # as its residual
         else:
             is_planar = bool(inputs) and inputs[0] in planar
@@ -35,14 +30,14 @@ def planar_values(steps: Sequence[Step]) -> set[Value]:
     return planar
 
 
-def last_reads(steps: Sequence[Step], kept: Collection[Value]) -> list[list[Value]]:
-    """For each step, the values that nothing needs after it."""
-    last = {value: step for step in steps for value in step.node.inputs if value not in kept}
-    return [[v for v in dict.fromkeys(step.node.inputs) if last.get(v) is step] for step in steps]
+def last_reads(nodes: Sequence[Node], kept: Collection[Value]) -> list[list[Value]]:
+    """For each node, the values that nothing needs after it."""
+    last = {value: node for node in nodes for value in node.inputs if value not in kept}
+    return [[v for v in dict.fromkeys(node.inputs) if last.get(v) is node] for node in nodes]
 
 
 def allocated(
-    steps: Sequence[Step],
+    nodes: Sequence[Node],
     wanted: Collection[Value],
     released: Sequence[Sequence[Value]],
     planar: Collection[Value],
@@ -51,8 +46,8 @@ def allocated(
     largest: list[Value] = []  # in each block
     free: dict[torch.device | None, list[int]] = defaultdict(list)
     blocks: dict[Value, int] = {}
-    for step, dead in zip(steps, released, strict=True):
-        if (value := step.node.output) in wanted:
+    for node, dead in zip(nodes, released, strict=True):
+        if (value := node.output) in wanted:
             if not free[value.device]:
                 free[value.device].append(len(largest))
                 largest.append(value)

@@ -6,14 +6,14 @@ import torch
 from torch import Tensor
 
 from skimconv.compiler.graph import Affine, Conv, Fusable, Graph, Node, Pad, Value
+from skimconv.compiler.instruction import Context
 from skimconv.core.activation import IDENTITY
-from skimconv.core.problem import Rounding
 
 # In sums of a channel's absolute weights. Sums start from the bias, so each rounds at its size.
 _MOST_SHIFT = 256
 
 
-def fuse(graph: Graph) -> Graph:
+def fuse(graph: Graph, context: Context) -> Graph:
     """A merged node takes the place of its last part, where all that it reads is ready."""
     uses, producers = graph.uses(), dict[Value, Node]()
     for node in graph.nodes:
@@ -26,7 +26,7 @@ def fuse(graph: Graph) -> Graph:
                 first = producers.get(inputs[0])
                 if not isinstance(first, Fusable) or uses[first.output] > 1:
                     continue
-                if (merged := _merged(first, replace(node, inputs=inputs))) is not None:
+                if (merged := _merged(first, replace(node, inputs=inputs), context)) is not None:
                     producers[node.output] = merged
                     break
     return Graph(graph.inputs, list(producers.values()), graph.outputs).without_unused()
@@ -49,7 +49,7 @@ def _with_padding(conv: Conv, pad: Pad) -> Conv:
     return replace(conv, inputs=pad.inputs, geometry=geometry, origins=pad.origins + conv.origins)
 
 
-def _merged(first: Fusable, second: Affine) -> Node | None:
+def _merged(first: Fusable, second: Affine, context: Context) -> Node | None:
     if first.activation != IDENTITY or (isinstance(first, Affine) and first.slopes is not None):
         return None
     if first.has_residual and (second.scaling or second.has_residual):
@@ -66,15 +66,16 @@ def _merged(first: Fusable, second: Affine) -> Node | None:
             return None  # one multiply-add would round otherwise, and cancel: `(x - 101325) * 0.3`
         return replace(merged, scaling=merged.scaling or second.scaling, slopes=second.slopes)
     assert isinstance(merged, Conv)
-    if second.slopes is not None or (merged.is_depthwise and second.has_residual):
-        return None  # beyond its kernel
+    if second.slopes is not None or (second.scaling and context.exact):
+        return None
+    together, apart = context.choice(merged), map(context.choice, (first, second))
+    if not together.costs or together.seconds > sum(each.seconds for each in apart):
+        return None
     return _folded(merged, *second.scaling) if second.scaling else merged
 
 
 def _folded(conv: Conv, scale: Tensor, shift: Tensor) -> Conv | None:
     """None unless that is like rounding the weights once more."""
-    if conv.rounding is Rounding.DIRECT:
-        return None
     geometry, dtype = conv.geometry, conv.weight.dtype
     grouped = conv.weight.reshape(geometry.groups, -1, conv.weight.shape[1], geometry.taps)
     outputs, inputs = (2, 1) if geometry.transposed else (1, 2)

@@ -10,11 +10,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from skimconv.compiler.windows import Windows, of_convolution
 from skimconv.core.activation import IDENTITY, Activation
 from skimconv.core.checks import FLOAT_DTYPES
-from skimconv.core.problem import Rounding
-from skimconv.geometry import Geometry
+from skimconv.core.layout import TensorSpec, dense_spec
+from skimconv.geometry import Geometry, Pooling
+from skimconv.geometry.windows import Windows, of_convolution
 
 
 @dataclass(eq=False)
@@ -39,6 +39,10 @@ class Value:
     @property
     def suits_kernels(self) -> bool:
         return self.is_map and self.dtype in FLOAT_DTYPES
+
+    def spec(self, channels_last: bool) -> TensorSpec:
+        assert self.dtype is not None
+        return dense_spec(self.shape, channels_last, self.dtype)
 
     @property
     def mask_shape(self) -> tuple[int, ...]:
@@ -80,15 +84,11 @@ class Conv(Fusable):
     weight: Tensor
     bias: Tensor | None
     geometry: Geometry
-    rounding: Rounding = Rounding.ANY
+    nonzeros: int  # of the weight, before any scale was folded in
 
     @property
     def windows(self) -> Windows:
         return of_convolution(self.geometry)
-
-    @property
-    def is_depthwise(self) -> bool:
-        return self.geometry.groups == self.inputs[0].shape[1] > 1
 
 
 @dataclass(eq=False, kw_only=True)
@@ -126,8 +126,13 @@ class Resample(Call):
 
 
 @dataclass(eq=False, kw_only=True)
-class Pool(Resample):
-    pass
+class Pool(Node):
+    pooling: Pooling
+    average: bool
+
+    @property
+    def windows(self) -> Windows:
+        return self.pooling.axes
 
 
 @dataclass(eq=False, kw_only=True)

@@ -1,55 +1,45 @@
 """The executor under all three wrappers."""
 
-import functools
 import itertools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias
 
 from torch import Tensor
-from torch.utils import _pytree as pytree
 
-from skimconv.backends.engines import engine
 from skimconv.compiler import buffers
-from skimconv.compiler.graph import Graph, Value
-from skimconv.compiler.regions import Mode, Region
-from skimconv.compiler.routes import step_of
-from skimconv.compiler.steps import Gathered, Step
-from skimconv.jit.chain import Chain, record
+from skimconv.compiler.graph import Fusable, Graph, Value
+from skimconv.compiler.instruction import Context, Instruction
+from skimconv.core import private
+from skimconv.core.machine import Machine
+from skimconv.core.problem import Mode
+from skimconv.core.region import Region
+from skimconv.jit.chain import Chain, Link
 
-# Stands in for a step's call, to time or to label it.
+# Stands in for an instruction's call, to time or to label it.
 Watcher: TypeAlias = Callable[..., Any]
+_Schedule: TypeAlias = list[tuple[Instruction | Chain, list[Value]]]  # with what each releases
 
 
 class Program:
     """The caller keeps a dictionary of tensors by value, which `run` reads and extends."""
 
-    def __init__(self, graph: Graph, backend: str, mode: Mode) -> None:
-        self.graph, self.backend, self.engine = graph, backend, engine(backend)
-        self.steps = [step_of(node, backend, mode) for node in graph.nodes]
-        uses, is_kept = graph.uses(), mode is Mode.STREAM
-        filling = {step.node.output: step for step in self.steps if step.fills}
+    def __init__(self, graph: Graph, context: Context) -> None:
+        self.graph, self.context = graph, context
+        self.instructions = [Instruction(node, context) for node in graph.nodes]
+        uses, is_kept = graph.uses(), context.mode is Mode.STREAM
+        filled = {each.node.output: each.node for each in self.instructions if each.fills}
         # The outputs that a kernel can write straight into the caller's tensor.
         self.direct = {
             value
             for value in graph.outputs
-            if not is_kept and uses[value] == 1 and value in filling
-            if not isinstance(filling[value], Gathered)
+            if not is_kept and uses[value] == 1 and isinstance(filled.get(value), Fusable)
         }
-        self._released = buffers.last_reads(self.steps, uses if is_kept else graph.outputs)
-        has_cpu_kernels = backend in ("auto", "llvm")
-        has_planar = has_cpu_kernels and mode is Mode.WHOLE
-        planar = buffers.planar_values(self.steps) if has_planar else set()
-        wanted = filling.keys() - self.direct
-        self.buffers = buffers.allocated(self.steps, wanted, self._released, planar)
+        released = buffers.last_reads(graph.nodes, uses if is_kept else graph.outputs)
+        planar = buffers.planar_values(self.instructions) if context.mode is Mode.WHOLE else set()
+        self.buffers = buffers.allocated(graph.nodes, filled.keys() - self.direct, released, planar)
         self._storages = {each.untyped_storage().data_ptr() for each in self.buffers.values()}
-        # A step between buffers launches the same every time, which spares it nearly all Python.
-        self._unrecorded = {
-            step
-            for step in self.steps
-            if has_cpu_kernels and step.constants
-            if {step.node.output, *step.node.inputs} <= self.buffers.keys()
-        }
-        self._replays: dict[Step, Chain] = {}
+        self._one_by_one: _Schedule = list(zip(self.instructions, released, strict=True))
+        self._chained: tuple[Machine, _Schedule] | None = None
 
     def start(self, inputs: Sequence[Tensor]) -> dict[Value, Any]:
         return self.buffers | dict(zip(self.graph.inputs, inputs, strict=True))
@@ -57,58 +47,59 @@ class Program:
     def run(
         self,
         tensors: dict[Value, Any],
-        regions: Mapping[Value, Region] | None,
+        regions: Mapping[Value, Region | None] | None,
         watcher: Watcher | None,
     ) -> None:
         """Compute the values that have a region, or with None all of them in full."""
-        schedule = zip(self.steps, self._released, strict=True)
-        is_chained = regions is None and watcher is None and not self._unrecorded
-        for step, released in self._chained if is_chained else schedule:
-            if isinstance(step, Chain):
-                step()
+        schedule = self._in_chains() if regions is None and watcher is None else self._one_by_one
+        for each, released in schedule:
+            if isinstance(each, Chain):
+                each()
             elif regions is None:
-                self.run_step(step, tensors, None, watcher)
-            elif step.node.output in regions:
-                self.run_step(step, tensors, regions[step.node.output], watcher)
+                self.execute(each, tensors, None, watcher)
+            elif each.node.output in regions:
+                self.execute(each, tensors, regions[each.node.output], watcher)
             for value in released:
                 tensors.pop(value, None)
 
-    @functools.cached_property
-    def _chained(self) -> list[tuple[Step | Chain, list[Value]]]:
-        """The steps and what each releases, with every run of recorded ones as one chain."""
-        found: list[tuple[Step | Chain, list[Value]]] = []
-        schedule = zip(self.steps, self._released, strict=True)
-        for is_recorded, run in itertools.groupby(schedule, lambda each: each[0] in self._replays):
-            if is_recorded:
-                links = [link for step, _ in run for link in self._replays[step].links]
-                found.append((Chain(links), []))
-            else:
-                found += run
-        return found
+    def _in_chains(self) -> _Schedule:
+        """Between buffers a plan launches the same every time, which spares it all Python."""
+        machine = self.context.selector.machine()
+        if self._chained is None or self._chained[0] is not machine:
+            links: dict[object, Sequence[Link]] = {
+                each: self._launches(each) for each in self.instructions
+            }
+            schedule: _Schedule = []
+            for is_chained, run in itertools.groupby(self._one_by_one, lambda e: bool(links[e[0]])):
+                if is_chained:
+                    schedule.append((Chain([link for each, _ in run for link in links[each]]), []))
+                else:
+                    schedule += run
+            self._chained = machine, schedule
+        return self._chained[1]
 
-    def run_step(
-        self, step: Step, tensors: dict[Value, Any], region: Region, watcher: Watcher | None
+    def _launches(self, instruction: Instruction) -> Sequence[Link]:
+        values = instruction.node.output, *instruction.node.inputs
+        if not all(value in self.buffers for value in values):
+            return ()
+        return instruction.launches(*(self.buffers[value] for value in values)) or ()
+
+    def execute(
+        self,
+        instruction: Instruction,
+        tensors: dict[Value, Any],
+        region: Region | None,
+        watcher: Watcher | None,
     ) -> None:
-        is_plain = region is None and watcher is None
-        if is_plain and (replay := self._replays.get(step)) is not None:
-            replay()
+        node, fills = instruction.node, instruction.fills
+        if region is not None and fills and region.share == 0:
             return
-        if region is not None and step.fills and region.share == 0:
-            return
-        node = step.node
-        out = tensors[node.output] if step.fills else None
-        operands: tuple[Any, ...] = out, *map(tensors.get, node.inputs)
-        if is_plain and step in self._unrecorded:
-            call = functools.partial(step, None, *operands)
-            if links := record(call, operands, lambda: step.constants or ()):
-                self._replays[step] = Chain(links)
-            self._unrecorded.remove(step)
-            return
-        result = step(region, *operands) if watcher is None else watcher(step, region, *operands)
+        operands = region, tensors[node.output] if fills else None, *map(tensors.get, node.inputs)
+        result = instruction(*operands) if watcher is None else watcher(instruction, *operands)
         if isinstance(result, Tensor):
-            tensors[node.output] = result if step.fills else self._apart(result)
+            tensors[node.output] = result if fills else self._apart(result)
         else:
-            tensors[node.output] = pytree.tree_map_only(Tensor, self._apart, result)
+            tensors[node.output] = private.tree_map_only(Tensor, self._apart, result)
 
     def _apart(self, tensor: Tensor) -> Tensor:
         """A view of a buffer would change when the buffer is next used."""

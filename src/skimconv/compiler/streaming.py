@@ -7,20 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from skimconv.backends.engines import engine
+from skimconv.backends.torch.region import TorchRegion
 from skimconv.compiler.graph import Call, Conv, Graph, Hold, Node, Value
+from skimconv.compiler.instruction import Context
 from skimconv.compiler.program import Program, Watcher
-from skimconv.compiler.regions import (
-    NEVER_WAITING,
-    Crossing,
-    Mode,
-    Region,
-    exact_region,
-    is_empty,
-    union,
-    widened,
-)
+from skimconv.compiler.regions import Crossing, exact_region, is_empty, union, widened
 from skimconv.core import memory
+from skimconv.core.region import Region
 
 
 def with_holds(graph: Graph, thresholds: Mapping[str, float]) -> Graph:
@@ -39,10 +32,11 @@ def with_holds(graph: Graph, thresholds: Mapping[str, float]) -> Graph:
 
 
 class StreamProgram(Program):
-    def __init__(self, graph: Graph, backend: str, thresholds: Mapping[str, float]) -> None:
-        super().__init__(with_holds(graph, thresholds), backend, Mode.STREAM)
+    def __init__(self, graph: Graph, context: Context, thresholds: Mapping[str, float]) -> None:
+        super().__init__(with_holds(graph, thresholds), context)
+        self._kind = context.selector.region
         self._crossings = {
-            node: Crossing(node, self.engine, backward=False) for node in self.graph.nodes
+            node: Crossing(node, self._kind, backward=False) for node in self.graph.nodes
         }
         self._held: dict[Node, Held] = {}
         self.tensors: dict[Value, Any] = {}
@@ -50,18 +44,18 @@ class StreamProgram(Program):
     def restart(self, frames: Sequence[Tensor], watcher: Watcher | None) -> None:
         """Compute everything. Later changes to `frames` are made in place."""
         self.tensors = tensors = self.start(frames)
-        for step in self.steps:
-            node = step.node
+        for instruction in self.instructions:
+            node = instruction.node
             if isinstance(node, Hold):
                 self._held[node] = Held(tensors[node.inputs[0]])
                 tensors[node.output] = self._held[node].tensor
             else:
-                self.run_step(step, tensors, None, watcher)
+                self.execute(instruction, tensors, None, watcher)
 
-    def advance(self, changed: dict[Value, Region], watcher: Watcher | None) -> None:
+    def advance(self, changed: dict[Value, Region | None], watcher: Watcher | None) -> None:
         """`changed` has the inputs that did, and gains the values that follow."""
-        for step in self.steps:
-            node = step.node
+        for instruction in self.instructions:
+            node = instruction.node
             regions = [
                 self._across(node, changed[value])
                 if number == 0 or node.is_global
@@ -71,18 +65,18 @@ class StreamProgram(Program):
             ]
             if isinstance(node, Call) and node.is_random:  # drawn anew for every frame
                 regions = [None]
-            if not regions or is_empty(region := union(regions, self.engine)):
+            if not regions or is_empty(region := union(regions)):
                 continue
             if isinstance(node, Hold):
                 x = self.tensors[node.inputs[0]]
-                has_moved, region = self._held[node].follow(x, region, node.threshold, self.backend)
+                has_moved, region = self._held[node].follow(x, region, node.threshold, self._kind)
                 if not has_moved:
                     continue
             else:
-                self.run_step(step, self.tensors, region, watcher)
+                self.execute(instruction, self.tensors, region, watcher)
             changed[node.output] = region
 
-    def _across(self, node: Node, region: Region) -> Region:
+    def _across(self, node: Node, region: Region | None) -> Region | None:
         return None if region is None else self._crossings[node](region)
 
 
@@ -96,13 +90,13 @@ class Held:
         self.tensor.copy_(first)
 
     def follow(
-        self, x: Tensor, within: Region, threshold: float, backend: str
-    ) -> tuple[bool, Region]:
+        self, x: Tensor, within: Region | None, threshold: float, kind: type[Region]
+    ) -> tuple[bool, Region | None]:
         """Whether anything changed, and where. Outside `within`, `x` is as it last was."""
         if not self._value.is_map:
-            has_changed = backend in NEVER_WAITING or x.is_meta or not torch.equal(x, self.tensor)
+            has_changed = not kind.counts_on_host or x.is_meta or not torch.equal(x, self.tensor)
             self.tensor.copy_(x)
             return has_changed, None
-        pixels = engine(backend if self._value.suits_kernels else "torch").pixels
-        changed = exact_region(pixels.hold(x, within, self.tensor, threshold), engine(backend))
+        follow = (kind if self._value.suits_kernels else TorchRegion).follow
+        changed = exact_region(follow(x, within, self.tensor, threshold), kind)
         return not is_empty(changed), widened(changed)

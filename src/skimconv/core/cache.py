@@ -22,9 +22,13 @@ class Cache(dict[K, V]):
         self[key] = value
         if len(self) > self._most:
             self._before_forgetting()
-            for oldest in list(self)[: max(self._most // 8, 1)]:
+            keys = list(self)
+            for oldest in keys[: len(keys) - self._most + max(self._most // 8 - 1, 0)]:
                 self.pop(oldest, None)
         return value
+
+    def setdefault(self, key: K, value: V, /) -> V:
+        return self[key] if key in self else self.put(key, value)
 
     def obtain(self, key: K, make: Callable[[], V]) -> V:
         found = self.get(key)

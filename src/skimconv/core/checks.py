@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from skimconv.core.layout import span
+from skimconv.geometry import Pooling
 
 FLOAT_DTYPES = (torch.float32, torch.float64, torch.bfloat16, torch.float16)
 _OVERLAP_SEARCH_STEPS = 100_000
@@ -152,3 +153,24 @@ def as_flags(mask: Tensor, batch: int, spatial: Sequence[int]) -> Tensor:
     if flags.ndim == len(spatial) + 1:
         flags = flags.unsqueeze(1)
     return flags.expand(batch, 1, *spatial)
+
+
+MAX_POOLED_AXIS = 2**29  # each position takes about 60 bytes while the tables are made
+MAX_INDEXED_CELLS = 2**31  # each takes 25 bytes or more
+
+
+def check_pooled_axes(pooling: Pooling) -> None:
+    for number, axis in enumerate(pooling.axes):
+        if axis.output > MAX_POOLED_AXIS:
+            raise ValueError(
+                f"the pooling has {axis.output} outputs on spatial axis {number}, but there must "
+                "be at most 2^29: pool that axis in pieces"
+            )
+
+
+def check_indexed_cells(what: str, count: int, cells_each: int) -> None:
+    if count * cells_each > MAX_INDEXED_CELLS:
+        raise ValueError(
+            f'there are {count} {what} of up to {cells_each} cells, but the "torch" backend takes '
+            "at most 2^31 cells in all: use fewer or smaller ones"
+        )

@@ -23,6 +23,18 @@ class TensorSpec(NamedTuple):
         return [stride * self.dtype.itemsize for stride in self.strides]
 
     @property
+    def elements(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def mask_shape(self) -> tuple[int, ...]:
+        return self.shape[0], 1, *self.shape[2:]
+
+    @property
+    def is_channels_last(self) -> bool:
+        return _is_channels_last(self.shape, self.strides)
+
+    @property
     def is_planar(self) -> bool:
         """Whether the channels of a pixel are not adjacent."""
         return self.strides[1] != 1 and self.shape[1] > 1
@@ -38,7 +50,10 @@ def dense_spec(shape: Sequence[int], channels_last: bool, dtype: torch.dtype) ->
 
 def is_channels_last(x: Tensor) -> bool:
     """Whether the channels of `x`, shaped [N, C, *spatial], lie closer together than its pixels."""
-    shape, strides = x.shape, x.stride()
+    return _is_channels_last(x.shape, x.stride())
+
+
+def _is_channels_last(shape: Sequence[int], strides: Sequence[int]) -> bool:
     channel = strides[1]
     for axis in range(len(shape) - 1, 1, -1):
         if shape[axis] != 1:

@@ -1,23 +1,67 @@
-"""A neighbour map: the (source row, target row) pairs that each tap of a kernel connects."""
+"""Which sites each tap of a kernel connects, and the operations on sparse input that follow it."""
 
-from typing import NamedTuple
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from typing import TYPE_CHECKING
 
 from torch import Tensor
 
+from skimconv.geometry import Geometry
 
-class PairMap(NamedTuple):
-    """Pairs are grouped by block of `block_rows` targets, then by tap, and there ascend by target.
+if TYPE_CHECKING:
+    from skimconv.operands.sites import Sites
 
-    A tap connects a target to at most one source, and a source to at most one target. Kernels
-    trust a map, so only backends make one, and nothing changes it.
+
+class NeighbourMap(ABC):
+    """The plan of sparse input: built from the sites, in a form that only its own backend reads.
+
+    A tap connects a target to at most one source, and a source to at most one target. Features are
+    [rows, channels], results are fresh, and a map holds no reference to its sites.
     """
 
-    pairs: Tensor  # int32 [pairs, 2]
-    starts: Tensor  # int64 [blocks, taps + 1]: where each tap's pairs begin, and the last's end
-    block_rows: int
-    sources: int
-    targets: int
+    def __init__(
+        self, source: Sites, target: Sites, geometry: Geometry, taps: Tensor | None
+    ) -> None:
+        """For the kernel's flat indices `taps`, or for all."""
+        self.targets, self.taps = len(target), geometry.taps if taps is None else len(taps)
 
-    @property
-    def taps(self) -> int:
-        return self.starts.shape[1] - 1
+    @staticmethod
+    def fits(entries: int) -> bool:
+        """Whether a map of so many taps times sites is of a sensible size."""
+        return True
+
+    @staticmethod
+    @abstractmethod
+    def reached_keys(source: Sites, geometry: Geometry) -> Tensor:
+        """The ascending keys of every output whose window holds a source site."""
+
+    @abstractmethod
+    def conv(
+        self, features: Tensor, weight: Tensor, bias: Tensor | None, groups: int, inputs_first: bool
+    ) -> Tensor:
+        """`weight` is [K, C / groups, taps], or [C, K / groups, taps] if `inputs_first`."""
+
+    @abstractmethod
+    def weight_gradient(self, grad: Tensor, features: Tensor, groups: int) -> Tensor:
+        """[K, C / groups, taps]."""
+
+    @abstractmethod
+    def pruned_conv(
+        self, features: Tensor, values: Tensor, entries: Tensor, outputs: int, bias: Tensor | None
+    ) -> Tensor:
+        """`entries` [3, nnz] has each value's output channel, input channel and tap."""
+
+    @abstractmethod
+    def pruned_gradient(self, grad: Tensor, features: Tensor, entries: Tensor) -> Tensor: ...
+
+    @abstractmethod
+    def sum_pool(self, features: Tensor) -> Tensor: ...
+
+    @abstractmethod
+    def max_pool(self, features: Tensor) -> tuple[Tensor, Tensor]:
+        """The maxima and their source rows; 0 and -1 for a target without sources."""
+
+    @abstractmethod
+    def max_pool_gradient(self, grad: Tensor, winners: Tensor) -> Tensor:
+        """On the map of the adjoint."""

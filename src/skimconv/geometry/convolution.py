@@ -97,6 +97,17 @@ class Geometry(NamedTuple):
     def taps(self) -> int:
         return math.prod(axis.kernel for axis in self.axes)
 
+    @property
+    def most_phases(self) -> int:
+        """At least the number of `phases`. As there, later axes do not split one without taps."""
+        count = 1
+        for axis in reversed(self.axes if self.transposed else ()):
+            phases = min(axis.stride, axis.output)
+            period = axis.stride // math.gcd(axis.stride, axis.dilation)
+            with_taps = min(phases, period, axis.kernel)
+            count = with_taps * count + phases - with_taps
+        return count
+
     def adjoint(self) -> Geometry:
         """The convolution that takes the output's gradient to the input's, with the same weight."""
         assert self.padding_mode == "zeros"

@@ -14,28 +14,15 @@ a run-time loop or branch; an ordinary `for` or `if` runs while building, so it 
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from enum import Enum, IntEnum, auto
+from enum import Enum, auto
 from typing import NamedTuple
 
 from skimconv.jit.code import Code
 from skimconv.jit.memory import Pointer
 from skimconv.jit.target import Target
+from skimconv.jit.threads import SEAT_WORDS, Header
 from skimconv.jit.types import I8, I32, I64, Type
 from skimconv.jit.values import Operand, Value, Variable, coerce, constant, minimum
-
-
-class Header(IntEnum):
-    """The 64-bit words that stand before a launch's arguments."""
-
-    TASKS = 0
-    TEAM = 1
-    SEATS = 2  # the address of `SEAT_WORDS` zeros for each thread
-    THREAD_NUMBER = 3  # the address of `omp_get_thread_num`, or 0
-    SCRATCH = 4
-    SCRATCH_BYTES_PER_THREAD = 5
-
-
-SEAT_WORDS = 8  # a cache line: how many threads have claimed the seat, and how many of its tasks
 
 
 class Kind(Enum):
@@ -73,7 +60,8 @@ class Builder:
     def _claim_seat(self) -> Value:
         """A seat is a part of scratch and a run of tasks, and no two threads get the same.
 
-        Where OpenMP numbers its threads, each gets the same seat in every launch.
+        Where OpenMP numbers its threads, each gets the same seat in every launch. Otherwise they
+        draw tickets, so that no seat is tried twice.
         """
         seat, function = self.variable(0), Pointer.at(self._header(Header.THREAD_NUMBER), I8)
         with self.when(function.is_given):
@@ -81,7 +69,7 @@ class Builder:
             seat.set(number.to(I64) % self._team)
         with self.repeat() as loop:
             loop.only_while(self._take(seat.get(), 0) != 0)
-            seat.set((seat + 1) % self._team)
+            seat.set(self._take(self._team, 0) % self._team)
         return seat.get()
 
     def _argument(self, name: str, kind: Kind, element: Type) -> Value:
@@ -177,19 +165,23 @@ class Builder:
     def tasks(self) -> Iterator[Value]:
         """Take task numbers until the launch has none left.
 
-        A thread goes through its own equal run of them, and then helps with the others'. So it
-        mostly reads what it wrote in the layer before, which cores that share no cache need. Who
-        gets a task still differs from run to run, so no result may depend on it. A thread's tasks
+        A thread goes through its own equal run of them, so it mostly reads what it wrote in the
+        layer before, which cores that share no cache need. Then it draws tickets to help with the
+        others. Each run has one or two, so the whole team's looking takes linear time.
+
+        Who gets a task differs from run to run, so no result may depend on it. A thread's tasks
         need not ascend, and it may get none. Use it once in a kernel: tasks are taken for good.
         """
-        count = self._header(Header.TASKS)
-        with self.loop(self._team) as helped:
-            seat = (self._seat + helped) % self._team
-            first, stop = (seat * count // self._team, (seat + 1) * count // self._team)
+        count, team, seat = self._header(Header.TASKS), self._team, self.variable(self._seat)
+        with self.repeat() as runs:
+            first, stop = (seat * count // team, (seat + 1) * count // team)
             with self.repeat() as loop:
-                task = first + self._take(seat, 1)
+                task = first + self._take(seat.get(), 1)
                 loop.only_while(task < stop)
                 yield task
+            ticket = self._take(team, 1)
+            runs.only_while(ticket < (team - 1) * 2)
+            seat.set(ticket % team)
 
 
 class Repeat(NamedTuple):

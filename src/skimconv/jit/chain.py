@@ -1,42 +1,19 @@
-"""Runs recorded launches again, all in one parallel region with a barrier after each.
+"""Runs many launches in one parallel region with a barrier after each.
 
 A small layer takes no longer than Python needs to launch it, and the other threads would idle.
 """
 
 from array import array
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import TypeAlias
-
-import torch
-from torch import Tensor
 
 from skimconv.jit import threads
 from skimconv.jit.builder import Builder
-from skimconv.jit.kernel import Launch, kernel, new_scratch, recording
+from skimconv.jit.kernel import Launch, kernel, new_scratch
 from skimconv.jit.memory import Pointer
 from skimconv.jit.types import I8, I64
 
 Link: TypeAlias = tuple[Launch, int]  # with every argument fixed, and its tasks
-
-
-def record(
-    call: Callable[[], object],
-    operands: Sequence[Tensor],
-    constants: Callable[[], Sequence[Tensor | None]],
-) -> list[Link] | None:
-    """Make the call, and return its launches.
-
-    None unless they use each operand, and no other floats but constants: else PyTorch has done a
-    part too. None also if they use a mask, whose contents decide what else is launched.
-    """
-    with recording() as recorded:
-        call()
-    given = [each for _, _, arguments in recorded for each in arguments.values()]
-    tensors = [each for each in given if isinstance(each, Tensor)]
-    data = {id(each) for each in tensors if each.is_floating_point() or each.dtype == torch.bool}
-    if data - set(map(id, constants())) != set(map(id, operands)):
-        return None
-    return [(launch.fixing(**arguments), tasks) for launch, tasks, arguments in recorded]
 
 
 @kernel

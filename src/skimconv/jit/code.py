@@ -60,5 +60,5 @@ class Code:
             triple=self.target.cpu.triple,
             declarations="\n".join(self._declarations),
             body="\n".join(self._prologue + self._lines),
-            bits=8 * self.target.vector_bytes,
+            bits=8 * self.target.machine.vector_bytes,
         )

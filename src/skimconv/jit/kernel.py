@@ -1,22 +1,22 @@
 """The `@kernel` decorator: build, compile or fetch, and launch."""
 
-import contextlib
 import os
 import reprlib
 import sys
 import threading
 from array import array
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable
 from typing import Any, Concatenate, Generic, NamedTuple, ParamSpec
 
 import numpy as np
 from torch import Tensor
 
 from skimconv.jit import cache, compiler, threads
-from skimconv.jit.builder import Builder, Header, Kind
+from skimconv.jit.builder import Builder, Kind
 from skimconv.jit.tables import word_of
 from skimconv.jit.target import Target, current_target
+from skimconv.jit.threads import Header
 
 P = ParamSpec("P")
 
@@ -38,7 +38,6 @@ class Scratch(NamedTuple):
 
 class _Local(threading.local):
     scratch: Scratch | None = None
-    recorded: "list[tuple[Launch, int, dict[str, Any]]] | None" = None
 
 
 _local = _Local()
@@ -117,13 +116,15 @@ class Launch:
         """Run `tasks` tasks and wait. The caller has checked all sizes, dtypes and devices."""
         if tasks == 0:
             return
-        if arguments and (recorded := _local.recorded) is not None:
-            recorded.append((self, tasks, arguments))
         team = min(tasks, threads.count()) if tasks > 1 else 1
         scratch = _scratch(team, self.scratch_bytes)
         words = self.words(tasks, scratch)
         for name, index in self._open.items():
-            words[index] = word_of(arguments[name])
+            value = arguments[name]  # `word_of`, with its commonest cases spared the call
+            if type(value) is Tensor:
+                words[index] = value.data_ptr()
+            elif value is not None:
+                words[index] = value if type(value) is int else word_of(value)
         if self._variant.is_shown:
             self._show_plan(tasks, team, self._fixed | arguments)
         threads.run(self._variant.code, words, team)
@@ -148,19 +149,6 @@ class Launch:
             else:
                 lines.append(f"{name} = {reprlib.repr(value)}")
         _show(f"plan of {self._variant.title}", "\n".join(lines))
-
-
-@contextlib.contextmanager
-def recording() -> Iterator[list[tuple[Launch, int, dict[str, Any]]]]:
-    """Gathers each launch of this thread with its tasks and its arguments.
-
-    A launch without arguments is left out: it prepares something once, such as kept panels.
-    """
-    _local.recorded = []
-    try:
-        yield _local.recorded
-    finally:
-        _local.recorded = None
 
 
 def _show(heading: str, text: str) -> None:
@@ -191,7 +179,7 @@ class Kernel(Generic[P]):
         variant = self._variants.get(key)
         if variant is None:
             listed = [*map(repr, parameters), *(f"{name}={named[name]!r}" for name in named)]
-            title = f"{self._generate.__name__}({', '.join(listed)}) for {target.name}"
+            title = f"{self._generate.__name__}({', '.join(listed)}) for {target.machine.name}"
             with compiler.lock:
                 if key not in self._variants:
                     self._variants[key] = Variant(title, self.build(target, *parameters, **named))

@@ -1,4 +1,4 @@
-"""What kernels are compiled for: a CPU, and the register tiles that suit it."""
+"""What kernels are compiled for: a CPU, and the machine that describes it."""
 
 import contextlib
 import contextvars
@@ -7,8 +7,12 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 import llvmlite.binding as llvm
+import torch
 
-from skimconv.jit.types import F16, Type
+from skimconv.core import machine
+from skimconv.core.machine import Machine
+from skimconv.jit import threads
+from skimconv.jit.types import Type
 
 
 class Cpu(NamedTuple):
@@ -30,30 +34,12 @@ class Cpu(NamedTuple):
         return f"+{feature}," in self.features + ","
 
 
-class Tile(NamedTuple):
-    """A block of sums held in registers: `rows` by `vectors` vectors of channels."""
-
-    rows: int
-    vectors: int
-
-
 class Target(NamedTuple):
-    name: str
+    machine: Machine
     cpu: Cpu
-    vector_bytes: int
-    registers: int
-    tiles: tuple[Tile, ...]  # the most efficient first; all are free of spills on `cpu`
 
     def lanes(self, type: Type) -> int:
-        return self.vector_bytes // type.widened.size
-
-    def tiles_for(self, type: Type) -> tuple[Tile, ...]:
-        """Widening float16 takes two more registers, so a tile that leaves none loses a row."""
-        spare = 3 if type == F16 else 1
-        return tuple(
-            Tile(min(rows, (self.registers - spare) // vectors - 1), vectors)
-            for rows, vectors in self.tiles
-        )
+        return self.machine.vector_bytes // type.widened.size
 
     def on_host(self) -> "Target":
         """This target's vector width and tiles in the host's instructions."""
@@ -61,35 +47,12 @@ class Target(NamedTuple):
 
 
 _X86 = "x86_64-unknown-linux-gnu"
-AVX2 = Target(
-    "AVX2",
-    Cpu(_X86, "haswell", "+avx2,+fma,+f16c"),
-    vector_bytes=32,
-    registers=16,
-    tiles=(Tile(6, 2), Tile(4, 3), Tile(8, 1)),
-)
+AVX2 = Target(machine.AVX2, Cpu(_X86, "haswell", "+avx2,+fma,+f16c"))
 AVX512 = Target(
-    "AVX-512",
-    Cpu(_X86, "skylake-avx512", "+avx512f,+avx512vl,+avx512bw,+avx512dq,+f16c"),
-    vector_bytes=64,
-    registers=32,
-    tiles=(Tile(6, 4), Tile(8, 3), Tile(8, 2), Tile(8, 1)),
+    machine.AVX512, Cpu(_X86, "skylake-avx512", "+avx512f,+avx512vl,+avx512bw,+avx512dq,+f16c")
 )
-NEON = Target(
-    "NEON",
-    Cpu("aarch64-unknown-linux-gnu", "neoverse-n1", "+neon"),
-    vector_bytes=16,
-    registers=32,
-    tiles=(Tile(5, 4), Tile(6, 3), Tile(8, 2), Tile(8, 1)),
-)
-# Without FMA each product needs a register of its own.
-BASELINE = Target(
-    "baseline",
-    Cpu(_X86, "x86-64", ""),
-    vector_bytes=16,
-    registers=16,
-    tiles=(Tile(4, 2), Tile(8, 1)),
-)
+NEON = Target(machine.NEON, Cpu("aarch64-unknown-linux-gnu", "neoverse-n1", "+neon"))
+BASELINE = Target(machine.BASELINE, Cpu(_X86, "x86-64", ""))
 TARGETS = (AVX2, AVX512, NEON, BASELINE)
 
 
@@ -119,6 +82,16 @@ _override: contextvars.ContextVar[Target | None] = contextvars.ContextVar("targe
 
 def current_target() -> Target:
     return _override.get() or host_target()
+
+
+def current_machine() -> Machine:
+    """One object for each target and number of threads, so plans can be kept by it."""
+    return _described(_override.get() or host_target(), threads.count())
+
+
+@functools.lru_cache(maxsize=64)
+def _described(target: Target, thread_count: int) -> Machine:
+    return machine.described(target.machine, torch.cpu.get_capabilities(), thread_count)
 
 
 @contextlib.contextmanager

@@ -1,18 +1,35 @@
 """Runs a kernel on PyTorch's own OpenMP pool, so that two pools never fight over the cores."""
 
+from __future__ import annotations
+
 import ctypes
 import functools
 import os
 import sys
 from array import array
 from collections.abc import Callable, Iterator
+from enum import IntEnum
 from pathlib import Path
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 
-from skimconv.jit.builder import SEAT_WORDS, Header
-from skimconv.jit.compiler import Loaded
+if TYPE_CHECKING:
+    from skimconv.jit.compiler import Loaded
+
+
+class Header(IntEnum):
+    """The 64-bit words that stand before a launch's arguments."""
+
+    TASKS = 0
+    TEAM = 1
+    SEATS = 2  # the address of `SEAT_WORDS` zeros for each thread, and once more for all
+    THREAD_NUMBER = 3  # the address of `omp_get_thread_num`, or 0
+    SCRATCH = 4
+    SCRATCH_BYTES_PER_THREAD = 5
+
+
+SEAT_WORDS = 8  # a cache line: how many threads have claimed the seat, and how many of its tasks
 
 _KERNEL = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
 _SEAT = bytes(8 * SEAT_WORDS)
@@ -101,20 +118,20 @@ def count() -> int:
 
 
 def seat_words(team: int) -> int:
-    return team * SEAT_WORDS
+    return (team + 1) * SEAT_WORDS
 
 
-def add_seats(words: "array[int]", team: int, address: int = 0) -> int:
+def add_seats(words: array[int], team: int, address: int = 0) -> int:
     """Complete a launch's arguments, and say where they lie: here, or copied to `address`."""
     arguments, shared = len(words), pool()
-    words.frombytes(_SEAT * team)
+    words.frombytes(_SEAT * (team + 1))
     address = address or words.buffer_info()[0]
     words[_TEAM], words[_SEATS] = team, address + arguments * words.itemsize
     words[_THREAD_NUMBER] = shared.thread_number if team > 1 and shared is not None else 0
     return address
 
 
-def run(code: Loaded, words: "array[int]", team: int) -> None:
+def run(code: Loaded, words: array[int], team: int) -> None:
     """Call the kernel once on each of at most `team` threads, without the GIL.
 
     `words` are its arguments, which gain the threads' seats and serve this one launch.

@@ -5,9 +5,12 @@ from collections.abc import Sequence
 from typing import Any
 
 from skimconv.compiler.graph import Graph, Value
+from skimconv.compiler.instruction import Context
 from skimconv.compiler.program import Program
-from skimconv.compiler.regions import Crossing, Mode, Region, exact_region, is_empty, union, widened
+from skimconv.compiler.regions import Crossing, exact_region, is_empty, union, widened
 from skimconv.core.private import eager
+from skimconv.core.problem import Mode
+from skimconv.core.region import Region
 from skimconv.models import outputs
 from skimconv.models.wrapper import Request, Wrapper, checked
 
@@ -19,6 +22,8 @@ class Masked(Wrapper):
     `exact` is as for `optimize`.
     """
 
+    _mode = Mode.MASKED
+
     @eager
     def __call__(self, *inputs: Any, mask: Any = None, out: Any = None, **named: Any) -> Any:
         """The model's result where `mask` is non-zero, and elsewhere 0 or what `out` held.
@@ -28,45 +33,46 @@ class Masked(Wrapper):
         """
         return self._call(inputs, named, mask, out)
 
-    def _planned(self, graph: Graph, backend: str) -> Program:
-        return _MaskedProgram(graph, backend)
+    def _planned(self, graph: Graph, context: Context) -> Program:
+        return _MaskedProgram(graph, context)
 
     def _answer(self, request: Request, mask: object, out: object) -> Any:
-        inputs, _, capture, backend, watcher = request
+        inputs, _, capture, selector, watcher = request
         if capture is None:
             return self._answer_in_pytorch(request, mask, out)
         values, structure = capture.graph.outputs, capture.trace.results
         masks, outs = checked(structure, values, inputs, mask, out)
-        program: _MaskedProgram = self._program(capture, backend)
+        program: _MaskedProgram = self._program(capture, selector)
         tensors = program.start(inputs)
         outs = outputs.bind(program, tensors, outs, masks, inputs)
-        marked = [exact_region(flags, program.engine) for flags in masks]
+        marked = [exact_region(flags, selector.region) for flags in masks]
         regions = program.needed(marked)
         program.run(tensors, regions, watcher)
         for value, region, target in zip(values, marked, outs, strict=True):
             if value in regions:
-                outputs.deliver_region(tensors[value], region, target, program.engine)
+                outputs.deliver_region(tensors[value], region, target)
         return structure.filled(outs)
 
 
 class _MaskedProgram(Program):
-    def __init__(self, graph: Graph, backend: str) -> None:
-        super().__init__(graph, backend, Mode.MASKED)
+    def __init__(self, graph: Graph, context: Context) -> None:
+        super().__init__(graph, context)
         self._backward = [
-            (node, Crossing(node, self.engine, backward=True)) for node in graph.nodes[::-1]
+            (node, Crossing(node, context.selector.region, backward=True))
+            for node in graph.nodes[::-1]
         ]
 
-    def needed(self, marked: Sequence[Region]) -> dict[Value, Region]:
+    def needed(self, marked: Sequence[Region | None]) -> dict[Value, Region | None]:
         """The region of each value that those of the outputs depend on. A direct one's is exact."""
-        asked: dict[Value, list[Region]] = defaultdict(list)
+        asked: dict[Value, list[Region | None]] = defaultdict(list)
         for value, region in zip(self.graph.outputs, marked, strict=True):
             if not is_empty(region):
                 asked[value].append(region if value.is_map else None)
-        regions: dict[Value, Region] = dict.fromkeys(self.graph.inputs)
+        regions: dict[Value, Region | None] = dict.fromkeys(self.graph.inputs)
         for node, crossing in self._backward:
             if node.output not in asked:
                 continue
-            region = union(asked.pop(node.output), self.engine)
+            region = union(asked.pop(node.output))
             regions[node.output] = region if node.output in self.direct else widened(region)
             for number, value in enumerate(node.inputs):
                 if value not in regions:  # the graph's inputs are there in full

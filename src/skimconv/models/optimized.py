@@ -4,10 +4,9 @@ from typing import Any
 
 from torch import nn
 
-from skimconv.compiler.graph import Graph
 from skimconv.compiler.program import Program
-from skimconv.compiler.regions import Mode
 from skimconv.core.private import eager
+from skimconv.core.problem import Mode
 from skimconv.models import outputs
 from skimconv.models.wrapper import Request, Wrapper, checked
 
@@ -15,21 +14,20 @@ from skimconv.models.wrapper import Request, Wrapper, checked
 class Optimized(Wrapper):
     """What `optimize` returns."""
 
+    _mode = Mode.WHOLE
+
     @eager
     def __call__(self, *inputs: Any, out: Any = None, **named: Any) -> Any:
         """The model's result. `out` mirrors its structure, and receives it."""
         return self._call(inputs, named, None, out)
 
-    def _planned(self, graph: Graph, backend: str) -> Program:
-        return Program(graph, backend, Mode.WHOLE)
-
     def _answer(self, request: Request, mask: object, out: object) -> Any:
-        inputs, _, capture, backend, watcher = request
+        inputs, _, capture, selector, watcher = request
         if capture is None:
             return self._answer_in_pytorch(request, None, out)
         values, structure = capture.graph.outputs, capture.trace.results
         _, outs = checked(structure, values, inputs, None, out)
-        program: Program = self._program(capture, backend)
+        program: Program = self._program(capture, selector)
         tensors = program.start(inputs)
         outs = outputs.bind(program, tensors, outs, [None] * len(outs), inputs)
         program.run(tensors, None, watcher)

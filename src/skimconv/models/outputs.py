@@ -6,10 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from skimconv.backends.engines import Engine
 from skimconv.compiler.graph import Value
 from skimconv.compiler.program import Program
-from skimconv.compiler.regions import Region
 from skimconv.core import memory
 from skimconv.core.checks import (
     as_flags,
@@ -20,6 +18,7 @@ from skimconv.core.checks import (
     check_writable,
 )
 from skimconv.core.layout import is_channels_last
+from skimconv.core.region import Region
 
 
 def checked_flags(mask: Any, value: Value) -> Tensor | None:
@@ -93,11 +92,11 @@ def deliver(result: Tensor, out: Tensor) -> None:
     torch.autograd.graph.increment_version(out)  # which the kernels do not do
 
 
-def deliver_region(result: Tensor, region: Region, out: Tensor, engine: Engine) -> None:
+def deliver_region(result: Tensor, region: Region | None, out: Tensor) -> None:
     if result is out or region is None:
         deliver(result, out)
     elif Value.like(out).suits_kernels and suits_kernels(out):
-        engine.pixels.affine(result.resolve_neg(), region, out)
+        region.copy(result.resolve_neg(), out)
         deliver(out, out)
     else:
         deliver(torch.where(region.flags, result, out), out)

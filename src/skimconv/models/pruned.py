@@ -118,7 +118,7 @@ def _plain_source(layer: nn.Module) -> nn.Parameter | None:
 def _sparse_weight(layer: nn.Module) -> PrunedWeight | None:
     kept = mask = pruning.attached_mask(layer)
     if kept is None:
-        if "weight" not in layer._parameters:  # computed, and not with a mask
+        if "weight" not in private.parameters_of(layer):  # computed, and not with a mask
             return None
         kept = pruning.current(layer, "weight")
         if not kept.any():  # initialised to zero, not pruned: it has yet to learn

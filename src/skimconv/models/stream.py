@@ -7,15 +7,16 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.utils import _pytree as pytree
 
 from skimconv.compiler.capture.checking import accepts, layouts_of
 from skimconv.compiler.graph import Conv, Graph
-from skimconv.compiler.regions import Region
+from skimconv.compiler.instruction import Context
 from skimconv.compiler.streaming import Held, StreamProgram
 from skimconv.compiler.structure import Structure, is_ordinary
+from skimconv.core import private
 from skimconv.core.private import eager
-from skimconv.core.problem import Rounding
+from skimconv.core.problem import Mode
+from skimconv.core.region import Region
 from skimconv.models import outputs
 from skimconv.models.tuning import tuned_thresholds
 from skimconv.models.wrapper import Capture, Request, Wrapper, checked
@@ -46,7 +47,7 @@ class Stream(Wrapper):
         exact: As for `optimize`.
     """
 
-    _rounding = Rounding.LOCAL
+    _mode = Mode.STREAM
 
     def __init__(
         self,
@@ -114,7 +115,7 @@ class Stream(Wrapper):
         """
         max_error = _checked_number("max_error", max_error)
         # Copies, because a camera may yield the same buffer for every frame.
-        copies = (pytree.tree_map_only(Tensor, Tensor.clone, frame) for frame in frames)
+        copies = (private.tree_map_only(Tensor, Tensor.clone, frame) for frame in frames)
         samples = [frame if isinstance(frame, tuple) else (frame,) for frame in copies]
         if len(samples) < 2:
             raise ValueError(f"frames has {len(samples)} entries, but tuning needs at least 2")
@@ -124,11 +125,13 @@ class Stream(Wrapper):
                 raise ValueError(f"model must be captured to be tuned, but {self._failure}")
             if any(each.capture is not requests[0].capture for each in requests):
                 raise ValueError("frames differ in shape or dtype, but must be of one video")
-            self.layer_thresholds = tuned_thresholds(requests, self._threshold, max_error)
+            fused = self._fused(requests[0].capture, requests[0].selector)
+            video = [each.inputs for each in requests]
+            self.layer_thresholds = tuned_thresholds(*fused, video, self._threshold, max_error)
             return self.layer_thresholds
 
     def _answer(self, request: Request, mask: object, out: object) -> Any:
-        inputs, _, capture, backend, watcher = request
+        inputs, _, capture, selector, watcher = request
         if capture is None:
             if all(map(is_ordinary, inputs)):
                 self._state, _ = self._held(request)
@@ -136,7 +139,7 @@ class Stream(Wrapper):
             return self._answer_in_pytorch(request._replace(inputs=inputs), None, out)
         values, structure = capture.graph.outputs, capture.trace.results
         _, outs = checked(structure, values, inputs, None, out)
-        program: StreamProgram = self._program(capture, backend)
+        program: StreamProgram = self._program(capture, selector)
         state, changes = self._held(request)
         if changes is None:
             program.restart([frame.tensor for frame in state.frames], watcher)
@@ -166,18 +169,18 @@ class Stream(Wrapper):
                 error.add_note(_FRAME_ADVICE)
             raise
 
-    def _held(self, request: Request) -> tuple[_State, dict[int, Region] | None]:
+    def _held(self, request: Request) -> tuple[_State, dict[int, Region | None] | None]:
         """The state with the frames taken in, and the changed ones by number; None for a new one.
 
         The caller puts the state back when all else agrees with it, so an interruption resets.
         """
-        inputs, backend, kind = request.inputs, request.backend, _kind(request)
+        inputs, selector, kind = request.inputs, request.selector, _kind(request)
         if self._state is None or self._state.kind != kind:
             self.reset()
             return _State(kind, [Held(x) for x in inputs]), None
         state, self._state = self._state, None
         found = [
-            frame.follow(x, None, self._threshold, backend)
+            frame.follow(x, None, self._threshold, selector.region)
             for frame, x in zip(state.frames, inputs, strict=True)
         ]
         return state, {n: region for n, (has_changed, region) in enumerate(found) if has_changed}
@@ -188,14 +191,14 @@ class Stream(Wrapper):
             return None
         return [frame.tensor.clone() for frame in self._state.frames]
 
-    def _planned(self, graph: Graph, backend: str) -> StreamProgram:
+    def _planned(self, graph: Graph, context: Context) -> StreamProgram:
         names = [node.name for node in graph.nodes if isinstance(node, Conv)]
         if unknown := [name for name in self._layers if name not in names]:
             raise ValueError(
                 f"layer_thresholds names {unknown}, but the model's convolutions are {names}"
             )
         self._drop_programs()  # each holds every activation, so only the latest is kept
-        return StreamProgram(graph, backend, self._layers)
+        return StreamProgram(graph, context, self._layers)
 
     def _drop_programs(self) -> None:
         self.reset()
@@ -206,7 +209,11 @@ class Stream(Wrapper):
 
 def _kind(request: Request) -> tuple[Any, ...]:
     """Calls of one kind continue from each other."""
-    return request.capture, request.backend, *((x.shape, x.dtype, x.device) for x in request.inputs)
+    return (
+        request.capture,
+        request.selector,
+        *((x.shape, x.dtype, x.device) for x in request.inputs),
+    )
 
 
 def _checked_number(name: str, number: object) -> float:

@@ -5,23 +5,31 @@ from collections.abc import Iterator, Mapping, Sequence
 import torch
 from torch import Tensor
 
-from skimconv.compiler.graph import Conv
+from skimconv.compiler.graph import Conv, Graph
+from skimconv.compiler.instruction import Context
 from skimconv.compiler.streaming import Held, StreamProgram
-from skimconv.models.wrapper import Request
 
 _OCTAVES = 12  # of thresholds below a layer's largest input
 _TRIALS = 5  # for each layer, each halving the octaves left
 
 
 def tuned_thresholds(
-    requests: Sequence[Request], threshold: float, max_error: float
+    graph: Graph,
+    context: Context,
+    video: Sequence[list[Tensor]],
+    threshold: float,
+    max_error: float,
 ) -> dict[str, float]:
     """Front to back, each layer gets the largest threshold that its share of the error allows.
 
     Only layers with a window get one, since only they spread a change.
     """
+
+    def replay(layers: Mapping[str, float]) -> Iterator[StreamProgram]:
+        return _replay(StreamProgram(graph, context, layers), video, threshold)
+
     expected, sizes = [], {}
-    for program in _replay(requests, threshold, {}):
+    for program in replay({}):
         expected.append([program.tensors[value].clone() for value in program.graph.outputs])
     for node in program.graph.nodes:
         has_window = isinstance(node, Conv) and node.geometry.taps > 1
@@ -29,7 +37,7 @@ def tuned_thresholds(
             sizes[node.name] = float(program.tensors[node.inputs[0]].float().abs().max())
 
     def error(thresholds: Mapping[str, float]) -> Iterator[float]:
-        for trial, wanted in zip(_replay(requests, threshold, thresholds), expected, strict=True):
+        for trial, wanted in zip(replay(thresholds), expected, strict=True):
             yield from map(_distance, map(trial.tensors.__getitem__, trial.graph.outputs), wanted)
 
     chosen: dict[str, float] = {}
@@ -51,18 +59,16 @@ def _distance(result: Tensor, expected: Tensor) -> float:
 
 
 def _replay(
-    requests: Sequence[Request], threshold: float, layers: Mapping[str, float]
+    program: StreamProgram, video: Sequence[list[Tensor]], threshold: float
 ) -> Iterator[StreamProgram]:
     """The program after each frame."""
-    inputs, _, capture, backend, _ = requests[0]
-    assert capture is not None
-    program, frames = StreamProgram(capture.graph, backend, layers), [Held(x) for x in inputs]
+    frames, kind = [Held(x) for x in video[0]], program.context.selector.region
     program.restart([frame.tensor for frame in frames], None)
     yield program
-    for request in requests[1:]:
+    for inputs in video[1:]:
         changed = {}
-        for value, frame, x in zip(capture.graph.inputs, frames, request.inputs, strict=True):
-            has_changed, region = frame.follow(x, None, threshold, backend)
+        for value, frame, x in zip(program.graph.inputs, frames, inputs, strict=True):
+            has_changed, region = frame.follow(x, None, threshold, kind)
             if has_changed:
                 changed[value] = region
         program.advance(changed, None)

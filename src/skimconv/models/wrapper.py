@@ -1,11 +1,9 @@
 """What `optimize`, `Masked` and `Stream` share: a snapshot of the model and its captured graphs."""
 
-import functools
 import inspect
 import threading
 import time
 import warnings
-from collections import OrderedDict
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -13,24 +11,23 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from skimconv.backends import current_backend
 from skimconv.compiler.capture import CaptureError, RefusedInputsError
 from skimconv.compiler.capture.checking import check, layouts_of
 from skimconv.compiler.capture.lowering import lower
 from skimconv.compiler.capture.tracing import Trace, trace
 from skimconv.compiler.fusion import fuse
 from skimconv.compiler.graph import Graph, Value
+from skimconv.compiler.instruction import Context, Instruction
 from skimconv.compiler.program import Program, Watcher
-from skimconv.compiler.regions import Region
-from skimconv.compiler.steps import Step
 from skimconv.compiler.structure import Structure, is_ordinary, split
 from skimconv.core import private
+from skimconv.core.cache import Cache, lazy
 from skimconv.core.checks import check_memory
-from skimconv.core.problem import Rounding
+from skimconv.core.problem import Mode
 from skimconv.models import outputs
 from skimconv.models.ordering import CallOrder
 from skimconv.nn.copying import independent_copy
-from skimconv.ops.library import resolve_backend
+from skimconv.select import TORCH, Selector, selector_for
 
 _KEPT_CAPTURES = 8
 
@@ -40,11 +37,11 @@ class Capture:
     trace: Trace
     graph: Graph
     seconds: float
-    programs: dict[str, Any] = field(default_factory=dict)  # by backend
-    first_calls: dict[str, float] = field(default_factory=dict)  # their seconds, likewise
+    programs: dict[Selector, Any] = field(default_factory=dict)
+    first_calls: dict[Selector, float] = field(default_factory=dict)  # their seconds
     objections: dict[Hashable, str] = field(default_factory=dict)  # by the inputs' layouts
 
-    @functools.cached_property
+    @lazy
     def stand_ins(self) -> list[Tensor]:
         """An empty tensor on each device that the graph uses."""
         values = *self.graph.inputs, *(node.output for node in self.graph.nodes)
@@ -57,13 +54,13 @@ class Request(NamedTuple):
     inputs: list[Tensor]
     arguments: Structure
     capture: Capture | None
-    backend: str
+    selector: Selector
     watcher: Watcher | None = None
 
 
 class Wrapper:
     _exact = False  # for pickles that do not say
-    _rounding = Rounding.ANY  # unless exact
+    _mode: Mode
 
     def __init__(self, model: nn.Module, *, exact: bool = False) -> None:
         if not isinstance(exact, bool):
@@ -81,7 +78,9 @@ class Wrapper:
     def _start(self) -> None:
         self._lock = threading.RLock()
         self._order = CallOrder()
-        self._captures: OrderedDict[Hashable, Capture | str] = OrderedDict()
+        self._captures: Cache[Hashable, Capture | str] = Cache(
+            _KEPT_CAPTURES, self._order.before_freeing
+        )
         self._failure = ""  # why the latest call without a capture has none
         self._has_warned = False
 
@@ -110,7 +109,7 @@ class Wrapper:
                 self._order.end(streams)
             if request.capture is not None:
                 elapsed = time.perf_counter() - started
-                request.capture.first_calls.setdefault(request.backend, elapsed)
+                request.capture.first_calls.setdefault(request.selector, elapsed)
             elif not self._has_warned:  # only now: inputs that the model refuses deserve no warning
                 self._warn()
             return result
@@ -121,14 +120,18 @@ class Wrapper:
         with torch.profiler.record_function(f"skimconv::{type(self).__name__}"):
             return self._answer(request._replace(watcher=_labelled), mask, out)
 
-    def _program(self, capture: Capture, backend: str) -> Any:
-        if backend not in capture.programs:
+    def _program(self, capture: Capture, selector: Selector) -> Any:
+        if selector not in capture.programs:
             with torch.inference_mode(False):
-                capture.programs[backend] = self._planned(capture.graph, backend)
-        return capture.programs[backend]
+                capture.programs[selector] = self._planned(*self._fused(capture, selector))
+        return capture.programs[selector]
 
-    def _planned(self, graph: Graph, backend: str) -> Program:
-        raise NotImplementedError
+    def _fused(self, capture: Capture, selector: Selector) -> tuple[Graph, Context]:
+        context = Context(selector, self._mode, self._exact)
+        return fuse(capture.graph, context), context
+
+    def _planned(self, graph: Graph, context: Context) -> Program:
+        return Program(graph, context)
 
     def _answer(self, request: Request, mask: object, out: object) -> Any:
         raise NotImplementedError
@@ -143,21 +146,16 @@ class Wrapper:
             inputs = [x.resolve_neg() for x in inputs]
         capture = self._capture(inputs, arguments)
         on = _stand_ins(capture, inputs)
-        backend = resolve_backend(current_backend(), on[0]) if len(on) == 1 else "torch"
-        return Request(inputs, arguments, capture, backend)
+        return Request(inputs, arguments, capture, selector_for(on[0]) if len(on) == 1 else TORCH)
 
     def _capture(self, inputs: list[Tensor], arguments: Structure) -> Capture | None:
         is_cast = private.is_autocasting()
         key: Hashable = is_cast, arguments.foreign
         if arguments.foreign is None:
             key = is_cast, arguments, *((x.shape, x.dtype, x.device) for x in inputs)
-        if key not in self._captures:
-            self._captures[key] = self._captured(inputs, arguments)
-            if len(self._captures) > _KEPT_CAPTURES:
-                self._order.before_freeing()
-                self._captures.popitem(last=False)
-        self._captures.move_to_end(key)
-        found = self._captures[key]
+        found = self._captures.put(
+            key, self._captures.get(key) or self._captured(inputs, arguments)
+        )
         failure = found if isinstance(found, str) else self._objection(found, inputs, arguments)
         if isinstance(found, Capture) and not failure:
             return found
@@ -166,13 +164,13 @@ class Wrapper:
 
     def _captured(self, inputs: list[Tensor], arguments: Structure) -> Capture | str:
         """The capture, or why there is none."""
-        started, rounding = time.perf_counter(), Rounding.DIRECT if self._exact else self._rounding
+        started = time.perf_counter()
         try:
             if private.is_autocasting():
                 raise CaptureError("autocast is on; convert the model's dtype instead")
             with torch.inference_mode(False), torch.no_grad():
                 traced = trace(self._model, inputs, arguments)
-                graph = fuse(lower(traced, rounding))
+                graph = lower(traced)
         except Exception as error:  # noqa: BLE001  (export raises whatever the model's code does)
             return _reason(error)
         return Capture(traced, graph, time.perf_counter() - started)
@@ -256,6 +254,7 @@ def _check_is_evaluating(model: nn.Module) -> None:
             )
 
 
-def _labelled(step: Step, region: Region, *operands: Any) -> Any:
-    with torch.profiler.record_function(f"skimconv::{step.route} {step.node.name}"):
-        return step(region, *operands)
+def _labelled(instruction: Instruction, *operands: Any) -> Any:
+    label = f"skimconv::{instruction.route} {instruction.node.name}"
+    with torch.profiler.record_function(label):
+        return instruction(*operands)

@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from skimconv.core.cache import Cache
 from skimconv.core.checks import check_storage, check_strided
 from skimconv.core.private import version_of
 
@@ -95,6 +96,12 @@ class Pattern:
             rows.append(rest % size)
             rest = rest // size
         return torch.stack([rest, *rows[::-1]])
+
+    def kept(self, kind: str, most: int) -> Cache[Any, Any]:
+        """A part of `cache`, for what takes many forms."""
+        if (found := self.cache.get(kind)) is None:
+            found = self.cache[kind] = Cache(most)
+        return found
 
     def to(self, device: torch.device) -> Pattern:
         moved = self.positions.to(device)

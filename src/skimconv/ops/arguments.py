@@ -9,7 +9,8 @@ from typing import TypeAlias, TypeVar
 
 import torch
 
-from skimconv.ops.modes import check_not_traced
+from skimconv.core.cache import Cache
+from skimconv.ops.library import check_not_traced
 
 R = TypeVar("R")
 Ints: TypeAlias = int | Sequence[int]
@@ -20,7 +21,6 @@ MAX_RANK = 16
 MAX_STEP = 2**31 - 1
 MAX_ELEMENTS = 2**40  # of a dense result: terabytes, whose tables alone would exhaust memory first
 
-_REMEMBERED = 1024
 _PLAIN = re.compile(r"([][(), 0-9]|'[a-z]*'|None|True|False)*")
 
 
@@ -108,7 +108,7 @@ def remembered(normalise: Callable[..., R]) -> Callable[..., R]:
 
     The key is their text, which tells 1 from 1.0 and True, and exists for lists too.
     """
-    known: dict[str, R] = {}
+    known: Cache[str, R] = Cache(1024)
 
     @functools.wraps(normalise)
     def look_up(*arguments: object) -> R:
@@ -119,10 +119,8 @@ def remembered(normalise: Callable[..., R]) -> Callable[..., R]:
         if result is None:
             check_not_traced()  # its sizes are tensors, which are never known
             result = normalise(*arguments)
-            if len(known) >= _REMEMBERED:
-                known.clear()
             if _PLAIN.fullmatch(key):  # symbolic sizes and tensors do not mean the same each time
-                known[key] = result
+                known.put(key, result)
         return result
 
     return look_up

@@ -6,16 +6,11 @@ from typing import Any, Generic, ParamSpec, TypeVar
 import torch
 from torch import Tensor
 
-from skimconv.backends import check_backend, current_backend, triton
 from skimconv.core import private
 from skimconv.core.layout import is_channels_last, strides_of
-from skimconv.ops.modes import check_not_traced
 
 P = ParamSpec("P")
 R = TypeVar("R")
-
-# As an operator's `backend`: whichever is current when a captured graph runs.
-CURRENT = "current"
 
 _library = torch.library.Library("skimconv", "DEF")
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
@@ -39,8 +34,7 @@ class Operator(Generic[P, R]):
         self._overload = getattr(torch.ops.skimconv, name).default
         self._name = name
         # Only the arguments before this one can be tensors.
-        kinds = [str(argument.type) for argument in self._overload._schema.arguments]
-        self._tensors = max(at for at, kind in enumerate(kinds, 1) if "Tensor" in kind)
+        self._tensors = schema[: schema.rindex("Tensor", 0, schema.index(" -> "))].count(",") + 1
         self._record: Callable[..., R] = self._overload
         torch.library.register_fake(self._overload, fake, lib=_library)
 
@@ -114,39 +108,27 @@ def needs_dispatcher(arguments: tuple[object, ...]) -> bool:
     )
 
 
-def is_transformed() -> bool:
-    """Under `torch.func` or forward-mode differentiation, which only plain PyTorch supports."""
-    if not (private.has_transforms() or private.has_dual_level()):
-        return False
-    if not torch.compiler.is_compiling() and (name := current_backend()) in ("llvm", "triton"):
-        raise ValueError(
-            f'backend is "{name}", but torch.func and forward-mode derivatives need "auto" or '
-            '"torch"'
+def autocast(tensor: Tensor) -> Tensor:
+    device = tensor.device.type
+    eligible = tensor.is_floating_point() and tensor.dtype != torch.float64 and not tensor.is_meta
+    if eligible and torch.is_autocast_enabled(device):
+        return tensor.to(torch.get_autocast_dtype(device))
+    return tensor
+
+
+def check_not_traced() -> None:
+    """A trace would keep the example's output size, and be silently wrong for other inputs."""
+    if private.tracing_state() is not None:
+        raise RuntimeError(
+            "skimconv does not support torch.jit.trace: use torch.export or torch.compile"
         )
-    return True
 
 
-def backend_argument() -> str:
-    return CURRENT if torch.compiler.is_compiling() else current_backend()
-
-
-def resolve_backend(name: str, x: Tensor) -> str:
-    """The backend that an operator's argument means for `x`.
-
-    "auto" stays so on the CPU, and becomes "timed" on a GPU that Triton supports, else "torch".
-    """
-    name = current_backend() if name == CURRENT else name
-    check_backend(name)
-    if name == "auto":
-        return _automatic(x)
-    if name == "llvm" and not x.is_cpu:
-        raise ValueError(f'x is on {x.device}, but the "llvm" backend runs on the CPU only')
-    if name == "triton" and (reason := triton.obstacle(x.device)):
-        raise ValueError(f'x is on {x.device}, where the "triton" backend cannot run: {reason}')
-    return name
-
-
-def _automatic(x: Tensor) -> str:
-    if x.is_cpu:
-        return "auto"
-    return "torch" if triton.obstacle(x.device) else "timed"
+def check_no_gradient(**tensors: Tensor | None) -> None:
+    if torch.is_grad_enabled():
+        for name, tensor in tensors.items():
+            if tensor is not None and tensor.requires_grad:
+                raise ValueError(
+                    f"{name} requires grad, but a call with out= records no gradient: "
+                    "call it under torch.no_grad(), or leave out= away"
+                )

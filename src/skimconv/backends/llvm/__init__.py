@@ -11,7 +11,7 @@ def describe() -> dict[str, str]:
     held = f"{len(sizes)} kernels, {sum(sizes) / 2**20:.1f} of {cache.MAX_BYTES >> 20} MiB"
     return {
         "CPU": f"{target.cpu.name} ({target.cpu.triple})",
-        "Vectors": f"{target.name}, {8 * target.vector_bytes} bits",
+        "Vectors": f"{target.machine.name}, {8 * target.machine.vector_bytes} bits",
         "Thread pool": pool.name if pool else "none found: kernels run on one thread",
         "Cache": f"{folder} ({held})" if folder else "off",
     }

@@ -137,14 +137,12 @@ class Panels:
                     values = vector_of([channel[offset] for channel in channels])
                     packed.store(self._place(places, 0) + column, where(exists, values, 0.0))
 
-    def pack_with_bias(
-        self, panel: Value, weight: Pointer, bias: Pointer, stride: Value, packed: Pointer
-    ) -> None:
+    def pack_with_bias(self, panel: Value, weight: Pointer, bias: Pointer, packed: Pointer) -> None:
         """A row of biases, zeros if there are none, and then the panel."""
         _, first, count = self.locate(panel)
         clear(self._b, packed, self.width)
         with self._b.when(bias.is_given):
-            copy_channels(self._b, bias + first * stride, stride, count, packed)
+            copy_channels(self._b, bias + first, self._b.constant(I64, 1), count, packed)
         self.pack(panel, weight, packed + self.width)
 
     def unpack(self, panel: Value, packed: Pointer, weight: Pointer) -> None:

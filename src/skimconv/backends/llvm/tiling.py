@@ -1,13 +1,15 @@
-"""How a convolution is cut into register tiles and tasks: pure functions of problem and target."""
+"""How a convolution is cut into register tiles and tasks: pure functions of problem and machine."""
 
-import math
 from typing import NamedTuple
 
-from skimconv.geometry import Geometry, Phase
-from skimconv.jit.target import Target, Tile
-from skimconv.jit.types import Type
+import torch
 
-_SLAB_BYTES = 192 << 10  # packed weights that a task keeps in L2 beside the rows passing through
+from skimconv.core.machine import Machine, Tile
+from skimconv.geometry import Geometry, Phase
+
+_SLAB_SHARE = (
+    3 / 8
+)  # of L2, for the packed weights that a task keeps beside the rows passing through
 _TASKS_PER_THREAD = 16  # so that the last task, or a core lent elsewhere, costs little
 _LEAST_TASK_PRODUCTS = 1 << 17  # about 4 microseconds, the cost of waking a thread
 _ROWS_WORTH_PACKING = 192  # packing a panel costs as much as using it for about ten rows
@@ -34,16 +36,6 @@ def direct_block_tiles(taps: int) -> int:
 def reduction_block_tiles(taps: int) -> int:
     """Enough rows to repay loading and storing a tile of sums, with tap tables that fit L2."""
     return min(max(1024 // max(taps, 1), 4), 16)
-
-
-def repays_copy(channels: int, uses: float) -> bool:
-    """Reading channels-first costs a third more per product; a copy, about 250 such thirds."""
-    return channels >= 8 and uses >= 250
-
-
-def repays_pair_walk(share: float, channels_last: bool) -> bool:
-    """Adding to memory at every tap is slower than the direct kernel, more so channels-first."""
-    return share < (0.7 if channels_last else 0.3)
 
 
 def task_count(products: int, threads: int) -> int:
@@ -97,21 +89,22 @@ class Tiling(NamedTuple):
 
 
 def tiling(
-    target: Target,
-    dtype: Type,
+    machine: Machine,
+    dtype: torch.dtype,
     groups: int,
     outputs: int,
     depth: int,
-    slab_bytes: int = _SLAB_BYTES,
+    slab_share: float = _SLAB_SHARE,
 ) -> Tiling:
     """For `outputs` channels in all, each a bias and a sum of `depth` products."""
-    lanes = target.lanes(dtype)
+    lanes = machine.lanes(dtype)
     tile = min(
-        target.tiles_for(dtype), key=lambda tile: cycles_per_row(tile, lanes, outputs // groups)
+        machine.tiles_for(dtype), key=lambda tile: cycles_per_row(tile, lanes, outputs // groups)
     )
     width = tile.vectors * lanes
     panels, panel_size = groups * ceil_div(outputs // groups, width), (1 + depth) * width
-    fitting = min(max(slab_bytes // (panel_size * dtype.widened.size), 1), panels)
+    panel_bytes = panel_size * machine.vector_bytes // lanes
+    fitting = min(max(int(slab_share * machine.l2_bytes) // panel_bytes, 1), panels)
     return Tiling(tile, width, panels, panel_size, fitting)
 
 
@@ -126,21 +119,10 @@ def checked_phases(geometry: Geometry) -> tuple[Phase, ...]:
             f"{geometry.taps} taps, but the generated kernels take at most 2^28 in a dense "
             "weight: use a PrunedWeight"
         )
-    if geometry.transposed and (phases := _phases(geometry)) > MAX_PHASES:
+    if (phases := geometry.most_phases) > MAX_PHASES:
         raise ValueError(
             f"stride is {[axis.stride for axis in geometry.axes]} and has {phases} phases, but "
             "the generated kernels take at most 2^18 in a transposed convolution or an input's "
             'gradient: use smaller strides in turn, or sc.backend("torch")'
         )
     return geometry.phases()
-
-
-def _phases(geometry: Geometry) -> int:
-    """At least the number of phases. As there, later axes do not split a phase without taps."""
-    count = 1
-    for axis in reversed(geometry.axes):
-        phases = min(axis.stride, axis.output)
-        period = axis.stride // math.gcd(axis.stride, axis.dilation)
-        with_taps = min(phases, period, axis.kernel)
-        count = with_taps * count + phases - with_taps
-    return count

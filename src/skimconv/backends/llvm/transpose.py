@@ -1,12 +1,17 @@
 """Transposition, of registers and of a batch of matrices."""
 
 import math
+from dataclasses import replace
 
 import numpy as np
 from torch import Tensor
 
+from skimconv.backends.adapters import Adapter
 from skimconv.core import memory
-from skimconv.core.layout import in_layout
+from skimconv.core.layout import dense_spec, in_layout
+from skimconv.core.machine import Machine
+from skimconv.core.problem import Conv, ConvInputs
+from skimconv.core.region import Region
 from skimconv.geometry.pooling import Integers
 from skimconv.jit.builder import Builder
 from skimconv.jit.kernel import kernel
@@ -60,6 +65,7 @@ def transpose(b: Builder, DTYPE: Type) -> None:
 
 
 _CHUNK_BYTES = 128 << 10  # of a task's output, which it writes in several passes
+_COPY_SECONDS, _COPY_CYCLES = 20e-6, 1.0
 
 
 def channels_last(x: Tensor) -> Tensor:
@@ -80,3 +86,20 @@ def channels_last(x: Tensor) -> Tensor:
         chunk=chunk,
     )
     return out
+
+
+class ChannelsLast(Adapter):
+    """A planar input as a channels-last copy."""
+
+    name, solves = "channels_last({0.name})", Conv
+
+    @staticmethod
+    def adapted(conv: Conv, machine: Machine) -> tuple[Conv, float] | None:
+        if not conv.x.is_planar:
+            return None
+        seconds = _COPY_SECONDS + machine.seconds(_COPY_CYCLES * conv.x.elements)
+        return replace(conv, x=dense_spec(conv.x.shape, True, conv.x.dtype)), seconds
+
+    def run(self, inputs: ConvInputs, out: Tensor | None, region: Region | None) -> Tensor:
+        y: Tensor = self.inner.run(ConvInputs(channels_last(inputs.x), *inputs[1:]), out, region)
+        return y

@@ -1,7 +1,4 @@
-"""Block copies by indexing. `corners` is int64 [blocks, 1 + rank]: a sample and a first cell.
-
-Boxes may pass the tensor's edges, and one whose sample does not exist lies wholly outside.
-"""
+"""Block copies by indexing."""
 
 import math
 from collections.abc import Sequence
@@ -9,8 +6,28 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from skimconv.backends.torch.limits import check_indexed_cells
+from skimconv.core.checks import check_indexed_cells
+from skimconv.core.layout import in_layout
+from skimconv.core.machine import Machine
 from skimconv.core.memory import wide_dtype
+from skimconv.core.plan import Cost, Plan
+from skimconv.core.problem import BlockCopy, BlockInputs, Move
+from skimconv.core.region import Region
+
+
+class MoveBlocks(Plan[BlockCopy, BlockInputs, Tensor]):
+    name, solves = "torch", BlockCopy
+
+    @staticmethod
+    def estimate(problem: BlockCopy, machine: Machine) -> Cost:
+        return Cost.flat(1)
+
+    def run(self, inputs: BlockInputs, out: Tensor | None, region: Region | None) -> Tensor:
+        problem = self.problem
+        if out is None:
+            return in_layout(gather(*inputs, problem.block.shape[2:]), problem.map.is_channels_last)
+        out.movedim(1, -1).index_put_(*_updates(*inputs, out, problem.move is Move.ADD))
+        return out
 
 
 def _cells(corners: Tensor, extents: Sequence[int], of: Tensor) -> tuple[Tensor, Tensor]:
@@ -61,11 +78,6 @@ def _updates(
     return places, rows[torch.zeros_like(pixels).scatter_reduce_(0, slots, order, "amax")]
 
 
-def scatter(stack: Tensor, corners: Tensor, base: Tensor, add: bool) -> None:
-    """Write or add each block to `base`, in order. An added stack may be of a narrower dtype."""
-    base.movedim(1, -1).index_put_(*_updates(stack, corners, base, add))
-
-
 def scattered(stack: Tensor, corners: Tensor, base: Tensor, add: bool) -> Tensor:
-    """`scatter` on a copy, in a form that `torch.func` can transform."""
+    """A copy of `base` with the blocks written or added, which `torch.func` can transform."""
     return base.movedim(1, -1).index_put(*_updates(stack, corners, base, add)).movedim(-1, 1)

@@ -1,7 +1,7 @@
 """Dense convolution of any rank and padding from PyTorch's 1-D to 3-D operators."""
 
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
@@ -14,7 +14,22 @@ from skimconv.geometry import Axis, Geometry
 NATIVE_RANK = 3
 _WIDEST_VECTOR = 16  # of oneDNN, in channels
 
-Gradients = tuple[Tensor | None, Tensor | None]
+Gradients: TypeAlias = tuple[Tensor | None, Tensor | None]
+Convolve: TypeAlias = Callable[[Tensor, Tensor, Tensor | None], Tensor]
+
+
+def prepared(geometry: Geometry) -> Convolve:
+    """`conv`, with all that follows from the geometry worked out once."""
+    native = _native_arguments(geometry)
+    if native is None or geometry.transposed:
+        return lambda x, weight, bias: conv(x, weight, bias, geometry)
+    return lambda x, weight, bias: torch.convolution(x, weight, bias, *native)
+
+
+def of_nothing(x: Tensor, bias: Tensor | None, shape: Sequence[int]) -> Tensor:
+    """The result where an operand is empty."""
+    y = x.new_zeros(shape)
+    return y if bias is None else y + bias.view(-1, *[1] * (len(shape) - 2))
 
 
 def conv(x: Tensor, weight: Tensor, bias: Tensor | None, geometry: Geometry) -> Tensor:

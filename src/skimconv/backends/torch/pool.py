@@ -13,14 +13,67 @@ from torch import Tensor
 from torch.nn import functional
 
 from skimconv.backends.torch.conv import NATIVE_RANK
-from skimconv.backends.torch.limits import check_indexed_cells, check_pooled_axes
 from skimconv.core import memory
+from skimconv.core.checks import check_indexed_cells, check_pooled_axes
 from skimconv.core.layout import in_layout
+from skimconv.core.machine import Machine
+from skimconv.core.plan import Cost, Plan
+from skimconv.core.problem import Pool, Pooled
+from skimconv.core.region import Region
 from skimconv.geometry import AdaptiveAxis, Pooling, SlidingAxis, Spans
 
 aten = torch.ops.aten
 
 _FEW_TAPS = 64
+_LONGEST_WHOLE = 1 << 22
+_FEWEST_LINES = 16  # along an axis, that together outweigh its tables
+
+
+def tables_outweigh(problem: Pool) -> bool:
+    """Making them takes up to 90 bytes for each position of an axis, on every backend.
+
+    They list the outputs, and the inputs too where an average spreads its gradient. The gradient of
+    a maximum has its indices instead.
+    """
+    pooling, spreads = problem.pooling, problem.average and problem.training
+    if pooling.longest_axis <= _LONGEST_WHOLE or (problem.backward and not problem.average):
+        return False
+    longest = pooling.longest_axis if spreads else max(pooling.output_shape)
+    cells = max(math.prod(pooling.input_shape), math.prod(pooling.output_shape))
+    return longest > max(_LONGEST_WHOLE, math.prod(problem.planes) * cells // _FEWEST_LINES)
+
+
+class NativePool(Plan[Pool, Pooled, Pooled]):
+    """One of PyTorch's operators. Its time is the unit of all estimates of pooling."""
+
+    name, solves, skips = "torch", Pool, False
+    route, reason = "pool", "always the whole map"
+
+    @staticmethod
+    def estimate(problem: Pool, machine: Machine) -> Cost | None:
+        pooling = problem.pooling
+        is_plain = pooling.divisor in (None, 1) if problem.average else not problem.training
+        applies = (is_plain and is_global(pooling)) or is_native(pooling, problem.average)
+        return Cost.flat(1) if applies else None
+
+    def run(self, inputs: Pooled, out: Tensor | None, region: Region | None) -> Pooled:
+        (x, indices), problem = inputs, self.problem
+        settings = problem.pooling, problem.channels_last
+        if problem.average:
+            return (avg_pool_gradient if problem.backward else avg_pool)(x, *settings), None
+        if indices is not None:
+            return max_pool_gradient(x, indices, *settings), None
+        return max_pool(x, *settings, problem.training)
+
+
+class PoolByAxes(NativePool):
+    """What the functions below do where PyTorch has no operator."""
+
+    name = "torch_by_axes"
+
+    @staticmethod
+    def estimate(problem: Pool, machine: Machine) -> Cost | None:
+        return None if tables_outweigh(problem) else Cost.flat(4)
 
 
 class _Sliding(NamedTuple):

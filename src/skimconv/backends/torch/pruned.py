@@ -5,17 +5,75 @@ large to densify. Padding must be zeros, and no operand empty.
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from skimconv.backends.torch import dense
+from skimconv.core.machine import Machine
 from skimconv.core.memory import wide_dtype
+from skimconv.core.plan import Cost, Plan
+from skimconv.core.problem import Conv, ConvGradients, ConvInputs, GradientInputs, Gradients
+from skimconv.core.region import Region
 from skimconv.geometry import Axis, Geometry
 from skimconv.operands.pattern import Pattern
 
 _PRODUCTS_AT_ONCE = 1 << 19  # about 30 MB of indices and terms
+_MOST_DENSE_TAPS = 4096  # since a dense convolution may unfold its input once for each
+_MOST_TAPS_PER_INPUT = 16  # beyond which nearly all dense products would be with padding
+_SMALL_ELEMENTS, _MOST_ELEMENTS_PER_VALUE = 1 << 24, 16
+
+
+def is_huge(shape: Sequence[int], nonzeros: int, geometry: Geometry) -> bool:
+    """Whether the dense weight, or convolving with it, is out of proportion to the operands."""
+    wide = geometry.output_shape if geometry.transposed else geometry.input_shape
+    if geometry.taps > min(_MOST_DENSE_TAPS, _MOST_TAPS_PER_INPUT * math.prod(wide)):
+        return True
+    return math.prod(shape) > max(_SMALL_ELEMENTS, _MOST_ELEMENTS_PER_VALUE * nonzeros)
+
+
+def _last_resort(conv: Conv) -> Cost | None:
+    return Cost.flat(math.inf) if conv.nonzeros is not None and conv.is_zero_padded else None
+
+
+class Products(Plan[Conv, ConvInputs, Tensor]):
+    name, solves, skips = "products", Conv, False
+
+    @staticmethod
+    def estimate(problem: Conv, machine: Machine) -> Cost | None:
+        return _last_resort(problem)
+
+    def run(self, inputs: ConvInputs, out: Tensor | None, region: Region | None) -> Tensor:
+        assert inputs.pattern is not None
+        y = conv(inputs.x, inputs.weight, inputs.pattern, inputs.bias, self.problem.geometry)
+        return dense.delivered(y, self.problem, out, region)
+
+
+class ProductsGradients(Plan[ConvGradients, GradientInputs, Gradients]):
+    name, solves, skips = "products", ConvGradients, False
+
+    @staticmethod
+    def estimate(problem: ConvGradients, machine: Machine) -> Cost | None:
+        return _last_resort(problem.conv)
+
+    def run(self, inputs: GradientInputs, out: Tensor | None, region: Region | None) -> Gradients:
+        (grad, x, values, pattern), (for_x, for_values, for_bias) = inputs, self.problem.wanted
+        assert pattern is not None
+        grad = grad if region is None else torch.where(region.flags, grad, 0)
+        upstream, sources, weights = _rows(grad), _rows(x), values.to(wide_dtype(x))
+        grad_x = sources.new_zeros(sources.shape) if for_x else None
+        grad_values = weights.new_zeros(weights.shape) if for_values else None
+        for value, source, target in _products(pattern, self.problem.conv.geometry, len(x), 0):
+            arriving = upstream[:, target]
+            if grad_x is not None:
+                grad_x.scatter_add_(1, source.expand(len(x), -1), arriving * weights[value])
+            if grad_values is not None:
+                grad_values.scatter_add_(0, value, (arriving * sources[:, source]).sum(0))
+        grad_x = None if grad_x is None else grad_x.view(x.shape)
+        grad_bias = dense.bias_gradient(grad) if for_bias else None
+        return dense.rounded((grad_x, grad_values, grad_bias), x.dtype)
 
 
 class _Products(NamedTuple):
@@ -37,31 +95,6 @@ def conv(
         y = y.scatter_add(1, target.expand(len(x), -1), inputs[:, source] * weights[value])
     y = y.view(len(x), channels, *geometry.output_shape)
     return (y if bias is None else y + bias.view(-1, *[1] * geometry.rank)).to(x.dtype)
-
-
-def gradients(
-    grad: Tensor,
-    x: Tensor,
-    values: Tensor,
-    pattern: Pattern,
-    geometry: Geometry,
-    for_x: bool,
-    for_values: bool,
-) -> tuple[Tensor | None, Tensor | None]:
-    """The gradients of `x` and `values` that are asked for."""
-    upstream, inputs, weights = _rows(grad), _rows(x), values.to(wide_dtype(x))
-    grad_x = inputs.new_zeros(inputs.shape) if for_x else None
-    grad_values = weights.new_zeros(weights.shape) if for_values else None
-    for value, source, target in _products(pattern, geometry, len(x), 0):
-        arriving = upstream[:, target]
-        if grad_x is not None:
-            grad_x.scatter_add_(1, source.expand(len(x), -1), arriving * weights[value])
-        if grad_values is not None:
-            grad_values.scatter_add_(0, value, (arriving * inputs[:, source]).sum(0))
-    return (
-        None if grad_x is None else grad_x.view(x.shape).to(x.dtype),
-        None if grad_values is None else grad_values.to(x.dtype),
-    )
 
 
 def _rows(tensor: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""Index work: the active positions of a mask as a list of rows."""
+"""Regions in plain PyTorch, whose counting waits for the device, and their pixels in chunks."""
 
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple, TypeAlias
@@ -7,34 +7,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from skimconv.core.layout import rows_of
-from skimconv.geometry import Phase, Spans
-
-
-class ActiveRows:
-    """The non-zero positions of booleans [N, 1, *spatial], numbered in row-major order.
-
-    They are counted at once, which waits for the device, and listed only on demand.
-    """
-
-    def __init__(self, flags: Tensor) -> None:
-        self.flags = flags.contiguous()
-        self.count = int(self.flags.count_nonzero())
-        self._listed: Tensor | None = None
-
-    @property
-    def share(self) -> float:
-        return self.count / self.flags.numel()
-
-    def listed(self) -> Tensor:
-        if self._listed is None:
-            self._listed = self.flags.view(-1).nonzero().view(-1)
-        return self._listed
-
-    def of(self, phase: Phase) -> "ActiveRows":
-        """Those that are rows of `phase`, in its numbering."""
-        flags = rows_of(self.flags, phase)
-        return self if flags is self.flags else ActiveRows(flags)
+from skimconv.core.cache import lazy
+from skimconv.core.memory import wide_dtype
+from skimconv.core.region import Growth, Region
+from skimconv.geometry import Spans
 
 
 class _Pass(NamedTuple):
@@ -43,9 +19,7 @@ class _Pass(NamedTuple):
     has_span: Tensor  # [targets, 1, ...]
 
 
-class Growth:
-    """For contiguous booleans of `shape`, [N, 1, *spatial], and the spans of each spatial axis."""
-
+class _Growth:
     def __init__(self, shape: Sequence[int], spans: Sequence[Spans]) -> None:
         self._passes: list[_Pass] = []
         for dim, axis in enumerate(spans, 2):
@@ -57,7 +31,6 @@ class Growth:
             self._passes.append(_Pass(dim, torch.from_numpy(sources), torch.from_numpy(has_span)))
 
     def __call__(self, flags: Tensor) -> Tensor:
-        """The grown mask; `flags` itself if every position reads only its own."""
         if self._passes and self._passes[0].sources.device != (device := flags.device):
             self._passes = [_Pass(d, s.to(device), h.to(device)) for d, s, h in self._passes]
         for dim, sources, has_span in self._passes:
@@ -66,6 +39,33 @@ class Growth:
                 grown |= flags.index_select(dim, each)
             flags = grown & has_span
         return flags
+
+
+class TorchRegion(Region):
+    @lazy
+    def _rows(self) -> Tensor:
+        return self.flags.view(-1).nonzero().view(-1)
+
+    def listed(self) -> Tensor:
+        return self._rows
+
+    def copy(self, source: Tensor, target: Tensor) -> None:
+        torch.where(self.flags, source, target, out=target)
+
+    @staticmethod
+    def growth(shape: Sequence[int], spans: Sequence[Spans]) -> Growth:
+        return _Growth(shape, spans)
+
+    @staticmethod
+    def follow(x: Tensor, within: Region | None, held: Tensor, threshold: float) -> Tensor:
+        """Integers and booleans are taken too."""
+        wide = wide_dtype(x) if x.is_floating_point() or x.is_complex() else torch.int64
+        is_near = ((x.to(wide) - held.to(wide)).abs() <= threshold) | (x == held)
+        changed = ~is_near.all(1, keepdim=True)
+        if within is not None:
+            changed &= within.flags
+        torch.where(changed, x, held, out=held)
+        return changed
 
 
 # A sample and a coordinate on each spatial axis, as tensors that broadcast together.
@@ -96,11 +96,11 @@ class Chunk(NamedTuple):
 
 
 def chunks(
-    active: ActiveRows | None, grid: Sequence[int], pixels: int, channels: int, like: Tensor
+    region: Region | None, grid: Sequence[int], pixels: int, channels: int, like: Tensor
 ) -> Iterator[Chunk]:
     """The active rows of `grid`, [N, *spatial], where each needs `pixels` times `channels`."""
     total = torch.Size(grid).numel()
-    count = total if active is None else active.count
+    count = total if region is None else region.count
     elements = _CPU_ELEMENTS if like.is_cpu else _DEVICE_ELEMENTS
     fitting = max(elements // (max(pixels, 1) * (channels + _INDEX_ELEMENTS)), 1)
     largest = 1 << (min(fitting, total).bit_length() - 1)
@@ -109,7 +109,7 @@ def chunks(
     while start < count:
         size = next((each for each in sizes if 2 * (count - start) > each), sizes[-1])
         rows = torch.arange(start, start + size, device=like.device).clamp_(max=count - 1)
-        rows = rows if active is None else active.listed().index_select(0, rows)
+        rows = rows if region is None else region.listed().index_select(0, rows)
         yield Chunk(_unravelled(rows, grid), min(size, count - start))
         start += size
 

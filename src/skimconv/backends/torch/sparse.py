@@ -1,8 +1,9 @@
 """Operations on sparse input in plain PyTorch: gather the rows of each tap, multiply, add.
 
-A map made here is one block. A tap never meets a target twice, so its sums are repeatable.
+A tap never meets a target twice, so its sums are repeatable.
 """
 
+import itertools
 import math
 from collections.abc import Iterator
 
@@ -11,7 +12,7 @@ from torch import Tensor
 
 from skimconv.backends.torch.reach import FEW_TAPS, reached_by_axis
 from skimconv.core.memory import wide_dtype
-from skimconv.core.neighbours import PairMap
+from skimconv.core.neighbours import NeighbourMap
 from skimconv.geometry import Axis, Geometry
 from skimconv.operands.sites import Sites, unravel
 
@@ -33,12 +34,6 @@ def _across(axis: Axis, at: Tensor, tap: Tensor, outward: bool) -> tuple[Tensor,
     return other, (other >= 0) & (other < axis.output) & (other * axis.stride == start)
 
 
-def reached_keys(source: Sites, geometry: Geometry) -> Tensor:
-    """The ascending keys of every output whose window holds a source site."""
-    find = reached_by_axis if geometry.taps > FEW_TAPS else reached_by_tap
-    return find(source, geometry)
-
-
 def reached_by_tap(source: Sites, geometry: Geometry) -> Tensor:
     # A window is a box, so the sites grow along one axis at a time. Those that shrink go first,
     # which keeps each grid on the way within 64 bits.
@@ -55,39 +50,134 @@ def reached_by_tap(source: Sites, geometry: Geometry) -> Tensor:
     return keys
 
 
-def neighbours(source: Sites, target: Sites, geometry: Geometry, taps: Tensor | None) -> PairMap:
-    """The pairs of the kernel's flat indices `taps`, or of all."""
-    device = target.keys.device
-    taps = torch.arange(geometry.taps, device=device) if taps is None else taps.to(device)
-    kernel, (batch, *columns) = [axis.kernel for axis in geometry.axes], target.coords.T
-    pairs, counts = [], [taps.new_zeros(1)]
-    for some in _chunks(taps, len(target)):
-        keys, inside = batch, batch >= 0
-        offsets = unravel(some[:, None], kernel)
-        for axis, at, tap in zip(geometry.axes, columns, offsets, strict=True):
-            other, exists = _across(axis.swapped(), at, tap, not geometry.transposed)
-            keys, inside = keys * axis.input + other, inside & exists
-        tap, targets = inside.nonzero(as_tuple=True)
-        sources = source.rows_of(keys[tap, targets])
-        active = sources >= 0
-        pairs.append(torch.stack([sources[active], targets[active]], 1).int())
-        counts.append(tap[active].bincount(minlength=len(some)))
-    starts = torch.cat(counts).cumsum(0)[None]
-    return PairMap(torch.cat(pairs), starts, max(len(target), 1), len(source), len(target))
+class TorchNeighbours(NeighbourMap):
+    def __init__(
+        self, source: Sites, target: Sites, geometry: Geometry, taps: Tensor | None
+    ) -> None:
+        super().__init__(source, target, geometry, taps)
+        device = target.keys.device
+        taps = torch.arange(geometry.taps, device=device) if taps is None else taps.to(device)
+        kernel, (batch, *columns) = [axis.kernel for axis in geometry.axes], target.coords.T
+        pairs, counts = [], [taps.new_zeros(1)]
+        for some in _chunks(taps, len(target)):
+            keys, inside = batch, batch >= 0
+            offsets = unravel(some[:, None], kernel)
+            for axis, at, tap in zip(geometry.axes, columns, offsets, strict=True):
+                other, exists = _across(axis.swapped(), at, tap, not geometry.transposed)
+                keys, inside = keys * axis.input + other, inside & exists
+            tap, targets = inside.nonzero(as_tuple=True)
+            sources = source.rows_of(keys[tap, targets])
+            active = sources >= 0
+            pairs.append(torch.stack([sources[active], targets[active]]).int())
+            counts.append(tap[active].bincount(minlength=len(some)))
+        self._pairs, self._starts = torch.cat(pairs, 1), torch.cat(counts).cumsum(0)
+
+    @staticmethod
+    def reached_keys(source: Sites, geometry: Geometry) -> Tensor:
+        find = reached_by_axis if geometry.taps > FEW_TAPS else reached_by_tap
+        return find(source, geometry)
+
+    def each_tap(self) -> Iterator[tuple[int, Tensor, Tensor]]:
+        """Each tap that has pairs, with their source rows and their target rows."""
+        rows = self._pairs.long()
+        for tap, (start, stop) in enumerate(itertools.pairwise(self._starts.tolist())):
+            if start < stop:
+                yield tap, rows[0, start:stop], rows[1, start:stop]
+
+    def conv(
+        self,
+        features: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        groups: int,
+        inputs_first: bool,
+    ) -> Tensor:
+        x, grouped = _widened(features), _widened(weight).unflatten(0, (groups, -1))
+        # For each tap and group, inputs by outputs.
+        matrices = grouped.permute((3, 0, 1, 2) if inputs_first else (3, 0, 2, 1)).contiguous()
+        total = x.new_zeros(self.targets, groups * matrices.shape[3])
+        for tap, sources, targets in self.each_tap():
+            rows = x.index_select(0, sources)
+            if matrices.shape[2] == 1:
+                products = rows[:, :, None] * matrices[tap, :, 0]
+            else:
+                products = (_by_group(rows, groups) @ matrices[tap]).transpose(0, 1)
+            total.index_add_(0, targets, products.flatten(1))
+        return _finished(total, bias, features.dtype)
+
+    def weight_gradient(self, grad: Tensor, features: Tensor, groups: int) -> Tensor:
+        x, grad = _widened(features), _widened(grad)
+        total = x.new_zeros(grad.shape[1], x.shape[1] // groups, self.taps)
+        for tap, sources, targets in self.each_tap():
+            outputs, inputs = grad.index_select(0, targets), x.index_select(0, sources)
+            if x.shape[1] == groups:
+                part = (outputs.unflatten(1, (groups, -1)) * inputs[:, :, None]).sum(0)[:, :, None]
+            else:
+                part = _by_group(outputs, groups).mT @ _by_group(inputs, groups)
+            total[:, :, tap] += part.flatten(0, 1)
+        return total.to(features.dtype)
+
+    def pruned_conv(
+        self,
+        features: Tensor,
+        values: Tensor,
+        entries: Tensor,
+        out_channels: int,
+        bias: Tensor | None,
+    ) -> Tensor:
+        x = _widened(features)
+        total = x.new_zeros(self.targets, out_channels)
+        for some, sources, targets in self._each_part(entries):
+            products = x.T[entries[1, some, None], sources] * values[some, None]
+            part = products.new_zeros(out_channels, len(sources))
+            total.index_add_(0, targets, part.index_add_(0, entries[0, some], products).T)
+        return _finished(total, bias, features.dtype)
+
+    def pruned_gradient(self, grad: Tensor, features: Tensor, entries: Tensor) -> Tensor:
+        x, grad = _widened(features), _widened(grad)
+        total = x.new_zeros(entries.shape[1])
+        for some, sources, targets in self._each_part(entries):
+            outputs, inputs = entries[:2, some, None]
+            total.index_add_(0, some, (grad.T[outputs, targets] * x.T[inputs, sources]).sum(1))
+        return total.to(features.dtype)
+
+    def sum_pool(self, features: Tensor) -> Tensor:
+        x = _widened(features)
+        total = x.new_zeros(self.targets, x.shape[1])
+        for _, sources, targets in self.each_tap():
+            total.index_add_(0, targets, x.index_select(0, sources))
+        return total.to(features.dtype)
+
+    def max_pool(self, features: Tensor) -> tuple[Tensor, Tensor]:
+        best = features.new_zeros(self.targets, features.shape[1])
+        winners = torch.full_like(best, -1, dtype=torch.int32)
+        for _, sources, targets in self.each_tap():
+            new, old, holders = features[sources], best[targets], winners[targets]
+            wins = (holders < 0) | (new > old) | (new.isnan() & ~old.isnan())
+            best[targets] = torch.where(wins, new, old)
+            winners[targets] = torch.where(wins, sources[:, None].int(), holders)
+        return best, winners
+
+    def max_pool_gradient(self, grad: Tensor, winners: Tensor) -> Tensor:
+        wide = _widened(grad)
+        total = wide.new_zeros(self.targets, grad.shape[1])
+        for _, outputs, inputs in self.each_tap():
+            won = winners[outputs] == inputs[:, None]
+            total.index_add_(0, inputs, torch.where(won, wide[outputs], 0))
+        return total.to(grad.dtype)
+
+    def _each_part(self, entries: Tensor) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
+        """The numbers of some entries of one tap, with that tap's source rows and target rows."""
+        by_tap = (
+            entries[2].argsort(stable=True).split(entries[2].bincount(None, self.taps).tolist())
+        )
+        for tap, sources, targets in self.each_tap():
+            for some in _chunks(by_tap[tap], len(sources)):
+                yield some, sources, targets
 
 
 def _chunks(items: Tensor, elements_each: int) -> tuple[Tensor, ...]:
     return torch.split(items, max(_CHUNK_ELEMENTS // max(elements_each, 1), 1))
-
-
-def _each_tap(pairs: PairMap) -> Iterator[tuple[int, Tensor, Tensor]]:
-    """Each tap that has pairs, with their source rows and their target rows."""
-    rows = pairs.pairs.T.long().contiguous()
-    for starts in pairs.starts.tolist():
-        for tap in range(pairs.taps):
-            if starts[tap] < starts[tap + 1]:
-                sources, targets = rows[:, starts[tap] : starts[tap + 1]]
-                yield tap, sources, targets
 
 
 def _widened(tensor: Tensor) -> Tensor:
@@ -101,104 +191,3 @@ def _by_group(rows: Tensor, groups: int) -> Tensor:
 
 def _finished(total: Tensor, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
     return (total if bias is None else total + bias).to(dtype)
-
-
-def conv(
-    features: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-    pairs: PairMap,
-    groups: int,
-    inputs_first: bool,
-) -> Tensor:
-    """`weight` is [K, C / groups, taps], or with `inputs_first` [C, K / groups, taps]."""
-    x, grouped = _widened(features), _widened(weight).unflatten(0, (groups, -1))
-    # For each tap and group, inputs by outputs.
-    matrices = grouped.permute((3, 0, 1, 2) if inputs_first else (3, 0, 2, 1)).contiguous()
-    total = x.new_zeros(pairs.targets, groups * matrices.shape[3])
-    for tap, sources, targets in _each_tap(pairs):
-        rows = x.index_select(0, sources)
-        if matrices.shape[2] == 1:
-            products = rows[:, :, None] * matrices[tap, :, 0]
-        else:
-            products = (_by_group(rows, groups) @ matrices[tap]).transpose(0, 1)
-        total.index_add_(0, targets, products.flatten(1))
-    return _finished(total, bias, features.dtype)
-
-
-def weight_gradient(grad: Tensor, features: Tensor, pairs: PairMap, groups: int) -> Tensor:
-    """[K, C / groups, taps]."""
-    x, grad = _widened(features), _widened(grad)
-    total = x.new_zeros(grad.shape[1], x.shape[1] // groups, pairs.taps)
-    for tap, sources, targets in _each_tap(pairs):
-        outputs, inputs = grad.index_select(0, targets), x.index_select(0, sources)
-        if x.shape[1] == groups:
-            part = (outputs.unflatten(1, (groups, -1)) * inputs[:, :, None]).sum(0)[:, :, None]
-        else:
-            part = _by_group(outputs, groups).mT @ _by_group(inputs, groups)
-        total[:, :, tap] += part.flatten(0, 1)
-    return total.to(features.dtype)
-
-
-def _each_part(entries: Tensor, pairs: PairMap) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
-    """The numbers of some entries of one tap, with that tap's source rows and target rows."""
-    by_tap = entries[2].argsort(stable=True).split(entries[2].bincount(None, pairs.taps).tolist())
-    for tap, sources, targets in _each_tap(pairs):
-        for some in _chunks(by_tap[tap], len(sources)):
-            yield some, sources, targets
-
-
-def pruned_conv(
-    features: Tensor,
-    values: Tensor,
-    entries: Tensor,
-    out_channels: int,
-    bias: Tensor | None,
-    pairs: PairMap,
-) -> Tensor:
-    """`entries` [3, nnz] gives each value's output channel, input channel and tap."""
-    x = _widened(features)
-    total = x.new_zeros(pairs.targets, out_channels)
-    for some, sources, targets in _each_part(entries, pairs):
-        products = x.T[entries[1, some, None], sources] * values[some, None]
-        part = products.new_zeros(out_channels, len(sources))
-        total.index_add_(0, targets, part.index_add_(0, entries[0, some], products).T)
-    return _finished(total, bias, features.dtype)
-
-
-def pruned_gradient(grad: Tensor, features: Tensor, entries: Tensor, pairs: PairMap) -> Tensor:
-    x, grad = _widened(features), _widened(grad)
-    total = x.new_zeros(entries.shape[1])
-    for some, sources, targets in _each_part(entries, pairs):
-        outputs, inputs = entries[:2, some, None]
-        total.index_add_(0, some, (grad.T[outputs, targets] * x.T[inputs, sources]).sum(1))
-    return total.to(features.dtype)
-
-
-def sum_pool(features: Tensor, pairs: PairMap) -> Tensor:
-    x = _widened(features)
-    total = x.new_zeros(pairs.targets, x.shape[1])
-    for _, sources, targets in _each_tap(pairs):
-        total.index_add_(0, targets, x.index_select(0, sources))
-    return total.to(features.dtype)
-
-
-def max_pool(features: Tensor, pairs: PairMap) -> tuple[Tensor, Tensor]:
-    """The maxima and their source rows: 0 and -1 for a target without sources."""
-    best = features.new_zeros(pairs.targets, features.shape[1])
-    winners = torch.full_like(best, -1, dtype=torch.int32)
-    for _, sources, targets in _each_tap(pairs):
-        new, old, holders = features[sources], best[targets], winners[targets]
-        wins = (holders < 0) | (new > old) | (new.isnan() & ~old.isnan())
-        best[targets] = torch.where(wins, new, old)
-        winners[targets] = torch.where(wins, sources[:, None].int(), holders)
-    return best, winners
-
-
-def max_pool_gradient(grad: Tensor, winners: Tensor, adjoint_pairs: PairMap) -> Tensor:
-    wide = _widened(grad)
-    total = wide.new_zeros(adjoint_pairs.targets, grad.shape[1])
-    for _, outputs, inputs in _each_tap(adjoint_pairs):
-        won = winners[outputs] == inputs[:, None]
-        total.index_add_(0, inputs, torch.where(won, wide[outputs], 0))
-    return total.to(grad.dtype)

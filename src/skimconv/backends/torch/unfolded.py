@@ -9,19 +9,22 @@ empty.
 """
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from skimconv.backends.torch import dense
 from skimconv.backends.torch.padding import source_of
 from skimconv.backends.torch.pointwise import finished
-from skimconv.backends.torch.region import ActiveRows, Chunk, Place, chunks, numbered, read, write
+from skimconv.backends.torch.region import Chunk, Place, chunks, numbered, read, write
 from skimconv.core import memory
-from skimconv.core.activation import IDENTITY, Activation
-from skimconv.core.layout import in_layout, is_channels_last, rows_of
-from skimconv.core.problem import Rounding
+from skimconv.core.layout import rows_of
+from skimconv.core.machine import Machine
+from skimconv.core.plan import Cost, Plan
+from skimconv.core.problem import Conv, ConvGradients, ConvInputs, GradientInputs, Gradients
+from skimconv.core.region import Region
 from skimconv.geometry import Geometry, Phase
 
 # Costs, in the products that PyTorch's dense convolution does in the same time on a CPU.
@@ -29,25 +32,19 @@ _GATHERED_PRODUCT = 1.5
 _GATHERED_ELEMENT = 180  # from a channels-first input; half of that from a channels-last one
 _GATHERED_TAP = 900  # its coordinates, and the start of a copy
 _DENSE_ELEMENT = 30  # an output, written and then masked
-_WALK = 30e6  # the calls for a few chunks
+_PHASE = 30e6  # the calls for a few chunks
 
 _BITS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
-def repays(
-    geometry: Geometry, in_channels: int, out_channels: int, batch: int, share: float
-) -> bool:
-    """Whether gathering that share of the outputs beats a dense convolution and masking it."""
-    outputs = batch * math.prod(geometry.output_shape)
-    narrow = batch * math.prod(geometry.input_shape) if geometry.transposed else outputs
-    taps, products = narrow * geometry.taps, in_channels * out_channels / geometry.groups
-    is_depthwise = geometry.groups == in_channels > 1
-    each_tap = _GATHERED_TAP + _GATHERED_PRODUCT * products
-    each_tap += _GATHERED_ELEMENT * (out_channels if is_depthwise else in_channels)
-    gathered = taps * each_tap + outputs * out_channels * _GATHERED_ELEMENT
-    phases = math.prod(axis.stride for axis in geometry.axes) if geometry.transposed else 1
-    dense = taps * products + outputs * out_channels * _DENSE_ELEMENT
-    return share * gathered + phases * _WALK < dense
+def _beside(conv: Conv, rival: float) -> Cost:
+    """`rival` is the time of PyTorch's dense algorithm under a mask, which wins without one."""
+    geometry, inputs, outputs = conv.geometry, conv.x.shape[1], conv.out.shape[1]
+    gathered = _GATHERED_TAP + _GATHERED_ELEMENT * (outputs if conv.is_depthwise else inputs)
+    work = conv.positions * geometry.taps * gathered + _GATHERED_PRODUCT * conv.products
+    work += conv.out.elements * _GATHERED_ELEMENT
+    unit = rival / (conv.products + conv.out.elements * _DENSE_ELEMENT)
+    return Cost(math.inf, geometry.most_phases * _PHASE * unit, work * unit)
 
 
 class _Patches(NamedTuple):
@@ -87,9 +84,9 @@ def _patches(phase: Phase, chunk: Chunk, counted: Tensor | None = None) -> _Patc
     return _Patches(place, kept)
 
 
-def _chunks_of(phase: Phase, active: ActiveRows | None, x: Tensor, out: Tensor) -> Iterator[Chunk]:
+def _chunks_of(phase: Phase, region: Region | None, x: Tensor, out: Tensor) -> Iterator[Chunk]:
     grid = len(x), *(len(leg.rows) for leg in phase.legs)
-    rows = None if active is None else active.of(phase)
+    rows = None if region is None else region.of(phase)
     return chunks(rows, grid, phase.taps, max(x.shape[1], out.shape[1]), x)
 
 
@@ -148,65 +145,60 @@ def _products(taps: Tensor) -> _Matrices | _PerChannel:
     return _PerChannel(taps) if len(taps) > 1 == taps.shape[-2] else _Matrices(taps)
 
 
-def conv(
-    x: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-    geometry: Geometry,
-    active: ActiveRows | None,
-    out: Tensor,
-    activation: Activation = IDENTITY,
-    residual: Tensor | None = None,
-    packings: object = None,
-    rounding: Rounding = Rounding.ANY,
-) -> None:
-    """Write the active positions of `out`. `residual` is added before the activation.
+class Unfolded(Plan[Conv, ConvInputs, Tensor]):
+    name, solves = "unfolded", Conv
+    route, reason = "gather", "the region is small enough to gather in PyTorch"
 
-    Nothing is kept in `packings`, and sums are direct, which suits every `rounding`.
-    """
-    for phase in geometry.phases():
-        products, rows = _products(_taps_of(phase, weight, geometry)), rows_of(out, phase)
-        for chunk in _chunks_of(phase, active, x, out):
-            y = products.forward(_patches(phase, chunk).of(x))
-            added = None if residual is None else read(rows_of(residual, phase), chunk.place)
-            y = finished(y if bias is None else y.add_(bias), added, activation)
-            write(rows, chunk.place, chunk.repeating(y))
+    @staticmethod
+    def estimate(problem: Conv, machine: Machine) -> Cost | None:
+        if problem.nonzeros is not None:
+            return None
+        return _beside(problem, dense.cost(problem, machine).fixed)
+
+    def run(self, inputs: ConvInputs, out: Tensor | None, region: Region | None) -> Tensor:
+        (x, weight, bias, _, residual, _), geometry = inputs, self.problem.geometry
+        out = self.problem.fresh(x, region is not None) if out is None else out
+        for phase in geometry.phases():
+            products, rows = _products(_taps_of(phase, weight, geometry)), rows_of(out, phase)
+            for chunk in _chunks_of(phase, region, x, out):
+                y = products.forward(_patches(phase, chunk).of(x))
+                added = None if residual is None else read(rows_of(residual, phase), chunk.place)
+                y = finished(y if bias is None else y.add_(bias), added, self.problem.activation)
+                write(rows, chunk.place, chunk.repeating(y))
+        return out
 
 
-def gradients(
-    grad: Tensor,
-    x: Tensor,
-    weight: Tensor,
-    geometry: Geometry,
-    active: ActiveRows | None,
-    wanted: Sequence[bool],
-) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
-    """Those of `x`, `weight` and the bias that are wanted. Padding is zeros."""
-    (for_x, for_weight, for_bias), wide = wanted, memory.wide_dtype(x)
-    grad_x = memory.zeros(x, x.shape, True, wide) if for_x else None
-    grad_weight = weight.new_zeros(weight.shape, dtype=wide) if for_weight else None
-    grad_bias = grad.new_zeros(grad.shape[1], dtype=wide) if for_bias else None
-    for phase in geometry.phases():
-        products = _products(_taps_of(phase, weight, geometry))
-        for chunk in _chunks_of(phase, active, x, grad):
-            rows, counted = read(rows_of(grad, phase), chunk.place).to(wide), None
-            if chunk.real < chunk.size:
-                counted = chunk.is_real()
-                rows.masked_fill_(~counted[:, None], 0)
-            if grad_bias is not None:
-                grad_bias += rows.sum(0)
-            if not phase.taps:
-                continue
-            patches = _patches(phase, chunk, counted)
-            if grad_weight is not None:
-                taps = _taps_of(phase, grad_weight, geometry)
-                taps += products.for_taps(patches.of(x), rows).view(taps.shape)
-            if grad_x is not None:
-                parts = patches.cleared(products.for_patches(rows)).flatten(0, 1)
-                pixels = grad_x.movedim(1, -1).view(-1, x.shape[1])
-                pixels.index_add_(0, numbered(patches.place, x).flatten(), parts)
-    return (
-        None if grad_x is None else in_layout(grad_x.to(x.dtype), is_channels_last(x)),
-        None if grad_weight is None else grad_weight.to(x.dtype),
-        None if grad_bias is None else grad_bias.to(x.dtype),
-    )
+class UnfoldedGradients(Plan[ConvGradients, GradientInputs, Gradients]):
+    name, solves = "unfolded", ConvGradients
+
+    @staticmethod
+    def estimate(problem: ConvGradients, machine: Machine) -> Cost | None:
+        rival = dense.DenseGradients.estimate(problem, machine)
+        return _beside(problem.conv, rival.fixed) if rival and problem.conv.is_zero_padded else None
+
+    def run(self, inputs: GradientInputs, out: Tensor | None, region: Region | None) -> Gradients:
+        (grad, x, weight, _), geometry = inputs, self.problem.conv.geometry
+        (for_x, for_weight, for_bias), wide = self.problem.wanted, memory.wide_dtype(x)
+        grad_x = memory.zeros(x, x.shape, True, wide) if for_x else None
+        grad_weight = weight.new_zeros(weight.shape, dtype=wide) if for_weight else None
+        grad_bias = grad.new_zeros(grad.shape[1], dtype=wide) if for_bias else None
+        for phase in geometry.phases():
+            products = _products(_taps_of(phase, weight, geometry))
+            for chunk in _chunks_of(phase, region, x, grad):
+                rows, counted = read(rows_of(grad, phase), chunk.place).to(wide), None
+                if chunk.real < chunk.size:
+                    counted = chunk.is_real()
+                    rows.masked_fill_(~counted[:, None], 0)
+                if grad_bias is not None:
+                    grad_bias += rows.sum(0)
+                if not phase.taps:
+                    continue
+                patches = _patches(phase, chunk, counted)
+                if grad_weight is not None:
+                    taps = _taps_of(phase, grad_weight, geometry)
+                    taps += products.for_taps(patches.of(x), rows).view(taps.shape)
+                if grad_x is not None:
+                    parts = patches.cleared(products.for_patches(rows)).flatten(0, 1)
+                    pixels = grad_x.movedim(1, -1).view(-1, x.shape[1])
+                    pixels.index_add_(0, numbered(patches.place, x).flatten(), parts)
+        return dense.rounded((grad_x, grad_weight, grad_bias), x.dtype)

@@ -2,6 +2,7 @@
 
 import functools
 import math
+from typing import Any
 
 import triton.language as tl
 from torch import Tensor
@@ -11,6 +12,7 @@ from skimconv.backends.triton.epilogue import Epilogue
 from skimconv.backends.triton.maps import Map, Phase
 from skimconv.core.activation import IDENTITY, Activation
 from skimconv.core.layout import span
+from skimconv.core.region import Region
 
 _WIDEST_LOAD_BYTES = 16
 _MOST_NARROW = 2**31 - 2**20  # with room for the tiles that pass an end
@@ -87,3 +89,9 @@ def taps_of(weight: Tensor, phase: geometry.Phase) -> Tensor:
 def packed(grouped: Tensor) -> Tensor:
     """[groups, outputs, *kernel, inputs], copied on every call unless it is channels-last."""
     return grouped.movedim(2, -1).contiguous()
+
+
+def row_arguments(region: Region | None, total: int) -> dict[str, Any]:
+    """For a kernel that takes the region's rows, or all `total`."""
+    listed, counted = (None, None) if region is None else (region.listed(), region.counted())
+    return {"listed": listed, "counted": counted, "total": total}

@@ -2,14 +2,20 @@
 
 import functools
 import threading
-from typing import Any, NamedTuple
+from collections.abc import Callable, Hashable
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import torch
 import triton
+from numpy.typing import ArrayLike
 from torch import Tensor
 
+from skimconv.backends.autotune import is_capturing
+from skimconv.core.cache import Cache
 from skimconv.core.layout import span
+
+T = TypeVar("T")
 
 _PROGRAMS_PER_PROCESSOR = 8  # of a kernel that loops over its tiles
 
@@ -75,3 +81,27 @@ def _interpret(kernel: Any, programs: int, arguments: dict[str, Any]) -> None:
     for (memory, wide), original in zip(copies, originals, strict=True):
         written = wide.view(torch.int32) != original
         memory[written] = wide[written].bfloat16()
+
+
+def table(numbers: ArrayLike, device: torch.device) -> Tensor:
+    """The copy blocks, so the table is ready for every stream."""
+    with torch.inference_mode(False):
+        return torch.tensor(numbers, dtype=torch.int64, device=device)
+
+
+def _wait_for_readers() -> None:
+    """The allocator knows only of the stream that made a table, not of others that read it."""
+    for device in {device for _, device in list(_kept) if device.type == "cuda"}:
+        torch.cuda.synchronize(device)
+
+
+_kept: Cache[tuple[Hashable, torch.device], Any] = Cache(1024, _wait_for_readers)
+_in_graphs: dict[int, object] = {}  # a CUDA graph holds addresses, and may be replayed at any time
+
+
+def kept(key: Hashable, device: torch.device, make: Callable[[], T]) -> T:
+    """What holds tables on the device."""
+    found: T = _kept.obtain((key, device), make)
+    if is_capturing(device):
+        _in_graphs[id(found)] = found
+    return found

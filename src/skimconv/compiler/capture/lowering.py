@@ -5,33 +5,32 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx
-from torch.utils import _pytree as pytree
 
 from skimconv.compiler.capture import CaptureError, pixelwise, windowed
 from skimconv.compiler.capture.operation import Operation, View, is_random
 from skimconv.compiler.capture.tracing import Trace, layer_name
-from skimconv.compiler.graph import Call, Conv, Graph, Node, Value
-from skimconv.core.problem import Rounding
+from skimconv.compiler.graph import Call, Graph, Node, Value
+from skimconv.core import private
 
 _COPIES = {"clone", "contiguous", "detach", "alias", "to", "_to_copy", "type_as"}
 _RESHAPES = {"slice", "view", "reshape", "expand"}
 _SPLITS = {"chunk", "split", "split_with_sizes"}
-LEAST_ZEROS_WITH_ONE_TAP = 0.7
+_MOST_LINE_DENSITY = 0.3  # above it no algorithm of ours beats PyTorch's product of matrices
 _FEWEST_FOR_ONE_ROW = 1 << 18  # weights; fewer take less time than the reshaping steps
 _NEED_STRIDES = {"as_strided", "as_strided_scatter", "view_as_complex"}
 
 
-def lower(trace: Trace, rounding: Rounding) -> Graph:
-    lowering = _Lowering(trace.constants, rounding)
+def lower(trace: Trace) -> Graph:
+    lowering = _Lowering(trace.constants)
     for traced in trace.graph.nodes:
         lowering.add(traced)
     return lowering.graph.without_unused()
 
 
 class _Lowering:
-    def __init__(self, constants: dict[str, Any], rounding: Rounding) -> None:
+    def __init__(self, constants: dict[str, Any]) -> None:
         self.graph = Graph([], [], [])
-        self._constants, self._rounding = constants, rounding
+        self._constants = constants
         self._known: dict[fx.Node, Any] = {}  # a `View` or a constant
 
     def add(self, traced: fx.Node) -> None:
@@ -42,13 +41,13 @@ class _Lowering:
             self.graph.outputs += [self._result(each) for each in results]
         elif traced.op == "get_attr":
             raise CaptureError("it has a block of its own for control flow, autocast or gradients")
-        elif traced.target is not torch.ops.aten._assert_tensor_metadata.default:
+        elif traced.target is not private.assert_tensor_metadata:
             self._known[traced] = self._lowered(self._operation(traced))
 
     def _operation(self, traced: fx.Node) -> Operation:
         positional, named = fx.node.map_arg((traced.args, traced.kwargs), self._known.__getitem__)
         example = traced.meta.get("val")
-        for leaf in pytree.tree_leaves(example):
+        for leaf in private.tree_leaves(example):
             numbers = leaf.shape if isinstance(leaf, Tensor) else [leaf]
             if any(isinstance(each, (torch.SymInt, torch.SymFloat)) for each in numbers):
                 raise CaptureError(f"a size or a number at {traced.name} depends on the data")
@@ -117,10 +116,7 @@ class _Lowering:
         (outputs, inputs), result = weight.shape, operation.output()
         rows = operation.example.numel() // outputs
         is_vector = rows == 1 and weight.is_cpu and weight.numel() >= _FEWEST_FOR_ONE_ROW
-        if (
-            not is_vector
-            and weight.count_nonzero() > (1 - LEAST_ZEROS_WITH_ONE_TAP) * weight.numel()
-        ):
+        if not is_vector and weight.count_nonzero() > _MOST_LINE_DENSITY * weight.numel():
             return None
         line, product = (
             Value((1, n, rows), result.dtype, result.device) for n in (inputs, outputs)
@@ -147,8 +143,6 @@ class _Lowering:
     def _append(self, node: Node, operation: Operation, moved: bool = False) -> View:
         node.name = layer_name(operation.traced) or operation.traced.name
         node.origins = [(operation.traced.name, operation.name)]
-        if isinstance(node, Conv):
-            node.rounding = self._rounding
         self.graph.nodes.append(node)
         return View(node.output, moved)
 

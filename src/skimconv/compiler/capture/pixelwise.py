@@ -9,6 +9,7 @@ from torch import Tensor
 from skimconv.compiler.capture.operation import Operation, View
 from skimconv.compiler.capture.windowed import convolution
 from skimconv.compiler.graph import Affine, Node, PerPixel, Value
+from skimconv.core import private
 from skimconv.core.activation import RELU, Activation
 
 _FIXED_ACTIVATIONS = {
@@ -69,7 +70,7 @@ def _linear(operation: Operation, output: Value) -> Node | None:
 
 def _affine(operation: Operation, output: Value) -> Node | None:
     (x,) = operation.views
-    if x.value.shape != output.shape or not hasattr(operation.target, "_schema"):
+    if x.value.shape != output.shape or not private.has_schema(operation.target):
         return None
     assert output.dtype is not None
     node, wide = (
@@ -157,7 +158,7 @@ def _is_per_pixel(operation: Operation, x: View) -> bool:
     # Pixels that nobody needs hold anything, and integers could then be divided by zero.
     if not operation.example.is_floating_point() and operation.name in _DIVISIONS:
         return False
-    if not hasattr(operation.target, "_schema"):
+    if not private.has_schema(operation.target):
         return False
     given, tags = operation.arguments, operation.target.tags
     if operation.name == "layer_norm":

@@ -8,14 +8,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from skimconv.backends import current_backend
-from skimconv.compiler import windows
 from skimconv.compiler.capture.operation import Operation, View
 from skimconv.compiler.graph import Conv, Node, Pad, Pool, Resample, Value
-from skimconv.geometry import Axis
-from skimconv.ops import pool_routes
-from skimconv.ops.conv.rules import problem_of_shapes
-from skimconv.ops.library import resolve_backend
+from skimconv.geometry import Axis, windows
+from skimconv.ops.conv.rules import checked_shapes
 from skimconv.ops.pool.rules import checked_pooling, sliding_windows
 
 _MOST_DENSIFIED = 1 << 26  # elements of a pruned weight; a larger one stays with its operator
@@ -38,18 +34,18 @@ def convolution(
         gaps = zip(weight.shape[2:], dilation, strict=True)
         padding = [(size - 1) * gap // 2 if padding == "same" else 0 for size, gap in gaps]
     stride = _per_axis(settings.get("stride", [1]), rank)
-    problem = problem_of_shapes(
-        x.shape,
-        weight.shape,
-        None if bias is None else bias.shape,
-        None,
-        (output.shape[2:], stride, _per_axis(padding, rank), dilation),
-        settings.get("groups", 1),
-        settings.get("transposed", False),
-        settings.get("padding_mode", "zeros"),
+    axes = output.shape[2:], stride, _per_axis(padding, rank), dilation
+    kind = settings.get("groups", 1), settings.get("transposed", False)
+    given = x.shape, weight.shape, None if bias is None else bias.shape, None
+    shapes = checked_shapes(*given, (*axes, *kind, settings.get("padding_mode", "zeros")))
+    return Conv(
+        inputs=[x],
+        output=output,
+        weight=weight,
+        bias=None if bias is None else bias.to(weight.dtype).contiguous(),
+        geometry=shapes.geometry,
+        nonzeros=weight.numel() if weight.is_meta else int(weight.count_nonzero()),
     )
-    bias = None if bias is None else bias.to(weight.dtype)
-    return Conv(inputs=[x], output=output, weight=weight, bias=bias, geometry=problem.geometry)
 
 
 def _conv(operation: Operation, x: View) -> Node | None:
@@ -85,14 +81,7 @@ def _pool(operation: Operation, x: View) -> Node | None:
     pooling = checked_pooling(torch.empty(0, dtype=x.value.dtype), shape, settings)
     if pooling.output_shape != operation.output().shape[2:] or max(pooling.output_shape) == 1:
         return None
-
-    def pool(x: Tensor) -> Tensor:
-        backend = resolve_backend(current_backend(), x)
-        if is_average:
-            return pool_routes.avg_pool(x, pooling, backend)
-        return pool_routes.max_pool(x, pooling, False, backend)[0]
-
-    return Pool(inputs=[x.value], output=operation.output(), function=pool, axes=pooling.axes)
+    return Pool(inputs=[x.value], output=operation.output(), pooling=pooling, average=is_average)
 
 
 def _pad(operation: Operation, x: View) -> Node | None:

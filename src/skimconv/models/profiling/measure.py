@@ -10,9 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from skimconv.compiler.graph import Conv, Node, Value
-from skimconv.compiler.regions import Region
-from skimconv.compiler.steps import Step
+from skimconv.compiler.graph import Call, Conv, Hold, Node, Value
+from skimconv.compiler.instruction import Instruction
 from skimconv.core.private import eager
 from skimconv.models.masked import Masked
 from skimconv.models.optimized import optimize
@@ -22,13 +21,14 @@ from skimconv.models.wrapper import Request, Wrapper
 from skimconv.ops.arguments import integer
 
 _OURS, _WATCHED, _DENSE = object(), object(), object()
+_NEARLY_DENSE = 0.99
 
 
 class Clock:
     def __init__(self, inputs: Sequence[Tensor]) -> None:
         self._devices = {x.device for x in inputs if not (x.is_cpu or x.is_meta)}
         self.samples: dict[Hashable, list[float]] = defaultdict(list)
-        self.computed: dict[Step, float] = {}  # the share of each watched step's output
+        self.computed: dict[Instruction, float] = {}  # the share of each watched one's output
 
     def _now(self) -> float:
         for device in self._devices:
@@ -46,9 +46,11 @@ class Clock:
     def median(self, key: Hashable) -> float:
         return statistics.median(self.samples.get(key, [0.0]))
 
-    def watch(self, step: Step, region: Region, *operands: Any) -> Any:
-        result = self.timed(step, step, region, *operands)
-        self.computed[step] = step.computed_share(region)
+    def watch(self, instruction: Instruction, *operands: Any) -> Any:
+        result, region = self.timed(instruction, instruction, *operands), instruction.region
+        self.computed[instruction] = 1.0
+        if region is not None and instruction.plan.skips:
+            self.computed[instruction] = region.count / region.flags.numel()
         return result
 
 
@@ -117,19 +119,19 @@ def _summary(wrapper: Wrapper, request: Request, clock: Clock, is_masked: bool) 
         name, reason = type(wrapper._model).__name__, f"not captured: {wrapper._failure}"
         whole = Layer(name, (), "torch", reason, None, 1.0, 0, 0, seconds, dense)
         return Profile((whole,), seconds, dense, 0.0, 0.0, 0.0)
-    program, causes = wrapper._program(capture, request.backend), {}
+    program, causes = wrapper._program(capture, request.selector), {}
     if is_masked or isinstance(wrapper, Stream):
         causes = global_causes(program.graph.nodes, backward=is_masked)
     layers = []
-    for step in program.steps:
-        node, computed, note = step.node, clock.computed.get(step, 0.0), ""
+    for each in program.instructions:
+        node, computed, note = each.node, clock.computed.get(each, 0.0), ""
         if computed == 1 and node.output in causes and not node.is_global:
             note = f"in full {'before' if is_masked else 'after'} {causes[node.output]}"
         unfused = sum(clock.median(name) for name, _ in node.origins)
-        layers.append(described(step, computed, note, clock.median(step), unfused))
+        layers.append(described(each, computed, note, clock.median(each), unfused))
     calls = zip(clock.samples[_WATCHED], *(clock.samples[s] for s in clock.computed), strict=False)
-    handling = statistics.median(whole - sum(steps) for whole, *steps in calls)
-    compiling = max(capture.first_calls[request.backend] - seconds, 0.0)
+    handling = statistics.median(whole - sum(parts) for whole, *parts in calls)
+    compiling = max(capture.first_calls[request.selector] - seconds, 0.0)
     return Profile(tuple(layers), seconds, dense, handling, capture.seconds, compiling)
 
 
@@ -146,23 +148,42 @@ def global_causes(nodes: Sequence[Node], backward: bool) -> dict[Value, str]:
     return causes
 
 
-def described(step: Step, computed: float, note: str, seconds: float, dense: float) -> Layer:
-    node, density, whole, done = step.node, None, 0, 0
+def _reason(instruction: Instruction, density: float | None) -> str:
+    node, plan = instruction.node, instruction.plan
+    if isinstance(node, Hold):
+        return f"threshold {node.threshold:.3g}"
+    if isinstance(node, Call) and node.is_global:
+        return "global or unknown operation"
+    if instruction.route != plan.route:
+        return "backend or device"
+    if density is not None and plan.route == "pruned":
+        return f"{1 - density:.0%} zeros"
+    if density is not None and density < _NEARLY_DENSE and plan.route == "gather":
+        return f"{1 - density:.0%} zeros do not repay the pruned kernel"
+    return plan.reason
+
+
+def described(
+    instruction: Instruction, computed: float, note: str, seconds: float, dense: float
+) -> Layer:
+    node, route, density, whole, done = instruction.node, instruction.route, None, 0, 0
     if isinstance(node, Conv):
         geometry, kept = node.geometry, int(node.weight.count_nonzero())
         narrow = geometry.input_shape if geometry.transposed else geometry.output_shape
         positions, density = node.output.shape[0] * math.prod(narrow), kept / node.weight.numel()
         whole = positions * node.weight.numel()
-        done = round(computed * (positions * kept if step.route == "pruned" else whole))
+        done = round(computed * (positions * kept if route == "pruned" else whole))
+    reason = _reason(instruction, density)
     return Layer(
         name=node.name,
         operations=tuple(operation for _, operation in node.origins),
-        route=step.route,
-        reason=f"{step.reason}; {note}" if note else step.reason,
+        route=route,
+        reason=f"{reason}; {note}" if note else reason,
         density=density,
         computed=computed,
         multiply_adds=done,
         skipped_multiply_adds=whole - done,
         seconds=seconds,
         dense_seconds=dense,
+        algorithm="" if isinstance(node, Hold) else instruction.plan.name,
     )

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import io
 import json
 import os
@@ -16,7 +15,7 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Layer:
-    """One step, with all that was fused into it."""
+    """One layer, with all that was fused into it."""
 
     name: str
     operations: tuple[str, ...]
@@ -28,6 +27,7 @@ class Layer:
     skipped_multiply_adds: int
     seconds: float
     dense_seconds: float  # of the same operations, unfused, in PyTorch
+    algorithm: str = ""  # that ran last; unlike those of routes, their names may change
 
 
 @dataclass(frozen=True)
@@ -42,7 +42,7 @@ class Profile:
     compile_seconds: float  # what else the first call took: planning, kernels and fresh memory
 
     def to_json(self) -> str:
-        return json.dumps(dataclasses.asdict(self), indent=2)
+        return json.dumps(self, default=vars, indent=2)
 
     def table(self) -> Table:
         """For `rich`, which also prints a `Profile` itself."""
@@ -61,7 +61,7 @@ class Profile:
             table.add_column(heading, justify="right")
         for layer in self.layers:
             table.add_row(
-                *map(Text, (layer.name, " + ".join(layer.operations), layer.route, layer.reason)),
+                *map(Text, (layer.name, " + ".join(layer.operations), _how(layer), layer.reason)),
                 "" if layer.density is None else f"{layer.density:.0%}",
                 f"{layer.computed:.0%}",
                 *_work(layer.multiply_adds, layer.skipped_multiply_adds),
@@ -105,6 +105,11 @@ class Profile:
         if path is not None:
             figure.savefig(path)
         return figure
+
+
+def _how(layer: Layer) -> str:
+    is_telling = layer.algorithm not in ("", layer.route)
+    return f"{layer.route}: {layer.algorithm}" if is_telling else layer.route
 
 
 def _work(done: int, skipped: int) -> list[str]:

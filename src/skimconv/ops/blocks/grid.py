@@ -9,8 +9,8 @@ from torch import Tensor
 from skimconv.backends.torch import blocks as torch_blocks
 from skimconv.core import private
 from skimconv.ops.blocks import operators
-from skimconv.ops.library import backend_argument, is_transformed
 from skimconv.ops.pool import avg_pool, max_pool
+from skimconv.select import backend_argument, is_transformed
 
 
 class Grid(NamedTuple):

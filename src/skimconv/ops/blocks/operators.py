@@ -11,13 +11,20 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from skimconv.backends.engines import engine
-from skimconv.backends.torch import blocks as torch_blocks
 from skimconv.core import memory
 from skimconv.core.checks import FLOAT_DTYPES, check_memory, check_writable
-from skimconv.core.layout import in_layout, is_channels_last, strides_of
+from skimconv.core.layout import (
+    TensorSpec,
+    dense_spec,
+    in_layout,
+    is_channels_last,
+    spec_of,
+    strides_of,
+)
+from skimconv.core.problem import BlockCopy, BlockInputs, Move
 from skimconv.ops.arguments import check_rank, check_result_size
-from skimconv.ops.library import Operator, resolve_backend
+from skimconv.ops.library import Operator
+from skimconv.select import selector_for
 
 
 def _check_corners(name: str, tensor: Tensor, corners: Tensor) -> None:
@@ -68,13 +75,11 @@ def _empty(like: Tensor, shape: Sequence[int], channels_last: bool) -> Tensor:
 
 
 def _gather(x: Tensor, corners: Tensor, extents: Sequence[int], backend: str) -> Tensor:
-    shape, last = checked_stack_shape(x, corners, extents), is_channels_last(x)
+    shape = checked_stack_shape(x, corners, extents)
     check_memory(x=x, corners=corners)
-    if (backend := resolve_backend(backend, x)) == "torch":
-        return in_layout(torch_blocks.gather(x, corners, extents), last)
-    stack = memory.empty(x, shape, last)
-    engine(backend).blocks.gather(x, corners, stack)
-    return stack
+    block = dense_spec((1, *shape[1:]), is_channels_last(x), x.dtype)
+    problem = BlockCopy(spec_of(x), block, Move.GATHER)
+    return selector_for(x, backend).choice(problem).run(BlockInputs(x, corners))
 
 
 def _fake_gather(x: Tensor, corners: Tensor, extents: Sequence[int], backend: str) -> Tensor:
@@ -82,8 +87,9 @@ def _fake_gather(x: Tensor, corners: Tensor, extents: Sequence[int], backend: st
 
 
 def _write(stack: Tensor, corners: Tensor, base: Tensor, add: bool, backend: str) -> Tensor:
-    engine(resolve_backend(backend, base)).blocks.scatter(stack, corners, base, add)
-    return base
+    block = TensorSpec((1, *stack.shape[1:]), stack.stride(), stack.dtype)
+    problem = BlockCopy(spec_of(base), block, Move.ADD if add else Move.SCATTER)
+    return selector_for(base, backend).choice(problem).run(BlockInputs(stack, corners), base)
 
 
 def _scatter(stack: Tensor, corners: Tensor, base: Tensor, add: bool, backend: str) -> Tensor:

@@ -1,18 +1,24 @@
 """`conv` and `conv_transpose`."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
+from skimconv.backends.torch import conv as torch_conv
+from skimconv.backends.torch import pruned as torch_pruned
+from skimconv.backends.torch.padding import pad
 from skimconv.core import private
-from skimconv.core.checks import check_strided
+from skimconv.core.checks import as_flags, check_strided
+from skimconv.core.layout import in_layout, is_channels_last
 from skimconv.operands.pruned import PrunedWeight
 from skimconv.operands.sparse import Map, SparseTensor
-from skimconv.ops import conv_routes, pruned, sparse
+from skimconv.ops import sparse
 from skimconv.ops.arguments import Ints, Padding
 from skimconv.ops.conv import operators
-from skimconv.ops.conv.rules import Settings, checked_problem, conv_settings, transpose_settings
-from skimconv.ops.library import backend_argument, is_transformed
-from skimconv.ops.modes import autocast, check_no_gradient
+from skimconv.ops.conv.rules import Settings, Shapes, conv_settings, transpose_settings
+from skimconv.ops.library import autocast, check_no_gradient
+from skimconv.select import backend_argument, is_transformed
 
 
 def conv(
@@ -113,18 +119,41 @@ def _apply(
     if x.ndim < weight.ndim:
         y = _apply(x[None], weight, bias, mask, None if out is None else out[None], settings)
         return y.squeeze(0) if out is None else out
+    rest: tuple[Any, ...] = *settings, backend_argument()
     if isinstance(weight, PrunedWeight):
-        return pruned.apply(x, weight, bias, mask, out, settings)
+        pattern, own, values = weight.pattern, operators.PRUNED, weight.values
+        rest = pattern.positions, pattern.shape, *rest
+    else:
+        own, values = operators.DENSE, weight
     if private.is_autocasting():
-        x, weight = autocast(x), autocast(weight)
+        x, values = autocast(x), autocast(values)
         bias = None if bias is None else autocast(bias)
     if out is not None:
-        check_no_gradient(x=x, weight=weight, bias=bias, out=out)
+        check_no_gradient(x=x, weight=values, bias=bias, out=out)
         if not torch.compiler.is_compiling() and out.is_neg():
             return out.copy_(_apply(x, weight, bias, mask, out.resolve_neg(), settings))
-        operators.conv_into(x, weight, bias, mask, out, *settings, backend_argument())
+        own.conv_into(x, values, bias, mask, out, *rest)
         return out
     if is_transformed():
-        problem = checked_problem(x, weight, bias, mask, settings)
-        return conv_routes.forward_in_torch(problem, x, weight, bias, mask)
-    return operators.conv(x, weight, bias, mask, *settings, backend_argument())
+        shapes = operators.checked(x, values, bias, mask, rest)
+        weight = weight.with_values(values) if isinstance(weight, PrunedWeight) else values
+        y = _in_plain_torch(x, weight, bias, shapes)
+        y = y if mask is None else y.masked_fill(~as_flags(mask, len(x), y.shape[2:]), 0)
+        return in_layout(y, is_channels_last(x))
+    return own.conv(x, values, bias, mask, *rest)
+
+
+def _in_plain_torch(
+    x: Tensor, weight: Tensor | PrunedWeight, bias: Tensor | None, shapes: Shapes
+) -> Tensor:
+    """Operations that PyTorch's transforms can see through."""
+    geometry = shapes.geometry
+    if 0 in x.shape or 0 in weight.shape:
+        return torch_conv.of_nothing(x, bias, shapes.output)
+    if not isinstance(weight, PrunedWeight):
+        return torch_conv.conv(x, weight, bias, geometry)
+    if not torch_pruned.is_huge(weight.shape, weight.nnz, geometry):
+        return torch_conv.conv(x, weight.to_dense(), bias, geometry)
+    if geometry.padding_mode != "zeros":
+        x, geometry = pad(x, geometry), geometry.padded()
+    return torch_pruned.conv(x, weight.values, weight.pattern, bias, geometry)

@@ -1,141 +1,226 @@
 """The convolution operators of `torch.ops.skimconv`, with their shapes and derivatives.
 
-Convolution is linear in each of `x`, `weight` and the output's gradient, so `conv` and
+After its tensors, each takes `rest`: the settings and the backend. A pruned weight crosses as its
+values, and `rest` then starts with their row-major `positions` and its `shape`. Kernels see only
+the validated `Pattern` that `pattern_of` finds for those.
+
+Convolution is linear in each of `x`, the weight and the output's gradient, so `conv` and
 `conv_backward` differentiate each other to any order.
 """
 
-from collections.abc import Callable, Sequence
-from itertools import compress
-from typing import Any
+from collections.abc import Hashable, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from skimconv.core.checks import check_memory, check_writable
-from skimconv.ops import conv_routes
-from skimconv.ops.conv.rules import (
-    SETTINGS_SCHEMA,
+from skimconv.core.cache import Cache
+from skimconv.core.checks import as_flags, check_alike, check_memory, check_shape, check_writable
+from skimconv.core.layout import dense_spec, in_layout, is_channels_last, spec_of
+from skimconv.core.plan import Choice
+from skimconv.core.problem import (
+    Conv,
+    ConvGradients,
+    ConvInputs,
+    GradientInputs,
     Gradients,
-    Problem,
-    check_backward,
-    check_output,
-    checked_problem,
-    spread,
+    rounded_count,
 )
-from skimconv.ops.library import Operator, fake_like, resolve_backend
+from skimconv.core.region import Region
+from skimconv.operands.pattern import Pattern, owner_of, pattern_of
+from skimconv.ops.arguments import check_result_size
+from skimconv.ops.conv.rules import SETTINGS_SCHEMA, Shapes, checked_shapes
+from skimconv.ops.library import Operator, fake_like
+from skimconv.select import selector_for
 
 _OPTIONS = f"{SETTINGS_SCHEMA}, str backend"
+_OPTION_COUNT = _OPTIONS.count(",") + 1
+
+# By all that the rules and the selector look at, so that a warm call repeats neither.
+_choices: Cache[Hashable, Choice[Any, Any]] = Cache(1024)
+
+
+def checked(
+    x: Tensor, weight: Tensor, bias: Tensor | None, mask: Tensor | None, rest: Sequence[Any]
+) -> Shapes:
+    check_alike(x, weight=weight, bias=bias, mask=mask)
+    is_pruned, settings = len(rest) > _OPTION_COUNT, rest[-_OPTION_COUNT:-1]
+    given = (None if each is None else each.shape for each in (bias, mask))
+    shapes = checked_shapes(x.shape, rest[1] if is_pruned else weight.shape, *given, settings)  # type: ignore[call-arg, arg-type]
+    check_result_size(shapes.output, x)
+    if is_pruned and (weight.shape != rest[0].shape or weight.ndim != 1):
+        raise ValueError(
+            f"values has shape {list(weight.shape)} and positions {list(rest[0].shape)}, "
+            "but both must have one axis, with one value for each position"
+        )
+    if is_pruned and rest[0].device != x.device:
+        raise ValueError(f"positions is on {rest[0].device}, but must be with x on {x.device}")
+    return shapes
+
+
+def _check_result(shapes: Shapes, x: Tensor, result: Tensor, wanted: Sequence[bool] | None) -> None:
+    """Of `out`, or with `wanted` of its gradient."""
+    name = "out" if wanted is None else "grad"
+    check_alike(x, **{name: result})
+    check_shape(name, result, shapes.output)
+    if wanted is not None and len(wanted) != 3:
+        raise ValueError(
+            f"wanted is {list(wanted)}, but needs one flag each for x, weight and bias"
+        )
+
+
+def _prepared(
+    tensors: tuple[Any, ...], rest: tuple[Any, ...], wanted: tuple[bool, ...] | None = None
+) -> tuple[Choice[Any, Any], Pattern | None, Region | None]:
+    """`tensors` are x, the weight, the bias, the mask, and `out` or its gradient."""
+    x, weight, bias, mask, result = tensors
+    selector, is_pruned, pattern = selector_for(x, rest[-1]), len(rest) > _OPTION_COUNT, None
+    specs = [
+        None if each is None else (each.shape, each.stride(), each.dtype, each.device)
+        for each in ((*tensors, rest[0]) if is_pruned else tensors)
+    ]
+    key = selector, selector.machine(), wanted, rest[is_pruned:], *specs
+    try:
+        choice = _choices.get(key)
+    except TypeError:  # the dispatcher gives lists
+        return _prepared(
+            tensors, tuple(tuple(e) if isinstance(e, list) else e for e in rest), wanted
+        )
+    if choice is None:
+        shapes = checked(x, weight, bias, mask, rest)
+        if result is not None:
+            _check_result(shapes, x, result, wanted)
+        conv = Conv(
+            spec_of(x),
+            dense_spec(rest[1], False, x.dtype) if is_pruned else spec_of(weight),
+            dense_spec(shapes.output, is_channels_last(x), x.dtype)
+            if result is None
+            else spec_of(result),
+            shapes.geometry,
+            rounded_count(len(weight)) if is_pruned else None,
+            is_into=result is not None,
+        )
+        problem: Any = conv if wanted is None else ConvGradients(conv, wanted)
+        choice = _choices.put(key, selector.choice(problem))
+    names = "x", "values" if is_pruned else "weight", "bias", "mask", "grad" if wanted else "out"
+    check_memory(**dict(zip(names, tensors, strict=True)))
+    if is_pruned:
+        pattern = pattern_of(rest[0], rest[1])
+    if mask is None:
+        return choice, pattern, None
+    return choice, pattern, selector.region(as_flags(mask, x.shape[0], rest[-_OPTION_COUNT]))
 
 
 def _conv(
-    x: Tensor, weight: Tensor, bias: Tensor | None, mask: Tensor | None, *options: Any
+    x: Tensor, weight: Tensor, bias: Tensor | None, mask: Tensor | None, *rest: Any
 ) -> Tensor:
-    problem = checked_problem(x, weight, bias, mask, options[:-1])
-    check_memory(x=x, weight=weight, bias=bias, mask=mask)
-    backend = resolve_backend(options[-1], x)
-    return conv_routes.forward(problem, x, weight, bias, mask, None, backend)
+    choice, pattern, region = _prepared((x, weight, bias, mask, None), rest)
+    inputs = ConvInputs(x, weight, None if bias is None else bias.contiguous(), pattern)
+    y: Tensor = choice.run(inputs, None, region)
+    return y
 
 
 def _fake_conv(
-    x: Tensor, weight: Tensor, bias: Tensor | None, mask: Tensor | None, *options: Any
+    x: Tensor, weight: Tensor, bias: Tensor | None, mask: Tensor | None, *rest: Any
 ) -> Tensor:
-    return fake_like(x, checked_problem(x, weight, bias, mask, options[:-1]).output_shape)
-
-
-def _problem_into(
-    x: Tensor, weight: Tensor, bias: Tensor | None, mask: Tensor | None, out: Tensor, *options: Any
-) -> Problem:
-    problem = checked_problem(x, weight, bias, mask, options[:-1])
-    check_output(problem, x, "out", out)
-    return problem
+    return fake_like(x, checked(x, weight, bias, mask, rest).output)
 
 
 def _conv_into(
-    x: Tensor, weight: Tensor, bias: Tensor | None, mask: Tensor | None, out: Tensor, *options: Any
+    x: Tensor, weight: Tensor, bias: Tensor | None, mask: Tensor | None, out: Tensor, *rest: Any
 ) -> None:
-    problem = _problem_into(x, weight, bias, mask, out, *options)
-    check_memory(x=x, weight=weight, bias=bias, mask=mask, out=out)
-    check_writable("out", out, x=x, weight=weight, bias=bias, mask=mask)
-    conv_routes.forward(problem, x, weight, bias, mask, out, resolve_backend(options[-1], x))
+    choice, pattern, region = _prepared((x, weight, bias, mask, out), rest)
+    read = {"weight": weight} if pattern is None else {"values": weight, "positions": rest[0]}
+    check_writable("out", out, x=x, bias=bias, mask=mask, **read)
+    choice.run(
+        ConvInputs(x, weight, None if bias is None else bias.contiguous(), pattern), out, region
+    )
     torch.autograd.graph.increment_version(out)
 
 
-def _fake_conv_into(*arguments: Any) -> None:
-    _problem_into(*arguments)
-
-
-def _backward_problem(
-    grad: Tensor, x: Tensor, weight: Tensor, mask: Tensor | None, wanted: list[bool], *options: Any
-) -> Problem:
-    problem = checked_problem(x, weight, None, mask, options[:-1])
-    check_backward(problem, x, grad, wanted)
-    return problem
+def _fake_conv_into(
+    x: Tensor, weight: Tensor, bias: Tensor | None, mask: Tensor | None, out: Tensor, *rest: Any
+) -> None:
+    _check_result(checked(x, weight, bias, mask, rest), x, out, None)
 
 
 def _conv_backward(
-    grad: Tensor, x: Tensor, weight: Tensor, mask: Tensor | None, wanted: list[bool], *options: Any
+    grad: Tensor, x: Tensor, weight: Tensor, mask: Tensor | None, wanted: list[bool], *rest: Any
 ) -> Gradients:
-    problem = _backward_problem(grad, x, weight, mask, wanted, *options)
-    check_memory(grad=grad, x=x, weight=weight, mask=mask)
-    backend = resolve_backend(options[-1], x)
-    return conv_routes.backward(problem, grad, x, weight, mask, wanted, backend)
+    """Those of x, the weight and the bias; `None` for each that is not wanted."""
+    choice, pattern, region = _prepared((x, weight, None, mask, grad), rest, tuple(wanted))
+    of_x, of_weight, of_bias = choice.run(GradientInputs(grad, x, weight, pattern), None, region)
+    if of_x is not None:
+        of_x = in_layout(of_x, is_channels_last(x))
+    if of_weight is not None:
+        of_weight = (
+            of_weight.contiguous() if pattern else in_layout(of_weight, is_channels_last(weight))
+        )
+    return of_x, of_weight, of_bias
 
 
 def _fake_conv_backward(
-    grad: Tensor, x: Tensor, weight: Tensor, mask: Tensor | None, wanted: list[bool], *options: Any
+    grad: Tensor, x: Tensor, weight: Tensor, mask: Tensor | None, wanted: list[bool], *rest: Any
 ) -> Gradients:
-    channels = _backward_problem(grad, x, weight, mask, wanted, *options).out_channels
-    gradients = fake_like(x, x.shape), fake_like(weight, weight.shape), x.new_empty(channels)
-    return spread(compress(gradients, wanted), wanted)
+    shapes = checked(x, weight, None, mask, rest)
+    _check_result(shapes, x, grad, wanted)
+    of_weight = x.new_empty(weight.shape) if weight.ndim == 1 else fake_like(weight, weight.shape)
+    return (
+        fake_like(x, x.shape) if wanted[0] else None,
+        of_weight if wanted[1] else None,
+        x.new_empty(shapes.out_channels) if wanted[2] else None,
+    )
 
 
-conv = Operator(
-    f"conv(Tensor x, Tensor weight, Tensor? bias, Tensor? mask, {_OPTIONS}) -> Tensor",
-    _conv,
-    _fake_conv,
-)
-conv_into = Operator(
-    "conv_into(Tensor x, Tensor weight, Tensor? bias, Tensor? mask, Tensor(a!) out, "
-    f"{_OPTIONS}) -> ()",
-    _conv_into,
-    _fake_conv_into,
-)
-# Returns the gradients of x, weight and bias; `None` for each that is not wanted.
-conv_backward = Operator(
-    "conv_backward(Tensor grad, Tensor x, Tensor weight, Tensor? mask, bool[] wanted, "
-    f"{_OPTIONS}) -> (Tensor, Tensor, Tensor)",
-    _conv_backward,
-    _fake_conv_backward,
-)
+def _save(ctx: Any, tensors: Sequence[Tensor | None], rest: Sequence[Any]) -> None:
+    is_pruned = len(rest) > _OPTION_COUNT
+    ctx.save_for_backward(*tensors, rest[0] if is_pruned else None)
+    # Its packings must outlive a weight made for one call, and hooks that copy saved tensors.
+    ctx.pattern, ctx.rest = owner_of(rest[0]) if is_pruned else None, rest[is_pruned:]
 
 
-def differentiate_by_each_other(
-    forward: Operator[..., Tensor],
-    backward: Operator[..., Gradients],
-    save: Callable[[Any, Sequence[Tensor | None], Sequence[Any]], None],
-    restore: Callable[[Any], tuple[Sequence[Any], Sequence[Any]]],
-) -> None:
-    """Register the derivatives of operators whose arguments start as `conv`'s and its backward's.
+def _restored(ctx: Any) -> tuple[Sequence[Any], Sequence[Any]]:
+    *tensors, positions = ctx.saved_tensors
+    if positions is None:
+        return tensors, ctx.rest
+    return tensors, [positions if ctx.pattern is None else ctx.pattern.positions, *ctx.rest]
 
-    `save(ctx, tensors, rest)` keeps the leading tensors and the arguments that both end with, and
-    `restore(ctx)` returns the two.
-    """
 
-    def save_forward(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-        x, weight, _, mask, *rest = inputs
-        save(ctx, (x, weight, mask), rest)
+def _save_forward(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    _save(ctx, (inputs[0], inputs[1], inputs[3]), inputs[4:])
+
+
+def _save_backward(ctx: Any, inputs: tuple[Any, ...], output: Gradients) -> None:
+    _save(ctx, inputs[:4], inputs[5:])
+
+
+class Operators(NamedTuple):
+    conv: Operator[..., Tensor]
+    conv_into: Operator[..., None]
+    conv_backward: Operator[..., Gradients]
+
+
+def _defined(name: str, weight: str, rest: str) -> Operators:
+    operands = f"Tensor x, Tensor {weight}, Tensor? bias, Tensor? mask"
+    forward = Operator(f"{name}({operands}, {rest}) -> Tensor", _conv, _fake_conv)
+    into = Operator(
+        f"{name}_into({operands}, Tensor(a!) out, {rest}) -> ()", _conv_into, _fake_conv_into
+    )
+    backward = Operator(
+        f"{name}_backward(Tensor grad, Tensor x, Tensor {weight}, Tensor? mask, bool[] wanted, "
+        f"{rest}) -> (Tensor, Tensor, Tensor)",
+        _conv_backward,
+        _fake_conv_backward,
+    )
 
     def differentiate_forward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        (x, weight, mask), rest = restore(ctx)
+        (x, weight, mask), rest = _restored(ctx)
         wanted = list(ctx.needs_input_grad[:3])
         found = backward(grad, x, weight, mask, wanted, *rest) if any(wanted) else (None,) * 3
         return *found, None, *[None] * len(rest)
 
-    def save_backward(ctx: Any, inputs: tuple[Any, ...], output: Gradients) -> None:
-        save(ctx, inputs[:4], inputs[5:])
-
     def differentiate_backward(ctx: Any, *incoming: Tensor | None) -> tuple[Tensor | None, ...]:
-        (grad, x, weight, mask), rest = restore(ctx)
+        (grad, x, weight, mask), rest = _restored(ctx)
         along_x, along_weight, along_bias = incoming
         needs_grad, needs_x, needs_weight = ctx.needs_input_grad[:3]
         of_grad = of_x = of_weight = None
@@ -150,17 +235,10 @@ def differentiate_by_each_other(
             of_weight = backward(grad, along_x, weight, mask, [False, True, False], *rest)[1]
         return of_grad, of_x, of_weight, None, None, *[None] * len(rest)
 
-    forward.differentiate(save_forward, differentiate_forward)
-    backward.differentiate(save_backward, differentiate_backward)
+    forward.differentiate(_save_forward, differentiate_forward)
+    backward.differentiate(_save_backward, differentiate_backward)
+    return Operators(forward, into, backward)
 
 
-def _save(ctx: Any, tensors: Sequence[Tensor | None], options: Sequence[Any]) -> None:
-    ctx.save_for_backward(*tensors)
-    ctx.options = options
-
-
-def _restore(ctx: Any) -> tuple[Sequence[Any], Sequence[Any]]:
-    return ctx.saved_tensors, ctx.options
-
-
-differentiate_by_each_other(conv, conv_backward, _save, _restore)
+DENSE = _defined("conv", "weight", _OPTIONS)
+PRUNED = _defined("pruned_conv", "values", f"Tensor positions, int[] shape, {_OPTIONS}")

@@ -1,96 +1,48 @@
 """The rules that a convolution's operands must meet. Every operator checks them itself."""
 
 import functools
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple, TypeAlias
 
-from torch import Tensor
-
-from skimconv.core.checks import as_flags, check_alike, check_mask_shape, check_shape
+from skimconv.core.checks import check_mask_shape
 from skimconv.geometry import PADDING_MODES, Axis, Geometry
 from skimconv.ops.arguments import (
     Ints,
     Padding,
     check_rank,
-    check_result_size,
     integer,
     padding_pairs,
     per_axis,
     remembered,
 )
 
+_Sizes: TypeAlias = tuple[int, ...]
 # The operators' arguments after the tensors. `padding` is what lies before each axis.
-Settings: TypeAlias = tuple[list[int], list[int], list[int], list[int], int, bool, str]
+Settings: TypeAlias = tuple[_Sizes, _Sizes, _Sizes, _Sizes, int, bool, str]
 SETTINGS_SCHEMA = (
     "SymInt[] output_size, int[] stride, SymInt[] padding, int[] dilation, int groups, "
     "bool transposed, str padding_mode"
 )
-# Of x, the weight and the bias; `None` for each that is not wanted.
-Gradients: TypeAlias = tuple[Tensor | None, Tensor | None, Tensor | None]
 
 
-class Problem(NamedTuple):
-    """A convolution that is known to be valid."""
+class Shapes(NamedTuple):
+    """Of a convolution that is known to be valid."""
 
     geometry: Geometry
-    batch: int
     in_channels: int
     out_channels: int
-    output_shape: tuple[int, ...]
-
-    def flags(self, mask: Tensor) -> Tensor:
-        return as_flags(mask, self.batch, self.output_shape[2:])
+    output: tuple[int, ...]
 
 
-def checked_problem(
-    x: Tensor, weight: Tensor, bias: Tensor | None, mask: Tensor | None, settings: Settings
-) -> Problem:
-    check_alike(x, weight=weight, bias=bias, mask=mask)
-    output, stride, padding, dilation, *rest = settings
-    arguments = (
-        x.shape,
-        weight.shape,
-        None if bias is None else bias.shape,
-        None if mask is None else mask.shape,
-        (tuple(output), tuple(stride), tuple(padding), tuple(dilation)),
-        *rest,
-    )
-    # Symbolic sizes, which only tensor subclasses have, cannot be hashed.
-    problem = (problem_of_shapes if type(x) is Tensor else _problem)(*arguments)  # type: ignore[arg-type]
-    check_result_size(problem.output_shape, x)
-    return problem
-
-
-def check_output(problem: Problem, x: Tensor, name: str, tensor: Tensor) -> None:
-    """`tensor` has the result's device, dtype and shape."""
-    check_alike(x, **{name: tensor})
-    check_shape(name, tensor, problem.output_shape)
-
-
-def check_backward(problem: Problem, x: Tensor, grad: Tensor, wanted: Sequence[bool]) -> None:
-    check_output(problem, x, "grad", grad)
-    if len(wanted) != 3:
-        raise ValueError(f"wanted is {wanted}, but needs one flag each for x, weight and bias")
-
-
-def spread(found: Iterable[Tensor], wanted: Sequence[bool]) -> Gradients:
-    """The gradients that are wanted, each in its place."""
-    remaining = iter(found)
-    of_x, of_weight, of_bias = [next(remaining) if is_wanted else None for is_wanted in wanted]
-    return of_x, of_weight, of_bias
-
-
-def _problem(
+def checked_shapes(
     x: Sequence[int],
     weight: Sequence[int],
     bias: Sequence[int] | None,
     mask: Sequence[int] | None,
-    per_axis: tuple[Sequence[int], ...],
-    groups: int,
-    transposed: bool,
-    padding_mode: str,
-) -> Problem:
-    rank = len(weight) - 2
+    settings: Settings,
+) -> Shapes:
+    output, stride, padding, dilation, groups, transposed, padding_mode = settings
+    rank, per_axis = len(weight) - 2, settings[:4]
     check_rank("weight", rank)
     if len(x) != len(weight) or any(len(values) != rank for values in per_axis):
         raise ValueError(
@@ -105,17 +57,16 @@ def _problem(
             f"padding_mode is {padding_mode!r}, but must be one of {', '.join(PADDING_MODES)}, "
             "and zeros in a transposed convolution"
         )
-    output, stride, padding, dilation = per_axis
     axes = tuple(map(Axis, x[2:], output, weight[2:], stride, dilation, padding))
     for number, axis in enumerate(axes):
         _check_axis(number, axis, padding_mode)
     if mask is not None:
         check_mask_shape(mask, x[0], output)
     geometry = Geometry(axes, groups, transposed, padding_mode)
-    return Problem(geometry, x[0], x[1], out_channels, (x[0], out_channels, *output))
+    return Shapes(geometry, x[1], out_channels, (x[0], out_channels, *output))
 
 
-problem_of_shapes = functools.lru_cache(maxsize=1024)(_problem)
+remembered_shapes = functools.lru_cache(maxsize=1024)(checked_shapes)
 
 
 def _out_channels(channels: int, weight: Sequence[int], groups: int, transposed: bool) -> int:
@@ -182,7 +133,7 @@ def conv_settings(
     if not isinstance(padding_mode, str):
         raise TypeError(f"padding_mode is {padding_mode!r}, but must be a string")
     starts, groups = [before for before, _ in pairs], integer("groups", groups, 1)
-    return output, steps, starts, gaps, groups, False, padding_mode
+    return (*output,), (*steps,), (*starts,), (*gaps,), groups, False, padding_mode
 
 
 @remembered
@@ -218,7 +169,7 @@ def transpose_settings(
             )
         output.append(size)
     starts, groups = [before for before, _ in pairs], integer("groups", groups, 1)
-    return output, steps, starts, gaps, groups, True, "zeros"
+    return (*output,), (*steps,), (*starts,), (*gaps,), groups, True, "zeros"
 
 
 def _rank(x: Sequence[int], weight: Sequence[int]) -> int:

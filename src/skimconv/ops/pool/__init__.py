@@ -12,9 +12,7 @@ from skimconv.core.layout import is_channels_last
 from skimconv.geometry import Pooling
 from skimconv.operands.reduce import check_reduce
 from skimconv.operands.sparse import Map, SparseTensor
-from skimconv.ops import pool_routes
 from skimconv.ops.arguments import Ints, Padding
-from skimconv.ops.library import backend_argument, is_transformed, resolve_backend
 from skimconv.ops.pool import operators
 from skimconv.ops.pool.rules import (
     OutputSize,
@@ -26,6 +24,7 @@ from skimconv.ops.pool.rules import (
     sliding_windows,
 )
 from skimconv.ops.sparse import pool as sparse_pool
+from skimconv.select import backend_argument, is_transformed, selector_for
 
 
 @overload
@@ -181,15 +180,13 @@ def _left_to_pytorch(x: Tensor, settings: Sequence[Any], average: bool) -> Pooli
     """
     if is_transformed():
         return checked_pooling(x, x.shape, settings)
-    if not _is_recorded(x) or backend_argument() != "auto" or type(x) is not Tensor:
+    if not _is_recorded(x) or torch.compiler.is_compiling() or type(x) is not Tensor:
         return None
-    if x.is_meta or not x.numel():
+    if x.is_meta or (selector := selector_for(x)).is_forced:
         return None
     pooling = checked_pooling(x, x.shape, settings)
     check_memory(x=x)
-    backend, last = resolve_backend("auto", x), is_channels_last(x)
-    kernels = pool_routes.kernels_for(pooling, x, last, backend, average=average, training=True)
-    if kernels is not torch_pool:
-        return None
-    is_reduction = average and torch_pool.is_global(pooling)
-    return pooling if is_reduction or torch_pool.is_native(pooling, average) else None
+    choice = selector.choice(operators.problem_of(x, pooling, average, training=True))
+    return (
+        pooling if type(choice.choose((x, None), None, None)[0]) is torch_pool.NativePool else None
+    )

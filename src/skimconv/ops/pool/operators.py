@@ -13,36 +13,40 @@ from torch import Tensor
 
 from skimconv.core.checks import check_memory, check_shape
 from skimconv.core.layout import is_channels_last, strides_of
+from skimconv.core.problem import Pool
 from skimconv.geometry import Pooling
-from skimconv.ops import pool_routes
-from skimconv.ops.library import Operator, fake_like, resolve_backend
+from skimconv.ops.library import Operator, fake_like
 from skimconv.ops.pool.rules import AVERAGE_SCHEMA, WINDOWS_SCHEMA, checked_pooling, output_shape
+from skimconv.select import selector_for
 
 _MAX_OPTIONS = f"{WINDOWS_SCHEMA}, str backend"
 _AVERAGE_OPTIONS = f"{AVERAGE_SCHEMA}, str backend"
 _INPUT = "SymInt[] input_shape, bool channels_last"
 
 
-def _checked(x: Tensor, options: Sequence[Any]) -> tuple[Pooling, str]:
-    pooling = checked_pooling(x, x.shape, options[:-1])
+def problem_of(x: Tensor, pooling: Pooling, average: bool, training: bool) -> Pool:
+    return Pool(x.shape[:2], x.dtype, pooling, is_channels_last(x), average, training)
+
+
+def _pool(x: Tensor, options: Sequence[Any], average: bool, training: bool = False) -> Any:
+    problem = problem_of(x, checked_pooling(x, x.shape, options[:-1]), average, training)
     check_memory(x=x)
-    return pooling, resolve_backend(options[-1], x)
+    return selector_for(x, options[-1]).choice(problem).run((x, None))
 
 
 def _max_pool(x: Tensor, *options: Any) -> Tensor:
-    pooling, backend = _checked(x, options)
-    return pool_routes.max_pool(x, pooling, False, backend)[0]
+    y: Tensor = _pool(x, options, average=False)[0]
+    return y
 
 
 def _max_pool_with_indices(x: Tensor, *options: Any) -> tuple[Tensor, Tensor]:
-    pooling, backend = _checked(x, options)
-    y, indices = pool_routes.max_pool(x, pooling, True, backend)
-    assert indices is not None
-    return y, indices
+    found: tuple[Tensor, Tensor] = _pool(x, options, average=False, training=True)
+    return found
 
 
 def _avg_pool(x: Tensor, *options: Any) -> Tensor:
-    return pool_routes.avg_pool(x, *_checked(x, options))
+    y: Tensor = _pool(x, options, average=True)[0]
+    return y
 
 
 def _fake_pool(x: Tensor, *options: Any) -> Tensor:
@@ -71,12 +75,14 @@ def _backward_pooling(
 
 
 def _max_pool_backward(
-    grad: Tensor, indices: Tensor, shape: list[int], channels_last: bool, *options: Any
+    grad: Tensor, indices: Tensor | None, shape: list[int], channels_last: bool, *options: Any
 ) -> Tensor:
+    """Without indices, that of an average."""
     pooling = _backward_pooling(grad, indices, shape, options)
     check_memory(grad=grad, indices=indices)
-    backend = resolve_backend(options[-1], grad)
-    return pool_routes.max_pool_gradient(grad, indices, pooling, channels_last, backend)
+    settings = grad.shape[:2], grad.dtype, pooling, channels_last, indices is None
+    problem = Pool(*settings, training=True, backward=True)
+    return selector_for(grad, options[-1]).choice(problem).run((grad, indices))[0]
 
 
 def _fake_max_pool_backward(
@@ -86,13 +92,8 @@ def _fake_max_pool_backward(
     return grad.new_empty_strided(shape, strides_of(shape, channels_last))
 
 
-def _avg_pool_backward(
-    grad: Tensor, shape: list[int], channels_last: bool, *options: Any
-) -> Tensor:
-    pooling = _backward_pooling(grad, None, shape, options)
-    check_memory(grad=grad)
-    backend = resolve_backend(options[-1], grad)
-    return pool_routes.avg_pool_gradient(grad, pooling, channels_last, backend)
+def _avg_pool_backward(grad: Tensor, *rest: Any) -> Tensor:
+    return _max_pool_backward(grad, None, *rest)
 
 
 def _fake_avg_pool_backward(grad: Tensor, *rest: Any) -> Tensor:

@@ -6,8 +6,7 @@ from typing import Any, TypeAlias
 
 from torch import Tensor, nn
 
-from skimconv.backends.torch.limits import MAX_POOLED_AXIS, check_pooled_axes
-from skimconv.core.checks import check_alike
+from skimconv.core.checks import MAX_POOLED_AXIS, check_alike, check_pooled_axes
 from skimconv.geometry import AdaptiveAxis, Pooling, SlidingAxis
 from skimconv.ops.arguments import (
     MAX_STEP,

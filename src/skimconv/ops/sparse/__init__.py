@@ -14,11 +14,11 @@ from skimconv.operands.sparse import (
     check_same_grid,
 )
 from skimconv.ops.arguments import Ints, Padding, padding_pairs, per_axis
-from skimconv.ops.conv.rules import Settings, conv_settings, problem_of_shapes, transpose_settings
-from skimconv.ops.library import is_transformed
-from skimconv.ops.modes import autocast
+from skimconv.ops.conv.rules import Settings, conv_settings, remembered_shapes, transpose_settings
+from skimconv.ops.library import autocast
 from skimconv.ops.sparse.links import link_from
 from skimconv.ops.sparse.products import DenseProduct, Product, convolve, pruned_product, used_taps
+from skimconv.select import is_transformed
 
 
 @eager
@@ -130,18 +130,16 @@ def _apply(
         features, values = autocast(features), autocast(values)
         bias = None if bias is None else autocast(bias)
     check_alike(features, weight=values, bias=bias)
-    output, stride, padding, dilation, *rest = settings
-    axes = tuple(output), tuple(stride), tuple(padding), tuple(dilation)
-    shapes = x.dense_shape, weight.shape, None if bias is None else bias.shape, None
-    problem = problem_of_shapes(*shapes, axes, *rest)
+    given = x.dense_shape, weight.shape, None if bias is None else bias.shape, None
+    shapes = remembered_shapes(*given, settings)
     if sites is not None:
-        check_same_grid("sites", sites, (x.batch_size, *output), x.device)
-    taps = used_taps(problem, weight) if isinstance(weight, PrunedWeight) else None
-    link = link_from(x.sites, problem.geometry, None if sites is None else sites.sites, taps)
+        check_same_grid("sites", sites, (x.batch_size, *settings[0]), x.device)
+    taps = used_taps(shapes, weight) if isinstance(weight, PrunedWeight) else None
+    link = link_from(x.sites, shapes.geometry, None if sites is None else sites.sites, taps)
     product: Product
     if isinstance(weight, PrunedWeight):
-        product, values = pruned_product(link, problem, weight.with_values(values))
+        product, values = pruned_product(link, shapes, weight.with_values(values))
     else:
-        values, channels = values.flatten(2), (problem.in_channels, problem.out_channels)
-        product = DenseProduct(link, *channels, values.shape, problem.geometry.groups)
+        values, channels = values.flatten(2), (shapes.in_channels, shapes.out_channels)
+        product = DenseProduct(link, *channels, values.shape, shapes.geometry.groups)
     return at_sites(convolve(product, features, values, bias), link.target)

@@ -7,27 +7,21 @@ as long as its target lives, and refers to neither, so reference counts alone fr
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable, Hashable
-from types import ModuleType
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple
 
 import torch
 
-from skimconv.backends import current_backend
-from skimconv.backends.engines import engine
+from skimconv.core.cache import Cache
+from skimconv.core.neighbours import NeighbourMap
 from skimconv.geometry import Geometry
 from skimconv.operands.sites import Sites, check_cells, remembered
-from skimconv.ops.library import is_transformed, resolve_backend
-
-T = TypeVar("T")
+from skimconv.select import TORCH, is_transformed, selector_for
 
 # Of the outputs of a set of sites, and of the maps between two. Only windows and patterns that
 # keep changing get this far.
 _MOST_KEPT = 64
 # A map has a table of its taps, and an entry for each tap in each block of sites.
 _MOST_TAPS, _MOST_LOOK_UPS = 2**20, 2**36
-# A GPU's map has an entry for each tap of each site. Beyond 1 GB, only the pairs are listed.
-_MOST_TABLE_ENTRIES = 2**28
 
 
 class Link(NamedTuple):
@@ -36,11 +30,11 @@ class Link(NamedTuple):
     source: Sites
     target: Sites
     geometry: Geometry  # with one group: maps know nothing of channels
-    kernels: ModuleType
+    kind: type[NeighbourMap]
     taps: tuple[int, ...] | None = None  # flat kernel indices, or None for all
 
     def adjoint(self) -> Link:
-        return Link(self.target, self.source, self.geometry.adjoint(), self.kernels, self.taps)
+        return Link(self.target, self.source, self.geometry.adjoint(), self.kind, self.taps)
 
     @property
     def is_mirrored(self) -> bool:
@@ -52,16 +46,15 @@ class Link(NamedTuple):
             and all(a.stride == 1 and a.window == 2 * a.before + 1 for a in self.geometry.axes)
         )
 
-    def pairs(self) -> Any:
-        """The neighbour map, in the form that its `kernels` read."""
+    def neighbours(self) -> NeighbourMap:
         if (by_target := self.source.cache.get("maps")) is None:
             by_target = self.source.cache["maps"] = weakref.WeakKeyDictionary()
-        maps = by_target.setdefault(self.target, {})
-        return _among_few(maps, (self.geometry, self.kernels, self.taps), self._build)
+        maps = by_target.setdefault(self.target, Cache(_MOST_KEPT))
+        return remembered(maps, (self.geometry, self.kind, self.taps), self._build)
 
-    def _build(self) -> Any:
+    def _build(self) -> NeighbourMap:
         taps = None if self.taps is None else self.source.keys.new_tensor(self.taps)
-        return self.kernels.neighbours(self.source, self.target, self.geometry, taps)
+        return self.kind(self.source, self.target, self.geometry, taps)
 
 
 def link_from(
@@ -72,17 +65,15 @@ def link_from(
 ) -> Link:
     """On the current backend, to `target` or else to every output whose window holds a source."""
     _check_size(geometry, taps, source)
-    backend = "torch" if is_transformed() else resolve_backend(current_backend(), source.keys)
-    kernels, geometry = engine(backend).sparse, geometry._replace(groups=1)
+    selector = TORCH if is_transformed() else selector_for(source.keys)
+    kind, geometry = selector.neighbour_map(0), geometry._replace(groups=1)
     if target is None:
-        reached = source.cache.setdefault("reached", {})
-        found = _among_few(reached, geometry, lambda: _reached(source, geometry, kernels))
+        reached = source.cache.setdefault("reached", Cache(_MOST_KEPT))
+        found = remembered(reached, geometry, lambda: _reached(source, geometry, kind))
         target = source if found is None else found
     _check_size(geometry, taps, target)
     entries = (geometry.taps if taps is None else len(taps)) * max(len(source), len(target))
-    if backend == "timed" and entries > _MOST_TABLE_ENTRIES:
-        kernels = engine("torch").sparse
-    return Link(source, target, geometry, kernels, taps)
+    return Link(source, target, geometry, selector.neighbour_map(entries), taps)
 
 
 def _check_size(geometry: Geometry, taps: tuple[int, ...] | None, sites: Sites) -> None:
@@ -95,17 +86,11 @@ def _check_size(geometry: Geometry, taps: tuple[int, ...] | None, sites: Sites) 
         )
 
 
-def _among_few(cache: dict[Any, Any], key: Hashable, make: Callable[[], T]) -> T:
-    if len(cache) >= _MOST_KEPT and key not in cache:
-        cache.clear()
-    return remembered(cache, key, make)
-
-
-def _reached(source: Sites, geometry: Geometry, kernels: ModuleType) -> Sites | None:
+def _reached(source: Sites, geometry: Geometry, kind: type[NeighbourMap]) -> Sites | None:
     """None stands for `source`, which its own cache must not refer to."""
     shape = geometry.output_shape
     check_cells(source.batch_size, shape)
-    keys = kernels.reached_keys(source, geometry)
+    keys = kind.reached_keys(source, geometry)
     if shape == source.spatial_shape and torch.equal(keys, source.keys):
         return None
     return Sites(keys, source.batch_size, shape)

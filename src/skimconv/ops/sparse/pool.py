@@ -14,10 +14,10 @@ from skimconv.operands.reduce import reduce_rows
 from skimconv.operands.sites import check_readable
 from skimconv.operands.sparse import SparseTensor, at_sites, check_rows
 from skimconv.ops.arguments import Ints, Padding
-from skimconv.ops.library import is_transformed
 from skimconv.ops.pool.rules import sliding_windows
 from skimconv.ops.sparse.links import Link, link_from
 from skimconv.ops.sparse.products import checked
+from skimconv.select import is_transformed
 
 # A pooling's kernel_size, stride, padding, dilation, ceil_mode and ndim.
 Options: TypeAlias = tuple[Ints, Ints | None, Padding, Ints, bool, int | None]
@@ -69,16 +69,14 @@ def _run(recorded: Any, plain: Callable[..., Any], link: Link, features: Tensor)
 def _sums(link: Link, features: Tensor) -> Tensor:
     if not features.shape[1]:
         return features.new_zeros(len(link.target), 0)
-    y: Tensor = link.kernels.sum_pool(features, link.pairs())
-    return y
+    return link.neighbours().sum_pool(features)
 
 
 def _maxima(link: Link, features: Tensor) -> tuple[Tensor, Tensor]:
     if not features.shape[1]:
         y = features.new_zeros(len(link.target), 0)
         return y, y.int()
-    found: tuple[Tensor, Tensor] = link.kernels.max_pool(features, link.pairs())
-    return found
+    return link.neighbours().max_pool(features)
 
 
 def _rows(name: str, features: Tensor, count: int) -> Tensor:
@@ -116,8 +114,7 @@ class _MaxPoolGradient(torch.autograd.Function):
         if not grad.shape[1]:
             return grad.new_zeros(len(link.source), 0)
         grad = checked("grad", grad, winners.shape)
-        found: Tensor = link.kernels.max_pool_gradient(grad, winners, link.adjoint().pairs())
-        return found
+        return link.adjoint().neighbours().max_pool_gradient(grad, winners)
 
     @staticmethod
     def backward(ctx: Any, along: Tensor) -> tuple[None, Tensor, None]:

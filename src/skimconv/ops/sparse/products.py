@@ -12,15 +12,14 @@ from typing import Any, NamedTuple, TypeAlias
 import torch
 from torch import Tensor
 
-from skimconv.backends import current_backend
 from skimconv.core import private
 from skimconv.core.checks import check_alike, check_memory, check_shape
 from skimconv.operands.pattern import Pattern
 from skimconv.operands.pruned import PrunedWeight
 from skimconv.operands.sites import remembered, unravel
-from skimconv.ops.conv.rules import Problem
-from skimconv.ops.library import is_transformed
+from skimconv.ops.conv.rules import Shapes
 from skimconv.ops.sparse.links import Link
+from skimconv.select import is_transformed, selector_for
 
 
 class DenseProduct(NamedTuple):
@@ -40,17 +39,13 @@ class DenseProduct(NamedTuple):
         link, inputs_first = self.link, self.link.geometry.transposed
         if link.is_mirrored:  # so a submanifold layer trains with one map
             link, weight = link.adjoint(), weight.flip(2)
-        y: Tensor = link.kernels.conv(
-            features, weight, bias, link.pairs(), self.groups, inputs_first
-        )
-        return y
+        return link.neighbours().conv(features, weight, bias, self.groups, inputs_first)
 
     def weight_gradient(self, grad: Tensor, features: Tensor) -> Tensor:
         link = self.link
         if link.geometry.transposed:
             link, grad, features = link.adjoint(), features, grad
-        found: Tensor = link.kernels.weight_gradient(grad, features, link.pairs(), self.groups)
-        return found
+        return link.neighbours().weight_gradient(grad, features, self.groups)
 
 
 class PrunedProduct(NamedTuple):
@@ -71,15 +66,11 @@ class PrunedProduct(NamedTuple):
         return PrunedProduct(self.link.adjoint(), *channels, self.adjoint_entries, self.entries)
 
     def multiply(self, features: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        y: Tensor = self.link.kernels.pruned_conv(
-            features, weight, self.entries, self.out_channels, bias, self.link.pairs()
-        )
-        return y
+        neighbours = self.link.neighbours()
+        return neighbours.pruned_conv(features, weight, self.entries, self.out_channels, bias)
 
     def weight_gradient(self, grad: Tensor, features: Tensor) -> Tensor:
-        pairs = self.link.pairs()
-        found: Tensor = self.link.kernels.pruned_gradient(grad, features, self.entries, pairs)
-        return found
+        return self.link.neighbours().pruned_gradient(grad, features, self.entries)
 
 
 Product: TypeAlias = DenseProduct | PrunedProduct
@@ -168,17 +159,17 @@ class _Usage(NamedTuple):
     swapped_entries: Tensor
 
 
-def used_taps(problem: Problem, weight: PrunedWeight) -> tuple[int, ...] | None:
+def used_taps(shapes: Shapes, weight: PrunedWeight) -> tuple[int, ...] | None:
     """Flat kernel indices, or None for all."""
-    return _known_usage(weight.pattern, problem.geometry.groups).taps
+    return _known_usage(weight.pattern, shapes.geometry.groups).taps
 
 
-def pruned_product(link: Link, problem: Problem, weight: PrunedWeight) -> tuple[Product, Tensor]:
+def pruned_product(link: Link, shapes: Shapes, weight: PrunedWeight) -> tuple[Product, Tensor]:
     """The product over a link of the `used_taps`, and the tensor that it takes as its weight."""
-    groups, channels = problem.geometry.groups, (problem.in_channels, problem.out_channels)
+    groups, channels = shapes.geometry.groups, (shapes.in_channels, shapes.out_channels)
     usage = _known_usage(weight.pattern, groups)
     size = math.prod(usage.compact_shape)
-    if current_backend() == "auto" and weight.nnz >= _DENSE_FROM * size:
+    if not selector_for(weight.values).is_forced and weight.nnz >= _DENSE_FROM * size:
         compact = weight.values.new_zeros(size).index_put((usage.compact_positions,), weight.values)
         product = DenseProduct(link, *channels, usage.compact_shape, groups)
         return product, compact.view(usage.compact_shape)

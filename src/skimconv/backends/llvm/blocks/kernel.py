@@ -8,9 +8,9 @@ Axes are listed as they lie in the tensor's memory, from the innermost on, with 
 more whose box is all of them. Blocks are taken in order, so overlapping sums are repeatable.
 """
 
-from enum import Enum, auto
 from typing import NamedTuple
 
+from skimconv.core.problem import Move
 from skimconv.jit.builder import Builder
 from skimconv.jit.kernel import kernel
 from skimconv.jit.memory import Pointer
@@ -19,12 +19,6 @@ from skimconv.jit.values import Value, maximum, minimum, where
 
 _SHORT_RUN_BYTES = 256
 _STACK_AHEAD_BYTES = 1024
-
-
-class Move(Enum):
-    GATHER = auto()
-    SCATTER = auto()
-    ADD = auto()
 
 
 class _Axis(NamedTuple):

@@ -3,10 +3,10 @@
 from skimconv.backends.llvm.panels import Panels, slab_tasks
 from skimconv.backends.llvm.taps import LINE, Block, TapTables
 from skimconv.backends.llvm.tiles import Accumulators, clear, copy_channels
+from skimconv.core.machine import Tile
 from skimconv.jit.builder import Builder
 from skimconv.jit.kernel import CACHE_LINE, kernel
 from skimconv.jit.memory import Pointer
-from skimconv.jit.target import Tile
 from skimconv.jit.types import I8, I64, Type
 from skimconv.jit.values import Value, minimum, where
 

@@ -1,107 +1,195 @@
-"""Launches the kernels for a convolution's gradients. Padding is zeros and nothing is empty."""
+"""The gradients of a dense convolution."""
 
-import math
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
-from skimconv.backends.llvm import conv
-from skimconv.backends.llvm import tiling as plan
+from skimconv.backends.adapters import ByAdjoint
+from skimconv.backends.llvm import conv as direct
+from skimconv.backends.llvm import plan, tiling, transpose
 from skimconv.backends.llvm.conv.gradient_kernels import pair_walk, weight_gradient
 from skimconv.backends.llvm.panels import describe_weight
-from skimconv.backends.llvm.region import ActiveRows, by_border
 from skimconv.backends.llvm.taps import LINE, describe_phase, zero_row
-from skimconv.backends.llvm.tiling import checked_phases
+from skimconv.backends.torch.dense import bias_gradient
 from skimconv.core import memory
-from skimconv.core.layout import TensorSpec, dense_spec, is_channels_last, spec_of
-from skimconv.geometry import Geometry, Phase
-from skimconv.jit import threads
+from skimconv.core.cache import lazy
+from skimconv.core.layout import TensorSpec, dense_spec, spec_of
+from skimconv.core.machine import Machine
+from skimconv.core.plan import Algorithm, Cost
+from skimconv.core.problem import Conv, ConvGradients, GradientInputs, Gradients
+from skimconv.core.region import Region
+from skimconv.geometry import Phase
 from skimconv.jit.kernel import Launch
-from skimconv.jit.plans import planned
 from skimconv.jit.tables import table
-from skimconv.jit.target import current_target
 from skimconv.jit.types import TYPE_OF
 
+_ROW_SLOWNESS, _WEIGHT_SLOWNESS = 1.3, 3.0  # of the weight's gradient, over the convolution
+# Adding to memory at every tap is slower than the direct kernel, more so channels-first.
+_MOST_WALKED_SHARE, _MOST_PLANAR_WALKED_SHARE = 0.7, 0.3
+# Reading channels-first costs a third more for each product; a copy, about 250 such thirds.
+_FEWEST_COPIED_CHANNELS, _FEWEST_COPIED_USES = 8, 250
 
-def gradients(
-    grad: Tensor,
-    x: Tensor,
-    weight: Tensor,
-    geometry: Geometry,
-    active: ActiveRows | None,
-    wanted: Sequence[bool],
-) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
-    """Those of `x`, `weight` and the bias that are wanted."""
-    for_x, for_weight, for_bias = wanted
-    grad_x = _for_input(grad, x, weight, geometry, active) if for_x else None
-    if not for_weight:
-        counted = grad if active is None or not for_bias else torch.where(active.flags, grad, 0)
-        return grad_x, None, counted.sum([0, *range(2, grad.ndim)]) if for_bias else None
-    grad_weight, grad_bias = _for_parameters(grad, x, weight, geometry, active)
-    return grad_x, grad_weight, grad_bias if for_bias else None
+_Reductions = tuple[tiling.Tiling, list[tuple[Phase, Tensor | None, Launch]]]
 
 
-def _for_input(
-    grad: Tensor, x: Tensor, weight: Tensor, geometry: Geometry, active: ActiveRows | None
-) -> Tensor:
-    """The gradient of `x`, in its layout."""
-    channels_last = is_channels_last(x)
-    if active is not None and plan.repays_pair_walk(active.share, channels_last):
-        grad_x = memory.zeros(x, x.shape, channels_last, memory.wide_dtype(x))
-        _walk_pairs(grad, weight, geometry, active, grad_x)
+class DirectGradients(ByAdjoint):
+    """Under a small region, that of x is added up from the region's own pairs of row and tap."""
+
+    name = "direct"
+
+    @staticmethod
+    def estimate_weight(conv: Conv, machine: Machine) -> Cost | None:
+        if conv.nonzeros is not None:
+            return None
+        cycles = _ROW_SLOWNESS * direct.row_cycles(conv, machine)
+        once = _WEIGHT_SLOWNESS * direct.weight_cycles(conv)
+        return plan.cost(conv, machine, cycles, once, 1 + conv.geometry.most_phases)
+
+    def __init__(
+        self, problem: ConvGradients, machine: Machine, forward: Sequence[Algorithm]
+    ) -> None:
+        super().__init__(problem, machine, forward)
+        self._reductions: dict[TensorSpec, _Reductions] = {}  # for x, and for its copy
+
+    def run(self, inputs: GradientInputs, out: Tensor | None, region: Region | None) -> Gradients:
+        (for_x, for_weight, for_bias), conv = self.problem.wanted, self.problem.conv
+        most = _MOST_WALKED_SHARE if conv.x.is_channels_last else _MOST_PLANAR_WALKED_SHARE
+        grad_x = None
+        if for_x and region is not None and (region.share or 0) < most:
+            grad_x = self._walk_pairs(inputs, region)
+        elif for_x:
+            grad_x = self.of_input(inputs._replace(grad=self.cleared(inputs.grad, region)), region)
+        if not for_weight:
+            return (
+                grad_x,
+                None,
+                bias_gradient(self.cleared(inputs.grad, region)) if for_bias else None,
+            )
+        grad_weight, grad_bias = self._of_parameters(inputs, region)
+        return grad_x, grad_weight, grad_bias if for_bias else None
+
+    @lazy
+    def _walks(self) -> list[tuple[Phase, tiling.Tiling, Launch]]:
+        conv, found = self.problem.conv, []
+        grad, geometry = conv.out, conv.geometry
+        grad_x = dense_spec(conv.x.shape, conv.x.is_channels_last, self._sums.dtype)
+        groups, inputs = geometry.groups, grad.shape[1] // geometry.groups
+        for phase in tiling.checked_phases(geometry):
+            depth, taps = phase.taps * inputs, phase.kernel_coordinates
+            tiled = tiling.tiling(self.machine, grad.dtype, groups, grad_x.shape[1], depth)
+            launch = pair_walk(TYPE_OF[grad.dtype], tiled.tile).prepare(
+                grad_channel=grad.strides[1],
+                x_channel=grad_x.strides[1],
+                panel_count=tiled.panels,
+                slab=tiled.fitting * tiled.panel_size,
+                held=tiled.tile.rows * inputs,
+                **describe_phase(phase, grad_x, grad, block_tiles=2),
+                **describe_weight(taps, conv.weight, groups, not geometry.transposed),
+            )
+            found.append((phase, tiled, launch))
+        return found
+
+    def _walk_pairs(self, inputs: GradientInputs, region: Region) -> Tensor:
+        grad, x, weight, _ = inputs
+        last = self.problem.conv.x.is_channels_last
+        grad_x = memory.zeros(x, x.shape, last, memory.wide_dtype(x))
+        for phase, tiled, launch in self._walks:
+            rows = region.of(phase)
+            if rows.count == 0 or phase.taps == 0:
+                continue
+            split = tiled.split(rows.count, self.machine.threads)
+            bands = _bands(phase, rows.listed(), split, grad_x)
+            launch(
+                split.tasks // split.chunks * len(bands),
+                grad=grad,
+                weight=weight,
+                x=grad_x,
+                rows=rows.listed(),
+                bands=table(bands),
+                band_count=len(bands),
+                slab_panels=split.slab_panels,
+            )
         return grad_x.to(x.dtype)
-    if active is not None:
-        grad = torch.where(active.flags, grad, 0)
-    grad_x = memory.empty(x, x.shape, channels_last)
-    conv.conv(grad, weight, None, geometry.adjoint(), None, grad_x)
-    return grad_x
 
+    @lazy
+    def _sums(self) -> TensorSpec:
+        weight = self.problem.conv.weight
+        wide = torch.promote_types(weight.dtype, torch.float32)
+        return dense_spec(weight.shape, weight.is_channels_last, wide)
 
-@planned
-def _plan_pair_walks(
-    grad: TensorSpec, weight: TensorSpec, grad_x: TensorSpec, geometry: Geometry
-) -> list[tuple[Phase, plan.Tiling, Launch]]:
-    dtype, groups, steps = TYPE_OF[grad.dtype], geometry.groups, []
-    inputs = grad.shape[1] // groups
-    for phase in checked_phases(geometry):
-        tiling = plan.tiling(current_target(), dtype, groups, grad_x.shape[1], phase.taps * inputs)
-        launch = pair_walk(dtype, tiling.tile).prepare(
-            grad_channel=grad.strides[1],
-            x_channel=grad_x.strides[1],
-            panel_count=tiling.panels,
-            slab=tiling.fitting * tiling.panel_size,
-            held=tiling.tile.rows * inputs,
-            **describe_phase(phase, grad_x, grad, block_tiles=2),
-            **describe_weight(phase.kernel_coordinates, weight, groups, not geometry.transposed),
+    def _prepare_reductions(self, x: TensorSpec) -> _Reductions:
+        grad, geometry = self.problem.conv.out, self.problem.conv.geometry
+        groups, phases, found = geometry.groups, tiling.checked_phases(geometry), []
+        inputs = x.shape[1] // groups
+        depth = max(phase.taps for phase in phases) * inputs
+        tiled = tiling.tiling(self.machine, x.dtype, groups, grad.shape[1], depth)
+        variant = weight_gradient(
+            TYPE_OF[x.dtype], tiled.tile, inputs % tiled.tile.rows, x.is_planar
         )
-        steps.append((phase, tiling, launch))
-    return steps
+        for phase in phases:
+            block_tiles = tiling.reduction_block_tiles(phase.taps)
+            launch = variant.prepare(
+                x_channel=x.strides[1],
+                grad_channel=grad.strides[1],
+                weight_part=self._sums.elements,
+                bias_part=grad.shape[1],
+                zeros=zero_row(x),
+                panel_count=tiled.panels,
+                slab=tiled.fitting * tiled.panel_size,
+                held=block_tiles * LINE * tiled.width,
+                uses=2 * phase.taps * block_tiles,
+                use_counts=phase.taps,
+                **describe_phase(phase, x, grad, block_tiles),
+                **describe_weight(
+                    phase.kernel_coordinates, self._sums, groups, geometry.transposed
+                ),
+            )
+            found.append((phase, plan.by_border(phase, x.shape[0]), launch))
+        return tiled, found
+
+    def _of_parameters(
+        self, inputs: GradientInputs, region: Region | None
+    ) -> tuple[Tensor, Tensor]:
+        """The gradients of the weight, in its layout, and of the bias."""
+        (grad, x, weight, _), conv, sums = inputs, self.problem.conv, self._sums
+        total_rows = grad.numel() // grad.shape[1] if region is None else region.count
+        uses = conv.products / conv.x.elements * (1 if region is None else region.share or 0)
+        is_wide = x.shape[1] >= _FEWEST_COPIED_CHANNELS
+        if conv.x.is_planar and is_wide and uses >= _FEWEST_COPIED_USES:
+            x = transpose.channels_last(x)
+        if (spec := spec_of(x)) not in self._reductions:
+            self._reductions[spec] = self._prepare_reductions(spec)
+        tiled, phases = self._reductions[spec]
+        split = tiled.split_reduction(total_rows // len(phases), self.machine.threads)
+        shape, strides = (split.chunks, *sums.shape), (weight.numel(), *sums.strides)
+        parts = x.new_empty_strided(shape, strides, dtype=sums.dtype)
+        if conv.geometry.transposed:
+            parts.zero_()  # a tap may belong to a phase that has no output
+        bias_parts = parts.new_empty((len(phases), split.chunks, grad.shape[1]))
+        for number, (phase, every_row, launch) in enumerate(phases):
+            rows = None if region is None else region.of(phase)
+            row_count = x.shape[0] * phase.rows if rows is None else rows.count
+            launch(
+                split.tasks,
+                x=x,
+                grad=grad,
+                grad_weight=parts,
+                grad_bias=bias_parts[number],
+                fetched_bytes=0 if rows is None else plan.fetched_bytes(spec),
+                rows=every_row if rows is None else rows.listed(),
+                row_count=row_count,
+                chunk_rows=tiling.ceil_div(row_count, split.chunks * LINE) * LINE,
+                chunks=split.chunks,
+                slab_panels=split.slab_panels,
+            )
+        grad_weight = parts.sum(0) if split.chunks > 1 else parts[0]
+        return grad_weight.to(x.dtype), bias_parts.sum((0, 1)).to(x.dtype)
 
 
-def _walk_pairs(
-    grad: Tensor, weight: Tensor, geometry: Geometry, active: ActiveRows, grad_x: Tensor
-) -> None:
-    forms = spec_of(grad), spec_of(weight), spec_of(grad_x)
-    for phase, tiling, launch in _plan_pair_walks(*forms, geometry):
-        rows = active.of(phase)
-        if rows.count == 0 or phase.taps == 0:
-            continue
-        split = tiling.split(rows.count, threads.count())
-        bands = _bands(phase, rows.listed(), split, grad_x)
-        launch(
-            split.tasks // split.chunks * len(bands),
-            grad=grad,
-            weight=weight,
-            x=grad_x,
-            rows=rows.listed(),
-            bands=table(bands),
-            band_count=len(bands),
-            slab_panels=split.slab_panels,
-        )
-
-
-def _bands(phase: Phase, rows: Tensor, split: plan.Split, grad_x: Tensor) -> list[tuple[int, ...]]:
+def _bands(
+    phase: Phase, rows: Tensor, split: tiling.Split, grad_x: Tensor
+) -> list[tuple[int, ...]]:
     """Cut `grad_x` across its batch and first axis where a chunk of rows begins.
 
     A band is the range of listed rows that can reach it, and its range of byte offsets.
@@ -115,7 +203,7 @@ def _bands(phase: Phase, rows: Tensor, split: plan.Split, grad_x: Tensor) -> lis
         cuts.add((sample, min(max(line * leg.step + nearest, 0), leg.size - 1)))
 
     def first_row_reaching(sample: int, coordinate: int, shift: int) -> int:
-        line = min(max(plan.ceil_div(coordinate - shift, leg.step), 0), lines)
+        line = min(max(tiling.ceil_div(coordinate - shift, leg.step), 0), lines)
         return (sample * lines + line) * line_rows
 
     ordered = sorted(cuts)
@@ -125,67 +213,3 @@ def _bands(phase: Phase, rows: Tensor, split: plan.Split, grad_x: Tensor) -> lis
         (n * grad_x.stride(0) + at * grad_x.stride(2)) * grad_x.itemsize for n, at in ordered
     ]
     return list(zip(starts, stops[1:], offsets, offsets[1:], strict=False))
-
-
-@planned
-def _plan_reductions(
-    grad: TensorSpec, x: TensorSpec, grad_weight: TensorSpec, geometry: Geometry
-) -> tuple[plan.Tiling, list[tuple[Phase, Tensor | None, Launch]]]:
-    dtype, groups, phases = TYPE_OF[x.dtype], geometry.groups, checked_phases(geometry)
-    inputs, steps = x.shape[1] // groups, []
-    depth = max(phase.taps for phase in phases) * inputs
-    tiling = plan.tiling(current_target(), dtype, groups, grad.shape[1], depth)
-    variant = weight_gradient(dtype, tiling.tile, inputs % tiling.tile.rows, x.is_planar)
-    for phase in phases:
-        block_tiles = plan.reduction_block_tiles(phase.taps)
-        launch = variant.prepare(
-            x_channel=x.strides[1],
-            grad_channel=grad.strides[1],
-            weight_part=math.prod(grad_weight.shape),
-            bias_part=grad.shape[1],
-            zeros=zero_row(x),
-            panel_count=tiling.panels,
-            slab=tiling.fitting * tiling.panel_size,
-            held=block_tiles * LINE * tiling.width,
-            uses=2 * phase.taps * block_tiles,
-            use_counts=phase.taps,
-            **describe_phase(phase, x, grad, block_tiles),
-            **describe_weight(phase.kernel_coordinates, grad_weight, groups, geometry.transposed),
-        )
-        steps.append((phase, by_border(phase, x.shape[0]), launch))
-    return tiling, steps
-
-
-def _for_parameters(
-    grad: Tensor, x: Tensor, weight: Tensor, geometry: Geometry, active: ActiveRows | None
-) -> tuple[Tensor, Tensor]:
-    """The gradients of `weight`, in its layout, and of the bias."""
-    x = conv.staged(x, grad, geometry, active)
-    result = dense_spec(weight.shape, is_channels_last(weight), memory.wide_dtype(x))
-    tiling, steps = _plan_reductions(spec_of(grad), spec_of(x), result, geometry)
-    total_rows = grad.numel() // grad.shape[1] if active is None else active.count
-    split = tiling.split_reduction(total_rows // len(steps), threads.count())
-    parts = x.new_empty_strided(
-        (split.chunks, *result.shape), (weight.numel(), *result.strides), dtype=result.dtype
-    )
-    if geometry.transposed:
-        parts.zero_()  # a tap may belong to a phase that has no output
-    bias_parts = parts.new_empty((len(steps), split.chunks, grad.shape[1]))
-    for number, (phase, every_row, launch) in enumerate(steps):
-        rows = None if active is None else active.of(phase)
-        row_count = x.shape[0] * phase.rows if rows is None else rows.count
-        launch(
-            split.tasks,
-            x=x,
-            grad=grad,
-            grad_weight=parts,
-            grad_bias=bias_parts[number],
-            fetched_bytes=0 if rows is None else conv.fetched_bytes(spec_of(x)),
-            rows=every_row if rows is None else rows.listed(),
-            row_count=row_count,
-            chunk_rows=plan.ceil_div(row_count, split.chunks * LINE) * LINE,
-            chunks=split.chunks,
-            slab_panels=split.slab_panels,
-        )
-    grad_weight = parts.sum(0) if split.chunks > 1 else parts[0]
-    return grad_weight.to(x.dtype), bias_parts.sum((0, 1)).to(x.dtype)

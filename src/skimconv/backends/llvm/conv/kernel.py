@@ -15,10 +15,10 @@ from skimconv.backends.llvm.panels import Panels, packed_slab_tasks
 from skimconv.backends.llvm.taps import TapTables
 from skimconv.backends.llvm.tiles import Accumulators
 from skimconv.core.activation import IDENTITY, Activation
+from skimconv.core.machine import Tile
 from skimconv.jit.builder import Builder
 from skimconv.jit.kernel import CACHE_LINE, kernel
 from skimconv.jit.memory import Pointer
-from skimconv.jit.target import Tile
 from skimconv.jit.types import I8, Type
 from skimconv.jit.values import Value, minimum, where
 
@@ -40,7 +40,7 @@ def direct(
     """
     x, weight, bias, out = (b.pointer(name, DTYPE) for name in ("x", "weight", "bias", "out"))
     residual = b.pointer("residual", DTYPE)
-    x_channel, bias_stride, out_channel = b.integers("x_channel bias_stride out_channel")
+    x_channel, out_channel = b.integers("x_channel out_channel")
     row_count, chunk_rows, chunks = b.integers("row_count chunk_rows chunks")
     fetched_bytes = b.integer("fetched_bytes")  # of each input row, a block ahead of its use
     tables = TapTables(b, TILE.rows, PADDING_MODE)
@@ -49,7 +49,7 @@ def direct(
     panel_size = panels.width + panels.size  # the biases come first
 
     def pack(panel: Value, packed: Pointer) -> None:
-        panels.pack_with_bias(panel, weight, bias, bias_stride, packed)
+        panels.pack_with_bias(panel, weight, bias, packed)
 
     tasks = packed_slab_tasks(b, chunks, weight, panel_size, pack)
     with tasks as (slab, first_panel, slab_count, chunk):

@@ -1,53 +1,87 @@
-"""Launches the depthwise kernels: one input channel in each group, and any number of outputs.
-
-Padding is zeros.
-"""
+"""Depthwise convolution: one input channel in each group, and any number of outputs."""
 
 from collections import ChainMap
-from collections.abc import Sequence
+from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
+import torch
 from torch import Tensor
 
+from skimconv.backends.llvm import plan, tiling
 from skimconv.backends.llvm.depthwise import blocking
-from skimconv.backends.llvm.depthwise.blocking import Operands, Plan
-from skimconv.backends.llvm.depthwise.sliding_kernel import depthwise, depthwise_backward
+from skimconv.backends.llvm.depthwise.blocking import Blocking, Operands
+from skimconv.backends.llvm.depthwise.sliding_kernel import TILE, depthwise, depthwise_backward
 from skimconv.backends.llvm.depthwise.stencil_kernel import (
     TOGETHER,
     depthwise_stencil,
     depthwise_stencil_backward,
 )
-from skimconv.backends.llvm.region import ActiveRows
+from skimconv.backends.llvm.plan import KernelPlan, Work
+from skimconv.backends.torch.dense import rounded
 from skimconv.core import memory
-from skimconv.core.activation import IDENTITY, Activation
-from skimconv.core.layout import TensorSpec, dense_spec, is_channels_last, spec_of
-from skimconv.geometry import Geometry
-from skimconv.jit import threads
+from skimconv.core.cache import lazy
+from skimconv.core.layout import TensorSpec, dense_spec
+from skimconv.core.machine import Machine
+from skimconv.core.plan import Cost, Plan
+from skimconv.core.problem import Conv, ConvGradients, ConvInputs, GradientInputs, Gradients
+from skimconv.core.region import Region
 from skimconv.jit.kernel import Launch
-from skimconv.jit.plans import planned
-from skimconv.jit.target import current_target
 from skimconv.jit.types import TYPE_OF
 
 _MOST_STRIDE = 8
 _MOST_PADDING = 256  # or a few lines' worth
 _PLANAR_AHEAD = 128  # elements
+_STENCIL_TAP_CYCLES, _SLIDING_TAP_CYCLES = 0.8, 0.6  # for each vector
+_LINE_CYCLES = 60.0  # to start on a line, with each vector
+# To move a vector: as it lies, into or out of scratch, by transposing, and one lane at a time.
+_STREAM_CYCLES, _ADJACENT_CYCLES, _SQUARE_CYCLES, _LANE_CYCLES = 4.0, 6.0, 0.6, 1.5
+_PACK_CYCLES = 2.0  # for each weight
+_BACKWARD_SLOWNESS = 0.9  # for each gradient
+_BOX_SLOWNESS = 8  # a box around scattered pixels is seldom skipped
 
 
-def suits(geometry: Geometry, in_channels: int) -> bool:
+def _applies(conv: Conv) -> bool:
     """Scratch holds whole stretches of lines, so taps and outputs must not lie far apart."""
-    last = geometry.axes[-1]
+    last = conv.geometry.axes[-1]
     return (
-        geometry.groups == in_channels
+        conv.is_depthwise
+        and conv.is_zero_padded
+        and conv.nonzeros is None
         and last.stride <= _MOST_STRIDE
         and max(last.window, last.before) <= _MOST_PADDING + 4 * min(last.input, last.output)
     )
+
+
+def _cycles(conv: Conv, machine: Machine) -> float:
+    """Its lanes are channels and its tiles run along the last axis, so it needs enough of both."""
+    x, out, lanes = conv.x, conv.out, machine.lanes(conv.x.dtype)
+    channels, line = out.shape[1], out.shape[-1]
+    vectors, products = tiling.ceil_div(channels, lanes), conv.positions * conv.geometry.taps
+    starts = _LINE_CYCLES * out.elements / channels / line
+    if blocking.suits_stencil(Operands(x, out, out, conv.geometry, lanes, ())):
+        moves = _STREAM_CYCLES * (x.elements + out.elements) / channels
+        return (vectors + -vectors % TOGETHER) * (_STENCIL_TAP_CYCLES * products + moves + starts)
+
+    def moving(tensor: TensorSpec) -> float:
+        whole = channels // lanes if tensor.shape[1] == channels and not tensor.is_planar else 0
+        in_squares = tensor.strides[-1] == 1 and tensor.shape[-1] >= lanes
+        apart = (vectors - whole) * lanes * (_SQUARE_CYCLES if in_squares else _LANE_CYCLES)
+        return tensor.elements / tensor.shape[1] * (whole * _ADJACENT_CYCLES + apart)
+
+    taps = _SLIDING_TAP_CYCLES * products * (line + -line % TILE) / line
+    return vectors * (taps + starts) + moving(x) + moving(out)
+
+
+def _boxes_share(region: Region) -> float:
+    return min(_BOX_SLOWNESS * (region.share or 0.0), (1 + (region.share or 0.0)) / 2)
 
 
 def _strides(name: str, tensor: TensorSpec) -> dict[str, Any]:
     return {f"{name}_sample": tensor.strides[0], f"{name}_pixel": tensor.strides[-1]}
 
 
-def _lane_tensor(name: str, tensor: TensorSpec, made: Plan) -> dict[str, Any]:
+def _lane_tensor(name: str, tensor: TensorSpec, made: Blocking) -> dict[str, Any]:
     if tensor.is_planar:
         ahead = _PLANAR_AHEAD
     else:  # the next line
@@ -61,118 +95,134 @@ def _lane_tensor(name: str, tensor: TensorSpec, made: Plan) -> dict[str, Any]:
     }
 
 
-def _operands(
-    source: TensorSpec,
-    target: TensorSpec,
-    partner: TensorSpec,
-    geometry: Geometry,
-    masked: TensorSpec,
-) -> Operands:
-    lanes = current_target().lanes(TYPE_OF[source.dtype])
-    return Operands(source, target, partner, geometry, lanes, masked.shape[2:])
+class Depthwise(KernelPlan):
+    name, route, reason = "depthwise", "depthwise", "one input channel in each group"
+
+    @staticmethod
+    def estimate(problem: Conv, machine: Machine) -> Cost | None:
+        if problem.has_residual or not _applies(problem):
+            return None
+        once = _PACK_CYCLES * problem.weight.elements
+        return plan.cost(problem, machine, _cycles(problem, machine), once)
+
+    def share(self, inputs: ConvInputs, region: Region) -> float:
+        return _boxes_share(region)
+
+    def _prepare(self, is_masked: bool) -> tuple[Launch, int]:
+        conv, machine = self.problem, self.machine
+        x, out, dtype = conv.x, conv.out, TYPE_OF[conv.x.dtype]
+        operands = Operands(x, out, out, conv.geometry, machine.lanes(x.dtype), out.shape[2:])
+        if blocking.suits_stencil(operands):
+            stencil, made = blocking.stencil(operands, machine)
+            variant = depthwise_stencil(dtype, stencil, conv.activation)
+            tensors = _strides("source", x) | _strides("target", out)
+        else:
+            slide, made = blocking.packed(operands, is_masked, machine)
+            planar = x.strides[-1] == 1, out.strides[-1] == 1
+            variant = depthwise(dtype, slide, planar, conv.activation)
+            tensors = _lane_tensor("source", x, made) | _lane_tensor("target", out, made)
+        launch = variant.prepare(grad_weight=None, grad_bias=None, **made.arguments, **tensors)
+        return launch, made.tasks
+
+    @lazy
+    def _whole(self) -> tuple[Launch, int]:
+        return self._prepare(is_masked=False)
+
+    @lazy
+    def _masked(self) -> tuple[Launch, int]:
+        return self._prepare(is_masked=True)
+
+    def work(self, inputs: ConvInputs, out: Tensor, region: Region | None) -> Iterator[Work]:
+        launch, tasks = self._whole if region is None else self._masked
+        tensors = {"source": inputs.x, "target": out, "weight": inputs.weight.contiguous()}
+        mask = None if region is None else region.flags
+        yield launch, tasks, {**tensors, "bias": inputs.bias, "mask": mask}
 
 
-@planned
-def _plan_forward(
-    x: TensorSpec, out: TensorSpec, geometry: Geometry, masked: bool, activation: Activation
-) -> tuple[Launch, Plan]:
-    dtype, operands = TYPE_OF[x.dtype], _operands(x, out, out, geometry, out)
-    if blocking.suits_stencil(operands):
-        stencil, made = blocking.stencil(operands, threads.count())
-        variant = depthwise_stencil(dtype, stencil, activation)
-        tensors = _strides("source", x) | _strides("target", out)
-    else:
-        slide, made = blocking.packed(operands, masked, current_target(), threads.count())
-        variant = depthwise(dtype, slide, (x.strides[-1] == 1, out.strides[-1] == 1), activation)
-        tensors = _lane_tensor("source", x, made) | _lane_tensor("target", out, made)
-    fixed = {"grad_weight": None, "grad_bias": None}
-    return variant.prepare(**fixed, **made.arguments, **tensors), made
+class DepthwiseGradients(Plan[ConvGradients, GradientInputs, Gradients]):
+    """All three in one pass. With a multiplier, each output channel first gets its own of x."""
 
+    name, solves = "depthwise", ConvGradients
 
-def conv(
-    x: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-    geometry: Geometry,
-    active: ActiveRows | None,
-    out: Tensor,
-    activation: Activation = IDENTITY,
-) -> None:
-    """Write the active positions of `out`. No operand is empty."""
-    launch, made = _plan_forward(spec_of(x), spec_of(out), geometry, active is not None, activation)
-    launch(
-        made.tasks,
-        source=x,
-        target=out,
-        weight=weight.contiguous(),
-        bias=None if bias is None else bias.contiguous(),
-        mask=None if active is None else active.flags,
-    )
+    @staticmethod
+    def estimate(problem: ConvGradients, machine: Machine) -> Cost | None:
+        conv = problem.conv
+        if not _applies(conv):
+            return None
+        cycles = _cycles(conv, machine) * (_BACKWARD_SLOWNESS * sum(problem.wanted[:2]) or 1)
+        return plan.cost(conv, machine, cycles, 3 * _PACK_CYCLES * conv.weight.elements, 2)
 
-
-@planned
-def _plan_backward(
-    grad: TensorSpec,
-    x: TensorSpec,
-    channels_last: bool,
-    geometry: Geometry,
-    masked: bool,
-    for_x: bool,
-    for_weight: bool,
-) -> tuple[Launch, Plan, TensorSpec]:
-    # With a multiplier each output channel first gets an input gradient of its own.
-    grad_x = dense_spec((*grad.shape[:2], *x.shape[2:]), channels_last, x.dtype)
-    dtype, operands = TYPE_OF[x.dtype], _operands(grad, grad_x, x, geometry.adjoint(), grad)
-    forms = {"source": grad, "target": grad_x, "partner": x}
-    if blocking.suits_stencil(operands):
-        stencil, made = blocking.stencil(operands, threads.count())
-        variant = depthwise_stencil_backward(dtype, stencil, for_x, for_weight)
-        tensors = [_strides(*named) for named in forms.items()]
-        tensors.append({"others": stencil.pixels * TOGETHER * operands.lanes})
-    else:
-        slide, made = blocking.packed(operands, masked, current_target(), threads.count())
-        variant = depthwise_backward(dtype, slide, (grad.strides[-1] == 1, x.strides[-1] == 1))
-        tensors = [_lane_tensor(*named, made) for named in forms.items()]
-    return variant.prepare(bias=None, **ChainMap(made.arguments, *tensors)), made, grad_x
-
-
-def gradients(
-    grad: Tensor,
-    x: Tensor,
-    weight: Tensor,
-    geometry: Geometry,
-    active: ActiveRows | None,
-    wanted: Sequence[bool],
-) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
-    """Those of `x`, `weight` and the bias that are wanted."""
-    for_x, for_weight, for_bias = wanted
-    if x.itemsize == 2 and for_x and grad.shape[1] != x.shape[1]:
+    def __init__(self, problem: ConvGradients, machine: Machine) -> None:
+        super().__init__(problem, machine)
+        x, grad = problem.conv.x, problem.conv.out
+        self._is_last = x.is_channels_last
+        self._grad_x = dense_spec((*grad.shape[:2], *x.shape[2:]), self._is_last, x.dtype)
         # The outputs of one input are added outside the kernel, and must not be rounded before.
-        found = gradients(grad.float(), x.float(), weight.float(), geometry, active, wanted)
-        of_x, of_weight, of_bias = (None if each is None else each.to(x.dtype) for each in found)
-        return of_x, of_weight, of_bias
-    channels_last, wide = is_channels_last(x), memory.wide_dtype(x)
-    launch, made, result = _plan_backward(
-        spec_of(grad), spec_of(x), channels_last, geometry, active is not None, for_x, for_weight
-    )
-    parts = (made.parts,) if made.parts > 1 else ()
-    grad_x = memory.empty(x, result.shape, channels_last) if for_x else None
-    grad_weight = x.new_empty(parts + weight.shape, dtype=wide) if for_weight else None
-    grad_bias = x.new_empty(parts + grad.shape[1:2], dtype=wide) if for_bias else None
-    launch(
-        made.tasks,
-        source=grad,
-        target=grad_x,
-        partner=x,
-        mask=None if active is None else active.flags,
-        weight=weight.contiguous(),
-        grad_weight=grad_weight,
-        grad_bias=grad_bias,
-    )
-    if grad_x is not None and result.shape != x.shape:
-        grad_x = grad_x.unflatten(1, (x.shape[1], -1)).sum(2)
+        self._is_widened = (
+            x.dtype.itemsize == 2 and problem.wanted[0] and grad.shape[1] > x.shape[1]
+        )
+        self._launches: dict[bool, tuple[Launch, Blocking]] = {}
 
-    def total(sums: Tensor | None) -> Tensor | None:
-        return None if sums is None else (sums.sum(0) if parts else sums).to(x.dtype)
+    def share(self, inputs: GradientInputs, region: Region) -> float:
+        return _boxes_share(region)
 
-    return grad_x, total(grad_weight), total(grad_bias)
+    @lazy
+    def _in_float32(self) -> "DepthwiseGradients":
+        conv = self.problem.conv
+        x, weight, grad = (
+            dense_spec(each.shape, self._is_last, torch.float32)
+            for each in (conv.x, conv.weight, conv.out)
+        )
+        wide = replace(conv, x=x, weight=weight, out=grad)
+        return DepthwiseGradients(replace(self.problem, conv=wide), self.machine)
+
+    def _prepare(self, is_masked: bool) -> tuple[Launch, Blocking]:
+        conv, machine, (for_x, for_weight, _) = self.problem.conv, self.machine, self.problem.wanted
+        grad, x, dtype, lanes = conv.out, conv.x, TYPE_OF[conv.x.dtype], machine.lanes(conv.x.dtype)
+        operands = Operands(grad, self._grad_x, x, conv.geometry.adjoint(), lanes, grad.shape[2:])
+        specs = {"source": grad, "target": self._grad_x, "partner": x}
+        if blocking.suits_stencil(operands):
+            stencil, made = blocking.stencil(operands, machine)
+            variant = depthwise_stencil_backward(dtype, stencil, for_x, for_weight)
+            tensors = [_strides(*named) for named in specs.items()]
+            tensors.append({"others": stencil.pixels * TOGETHER * lanes})
+        else:
+            slide, made = blocking.packed(operands, is_masked, machine)
+            variant = depthwise_backward(dtype, slide, (grad.strides[-1] == 1, x.strides[-1] == 1))
+            tensors = [_lane_tensor(*named, made) for named in specs.items()]
+        return variant.prepare(bias=None, **ChainMap(made.arguments, *tensors)), made
+
+    def run(self, inputs: GradientInputs, out: Tensor | None, region: Region | None) -> Gradients:
+        (grad, x, weight, _), (for_x, for_weight, for_bias) = inputs, self.problem.wanted
+        if self._is_widened:
+            grad, wide_x, weight = (
+                memory.empty(each, each.shape, self._is_last, torch.float32).copy_(each)
+                for each in (grad, x, weight)
+            )
+            found = self._in_float32.run(GradientInputs(grad, wide_x, weight), None, region)
+            return rounded(found, x.dtype)
+        if (is_masked := region is not None) not in self._launches:
+            self._launches[is_masked] = self._prepare(is_masked)
+        (launch, made), wide = self._launches[is_masked], memory.wide_dtype(x)
+        parts = (made.parts,) if made.parts > 1 else ()
+        grad_x = memory.empty(x, self._grad_x.shape, self._is_last) if for_x else None
+        grad_weight = x.new_empty(parts + weight.shape, dtype=wide) if for_weight else None
+        grad_bias = x.new_empty(parts + grad.shape[1:2], dtype=wide) if for_bias else None
+        launch(
+            made.tasks,
+            source=grad,
+            target=grad_x,
+            partner=x,
+            mask=None if region is None else region.flags,
+            weight=weight.contiguous(),
+            grad_weight=grad_weight,
+            grad_bias=grad_bias,
+        )
+        if grad_x is not None and grad_x.shape != x.shape:
+            grad_x = grad_x.unflatten(1, (x.shape[1], -1)).sum(2)
+        if parts:
+            grad_weight, grad_bias = (
+                s if s is None else s.sum(0) for s in (grad_weight, grad_bias)
+            )
+        found = grad_x, grad_weight, grad_bias
+        return found if wide == x.dtype else rounded(found, x.dtype)

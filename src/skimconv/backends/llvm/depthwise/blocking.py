@@ -11,12 +11,12 @@ from skimconv.backends.llvm.depthwise.sliding_kernel import TILE, Slide
 from skimconv.backends.llvm.depthwise.stencil_kernel import TOGETHER, Stencil
 from skimconv.backends.llvm.taps import zero_row
 from skimconv.core.layout import TensorSpec
+from skimconv.core.machine import Machine
 from skimconv.geometry import Axis, Geometry, SlidingAxis
 from skimconv.geometry.pooling import Integers
 from skimconv.jit.tables import Table, linked, table
-from skimconv.jit.target import Target
 
-_BOX_BYTES = 192 << 10
+_BOX_SHARE = 3 / 8  # of L2
 _MASKED_SIDE = 32  # small boxes, so that many are empty
 _LONGEST_PIECE = 256  # pixels of a line, unless its taps span more
 _BLOCK_VECTORS = 8  # of adjacent channels: runs of a few cache lines, which prefetch well
@@ -125,7 +125,7 @@ def _extents(
         extents[widest] = tiling.ceil_div(extents[widest], 2)
 
 
-class Plan(NamedTuple):
+class Blocking(NamedTuple):
     tasks: int
     parts: int
     block_channels: int
@@ -148,7 +148,7 @@ class Operands(NamedTuple):
         return tiling.ceil_div(self.target.shape[1], vectors * self.lanes)
 
 
-def _shared_plan(
+def _shared(
     operands: Operands,
     extents: list[int],
     vectors: int,
@@ -156,7 +156,7 @@ def _shared_plan(
     tasks: int,
     line_size: int | None,
     tap_order: list[int],
-) -> tuple[Plan, int]:
+) -> tuple[Blocking, int]:
     """Boxes, tasks and filters; and the size of a box's source in lines of `line_size`.
 
     Without a `line_size`, lines are found in the source itself and not in scratch.
@@ -202,13 +202,14 @@ def _shared_plan(
         "source_size": last.input,
         "target_size": last.output,
     }
-    return Plan(blocks * parts, parts, vectors * lanes, arguments), packed_stride
+    return Blocking(blocks * parts, parts, vectors * lanes, arguments), packed_stride
 
 
-def packed(operands: Operands, masked: bool, machine: Target, threads: int) -> tuple[Slide, Plan]:
+def packed(operands: Operands, masked: bool, machine: Machine) -> tuple[Slide, Blocking]:
     """For the kernels that copy each box."""
     source, target, _, geometry, lanes, _ = operands
-    last, tasks = geometry.axes[-1], operands.task_count(threads)
+    last, threads = geometry.axes[-1], machine.threads
+    tasks = operands.task_count(threads)
     line = _line(last, geometry.transposed, machine.registers - TILE - 1)
     step, _, phases, _ = line.slide
     positions = tiling.ceil_div(last.output, phases)
@@ -222,7 +223,7 @@ def packed(operands: Operands, masked: bool, machine: Target, threads: int) -> t
     vectors = min(operands.blocks(1), 2 if source.is_planar else _BLOCK_VECTORS)
     side = _MASKED_SIDE // 2 if masked else max(geometry.output_shape)
     while True:
-        budget = _BOX_BYTES // (width * vectors * machine.vector_bytes)
+        budget = int(_BOX_SHARE * machine.l2_bytes) // (width * vectors * machine.vector_bytes)
         others = target.shape[0] * operands.blocks(vectors) * pieces
         extents, fits = _extents(
             geometry, budget, tiling.ceil_div(min(tasks, 4 * threads), others), side
@@ -232,9 +233,7 @@ def packed(operands: Operands, masked: bool, machine: Target, threads: int) -> t
         vectors //= 2
 
     line_size, line_pitch = vectors * width * lanes, (piece * phases + 1) * lanes
-    made, box_size = _shared_plan(
-        operands, extents, vectors, pieces, tasks, line_size, line.tap_order
-    )
+    made, box_size = _shared(operands, extents, vectors, pieces, tasks, line_size, line.tap_order)
     made.arguments.update(
         phases=table(line.phases),
         runs=table(line.runs),
@@ -281,10 +280,11 @@ def _stencil(axis: Axis, transposed: bool) -> tuple[Stencil, int]:
     return Stencil(pixels, advance, tuple(at - sources[0] for at in sources), taps), sources[0]
 
 
-def stencil(operands: Operands, threads: int) -> tuple[Stencil, Plan]:
+def stencil(operands: Operands, machine: Machine) -> tuple[Stencil, Blocking]:
     """For the kernels that read channels-last memory as it is."""
     source, target, _, geometry, lanes, _ = operands
-    last, tasks = geometry.axes[-1], operands.task_count(threads)
+    last, threads = geometry.axes[-1], machine.threads
+    tasks = operands.task_count(threads)
     shape, origin = _stencil(last, geometry.transposed)
     # Few places are shared out by channels, so that weights are packed and sums stored only once.
     positions = math.prod(target.shape) // target.shape[1]
@@ -299,12 +299,10 @@ def stencil(operands: Operands, threads: int) -> tuple[Stencil, Plan]:
     piece_tiles = tiling.ceil_div(tiles, tiling.ceil_div(last.output, _LONGEST_PIECE))
     pieces = tiling.ceil_div(tiles, piece_tiles)
     pixel_bytes = min(vectors * lanes, target.shape[1]) * source.dtype.itemsize
-    budget = 2 * _BOX_BYTES // (piece_tiles * shape.advance * pixel_bytes)
+    budget = int(2 * _BOX_SHARE * machine.l2_bytes) // (piece_tiles * shape.advance * pixel_bytes)
     wanted = tiling.ceil_div(tasks, target.shape[0] * operands.blocks(vectors) * pieces)
     extents, _ = _extents(geometry, budget, wanted, max(geometry.output_shape))
-    made, _ = _shared_plan(
-        operands, extents, vectors, pieces, tasks, None, list(range(last.kernel))
-    )
+    made, _ = _shared(operands, extents, vectors, pieces, tasks, None, list(range(last.kernel)))
     made.arguments.update(
         zeros=zero_row(source),
         dump=target.shape[1],

@@ -1,166 +1,142 @@
-"""Launches the kernels for a pruned weight. Padding is zeros; input and output are not empty."""
+"""A pruned weight on tiles of outputs: each non-zero multiplies vectors of positions."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from skimconv.backends.llvm import scatter
-from skimconv.backends.llvm import tiling as plan
-from skimconv.backends.llvm.pruned import blocking
-from skimconv.backends.llvm.pruned import kernel as kernels
-from skimconv.backends.llvm.pruned.launches import kept, steps_of
-from skimconv.backends.llvm.region import ActiveRows
+from skimconv.backends.adapters import ByAdjoint
+from skimconv.backends.llvm import plan, tiling
+from skimconv.backends.llvm.plan import KernelPlan, Work
+from skimconv.backends.llvm.pruned import blocking, kernel
+from skimconv.backends.llvm.pruned.launches import TileLaunch
 from skimconv.core import memory
-from skimconv.core.activation import IDENTITY, Activation
-from skimconv.core.layout import dense_spec, is_channels_last, spec_of
-from skimconv.geometry import Axis, Geometry
+from skimconv.core.cache import lazy
+from skimconv.core.layout import dense_spec, spec_of
+from skimconv.core.machine import Machine
+from skimconv.core.plan import Cost
+from skimconv.core.problem import Conv, ConvInputs, GradientInputs
+from skimconv.core.region import Region
+from skimconv.geometry import Axis
+from skimconv.jit.chain import Link
 from skimconv.jit.kernel import Launch
-from skimconv.jit.plans import planned
 from skimconv.jit.tables import table
 from skimconv.jit.target import current_target
 from skimconv.jit.types import TYPE_OF
 from skimconv.operands.pattern import Pattern
 
+_MOST_LAUNCHES = 256  # kept with each pattern
 _DENSIFY_CHUNK = 1 << 13
 _FEWEST_THINNED = 1 << 21  # elements; a smaller input does not repay a call into PyTorch
 _MOST_PHASES = 64  # of a transposed stride, each of which is packed and launched on its own
-_PACKING_CYCLES = 150  # for each non-zero, and 10,000 times to start; scattering needs none
+_PACKING_CYCLES = 150  # for each non-zero, and 10,000 times to start
+_TILE_SLOWNESS, _ELEMENT_CYCLES, _VALUE_CYCLES = 1.0, 0.2, 1.0
+_VALUES_SLOWNESS = 1.3  # of their gradient
 
 
-def _out_channels(pattern: Pattern, geometry: Geometry) -> int:
-    return pattern.shape[1] * geometry.groups if geometry.transposed else pattern.shape[0]
-
-
-@planned
-def _estimate(
-    x: tuple[int, ...], dtype: torch.dtype, shape: tuple[int, ...], entries: int, geometry: Geometry
-) -> tuple[float, bool]:
-    """The cost over the dense convolution's, and whether the scatter kernel has the lower."""
-    lanes = current_target().lanes(TYPE_OF[dtype])
-    scattered = scatter.cycles(x[0], entries, geometry)
-    outputs = shape[1] * geometry.groups if geometry.transposed else shape[0]
-    phases = math.prod(axis.stride for axis in geometry.axes) if geometry.transposed else 1
+def _cost(conv: Conv, machine: Machine, slowness: float = 1) -> Cost | None:
+    geometry, (batch, inputs), outputs = conv.geometry, conv.x.shape[:2], conv.out.shape[1]
+    if conv.nonzeros is None or not conv.is_zero_padded or geometry.most_phases > _MOST_PHASES:
+        return None
+    cycles, lanes = (
+        _ELEMENT_CYCLES * (conv.x.elements + conv.out.elements),
+        machine.lanes(conv.x.dtype),
+    )
+    for phase in geometry.phases():
+        own = conv.nonzeros * phase.taps // geometry.taps
+        tiled = blocking.choose_tiling(
+            phase, batch, lanes, False, inputs, outputs, own, min(phase.taps, own)
+        )
+        cycles += _TILE_SLOWNESS * blocking.cycles(tiled, lanes, inputs, outputs, own)
+    once = _VALUE_CYCLES * conv.nonzeros
     # A pattern with fewer non-zeros than taps is a signal rather than a layer, and seldom reused.
-    tiled = _PACKING_CYCLES * (entries + 10_000.0) if entries < geometry.taps else 0.0
-    if phases > _MOST_PHASES:
-        tiled = math.inf
-    else:
-        for phase in geometry.phases():
-            own = entries * phase.taps // geometry.taps
-            counts = x[1], outputs, own, min(phase.taps, own)
-            tiling = blocking.choose_tiling(phase, x[0], lanes, False, *counts)
-            tiled += blocking.cycles(tiling, lanes, *counts[:3])
-    narrow = geometry.input_shape if geometry.transposed else geometry.output_shape
-    pairs = x[0] * math.prod(narrow) * geometry.taps
-    weights = math.prod(shape)
-    dense = (
-        pairs * shape[0] * shape[1] / (1.9 * lanes)
-        + weights / 2
-        + x[0] * (math.prod(x[1:]) + outputs * math.prod(geometry.output_shape)) / 4
-    )
-    return min(tiled, scattered) / dense, scattered < tiled
+    if conv.nonzeros < geometry.taps:
+        once += _PACKING_CYCLES * (conv.nonzeros + 10_000)
+    return plan.cost(conv, machine, cycles * slowness, once, geometry.most_phases)
 
 
-def _scatters(x: Tensor, pattern: Pattern, geometry: Geometry) -> bool:
-    return _estimate(x.shape, x.dtype, pattern.shape, pattern.positions.shape[0], geometry)[1]
+def _phases(
+    key: object, conv: Conv, machine: Machine, pattern: Pattern | None, for_values: bool = False
+) -> list[TileLaunch]:
+    """They hold the pattern's packing, so they are kept with it and not with the plan."""
+    assert pattern is not None
+    kept = pattern.kept("launches", _MOST_LAUNCHES)
+    found: list[TileLaunch] | None = kept.get(key)
+    if found is None:
+        phases = conv.geometry.phases()
+        found = kept.put(
+            key, [TileLaunch(conv, machine, pattern, each, for_values) for each in phases]
+        )
+    return found
 
 
-def relative_cost(
-    x: Tensor, pattern: Pattern, geometry: Geometry, active: ActiveRows | None
-) -> float:
-    """An estimate of `conv`'s time over that of the unmasked dense convolution."""
-    cost, scatters = _estimate(
-        x.shape, x.dtype, pattern.shape, pattern.positions.shape[0], geometry
-    )
-    if active is None or scatters:
-        return cost
-    out = dense_spec(
-        (len(x), _out_channels(pattern, geometry), *geometry.output_shape),
-        is_channels_last(x),
-        x.dtype,
-    )
-    step = steps_of(spec_of(x), out, pattern, geometry, (IDENTITY, False))[0]
-    return cost * step.active_tiles(active).share
+class PrunedTiles(KernelPlan):
+    name, route, prefers_planar = "pruned_tiles", "pruned", True
+
+    @staticmethod
+    def estimate(problem: Conv, machine: Machine) -> Cost | None:
+        return _cost(problem, machine)
+
+    def share(self, inputs: ConvInputs, region: Region) -> float:
+        first = _phases(self, self.problem, self.machine, inputs.pattern)[0]
+        return first.touched(region).share or 0.0
+
+    @lazy
+    def _thinned(self) -> "PrunedTiles | None":
+        """A planar input that one tap meets at a stride is thinned once, not by each slice."""
+        conv, x, axes = self.problem, self.problem.x, self.problem.geometry.axes
+        if conv.geometry.taps > 1 or conv.geometry.transposed or x.strides[-1] != 1:
+            return None
+        is_padded = any(axis.before or axis.after > 0 for axis in axes)
+        if is_padded or axes[-1].stride == 1 or x.elements < _FEWEST_THINNED:
+            return None
+        thinned = tuple(Axis(axis.output, axis.output, 1, 1, 1, 0) for axis in axes)
+        met = dense_spec((*x.shape[:2], *conv.out.shape[2:]), False, x.dtype)
+        problem = replace(conv, x=met, geometry=conv.geometry._replace(axes=thinned))
+        return PrunedTiles(problem, self.machine)
+
+    def work(self, inputs: ConvInputs, out: Tensor, region: Region | None) -> Iterator[Work]:
+        x, values, bias, pattern, residual, _ = inputs
+        if region is None and self._thinned is not None:
+            steps = (slice(0, a.output * a.stride, a.stride) for a in self.problem.geometry.axes)
+            met = x[(slice(None), slice(None), *steps)]
+            x = memory.empty(x, met.shape, False).copy_(met)
+            yield from self._thinned.work(inputs._replace(x=x), out, None)
+            return
+        tensors = {
+            "x": x,
+            "out": out,
+            "values": values.contiguous(),
+            "bias": bias,
+            "residual": residual,
+        }
+        for phase in _phases(self, self.problem, self.machine, pattern):
+            yield phase.work(region, tensors)
+
+    def launches(self, inputs: ConvInputs, out: Tensor) -> Sequence[Link] | None:
+        return super().launches(inputs, out) if self._thinned is None else None
 
 
-def conv(
-    x: Tensor,
-    values: Tensor,
-    pattern: Pattern,
-    bias: Tensor | None,
-    geometry: Geometry,
-    active: ActiveRows | None,
-    out: Tensor,
-    activation: Activation = IDENTITY,
-    residual: Tensor | None = None,
-) -> None:
-    """Write the active positions of `out`. The rest is as in the dense `conv`."""
-    values = values.contiguous()
-    is_plain = activation is IDENTITY and residual is None
-    if is_plain and _scatters(x, pattern, geometry):
-        y = scatter.conv(x, values, pattern, geometry, out.shape[1])
-        if bias is not None:
-            y += bias.view(-1, *[1] * geometry.rank)
-        out.copy_(y if active is None else torch.where(active.flags, y, out))
-        return
-    bias = None if bias is None else bias.contiguous()
-    if active is None:
-        x, geometry = _without_stride(x, geometry)
-    for step in steps_of(
-        spec_of(x), spec_of(out), pattern, geometry, (activation, residual is not None)
-    ):
-        step.run(step.split(active), x=x, out=out, values=values, bias=bias, residual=residual)
+class PrunedGradients(ByAdjoint):
+    name = "pruned_tiles"
 
+    @staticmethod
+    def estimate_weight(conv: Conv, machine: Machine) -> Cost | None:
+        return _cost(conv, machine, _VALUES_SLOWNESS)
 
-def _without_stride(x: Tensor, geometry: Geometry) -> tuple[Tensor, Geometry]:
-    """A planar input that one tap meets at a stride is thinned once, not by each slice singly."""
-    axes = geometry.axes
-    if geometry.taps > 1 or geometry.transposed or x.stride(-1) != 1 or axes[-1].stride == 1:
-        return x, geometry
-    if x.numel() < _FEWEST_THINNED or any(axis.before or axis.after > 0 for axis in axes):
-        return x, geometry
-    met = x[(slice(None),) * 2 + tuple(slice(0, a.output * a.stride, a.stride) for a in axes)]
-    thinned = tuple(Axis(axis.output, axis.output, 1, 1, 1, 0) for axis in axes)
-    return memory.empty(x, met.shape, False).copy_(met), geometry._replace(axes=thinned)
-
-
-def gradients(
-    grad: Tensor,
-    x: Tensor,
-    values: Tensor,
-    pattern: Pattern,
-    geometry: Geometry,
-    active: ActiveRows | None,
-    wanted: Sequence[bool],
-) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
-    """Those of `x`, `values` and the bias that are wanted."""
-    for_x, for_values, for_bias = wanted
-    grad_x = grad_values = None
-    if active is not None:
-        grad = torch.where(active.flags, grad, 0)
-    if for_x:
-        grad_x = memory.empty(x, x.shape, is_channels_last(x))
-        conv(grad, values, pattern, None, geometry.adjoint(), None, grad_x)
-    if for_values:
-        grad_values = _values_gradient(grad, x, pattern, geometry, active).to(x.dtype)
-    return grad_x, grad_values, grad.sum([0, *range(2, grad.ndim)]) if for_bias else None
-
-
-def _values_gradient(
-    grad: Tensor, x: Tensor, pattern: Pattern, geometry: Geometry, active: ActiveRows | None
-) -> Tensor:
-    if _scatters(x, pattern, geometry):
-        return scatter.values_gradient(grad, x, pattern, geometry)
-    steps = steps_of(spec_of(x), spec_of(grad), pattern, geometry, None)
-    splits = [step.split(active) for step in steps]
-    parts = max(split["parts"] for split in splits)
-    sums = x.new_zeros((parts, len(pattern.positions)), dtype=memory.wide_dtype(x))
-    for step, split in zip(steps, splits, strict=True):
-        step.run(split, x=x, out=grad, sums=sums)
-    return sums[0] if parts == 1 else sums.sum(0)
+    def of_weight(self, inputs: GradientInputs, region: Region | None) -> Tensor:
+        (grad, x, values, pattern), spec = inputs, spec_of(inputs.grad)
+        conv = replace(self.problem.conv, out=spec)
+        phases = _phases((self, spec), conv, self.machine, pattern, for_values=True)
+        parts = max(phase.parts(region) for phase in phases)
+        sums = x.new_zeros((parts, len(values)), dtype=memory.wide_dtype(x))
+        for phase in phases:
+            launch, tasks, arguments = phase.work(region, {"x": x, "out": grad, "sums": sums})
+            launch(tasks, **arguments)
+        return (sums[0] if parts == 1 else sums.sum(0)).to(x.dtype)
 
 
 def densify(values: Tensor, pattern: Pattern) -> Tensor:
@@ -174,7 +150,7 @@ def densify(values: Tensor, pattern: Pattern) -> Tensor:
             positions = positions[order]
         elif len(positions) == size:
             return False
-        return kernels.densify(TYPE_OF[values.dtype]).prepare(
+        return kernel.densify(TYPE_OF[values.dtype]).prepare(
             starts=table(
                 np.searchsorted(positions, np.arange(0, size + _DENSIFY_CHUNK, _DENSIFY_CHUNK))
             ),
@@ -184,9 +160,9 @@ def densify(values: Tensor, pattern: Pattern) -> Tensor:
             chunk=_DENSIFY_CHUNK,
         )
 
-    launch = kept(pattern, "densify", (values.dtype, current_target()), prepare)
+    launch = pattern.kept("densify", 2).obtain((values.dtype, current_target()), prepare)
     if isinstance(launch, bool):
         return values.view(pattern.shape)
     dense = values.new_empty(pattern.shape)
-    launch(plan.ceil_div(size, _DENSIFY_CHUNK), values=values, dense=dense)
+    launch(tiling.ceil_div(size, _DENSIFY_CHUNK), values=values, dense=dense)
     return dense

@@ -1,53 +1,31 @@
-"""Prepared launches of the pruned kernels, one for each phase, kept with the pattern."""
+"""A pruned kernel, prepared for one pattern and one phase."""
 
-import functools
 import itertools
 import math
 import sys
-from collections.abc import Callable, Hashable
-from typing import Any, TypeAlias, TypeVar
+from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
 
-from skimconv.backends.llvm import tiling as plan
-from skimconv.backends.llvm.pruned import blocking
-from skimconv.backends.llvm.pruned import kernel as kernels
-from skimconv.backends.llvm.pruned import packing as pruned_packing
+from skimconv.backends.llvm.plan import Work
+from skimconv.backends.llvm.pruned import blocking, kernel, packing
 from skimconv.backends.llvm.pruned.blocking import describe_groups, describe_patch
-from skimconv.backends.llvm.pruned.kernel import mark_tiles
 from skimconv.backends.llvm.pruned.patches import Adjacent
-from skimconv.backends.llvm.region import ActiveRows
-from skimconv.core.activation import Activation
+from skimconv.backends.llvm.tiling import ceil_div, task_count
+from skimconv.core.cache import lazy
 from skimconv.core.layout import TensorSpec, dense_spec
+from skimconv.core.machine import Machine
+from skimconv.core.problem import Conv
+from skimconv.core.region import Region
 from skimconv.geometry import Axis, Geometry, Phase
-from skimconv.jit import threads
 from skimconv.jit.kernel import Launch
-from skimconv.jit.target import current_target
-from skimconv.jit.types import F32, TYPE_OF
+from skimconv.jit.types import TYPE_OF
 from skimconv.operands.pattern import Pattern
 
-T = TypeVar("T")
-# The activation and whether there is a residual; None for the gradient of the values.
-_Finish: TypeAlias = tuple[Activation, bool] | None
-
-# For each pattern. Steps are small, and the others about as large as the pattern.
-_MOST_KEPT = {"steps": 256, "entries": 8, "packings": 32, "densify": 2}
+_MOST_ENTRIES, _MOST_PACKINGS = 8, 32  # for each pattern; each is about as large as it
 _GROUPS_WORTH_PACKING = 4  # for each thread
 _MARK_PRODUCTS = 1 << 15  # the time of marking one group's tiles
-
-
-def kept(pattern: Pattern, kind: str, key: Hashable, make: Callable[[], T]) -> T:
-    known: dict[Hashable, T] | None = pattern.cache.get(kind)
-    if known is None:
-        known = pattern.cache[kind] = {}
-    found = known.get(key)
-    if found is None:
-        found = known[key] = make()
-        for oldest in list(known)[: -_MOST_KEPT[kind]]:
-            known.pop(oldest, None)
-    return found
 
 
 def _is_pointwise(geometry: Geometry) -> bool:
@@ -73,22 +51,19 @@ def _adjacent(tensor: TensorSpec, is_flat: bool) -> Adjacent:
     return Adjacent.CHANNELS if tensor.strides[1] == 1 and tensor.shape[1] > 1 else Adjacent.SLOTS
 
 
-class Step:
+class TileLaunch:
+    """The convolution, or `for_values` the gradient of its values."""
+
     def __init__(
-        self,
-        x: TensorSpec,
-        out: TensorSpec,
-        pattern: Pattern,
-        geometry: Geometry,
-        phase: Phase,
-        finish: _Finish,
+        self, conv: Conv, machine: Machine, pattern: Pattern, phase: Phase, for_values: bool
     ) -> None:
+        x, out, geometry = conv.x, conv.out, conv.geometry
         dtype, (batch, inputs), outputs = TYPE_OF[x.dtype], x.shape[:2], out.shape[1]
         source = geometry.transposed, geometry.groups, phase.kernel_coordinates
-        entries = kept(
-            pattern, "entries", source, lambda: pruned_packing.entries_of(pattern, geometry, phase)
+        entries = pattern.kept("entries", _MOST_ENTRIES).obtain(
+            source, lambda: packing.entries_of(pattern, geometry, phase)
         )
-        lanes, is_flat = current_target().lanes(dtype), False
+        lanes, is_flat = machine.lanes(x.dtype), False
         if _is_pointwise(geometry) and (flat_x := _flattened(x)) and (flat_out := _flattened(out)):
             x, out, size = flat_x, flat_out, flat_x.shape[2]
             (phase,) = Geometry((Axis(size, size, 1, 1, 1, 0),)).phases()
@@ -97,100 +72,78 @@ class Step:
         counts = inputs, outputs, len(entries.order)
         tiling = blocking.choose_tiling(phase, batch, lanes, is_flat, *counts, len(entries.shifts))
         slots = blocking.slots_of(phase, tiling, entries.shifts)
-        tile_bytes = tiling.positions * current_target().vector_bytes
-        groups = plan.ceil_div(tiling.tiles, lanes)
-        slices = pruned_packing.slice_count(outputs, tile_bytes, groups, threads.count(), is_flat)
-        sizes = slices, lanes, dtype.widened.size
-        packing = kept(
-            pattern,
-            "packings",
-            (*source, len(slots.tile), len(slots.patch), slots.of_taps.tobytes(), *sizes),
-            lambda: pruned_packing.pack(entries, slots, inputs, outputs, *sizes),
+        tile_bytes, groups = tiling.positions * machine.vector_bytes, ceil_div(tiling.tiles, lanes)
+        slices = packing.slice_count(outputs, tile_bytes, groups, machine, is_flat)
+        layout = len(slots.tile), len(slots.patch), slots.of_taps.tobytes()
+        packed = pattern.kept("packings", _MOST_PACKINGS).obtain(
+            (*source, *layout, slices, lanes, machine.vector_bytes),
+            lambda: packing.pack(entries, slots, inputs, outputs, slices, lanes, machine),
         )
-        self._walk, self._tiling, self._lanes, self._slices = phase, tiling, lanes, packing.slices
+        self._machine, self._phase, self._tiling = machine, phase, tiling
+        self._lanes, self._slices = lanes, packed.slices
         self._tile = slots.tile * np.array([leg.rows.step for leg in phase.legs]) + [
             leg.rows.start for leg in phase.legs
         ]
-        self._mask = dense_spec((batch, 1, *out.shape[2:]), False, torch.bool)
+        self._mask = dense_spec(out.mask_shape, False, torch.bool)
         self._group_products = 16 * int(blocking.cycles(tiling._replace(tiles=1), lanes, *counts))
-        self._reads_in_place = packing.values_are_adjacent and dtype == dtype.widened
+        self._reads_in_place = packed.values_are_adjacent and dtype == dtype.widened
 
         patch = slots.patch + np.array([leg.origin for leg in phase.legs], np.int64)
         steps = [leg.step for leg in phase.legs]
-        arguments = packing.arguments | self._describe_groups(lanes)
+        arguments = packed.arguments | self._describe_groups(lanes)
         arguments |= describe_patch("x", x, steps, patch, tiling.positions, lanes)
         arguments |= self._describe_tile("out", out, lanes)
         fixed = dtype, slots.shape, (_adjacent(x, is_flat), _adjacent(out, is_flat))
-        if finish is None:
-            row_size = len(pattern.positions)
-            self._launch = kernels.pruned_gradient(*fixed).prepare(row_size=row_size, **arguments)
+        if for_values:
+            self._launch = kernel.pruned_gradient(*fixed).prepare(row_size=pattern.nnz, **arguments)
         else:
-            self._launch = kernels.pruned(*fixed, *finish).prepare(dump=outputs, **arguments)
-        self._most_tasks = 4 * threads.count() if finish is None else sys.maxsize
-        self._unmasked = self._split(tiling.tiles) | {"mask": None, "listed": None}
-        self._launch_unmasked = self._launch.fixing(**self._unmasked)
+            variant = kernel.pruned(*fixed, conv.activation, conv.has_residual)
+            self._launch = variant.prepare(dump=outputs, **arguments)
+        self._most_tasks = 4 * machine.threads if for_values else sys.maxsize
+        self._whole_split = self._split(tiling.tiles)
+        self._whole = self._launch.fixing(**self._whole_split, mask=None, listed=None)
 
     def _describe_tile(self, name: str, tensor: TensorSpec, lanes: int) -> dict[str, Any]:
-        steps = [leg.rows.step for leg in self._walk.legs]
+        steps = [leg.rows.step for leg in self._phase.legs]
         return describe_patch(name, tensor, steps, self._tile, self._tiling.positions, lanes)
 
     def _describe_groups(self, lanes: int) -> dict[str, Any]:
-        arguments = describe_groups(self._walk, self._mask.shape[0], self._tiling, lanes)
+        arguments = describe_groups(self._phase, self._mask.shape[0], self._tiling, lanes)
         return arguments | self._describe_tile("mask", self._mask, lanes)
 
-    @functools.cached_property
+    @lazy
     def _mark(self) -> Launch:
-        arguments = self._describe_groups(current_target().lanes(F32))
-        return mark_tiles().prepare(listed=None, tiles=self._tiling.tiles, **arguments)
+        arguments = self._describe_groups(self._machine.lanes(torch.float32))
+        return kernel.mark_tiles().prepare(listed=None, tiles=self._tiling.tiles, **arguments)
 
-    def active_tiles(self, active: ActiveRows) -> ActiveRows:
-        lanes, tiles = current_target().lanes(F32), self._tiling.tiles
-        flags, groups = active.flags.new_empty(tiles + lanes), plan.ceil_div(tiles, lanes)
-        task_groups = plan.ceil_div(
-            groups, plan.task_count(groups * _MARK_PRODUCTS, threads.count())
-        )
-        self._mark(
-            plan.ceil_div(groups, task_groups),
-            mask=active.flags,
-            flags=flags,
-            task_groups=task_groups,
-        )
-        return ActiveRows(flags[:tiles])
+    def touched(self, region: Region) -> Region:
+        """The tiles with any active output."""
+        if (found := region.derived.get(key := (self._phase, self._tiling))) is None:
+            lanes, tiles = self._machine.lanes(torch.float32), self._tiling.tiles
+            flags, groups = region.flags.new_empty(tiles + lanes), ceil_div(tiles, lanes)
+            each = ceil_div(groups, task_count(groups * _MARK_PRODUCTS, self._machine.threads))
+            self._mark(ceil_div(groups, each), mask=region.flags, flags=flags, task_groups=each)
+            found = region.derived[key] = type(region)(flags[:tiles])
+        return found
 
-    def _split(self, tiles: int) -> dict[str, Any]:
-        groups = plan.ceil_div(tiles, self._lanes)
-        tasks = min(
-            plan.task_count(groups * self._group_products, threads.count()), self._most_tasks
-        )
+    def _split(self, tiles: int) -> dict[str, int]:
+        groups, threads = ceil_div(tiles, self._lanes), self._machine.threads
+        tasks = min(task_count(groups * self._group_products, threads), self._most_tasks)
         return {
             "tiles": tiles,
             "group_count": groups,
-            "parts": min(plan.ceil_div(tasks, self._slices), groups),
-            "in_place": int(
-                self._reads_in_place and groups < _GROUPS_WORTH_PACKING * threads.count()
-            ),
+            "parts": min(ceil_div(tasks, self._slices), groups),
+            "in_place": int(self._reads_in_place and groups < _GROUPS_WORTH_PACKING * threads),
         }
 
-    def split(self, active: ActiveRows | None) -> dict[str, Any]:
-        """The arguments that depend on the mask, among them the number of `parts`."""
-        if active is None:
-            return self._unmasked
-        tiles = self.active_tiles(active)
-        return self._split(tiles.count) | {"mask": active.flags, "listed": tiles.listed()}
+    def parts(self, region: Region | None) -> int:
+        """Into how many the tiles are cut."""
+        split = self._whole_split if region is None else self._split(self.touched(region).count)
+        return split["parts"]
 
-    def run(self, split: dict[str, Any], **tensors: Tensor | None) -> None:
-        if split is self._unmasked:
-            self._launch_unmasked(self._slices * split["parts"], **tensors)
-        else:
-            self._launch(self._slices * split["parts"], **tensors, **split)
-
-
-def steps_of(
-    x: TensorSpec, out: TensorSpec, pattern: Pattern, geometry: Geometry, finish: _Finish
-) -> list[Step]:
-    return kept(
-        pattern,
-        "steps",
-        (x, out, geometry, finish, current_target(), threads.count()),
-        lambda: [Step(x, out, pattern, geometry, phase, finish) for phase in geometry.phases()],
-    )
+    def work(self, region: Region | None, tensors: dict[str, Any]) -> Work:
+        if region is None:
+            return self._whole, self._slices * self._whole_split["parts"], tensors
+        tiles = self.touched(region)
+        split, listed = self._split(tiles.count), {"mask": region.flags, "listed": tiles.listed()}
+        return self._launch, self._slices * split["parts"], tensors | split | listed

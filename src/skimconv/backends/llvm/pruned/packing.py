@@ -9,15 +9,16 @@ import torch
 from skimconv.backends.llvm.pruned.blocking import Slots
 from skimconv.backends.llvm.pruned.kernel import VISITS_AHEAD
 from skimconv.backends.llvm.tiling import ceil_div
+from skimconv.core.machine import Machine
 from skimconv.geometry import Geometry, Phase
 from skimconv.geometry.pooling import Integers
 from skimconv.jit.tables import table
 from skimconv.operands.pattern import Pattern
 
-_BLOCK_BYTES = 24 << 10  # of patches, in L1
-_LARGEST_BLOCK_BYTES = 128 << 10  # in L2, for patterns so sparse that visits would dominate
+_BLOCK_SHARE = 3 / 4  # of L1, for patches
+_LARGEST_BLOCK_SHARE = 1 / 4  # of L2, for patterns so sparse that visits would dominate
 _ENTRIES_PER_VISIT = 12
-_SLICE_BYTES = 192 << 10  # of a slice's tiles, in L2; twice that where they stream
+_SLICE_SHARE = 3 / 8  # of L2, for a slice's tiles; twice that where they stream
 
 
 class Entries(NamedTuple):
@@ -53,9 +54,10 @@ def _distinct(numbers: Integers, limit: int) -> tuple[Integers, Integers]:
     return np.flatnonzero(occurs), (np.cumsum(occurs) - 1)[numbers]
 
 
-def slice_count(outputs: int, tile_bytes: int, groups: int, threads: int, streams: bool) -> int:
+def slice_count(outputs: int, tile_bytes: int, groups: int, machine: Machine, streams: bool) -> int:
     """Every slice copies the input again, so there are as few as fit L2 and keep threads level."""
-    fewest = ceil_div(outputs * tile_bytes, _SLICE_BYTES * (1 + streams))
+    threads, most_bytes = machine.threads, int(_SLICE_SHARE * machine.l2_bytes) * (1 + streams)
+    fewest = ceil_div(outputs * tile_bytes, most_bytes)
     for slices in itertools.count(fewest):
         tasks = slices * groups
         if slices >= outputs or ceil_div(tasks, threads) * threads <= 1.07 * tasks + 0.01:
@@ -70,14 +72,19 @@ class Packing(NamedTuple):
 
 
 def pack(
-    entries: Entries, slots: Slots, inputs: int, outputs: int, slices: int, lanes: int, size: int
+    entries: Entries,
+    slots: Slots,
+    inputs: int,
+    outputs: int,
+    slices: int,
+    lanes: int,
+    machine: Machine,
 ) -> Packing:
-    """The tables that the kernels walk, and the scratch that they need; `size` is an element's."""
-    count, channel_bytes = len(entries.order), max(len(slots.patch), 1) * lanes * size
+    """The tables that the kernels walk, and the scratch that they need."""
+    count, channel_bytes = len(entries.order), max(len(slots.patch), 1) * machine.vector_bytes
     wanted = _ENTRIES_PER_VISIT * inputs * outputs // max(count, 1)
-    block = max(
-        _BLOCK_BYTES // channel_bytes, min(wanted, _LARGEST_BLOCK_BYTES // channel_bytes), 1
-    )
+    usual, largest = _BLOCK_SHARE * machine.l1_bytes, _LARGEST_BLOCK_SHARE * machine.l2_bytes
+    block = max(int(usual // channel_bytes), min(wanted, int(largest // channel_bytes)), 1)
     block = min(block if block < lanes else (block + lanes // 4) // lanes * lanes, inputs)
     blocks = ceil_div(inputs, block)
 
@@ -100,9 +107,7 @@ def pack(
     in_slice = visit_outputs - cuts[visit_places // blocks]
     visits = np.stack([visit_starts, in_slice, np.append(places, 0)[visit_starts]], 1)
     are_adjacent = bool(((np.diff(places) == 1) | (np.diff(key) != 0)).all())
-    offsets = (
-        (entries.inputs % block * len(slots.patch) + slots.of_taps[entries.taps]) * lanes * size
-    )
+    offsets = entries.inputs % block * len(slots.patch) + slots.of_taps[entries.taps]
     channels = np.minimum(inputs - first_inputs, block)
     tables = {
         "slices": table(
@@ -112,7 +117,7 @@ def pack(
             np.stack([first_inputs, channels, np.append(0, block_ends)[:-1], block_ends], 1)
         ),
         "visits": _int32(np.vstack([visits, [[count, 0, 0]] * VISITS_AHEAD])),
-        "offsets": _int32(offsets[order]),
+        "offsets": _int32(offsets[order] * machine.vector_bytes),
         "order": _int32(places),
         "patches": block * len(slots.patch) * lanes,
         "held": int(np.diff(cuts).max()) * len(slots.tile) * lanes,

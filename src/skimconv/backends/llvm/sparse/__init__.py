@@ -1,39 +1,172 @@
-"""Launches the kernels for sparse input. Features are [rows, channels]; results are fresh."""
+"""A neighbour map as lists of pairs, and the launches along it."""
 
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from skimconv.backends.llvm import tiling as plan
+from skimconv.backends.llvm import tiling
 from skimconv.backends.llvm.panels import describe_weight
-from skimconv.backends.llvm.sparse import channel_kernels, kernel
-from skimconv.backends.llvm.sparse.neighbours import neighbours as neighbours
-from skimconv.backends.llvm.sparse.neighbours import reached_keys as reached_keys
+from skimconv.backends.llvm.sparse import channel_kernels, kernel, neighbours
+from skimconv.backends.llvm.sparse.neighbours import BLOCK_ROWS
 from skimconv.core import memory
 from skimconv.core.layout import dense_spec, spec_of
-from skimconv.core.neighbours import PairMap
+from skimconv.core.neighbours import NeighbourMap
+from skimconv.geometry import Geometry
 from skimconv.jit import threads
-from skimconv.jit.target import current_target
+from skimconv.jit.target import current_machine
 from skimconv.jit.types import TYPE_OF
+from skimconv.operands.sites import Sites
 
 # A tap's panel is used for a whole block, so a slab may lie in L3; then rows are fetched only once.
-_SLAB_BYTES = 1 << 20
+_SLAB_SHARE = 2.0  # of L2
 _ELEMENT_PRODUCTS = 4  # the time of one channel of a pair in per-channel kernels
 
 
-def _parts(pairs: PairMap, products: int, most_per_thread: int = 16) -> int:
+class LlvmNeighbours(NeighbourMap):
+    """Pairs are grouped by block of targets, then by tap, and there ascend by target."""
+
+    pairs: Tensor  # int32 [pairs, 2]: source row and target row
+    starts: Tensor  # int64 [blocks, taps + 1]: where each tap's pairs begin, and the last's end
+
+    def __init__(
+        self, source: Sites, target: Sites, geometry: Geometry, taps: Tensor | None
+    ) -> None:
+        super().__init__(source, target, geometry, taps)
+        self.pairs, self.starts = neighbours.find(source, target, geometry, taps)
+
+    reached_keys = staticmethod(neighbours.reached_keys)
+
+    def conv(
+        self,
+        features: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        groups: int,
+        inputs_first: bool,
+    ) -> Tensor:
+        x, inputs = features.contiguous(), features.shape[1]
+        outputs = weight.shape[1] * groups if inputs_first else weight.shape[0]
+        bias = None if bias is None else bias.contiguous()
+        if groups == inputs > 1:
+            x = x if outputs == inputs else x.repeat_interleave(outputs // inputs, 1)
+            return _per_channel(x, weight.reshape(outputs, self.taps).T, bias, self, routed=False)
+        tiled, slabs = _tiling(x, outputs, groups, self)
+        out, parts = _fresh(x, self.targets, outputs), _parts(self, inputs * outputs // groups)
+        kernel.sparse_conv(TYPE_OF[x.dtype], tiled.tile).launch(
+            slabs * parts,
+            x=x,
+            weight=weight,
+            bias=bias,
+            out=out,
+            x_row=inputs,
+            out_row=outputs,
+            panel_count=tiled.panels,
+            slab_panels=tiled.fitting,
+            slab=tiled.fitting * tiled.panel_size,
+            held=tiled.fitting * (BLOCK_ROWS + 1) * tiled.width,
+            **_map(self, parts),
+            **describe_weight((range(self.taps),), spec_of(weight), groups, inputs_first),
+        )
+        return out
+
+    def weight_gradient(self, grad: Tensor, features: Tensor, groups: int) -> Tensor:
+        x, grad, dtype = features.contiguous(), grad.contiguous(), TYPE_OF[features.dtype]
+        inputs, outputs, wide = x.shape[1], grad.shape[1], memory.wide_dtype(x)
+        if groups == inputs > 1:
+            x = x if outputs == inputs else x.repeat_interleave(outputs // inputs, 1)
+            parts = _parts(self, outputs * _ELEMENT_PRODUCTS, most_per_thread=4)
+            sums = x.new_zeros((parts, self.taps, outputs), dtype=wide)
+            channel_kernels.sparse_depthwise_gradient(dtype).launch(
+                parts,
+                x=x,
+                grad=grad,
+                sums=sums,
+                channels=outputs,
+                cursors=self.taps,
+                **_map(self, parts),
+            )
+            return sums.sum(0).T.unsqueeze(1).to(x.dtype).contiguous()
+        tiled, slabs = _tiling(x, outputs, groups, self)
+        parts = tiling.ceil_div(_parts(self, inputs * outputs // groups, most_per_thread=4), slabs)
+        result = dense_spec((outputs, inputs // groups, self.taps), False, wide)
+        sums = x.new_empty((parts, *result.shape), dtype=wide)
+        tail = inputs // groups % tiled.tile.rows
+        kernel.sparse_weight_gradient(dtype, tiled.tile, tail).launch(
+            slabs * parts,
+            x=x,
+            grad=grad,
+            grad_weight=sums,
+            x_row=inputs,
+            grad_row=outputs,
+            weight_part=sums[0].numel(),
+            panel_count=tiled.panels,
+            slab_panels=tiled.fitting,
+            slab=tiled.fitting * tiled.panel_size,
+            held=BLOCK_ROWS * tiled.width,
+            offsets=BLOCK_ROWS,
+            **_map(self, parts),
+            **describe_weight((range(self.taps),), result, groups, False),
+        )
+        return sums.sum(0).to(x.dtype)
+
+    def pruned_conv(
+        self,
+        features: Tensor,
+        values: Tensor,
+        entries: Tensor,
+        out_channels: int,
+        bias: Tensor | None,
+    ) -> Tensor:
+        out = features.new_zeros((self.targets, out_channels), dtype=memory.wide_dtype(features))
+        order, parts = (
+            entries[2].argsort(stable=True),
+            _parts(self, _scalar_products(entries, self)),
+        )
+        _launch_pruned(
+            features, out, values[order], entries[:, order], self, parts, for_values=False
+        )
+        return (out if bias is None else out.add_(bias)).to(features.dtype)
+
+    def pruned_gradient(self, grad: Tensor, features: Tensor, entries: Tensor) -> Tensor:
+        order = entries[2].argsort(stable=True)
+        parts = _parts(self, _scalar_products(entries, self), most_per_thread=2)
+        sums = features.new_zeros((parts, len(order)), dtype=memory.wide_dtype(features))
+        _launch_pruned(
+            features, grad.contiguous(), sums, entries[:, order], self, parts, for_values=True
+        )
+        return features.new_empty(len(order)).index_copy_(0, order, sums.sum(0).to(features.dtype))
+
+    def sum_pool(self, features: Tensor) -> Tensor:
+        ones = features.new_ones((self.taps, features.shape[1]))
+        return _per_channel(features, ones, None, self, routed=False)
+
+    def max_pool(self, features: Tensor) -> tuple[Tensor, Tensor]:
+        x, channels = features.contiguous(), features.shape[1]
+        out = _fresh(x, self.targets, channels)
+        winners = _fresh(x, self.targets, channels, torch.int32)
+        parts = _parts(self, channels * _ELEMENT_PRODUCTS)
+        channel_kernels.sparse_max(TYPE_OF[x.dtype]).launch(
+            parts, x=x, out=out, winners=winners, channels=channels, **_map(self, parts)
+        )
+        return out, winners
+
+    def max_pool_gradient(self, grad: Tensor, winners: Tensor) -> Tensor:
+        return _per_channel(grad, winners, None, self, routed=True)
+
+
+def _parts(pairs: LlvmNeighbours, products: int, most_per_thread: int = 16) -> int:
     """Into how many parts to cut the blocks, given the multiply-adds of one pair."""
-    tasks = plan.task_count(len(pairs.pairs) * products, threads.count())
+    tasks = tiling.task_count(len(pairs.pairs) * products, threads.count())
     return max(min(tasks, most_per_thread * threads.count(), len(pairs.starts)), 1)
 
 
-def _map(pairs: PairMap, parts: int) -> dict[str, Any]:
+def _map(pairs: LlvmNeighbours, parts: int) -> dict[str, Any]:
     return {
         "pairs": pairs.pairs,
         "starts": pairs.starts,
         "taps": pairs.taps,
-        "block_rows": pairs.block_rows,
+        "block_rows": BLOCK_ROWS,
         "targets": pairs.targets,
         "parts": parts,
     }
@@ -43,95 +176,20 @@ def _fresh(like: Tensor, rows: int, channels: int, dtype: torch.dtype | None = N
     return memory.empty(like, (rows, channels), False, dtype)
 
 
-def _tiling(x: Tensor, outputs: int, groups: int, pairs: PairMap) -> tuple[plan.Tiling, int]:
+def _tiling(
+    x: Tensor, outputs: int, groups: int, pairs: LlvmNeighbours
+) -> tuple[tiling.Tiling, int]:
     """Also the number of slabs, which is enough for the threads however few blocks there are."""
     depth = pairs.taps * x.shape[1] // groups
-    tiling = plan.tiling(current_target(), TYPE_OF[x.dtype], groups, outputs, depth, _SLAB_BYTES)
-    wanted = plan.ceil_div(threads.count(), max(len(pairs.starts), 1))
-    fitting = min(tiling.fitting, plan.ceil_div(tiling.panels, wanted), 16)
-    slabs = plan.ceil_div(tiling.panels, fitting)
-    return tiling._replace(fitting=plan.ceil_div(tiling.panels, slabs)), slabs
-
-
-def conv(
-    features: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-    pairs: PairMap,
-    groups: int,
-    inputs_first: bool,
-) -> Tensor:
-    """`weight` is [K, C / groups, taps], or [C, K / groups, taps] if `inputs_first`."""
-    x, inputs = features.contiguous(), features.shape[1]
-    outputs = weight.shape[1] * groups if inputs_first else weight.shape[0]
-    bias = None if bias is None else bias.contiguous()
-    if groups == inputs > 1:
-        x = x if outputs == inputs else x.repeat_interleave(outputs // inputs, 1)
-        return _per_channel(x, weight.reshape(outputs, pairs.taps).T, bias, pairs, routed=False)
-    tiling, slabs = _tiling(x, outputs, groups, pairs)
-    out, parts = _fresh(x, pairs.targets, outputs), _parts(pairs, inputs * outputs // groups)
-    kernel.sparse_conv(TYPE_OF[x.dtype], tiling.tile).launch(
-        slabs * parts,
-        x=x,
-        weight=weight,
-        bias=bias,
-        out=out,
-        x_row=inputs,
-        out_row=outputs,
-        panel_count=tiling.panels,
-        slab_panels=tiling.fitting,
-        slab=tiling.fitting * tiling.panel_size,
-        held=tiling.fitting * (pairs.block_rows + 1) * tiling.width,
-        **_map(pairs, parts),
-        **describe_weight((range(pairs.taps),), spec_of(weight), groups, inputs_first),
-    )
-    return out
-
-
-def weight_gradient(grad: Tensor, features: Tensor, pairs: PairMap, groups: int) -> Tensor:
-    """[K, C / groups, taps]."""
-    x, grad, dtype = features.contiguous(), grad.contiguous(), TYPE_OF[features.dtype]
-    inputs, outputs, wide = x.shape[1], grad.shape[1], memory.wide_dtype(x)
-    if groups == inputs > 1:
-        x = x if outputs == inputs else x.repeat_interleave(outputs // inputs, 1)
-        parts = _parts(pairs, outputs * _ELEMENT_PRODUCTS, most_per_thread=4)
-        sums = x.new_zeros((parts, pairs.taps, outputs), dtype=wide)
-        channel_kernels.sparse_depthwise_gradient(dtype).launch(
-            parts,
-            x=x,
-            grad=grad,
-            sums=sums,
-            channels=outputs,
-            cursors=pairs.taps,
-            **_map(pairs, parts),
-        )
-        return sums.sum(0).T.unsqueeze(1).to(x.dtype).contiguous()
-    tiling, slabs = _tiling(x, outputs, groups, pairs)
-    parts = plan.ceil_div(_parts(pairs, inputs * outputs // groups, most_per_thread=4), slabs)
-    result = dense_spec((outputs, inputs // groups, pairs.taps), False, wide)
-    sums = x.new_empty((parts, *result.shape), dtype=wide)
-    tail = inputs // groups % tiling.tile.rows
-    kernel.sparse_weight_gradient(dtype, tiling.tile, tail).launch(
-        slabs * parts,
-        x=x,
-        grad=grad,
-        grad_weight=sums,
-        x_row=inputs,
-        grad_row=outputs,
-        weight_part=sums[0].numel(),
-        panel_count=tiling.panels,
-        slab_panels=tiling.fitting,
-        slab=tiling.fitting * tiling.panel_size,
-        held=pairs.block_rows * tiling.width,
-        offsets=pairs.block_rows,
-        **_map(pairs, parts),
-        **describe_weight((range(pairs.taps),), result, groups, False),
-    )
-    return sums.sum(0).to(x.dtype)
+    tiled = tiling.tiling(current_machine(), x.dtype, groups, outputs, depth, _SLAB_SHARE)
+    wanted = tiling.ceil_div(threads.count(), max(len(pairs.starts), 1))
+    fitting = min(tiled.fitting, tiling.ceil_div(tiled.panels, wanted), 16)
+    slabs = tiling.ceil_div(tiled.panels, fitting)
+    return tiled._replace(fitting=tiling.ceil_div(tiled.panels, slabs)), slabs
 
 
 def _per_channel(
-    x: Tensor, factors: Tensor, bias: Tensor | None, pairs: PairMap, routed: bool
+    x: Tensor, factors: Tensor, bias: Tensor | None, pairs: LlvmNeighbours, routed: bool
 ) -> Tensor:
     channels = x.shape[1]
     out, parts = _fresh(x, pairs.targets, channels), _parts(pairs, channels * _ELEMENT_PRODUCTS)
@@ -142,32 +200,11 @@ def _per_channel(
         bias=bias,
         out=out,
         channels=channels,
-        ends=pairs.block_rows,
-        entries=2 * min(len(pairs.pairs), pairs.block_rows * pairs.taps),
+        ends=BLOCK_ROWS,
+        entries=2 * min(len(pairs.pairs), BLOCK_ROWS * pairs.taps),
         **_map(pairs, parts),
     )
     return out
-
-
-def sum_pool(features: Tensor, pairs: PairMap) -> Tensor:
-    ones = features.new_ones((pairs.taps, features.shape[1]))
-    return _per_channel(features, ones, None, pairs, routed=False)
-
-
-def max_pool(features: Tensor, pairs: PairMap) -> tuple[Tensor, Tensor]:
-    """The maxima and their source rows; 0 and -1 for a target without sources."""
-    x, channels = features.contiguous(), features.shape[1]
-    out = _fresh(x, pairs.targets, channels)
-    winners = _fresh(x, pairs.targets, channels, torch.int32)
-    parts = _parts(pairs, channels * _ELEMENT_PRODUCTS)
-    channel_kernels.sparse_max(TYPE_OF[x.dtype]).launch(
-        parts, x=x, out=out, winners=winners, channels=channels, **_map(pairs, parts)
-    )
-    return out, winners
-
-
-def max_pool_gradient(grad: Tensor, winners: Tensor, adjoint_pairs: PairMap) -> Tensor:
-    return _per_channel(grad, winners, None, adjoint_pairs, routed=True)
 
 
 def _launch_pruned(
@@ -175,7 +212,7 @@ def _launch_pruned(
     out: Tensor,
     values: Tensor,
     entries: Tensor,
-    pairs: PairMap,
+    pairs: LlvmNeighbours,
     parts: int,
     for_values: bool,
 ) -> None:
@@ -195,30 +232,5 @@ def _launch_pruned(
     )
 
 
-def _scalar_products(entries: Tensor, pairs: PairMap) -> int:
-    return 24 * plan.ceil_div(entries.shape[1], max(pairs.taps, 1))
-
-
-def pruned_conv(
-    features: Tensor,
-    values: Tensor,
-    entries: Tensor,
-    out_channels: int,
-    bias: Tensor | None,
-    pairs: PairMap,
-) -> Tensor:
-    """`entries` [3, nnz] has each value's output channel, input channel and tap."""
-    out = features.new_zeros((pairs.targets, out_channels), dtype=memory.wide_dtype(features))
-    order, parts = entries[2].argsort(stable=True), _parts(pairs, _scalar_products(entries, pairs))
-    _launch_pruned(features, out, values[order], entries[:, order], pairs, parts, for_values=False)
-    return (out if bias is None else out.add_(bias)).to(features.dtype)
-
-
-def pruned_gradient(grad: Tensor, features: Tensor, entries: Tensor, pairs: PairMap) -> Tensor:
-    order = entries[2].argsort(stable=True)
-    parts = _parts(pairs, _scalar_products(entries, pairs), most_per_thread=2)
-    sums = features.new_zeros((parts, len(order)), dtype=memory.wide_dtype(features))
-    _launch_pruned(
-        features, grad.contiguous(), sums, entries[:, order], pairs, parts, for_values=True
-    )
-    return features.new_empty(len(order)).index_copy_(0, order, sums.sum(0).to(features.dtype))
+def _scalar_products(entries: Tensor, pairs: LlvmNeighbours) -> int:
+    return 24 * tiling.ceil_div(entries.shape[1], max(pairs.taps, 1))

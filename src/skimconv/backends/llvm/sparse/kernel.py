@@ -15,10 +15,10 @@ from contextlib import contextmanager
 
 from skimconv.backends.llvm.panels import Panels, slab_tasks
 from skimconv.backends.llvm.tiles import Accumulators, clear, copy_channels
+from skimconv.core.machine import Tile
 from skimconv.jit.builder import Builder
 from skimconv.jit.kernel import CACHE_LINE, kernel
 from skimconv.jit.memory import Pointer
-from skimconv.jit.target import Tile
 from skimconv.jit.types import I32, I64, Type
 from skimconv.jit.values import Value, ceil_div, maximum, minimum, where
 
@@ -34,7 +34,7 @@ def sparse_conv(b: Builder, DTYPE: Type, TILE: Tile) -> None:
     panel_sums = (pairs.block_rows + 1) * width  # the last row takes what short tiles leave over
 
     def pack(panel: Value, index: Value) -> None:
-        panels.pack_with_bias(panel, weight, bias, one, slab + index * panel_size)
+        panels.pack_with_bias(panel, weight, bias, slab + index * panel_size)
 
     with slab_tasks(b, pairs.parts, pack) as (first_panel, slab_count, part):
         with pairs.blocks(part) as (first, rows):

@@ -18,14 +18,13 @@ from skimconv.backends.llvm.sparse.neighbour_kernels import (
 )
 from skimconv.backends.llvm.tiling import ceil_div
 from skimconv.backends.torch.reach import FEW_TAPS, reached_by_axis
-from skimconv.core.neighbours import PairMap
 from skimconv.geometry import Geometry
 from skimconv.geometry.pooling import Integers
 from skimconv.jit.kernel import Variant
 from skimconv.jit.tables import table
 from skimconv.operands.sites import Sites
 
-_BLOCK_ROWS = 256  # enough that most taps fill several tiles; a multiple of 64
+BLOCK_ROWS = 256  # enough that most taps fill several tiles; a multiple of 64
 _EXPECTED_TAPS = 32  # of a site. Pages that stay unused cost nothing, and more costs a second pass
 
 
@@ -71,9 +70,9 @@ def _windows(geometry: Geometry, numbers: Integers) -> dict[str, Any]:
         "rank": geometry.rank,
         "taps": len(numbers),
         "sample_cells": math.prod(geometry.input_shape),
-        "block_rows": _BLOCK_ROWS,
-        "base_keys": _BLOCK_ROWS,
-        "coordinates": 2 * geometry.rank * _BLOCK_ROWS,
+        "block_rows": BLOCK_ROWS,
+        "base_keys": BLOCK_ROWS,
+        "coordinates": 2 * geometry.rank * BLOCK_ROWS,
     }
 
 
@@ -88,12 +87,12 @@ def _most_inputs(geometry: Geometry) -> int:
 def _collect(variant: Variant, keys: Tensor, most_each: int, **arguments: Any) -> Tensor:
     """The 64-bit words that the kernel finds for all `keys`, at most `most_each` for one."""
     capacity = len(keys) * min(most_each, _EXPECTED_TAPS)
-    arguments["found"] = min(len(keys), _BLOCK_ROWS) * most_each + 1
+    arguments["found"] = min(len(keys), BLOCK_ROWS) * most_each + 1
     while True:
         pool, used = keys.new_empty(capacity), array("q", [0])
         sizes = {"count": len(keys), "capacity": capacity}
         variant.launch(
-            ceil_div(len(keys), _BLOCK_ROWS), keys=keys, pool=pool, used=used, **sizes, **arguments
+            ceil_div(len(keys), BLOCK_ROWS), keys=keys, pool=pool, used=used, **sizes, **arguments
         )
         if used[0] <= capacity:
             return pool[: used[0]]
@@ -111,17 +110,18 @@ def reached_keys(source: Sites, geometry: Geometry) -> Tensor:
     return torch.from_numpy(keys[np.diff(keys, prepend=-1) != 0])
 
 
-def neighbours(source: Sites, target: Sites, geometry: Geometry, taps: Tensor | None) -> PairMap:
-    """`taps` are the flat kernel indices to use; None means all."""
+def find(
+    source: Sites, target: Sites, geometry: Geometry, taps: Tensor | None
+) -> tuple[Tensor, Tensor]:
+    """The pairs, and where each block's of each tap start."""
     if taps is None and geometry.taps <= FEW_TAPS:
         windows = _small_windows(geometry)
     else:
         windows = _windows(geometry, np.arange(geometry.taps) if taps is None else taps.numpy())
     most = min(windows["taps"], len(source), _most_inputs(geometry))
-    targets, per_site = len(target.keys), dict.fromkeys(("tags", "bits", "ends"), _BLOCK_ROWS)
-    starts = target.keys.new_empty((ceil_div(targets, _BLOCK_ROWS), windows["taps"] + 1))
+    targets, per_site = len(target.keys), dict.fromkeys(("tags", "bits", "ends"), BLOCK_ROWS)
+    starts = target.keys.new_empty((ceil_div(targets, BLOCK_ROWS), windows["taps"] + 1))
     words = _collect(
         find_pairs(), target.keys, most, starts=starts, **per_site, **windows, **_hashed(source)
     )
-    pairs = words.view(torch.int32).view(len(words), 2)
-    return PairMap(pairs, starts, _BLOCK_ROWS, len(source.keys), targets)
+    return words.view(torch.int32).view(len(words), 2), starts

@@ -1,149 +1,195 @@
-"""Launches the Winograd kernel, where a 3 x 3 kernel on the last two axes makes it the faster.
-
-A *quad* is a square of 2 x 2 outputs.
-"""
+"""Winograd's algorithm for a 3 x 3 kernel on the last two axes, on squares of 2 or 4 outputs."""
 
 import math
+from collections.abc import Iterator, Sequence
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 
-from skimconv.backends.llvm import tiling as plan
+from skimconv.backends.llvm import conv as direct
+from skimconv.backends.llvm import plan, tiling
 from skimconv.backends.llvm.panels import describe_weight
-from skimconv.backends.llvm.region import ActiveRows, Step, step_over
+from skimconv.backends.llvm.plan import KernelPlan, PhaseLaunch, Work
+from skimconv.backends.llvm.region import LlvmRegion
 from skimconv.backends.llvm.taps import describe_phase, zero_row
-from skimconv.backends.llvm.tiling import checked_phases
 from skimconv.backends.llvm.winograd.kernel import KERNEL_TAPS, winograd
 from skimconv.backends.llvm.winograd.marking import mark_full_squares, mark_quads
-from skimconv.core.activation import Activation
-from skimconv.core.layout import TensorSpec
+from skimconv.core.cache import lazy
+from skimconv.core.machine import Machine
+from skimconv.core.plan import Algorithm, Choice, Cost
+from skimconv.core.problem import Conv, ConvInputs, Mode
+from skimconv.core.region import Region
 from skimconv.geometry import Geometry, Leg, Phase
-from skimconv.jit import threads
+from skimconv.jit.chain import Link
 from skimconv.jit.kernel import Variant
-from skimconv.jit.plans import planned
-from skimconv.jit.target import current_target
 from skimconv.jit.types import TYPE_OF
 
 _FEWEST_CHANNELS = 16  # a vector on every target, and enough products to outweigh the transforms
-_FEWEST_QUADS = 48  # that repay transforming the weights
-_QUAD_COST = 2.4  # in outputs of the direct kernel, transforms included
-_SQUARE_COST = 3.0  # of side 4, in quads
 _MOST_WEIGHTS_OF_SIDE_4 = 9 * 128 * 128  # which it keeps four times over
-_FEWEST_OUTPUTS_TO_SPLIT = 4096  # that repay two more masks and a second launch
-_SLAB_BYTES = 1200 << 10  # more than L2 holds, since every slab transforms the input again
+_SLAB_SHARE = 2.3  # more than L2 holds, since every slab transforms the input again
+_PRODUCT_SLOWNESS = 1.1
+_INPUT_CYCLES, _OUTPUT_CYCLES = 3.0, 3.0  # for each vector of a square's patch
+_TRANSFORM_SLOWNESS = 1.5  # of packing weights, for each that results
+_MARK_SECONDS = 20e-6
+_REST_SLOWNESS = 1.7  # of the pixels that fill no square of side 4
 
 
-def _shape(geometry: Geometry, side: int) -> tuple[int, ...]:
-    *outer, height, width = geometry.output_shape
-    return (*outer, plan.ceil_div(height, side), plan.ceil_div(width, side))
+class Winograd2(KernelPlan):
+    """It computes each square with any active output, and stores the active ones."""
+
+    name, route, reason = "winograd_2x2", "gather", "dense weight"
+    side: ClassVar[int] = 2
+
+    @classmethod
+    def estimate(cls, problem: Conv, machine: Machine, *_: Any) -> Cost | None:
+        x, geometry, channels = problem.x, problem.geometry, problem.out.shape[1]
+        plane = geometry.axes[-2:]
+        if not (
+            len(plane) == 2
+            and all(axis.kernel == 3 and axis.stride == axis.dilation == 1 for axis in plane)
+            and (not geometry.transposed or all(axis.stride == 1 for axis in geometry.axes))
+            and (geometry.groups, geometry.padding_mode, problem.nonzeros) == (1, "zeros", None)
+            and min(x.shape[1], channels) >= _FEWEST_CHANNELS
+            and not (x.is_planar or problem.exact)
+        ):
+            return None
+        points = x.shape[0] * math.prod(_squares(geometry, cls.side)) * (cls.side + 2) ** 2
+        saved = points / (problem.positions * KERNEL_TAPS)
+        inputs = geometry.taps // KERNEL_TAPS * x.shape[1]
+        transforms = (_INPUT_CYCLES * inputs + _OUTPUT_CYCLES * channels) / machine.lanes(x.dtype)
+        cycles = direct.product_cycles(problem, machine) * saved * _PRODUCT_SLOWNESS
+        cycles += points * transforms + direct.memory_cycles(problem)
+        once = direct.weight_cycles(problem) * (cls.side + 2) ** 2 / KERNEL_TAPS
+        cost = plan.cost(problem, machine, cycles, once * _TRANSFORM_SLOWNESS)
+        return cost._replace(fixed=cost.fixed + _MARK_SECONDS * cls.side / 2)
+
+    @lazy
+    def _launch(self) -> PhaseLaunch:
+        conv, side = self.problem, self.side
+        x, out, inputs, (plain,) = (
+            conv.x,
+            conv.out,
+            conv.x.shape[1],
+            tiling.checked_phases(conv.geometry),
+        )
+        phase = Phase((*plain.legs[:-2], *(_over_squares(leg, side) for leg in plain.legs[-2:])))
+        depth, transposed = phase.taps * inputs, conv.geometry.transposed
+        tiled = tiling.tiling(self.machine, x.dtype, 1, out.shape[1], depth, _SLAB_SHARE)
+        rows, products = tiled.tile.rows, (side + 2) ** 2
+        pitch = (tiling.ceil_div(rows * inputs, 16) | 1) * 16  # an odd number of cache lines
+        fixed = side, transposed, conv.activation, conv.has_residual
+        launch = winograd(TYPE_OF[x.dtype], tiled.tile, *fixed).prepare(
+            out_channel=out.strides[1],
+            out_line=out.strides[-2],
+            out_pixel=out.strides[-1],
+            height=out.shape[-2],
+            width=out.shape[-1],
+            zeros=zero_row(x),
+            fetched_bytes=plan.fetched_bytes(x),  # a patch has too many lines for the hardware
+            panel_count=tiled.panels,
+            slab=tiled.fitting * tiled.panel_size,
+            plain=(1 + plain.taps * inputs) * tiled.width,
+            totals=tiled.fitting * products * rows * tiled.width,
+            patch_pitch=pitch,
+            patches=products * pitch,
+            **describe_phase(phase, x, out, block_tiles=1),
+            **describe_weight(plain.kernel_coordinates, conv.weight, 1, transposed),
+        )
+        return PhaseLaunch(phase, x.shape[0], tiled, launch, self.machine.threads)
+
+    def _marked(self, variant: Variant, region: Region, **more: Tensor) -> Region:
+        mask, geometry = region.flags, self.problem.geometry
+        flags = mask.new_empty((len(mask), *_squares(geometry, self.side)))
+        (height, width), lines = mask.shape[-2:], flags.numel() // flags.shape[-1]
+        task_lines = tiling.ceil_div(lines, tiling.task_count(mask.numel(), self.machine.threads))
+        sizes = {"height": height, "width": width, "lines": lines, "task_lines": task_lines}
+        variant.launch(tiling.ceil_div(lines, task_lines), mask=mask, flags=flags, **sizes, **more)
+        return type(region)(flags)
+
+    def _touched(self, region: Region) -> Region:
+        if "squares of 2" not in region.derived:
+            region.derived["squares of 2"] = self._marked(mark_quads(), region)
+        return region.derived["squares of 2"]
+
+    def share(self, inputs: ConvInputs, region: Region) -> float:
+        return self._touched(region).share or 0.0
+
+    def work(self, inputs: ConvInputs, out: Tensor, region: Region | None) -> Iterator[Work]:
+        if region is None:
+            yield self._launch.work(inputs, out, None, mask=None)
+        else:
+            yield self._launch.work(inputs, out, self._touched(region), mask=region.flags)
 
 
-def suits(geometry: Geometry, batch: int, inputs: int, outputs: int) -> bool:
-    """Whether it can do this convolution, and is the faster without a mask."""
-    plane = geometry.axes[-2:]
-    if not (
-        len(plane) == 2
-        and all(axis.kernel == 3 and axis.stride == axis.dilation == 1 for axis in plane)
-        and (not geometry.transposed or all(axis.stride == 1 for axis in geometry.axes))
-        and (geometry.groups, geometry.padding_mode) == (1, "zeros")
-        and min(inputs, outputs) >= _FEWEST_CHANNELS
-    ):
-        return False
-    # The direct kernel skips taps on padding, which on small maps are many.
-    pairs = [(a.swapped() if geometry.transposed else a) for a in plane]
-    direct = math.prod(sum(len(axis.outputs_inside(tap)) for tap in range(3)) for axis in pairs)
-    shape = _shape(geometry, 2)
-    is_cheaper = shape[-2] * shape[-1] * _QUAD_COST * KERNEL_TAPS < direct * 1.05
-    return is_cheaper and batch * math.prod(shape) >= _FEWEST_QUADS
+class Winograd4(Winograd2):
+    """Less exact, and only for weights that stay transformed from call to call.
 
-
-def suits_side_4(geometry: Geometry, x: TensorSpec, outputs: int) -> bool:
-    """Of a convolution that `suits`, and whose weights stay transformed from call to call."""
-    quads, squares = (math.prod(_shape(geometry, side)) for side in (2, 4))
-    return (
-        x.dtype != torch.float64  # whose users want its precision
-        and geometry.taps * x.shape[1] * outputs <= _MOST_WEIGHTS_OF_SIDE_4
-        and x.shape[0] * squares >= _FEWEST_QUADS
-        and squares * _SQUARE_COST < quads
-    )
-
-
-def _mark(
-    variant: Variant, active: ActiveRows, geometry: Geometry, side: int, **more: Tensor
-) -> ActiveRows:
-    flags = active.flags.new_empty((len(active.flags), *_shape(geometry, side)))
-    height, width = geometry.output_shape[-2:]
-    lines = flags.numel() // flags.shape[-1]
-    task_lines = plan.ceil_div(lines, plan.task_count(active.flags.numel(), threads.count()))
-    sizes = {"height": height, "width": width, "lines": lines, "task_lines": task_lines}
-    variant.launch(
-        plan.ceil_div(lines, task_lines), mask=active.flags, flags=flags, **sizes, **more
-    )
-    return ActiveRows(flags)
-
-
-def active_quads(active: ActiveRows, geometry: Geometry) -> ActiveRows | None:
-    """The squares of side 2 with any active output; None if the mask is too scattered to gain."""
-    if active.count < 4 * _FEWEST_QUADS:
-        return None
-    quads = _mark(mark_quads(), active, geometry, 2)
-    return quads if quads.count * _QUAD_COST < active.count else None
-
-
-def full_squares(active: ActiveRows, geometry: Geometry) -> tuple[ActiveRows, Tensor] | None:
-    """The wholly active squares of side 4, and flags of the other active outputs; None if too few.
-
-    Only those: a square mixes all inputs under it, and outside a region they may be stale or NaN.
+    A square mixes all inputs under it, and outside a region they may be stale or NaN. So it takes
+    the wholly active ones, and the best of `others` takes the rest. In a stream, so it does for the
+    squares whose inputs are too uneven.
     """
-    if active.count < _FEWEST_OUTPUTS_TO_SPLIT:
-        return None
-    rest = torch.empty_like(active.flags)
-    squares = _mark(mark_full_squares(), active, geometry, 4, rest=rest)
-    return (squares, rest) if 16 * squares.count >= active.count / 2 else None
+
+    name, side = "winograd_4x4", 4
+
+    @classmethod
+    def estimate(cls, problem: Conv, machine: Machine, *_: Any) -> Cost | None:
+        if problem.mode is Mode.CALL or problem.weight.elements > _MOST_WEIGHTS_OF_SIDE_4:
+            return None
+        return None if problem.x.dtype == torch.float64 else super().estimate(problem, machine)
+
+    def __init__(self, problem: Conv, machine: Machine, others: Sequence[Algorithm]) -> None:
+        super().__init__(problem, machine)
+        self._others = Choice(problem, machine, others)
+
+    def _parts(self, region: Region) -> tuple[Region, Region]:
+        """The wholly active squares, and the other active outputs."""
+        derived = region.derived
+        if "squares of 4" not in derived:
+            rest = torch.empty_like(region.flags)
+            squares = self._marked(mark_full_squares(), region, rest=rest)
+            derived.update({"rest of 4": type(region)(rest), "squares of 4": squares})
+        return derived["squares of 4"], derived["rest of 4"]
+
+    def share(self, inputs: ConvInputs, region: Region) -> float:
+        share, filled = region.share or 0.0, self._parts(region)[0].share or 0.0
+        return filled + _REST_SLOWNESS * max(share - filled, 0) if 2 * filled >= share else math.inf
+
+    def work(self, inputs: ConvInputs, out: Tensor, region: Region | None) -> Iterator[Work]:
+        squares, rest = (None, None) if region is None else self._parts(region)
+        gains = None
+        if self.problem.mode is Mode.STREAM:  # the kernel adds the uneven squares to the rest
+            none = out.new_zeros(self.problem.out.mask_shape, dtype=torch.bool)
+            rest, gains = (
+                LlvmRegion(none if rest is None else none.copy_(rest.flags)),
+                self._gains(inputs),
+            )
+        mask = None if rest is None else rest.flags
+        yield self._launch.work(inputs, out, squares, mask=mask, gains=gains)
+        if rest is not None and rest.count:
+            other, rest = self._others.choose(inputs, out, rest)
+            assert isinstance(other, KernelPlan)
+            yield from other.work(inputs, out, rest)
+
+    def launches(self, inputs: ConvInputs, out: Tensor) -> Sequence[Link] | None:
+        return None if self.problem.mode is Mode.STREAM else super().launches(inputs, out)
+
+    def _gains(self, inputs: ConvInputs) -> Tensor:
+        """For each input channel, how much it counts in the filter that minds it most, squared."""
+        weight, packed = inputs.weight, inputs.packed
+        assert packed is not None
+        if "gains" not in packed:
+            by_input = weight if self.problem.geometry.transposed else weight.transpose(0, 1)
+            largest = by_input.flatten(2).abs().amax(2).float()
+            packed["gains"] = (largest / largest.amax(0)).nan_to_num(0).amax(1).square()
+        return packed["gains"]
 
 
-def channel_gains(weight: Tensor, geometry: Geometry) -> Tensor:
-    """For each input channel, how much it counts in the filter that minds it most, squared."""
-    by_input = weight if geometry.transposed else weight.transpose(0, 1)
-    largest = by_input.flatten(2).abs().amax(2).float()
-    return (largest / largest.amax(0)).nan_to_num(0).amax(1).square()
+def _squares(geometry: Geometry, side: int) -> tuple[int, ...]:
+    *outer, height, width = geometry.output_shape
+    return *outer, tiling.ceil_div(height, side), tiling.ceil_div(width, side)
 
 
 def _over_squares(leg: Leg, side: int) -> Leg:
     origin = leg.origin + min(2 * leg.reach, 0)
     return Leg(leg.rows[::side], range(side + 2), leg.size, origin, side, 1)
-
-
-@planned
-def prepare(
-    x: TensorSpec,
-    weight: TensorSpec,
-    bias_stride: int,
-    out: TensorSpec,
-    geometry: Geometry,
-    fused: tuple[Activation, bool],
-    side: int,
-) -> Step:
-    dtype, inputs, (plain,) = TYPE_OF[x.dtype], x.shape[1], checked_phases(geometry)
-    phase = Phase((*plain.legs[:-2], *(_over_squares(leg, side) for leg in plain.legs[-2:])))
-    tiling = plan.tiling(current_target(), dtype, 1, out.shape[1], phase.taps * inputs, _SLAB_BYTES)
-    rows, products = tiling.tile.rows, (side + 2) ** 2
-    pitch = (plan.ceil_div(rows * inputs, 16) | 1) * 16  # an odd number of cache lines
-    launch = winograd(dtype, tiling.tile, side, geometry.transposed, *fused).prepare(
-        bias_stride=bias_stride,
-        out_channel=out.strides[1],
-        out_line=out.strides[-2],
-        out_pixel=out.strides[-1],
-        height=out.shape[-2],
-        width=out.shape[-1],
-        zeros=zero_row(x),
-        panel_count=tiling.panels,
-        slab=tiling.fitting * tiling.panel_size,
-        plain=(1 + plain.taps * inputs) * tiling.width,
-        totals=tiling.fitting * products * rows * tiling.width,
-        patch_pitch=pitch,
-        patches=products * pitch,
-        **describe_phase(phase, x, out, block_tiles=1),
-        **describe_weight(plain.kernel_coordinates, weight, 1, geometry.transposed),
-    )
-    return step_over(phase, x.shape[0], tiling, launch)

@@ -24,10 +24,10 @@ from skimconv.backends.llvm.tiles import Accumulators, clear
 from skimconv.backends.llvm.winograd import transforms
 from skimconv.backends.llvm.winograd.marking import Contrast
 from skimconv.core.activation import Activation
+from skimconv.core.machine import Tile
 from skimconv.jit.builder import Builder
 from skimconv.jit.kernel import CACHE_LINE, kernel
 from skimconv.jit.memory import Pointer
-from skimconv.jit.target import Tile
 from skimconv.jit.types import I8, I64, Type
 from skimconv.jit.values import Value, Variable, ceil_div, minimum, vector_of, where
 
@@ -163,7 +163,7 @@ def winograd(
     x, weight, bias, out, residual = (
         b.pointer(name, DTYPE) for name in ("x", "weight", "bias", "out", "residual")
     )
-    bias_stride, out_channel, fetched_bytes = b.integers("bias_stride out_channel fetched_bytes")
+    out_channel, fetched_bytes = b.integers("out_channel fetched_bytes")
     row_count, chunk_rows, chunks = b.integers("row_count chunk_rows chunks")
     tables, squares, zeros = (
         TapTables(b, TILE.rows),
@@ -239,7 +239,7 @@ def winograd(
             sums.store_columns([table.output(out, row) + shift], columns, out_channel)
 
     def pack(panel: Value, packed: Pointer) -> None:
-        panels.pack_with_bias(panel, weight, bias, bias_stride, plain)
+        panels.pack_with_bias(panel, weight, bias, plain)
         packed.copy_from(plain, width)
         _transform_panel(b, panels, outer_taps, plain + width, packed + width, SIDE, FLIPPED)
 

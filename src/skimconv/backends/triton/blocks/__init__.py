@@ -1,7 +1,4 @@
-"""Launches block copies. `corners` is int64 [blocks, 1 + rank]: each box's sample and first cell.
-
-Boxes may pass the tensor's edges, and one whose sample does not exist lies wholly outside.
-"""
+"""Block copies. Cells that write are sorted by their pixel, so that blocks keep their order."""
 
 from typing import Any
 
@@ -11,6 +8,10 @@ from skimconv.backends.triton import tiles
 from skimconv.backends.triton.arguments import as_map, is_planar
 from skimconv.backends.triton.blocks import kernel as kernels
 from skimconv.backends.triton.launch import ceil_div, launch
+from skimconv.core.machine import Machine
+from skimconv.core.plan import Cost, Plan
+from skimconv.core.problem import BlockCopy, BlockInputs, Move
+from skimconv.core.region import Region
 
 _NUMBERED_TOGETHER = 512
 
@@ -38,18 +39,29 @@ def _copy(kernel: Any, tensor: Tensor, stack: Tensor, /, **rest: Any) -> None:
     )
 
 
-def gather(x: Tensor, corners: Tensor, stack: Tensor) -> None:
-    """Fill `stack` [blocks, C, *extents] from `x`, with zeros outside it."""
-    if stack.numel():
-        _copy(
-            kernels.gather_blocks, x, stack, x=as_map(x, x.shape[1]), corners=corners.contiguous()
-        )
+class MoveBlocks(Plan[BlockCopy, BlockInputs, Tensor]):
+    name, solves = "move_blocks", BlockCopy
+
+    @staticmethod
+    def estimate(problem: BlockCopy, machine: Machine) -> Cost:
+        return Cost.flat(0)
+
+    def run(self, inputs: BlockInputs, out: Tensor | None, region: Region | None) -> Tensor:
+        (tensor, stack), corners = self.problem.operands(inputs, out), inputs.corners.contiguous()
+        if out is None and stack.numel():
+            _copy(
+                kernels.gather_blocks,
+                tensor,
+                stack,
+                x=as_map(tensor, tensor.shape[1]),
+                corners=corners,
+            )
+        elif stack.numel() and tensor.numel():
+            _scatter(stack, corners, tensor, self.problem.move is Move.ADD)
+        return stack if out is None else out
 
 
-def scatter(stack: Tensor, corners: Tensor, base: Tensor, add: bool) -> None:
-    """Write or add each block to `base`, in order. An added stack may be of a narrower dtype."""
-    if not (stack.numel() and base.numel()):
-        return
+def _scatter(stack: Tensor, corners: Tensor, base: Tensor, add: bool) -> None:
     cells = _cells(base, stack)
     pixels = corners.new_empty(cells["cells"])
     launch(
@@ -57,7 +69,7 @@ def scatter(stack: Tensor, corners: Tensor, base: Tensor, add: bool) -> None:
         ceil_div(len(pixels), _NUMBERED_TOGETHER),
         base.device,
         pixels=pixels,
-        corners=corners.contiguous(),
+        corners=corners,
         POSITIONS=_NUMBERED_TOGETHER,
         **cells,
     )

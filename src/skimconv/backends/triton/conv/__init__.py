@@ -1,10 +1,10 @@
-"""Launches a dense convolution or its transpose."""
-
-from collections.abc import Hashable, Sequence
+"""Direct convolution and its transpose: any rank, groups and padding, at any pixels."""
 
 import torch
 from torch import Tensor
 
+from skimconv.backends.adapters import ByAdjoint
+from skimconv.backends.torch.conv import NATIVE_RANK
 from skimconv.backends.triton import arguments, tiles
 from skimconv.backends.triton.arguments import (
     as_epilogue,
@@ -12,128 +12,128 @@ from skimconv.backends.triton.arguments import (
     as_phase,
     farthest,
     index_type,
+    row_arguments,
     vector,
 )
-from skimconv.backends.triton.backward import Gradients, gradients_by
 from skimconv.backends.triton.conv.kernel import direct, weight_gradient
 from skimconv.backends.triton.launch import card_of, ceil_div, launch
-from skimconv.backends.triton.region import ActiveRows, row_arguments
-from skimconv.core.activation import IDENTITY, Activation
+from skimconv.backends.triton.plan import beside_pytorch
 from skimconv.core.layout import in_layout, rows_of
+from skimconv.core.machine import Machine
 from skimconv.core.memory import wide_dtype
-from skimconv.core.problem import Rounding
+from skimconv.core.plan import Cost, Plan
+from skimconv.core.problem import Conv, ConvInputs, GradientInputs
+from skimconv.core.region import Region
 from skimconv.geometry import Geometry
 
 _FEWEST_STAGED_CHANNELS = 8
 
 
-def conv(
-    x: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-    geometry: Geometry,
-    active: ActiveRows | None,
-    out: Tensor,
-    activation: Activation = IDENTITY,
-    residual: Tensor | None = None,
-    packings: dict[Hashable, Tensor] | None = None,
-    rounding: Rounding = Rounding.ANY,
-) -> None:
-    """Write the active positions of `out`. No operand is empty.
-
-    `residual` is another tensor with the strides of `out`, added before the activation. A caller
-    whose weight never changes may pass the same `packings` each time, to keep it packed.
-    Accumulators are direct, which suits every `rounding`.
-    """
-    x, card = staged(x, geometry, active), card_of(x.device)
-    grouped = arguments.by_output(weight, geometry.groups, geometry.transposed)
-    groups, outputs, inputs = grouped.shape[:3]
-    packings = {} if packings is None else packings
-    for phase in geometry.phases():
-        if (taps := phase.kernel_coordinates) not in packings:
-            packings[taps] = arguments.packed(arguments.taps_of(grouped, phase))
-        total, added = len(x) * phase.rows, None if residual is None else rows_of(residual, phase)
-        tile = tiles.product(total, outputs, groups, x.dtype, card)
-        needed = ceil_div(total, tile.rows) * groups * ceil_div(outputs, tile.outputs)
-        launch(
-            direct,
-            needed if active is None else min(needed, card.programs),
-            x.device,
-            x=as_map(x, inputs),
-            weight=packings[taps],
-            out=as_map(rows_of(out, phase), outputs),
-            epilogue=as_epilogue(bias, added, activation),
-            phase=as_phase(phase),
-            groups=groups,
-            inputs=inputs,
-            outputs=outputs,
-            depth=phase.taps * inputs,
-            VECTOR=vector(x, inputs),
-            INDEX=index_type(x, weight, out, farthest(phase)),
-            ROWS=tile.rows,
-            STEP=tiles.step(x.dtype),
-            **row_arguments(None if active is None else active.of(phase), total),
-            **tiles.product_options(tile, x.dtype, card),
-        )
+def _cost(conv: Conv, machine: Machine) -> Cost:
+    return beside_pytorch(conv, machine, 2 if conv.geometry.rank <= NATIVE_RANK else 0.25)
 
 
-def staged(x: Tensor, geometry: Geometry, active: ActiveRows | None) -> Tensor:
+class Direct(Plan[Conv, ConvInputs, Tensor]):
+    name, solves, route, reason = "direct", Conv, "gather", "dense weight"
+
+    @staticmethod
+    def estimate(problem: Conv, machine: Machine) -> Cost | None:
+        applies = problem.nonzeros is None and not problem.is_depthwise
+        return _cost(problem, machine) if applies else None
+
+    def run(self, inputs: ConvInputs, out: Tensor | None, region: Region | None) -> Tensor:
+        (x, weight, bias, _, residual, packings), geometry = inputs, self.problem.geometry
+        out = self.problem.fresh(x, region is not None) if out is None else out
+        x, card = staged(x, geometry, region), card_of(x.device)
+        grouped = arguments.by_output(weight, geometry.groups, geometry.transposed)
+        groups, outputs, channels = grouped.shape[:3]
+        packings = {} if packings is None else packings
+        for phase in geometry.phases():
+            if (taps := phase.kernel_coordinates) not in packings:
+                packings[taps] = arguments.packed(arguments.taps_of(grouped, phase))
+            total = len(x) * phase.rows
+            added = None if residual is None else rows_of(residual, phase)
+            tile = tiles.product(total, outputs, groups, x.dtype, card)
+            needed = ceil_div(total, tile.rows) * groups * ceil_div(outputs, tile.outputs)
+            launch(
+                direct,
+                needed if region is None else min(needed, card.programs),
+                x.device,
+                x=as_map(x, channels),
+                weight=packings[taps],
+                out=as_map(rows_of(out, phase), outputs),
+                epilogue=as_epilogue(bias, added, self.problem.activation),
+                phase=as_phase(phase),
+                groups=groups,
+                inputs=channels,
+                outputs=outputs,
+                depth=phase.taps * channels,
+                VECTOR=vector(x, channels),
+                INDEX=index_type(x, weight, out, farthest(phase)),
+                ROWS=tile.rows,
+                STEP=tiles.step(x.dtype),
+                **row_arguments(None if region is None else region.of(phase), total),
+                **tiles.product_options(tile, x.dtype, card),
+            )
+        return out
+
+
+class Adjoint(Direct):
+    """For the gradient of x, which may be depthwise where the convolution is not."""
+
+    @staticmethod
+    def estimate(problem: Conv, machine: Machine) -> Cost | None:
+        return _cost(problem, machine)
+
+
+def staged(x: Tensor, geometry: Geometry, region: Region | None) -> Tensor:
     """`x`, or a channels-last copy where every tap will read all of it: only that loads vectors."""
-    is_reread = active is None and geometry.taps > 1
+    is_reread = region is None and geometry.taps > 1
     is_wide = x.shape[1] // geometry.groups >= _FEWEST_STAGED_CHANNELS
     return in_layout(x, True) if is_reread and is_wide and x.stride(1) != 1 else x
 
 
-def gradients(
-    grad: Tensor,
-    x: Tensor,
-    weight: Tensor,
-    geometry: Geometry,
-    active: ActiveRows | None,
-    wanted: Sequence[bool],
-) -> Gradients:
-    return gradients_by(
-        lambda grad, *rest: conv(grad, weight, None, *rest),
-        lambda grad: _of_weight(grad, x, weight, geometry, active),
-        *(grad, x, geometry, active, wanted),
-    )
+class DirectGradients(ByAdjoint):
+    name = "direct"
 
+    @staticmethod
+    def estimate_weight(conv: Conv, machine: Machine) -> Cost | None:
+        return Direct.estimate(conv, machine)
 
-def _of_weight(
-    grad: Tensor, x: Tensor, weight: Tensor, geometry: Geometry, active: ActiveRows | None
-) -> Tensor:
-    x, grad = (staged(each, geometry, active) for each in (x, grad))
-    # A tap of a transposed convolution may belong to a phase that has no output.
-    result = (torch.zeros_like if geometry.transposed else torch.empty_like)(weight)
-    grouped = arguments.by_output(result, geometry.groups, geometry.transposed)
-    (groups, outputs, inputs), card = grouped.shape[:3], card_of(x.device)
-    for phase in geometry.phases():
-        if not phase.taps:
-            continue
-        total, depth, step = len(x) * phase.rows, phase.taps * inputs, tiles.step(x.dtype)
-        tile = tiles.product(depth, outputs, groups, x.dtype, card)
-        needed = groups * ceil_div(outputs, tile.outputs) * ceil_div(depth, tile.rows)
-        parts = tiles.parts(needed, ceil_div(total, step), card)
-        own = arguments.taps_of(grouped, phase).movedim(2, -1)
-        partial = x.new_empty((parts, *own.shape), dtype=wide_dtype(x))
-        launch(
-            weight_gradient,
-            parts * needed,
-            x.device,
-            x=as_map(x, inputs),
-            grad=as_map(rows_of(grad, phase), outputs),
-            partial=partial,
-            phase=as_phase(phase),
-            groups=groups,
-            inputs=inputs,
-            outputs=outputs,
-            depth=depth,
-            parts=parts,
-            INDEX=index_type(x, weight, grad, farthest(phase)),
-            COLUMNS=tile.rows,
-            STEP=step,
-            **row_arguments(None if active is None else active.of(phase), total),
-            **tiles.product_options(tile, x.dtype, card),
-        )
-        own.copy_(partial.sum(0))
-    return result
+    def of_weight(self, inputs: GradientInputs, region: Region | None) -> Tensor:
+        weight, geometry = inputs.weight, self.problem.conv.geometry
+        x, grad = (staged(each, geometry, region) for each in (inputs.x, inputs.grad))
+        # A tap of a transposed convolution may belong to a phase that has no output.
+        result = (torch.zeros_like if geometry.transposed else torch.empty_like)(weight)
+        grouped = arguments.by_output(result, geometry.groups, geometry.transposed)
+        (groups, outputs, channels), card = grouped.shape[:3], card_of(x.device)
+        for phase in geometry.phases():
+            if not phase.taps:
+                continue
+            total, depth, step = len(x) * phase.rows, phase.taps * channels, tiles.step(x.dtype)
+            tile = tiles.product(depth, outputs, groups, x.dtype, card)
+            needed = groups * ceil_div(outputs, tile.outputs) * ceil_div(depth, tile.rows)
+            parts = tiles.parts(needed, ceil_div(total, step), card)
+            own = arguments.taps_of(grouped, phase).movedim(2, -1)
+            partial = x.new_empty((parts, *own.shape), dtype=wide_dtype(x))
+            launch(
+                weight_gradient,
+                parts * needed,
+                x.device,
+                x=as_map(x, channels),
+                grad=as_map(rows_of(grad, phase), outputs),
+                partial=partial,
+                phase=as_phase(phase),
+                groups=groups,
+                inputs=channels,
+                outputs=outputs,
+                depth=depth,
+                parts=parts,
+                INDEX=index_type(x, weight, grad, farthest(phase)),
+                COLUMNS=tile.rows,
+                STEP=step,
+                **row_arguments(None if region is None else region.of(phase), total),
+                **tiles.product_options(tile, x.dtype, card),
+            )
+            own.copy_(partial.sum(0))
+        return result

@@ -1,12 +1,12 @@
-"""Launches the depthwise kernels: one input channel in each group. Padding is zeros."""
+"""Depthwise convolution: one input channel in each group, and any number of outputs."""
 
 import functools
 import math
-from collections.abc import Sequence
 from typing import Any
 
 from torch import Tensor
 
+from skimconv.backends.adapters import ByAdjoint
 from skimconv.backends.triton import arguments as weights
 from skimconv.backends.triton import tiles
 from skimconv.backends.triton.arguments import (
@@ -18,24 +18,22 @@ from skimconv.backends.triton.arguments import (
     index_type,
     is_planar,
 )
-from skimconv.backends.triton.backward import Gradients, gradients_by
 from skimconv.backends.triton.depthwise import kernel as kernels
 from skimconv.backends.triton.depthwise.kernel import Slide
 from skimconv.backends.triton.launch import card_of, ceil_div, launch
 from skimconv.backends.triton.maps import Map
-from skimconv.backends.triton.region import ActiveRows
-from skimconv.core.activation import IDENTITY, Activation
+from skimconv.backends.triton.plan import beside_pytorch
 from skimconv.core.layout import rows_of
+from skimconv.core.machine import Machine
 from skimconv.core.memory import wide_dtype
+from skimconv.core.plan import Cost, Plan
+from skimconv.core.problem import Conv, ConvInputs, GradientInputs
+from skimconv.core.region import Region
 from skimconv.geometry import Geometry, Phase
 
 # What stays in registers: the taps of a slide, and the cells of its line.
 _MOST_TAPS, _MOST_CELLS = 32, 40
 _MOST_VECTOR_CELLS = 16  # with four elements for each thread
-
-
-def suits(geometry: Geometry, in_channels: int) -> bool:
-    return geometry.groups == in_channels
 
 
 @functools.lru_cache(maxsize=1024)
@@ -98,52 +96,59 @@ def _arguments(
     )
 
 
-def conv(
-    x: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-    geometry: Geometry,
-    active: ActiveRows | None,
-    out: Tensor,
-    activation: Activation = IDENTITY,
-) -> None:
-    """Write the active positions of `out`. No operand is empty."""
-    filters = weight.reshape(out.shape[1], -1, *weight.shape[2:])
-    if not is_planar(x):  # so that neighbouring threads load neighbouring weights
-        filters = filters.movedim(0, -1).contiguous().movedim(-1, 0)
-    flags, epilogue = None if active is None else active.flags, as_epilogue(bias, None, activation)
-    for phase in geometry.phases():
-        shared, of_filters, of_out, tile = _arguments(
-            x, filters, out, geometry.groups, phase, flags
-        )
-        launch(
-            kernels.depthwise,
-            ceil_div(shared["strips"], tile.positions) * ceil_div(out.shape[1], tile.channels),
-            x.device,
-            weight=of_filters,
-            out=of_out,
-            epilogue=epilogue,
-            **shared,
-        )
+class Depthwise(Plan[Conv, ConvInputs, Tensor]):
+    name, solves = "depthwise", Conv
+    route, reason = "depthwise", "one input channel in each group"
+
+    @staticmethod
+    def estimate(problem: Conv, machine: Machine) -> Cost | None:
+        applies = problem.is_depthwise and problem.is_zero_padded and not problem.has_residual
+        return Adjoint.estimate(problem, machine) if applies and problem.nonzeros is None else None
+
+    def run(self, inputs: ConvInputs, out: Tensor | None, region: Region | None) -> Tensor:
+        (x, weight, bias, *_), geometry = inputs, self.problem.geometry
+        out = self.problem.fresh(x, region is not None) if out is None else out
+        filters = weight.reshape(out.shape[1], -1, *weight.shape[2:])
+        if not is_planar(x):  # so that neighbouring threads load neighbouring weights
+            filters = filters.movedim(0, -1).contiguous().movedim(-1, 0)
+        flags = None if region is None else region.flags
+        epilogue = as_epilogue(bias, None, self.problem.activation)
+        for phase in geometry.phases():
+            shared, of_filters, of_out, tile = _arguments(
+                x, filters, out, geometry.groups, phase, flags
+            )
+            launch(
+                kernels.depthwise,
+                ceil_div(shared["strips"], tile.positions) * ceil_div(out.shape[1], tile.channels),
+                x.device,
+                weight=of_filters,
+                out=of_out,
+                epilogue=epilogue,
+                **shared,
+            )
+        return out
 
 
-def gradients(
-    grad: Tensor,
-    x: Tensor,
-    weight: Tensor,
-    geometry: Geometry,
-    active: ActiveRows | None,
-    wanted: Sequence[bool],
-) -> Gradients:
-    def of_weight(grad: Tensor) -> Tensor:
+class Adjoint(Depthwise):
+    """For the gradient of x, where a multiplier puts several input channels in each group."""
+
+    @staticmethod
+    def estimate(problem: Conv, machine: Machine) -> Cost | None:
+        return beside_pytorch(problem, machine, 0.25)
+
+
+class DepthwiseGradients(ByAdjoint):
+    name = "depthwise"
+
+    @staticmethod
+    def estimate_weight(conv: Conv, machine: Machine) -> Cost | None:
+        return Depthwise.estimate(conv, machine)
+
+    def of_weight(self, inputs: GradientInputs, region: Region | None) -> Tensor:
+        (grad, x, weight, _), geometry = inputs, self.problem.conv.geometry
         if geometry.transposed:  # whose adjoint has the same weight, and one phase
             return _of_weight(x, grad, weight, geometry.adjoint(), None)
-        return _of_weight(grad, x, weight, geometry, None if active is None else active.flags)
-
-    return gradients_by(
-        lambda grad, *rest: conv(grad, weight, None, *rest),
-        *(of_weight, grad, x, geometry, active, wanted),
-    )
+        return _of_weight(grad, x, weight, geometry, None if region is None else region.flags)
 
 
 def _of_weight(

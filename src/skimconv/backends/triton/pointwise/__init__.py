@@ -1,4 +1,4 @@
-"""Launches the per-pixel kernels. Maps are [N, C, *spatial] of one shape and dtype, not empty."""
+"""Work on each pixel by itself. Maps are [N, C, *spatial] of one shape and dtype, not empty."""
 
 from typing import Any
 
@@ -6,16 +6,27 @@ import torch
 from torch import Tensor
 
 from skimconv.backends.triton import tiles
-from skimconv.backends.triton.arguments import as_epilogue, as_map, index_type, is_planar
+from skimconv.backends.triton.arguments import (
+    as_epilogue,
+    as_map,
+    index_type,
+    is_planar,
+    row_arguments,
+)
 from skimconv.backends.triton.launch import card_of, ceil_div, launch
 from skimconv.backends.triton.pointwise import kernel as kernels
-from skimconv.backends.triton.region import ActiveRows, row_arguments
 from skimconv.core import memory
 from skimconv.core.activation import IDENTITY, Activation
+from skimconv.core.machine import Machine
+from skimconv.core.plan import Cost, Plan
+from skimconv.core.problem import Pointwise, PointwiseInputs
+from skimconv.core.region import Region
+
+_LAUNCH_SECONDS = 10e-6
 
 
 def _launch(
-    kernel: Any, leader: Tensor, active: ActiveRows | None, maps: dict[str, Any], **rest: Any
+    kernel: Any, leader: Tensor, region: Region | None, maps: dict[str, Any], **rest: Any
 ) -> None:
     """The tiles lie as the memory of `leader` does."""
     channels, tile = leader.shape[1], tiles.patch(is_planar(leader))
@@ -31,35 +42,41 @@ def _launch(
         POSITIONS=tile.positions,
         CHANNELS=tile.channels,
         **{name: None if each is None else as_map(each, channels) for name, each in maps.items()},
-        **row_arguments(active, total),
+        **row_arguments(region, total),
         **rest,
     )
 
 
-def affine(
-    x: Tensor,
-    active: ActiveRows | None,
-    out: Tensor,
-    scaling: tuple[Tensor, Tensor] | None = None,
-    residual: Tensor | None = None,
-    slopes: Tensor | None = None,
-    activation: Activation = IDENTITY,
+def _affine(
+    inputs: PointwiseInputs, out: Tensor, region: Region | None, activation: Activation
 ) -> None:
-    """Write the active pixels of `out`; with the defaults, a copy.
-
-    The scale and shift in `scaling`, and `slopes`, are contiguous [C] of the dtype of sums.
-    """
+    x, residual, scaling, slopes = inputs
     scale, shift = scaling or (None, None)
-    maps, epilogue = (
-        {"x": x, "residual": residual, "out": out},
-        as_epilogue(shift, None, activation),
-    )
-    _launch(kernels.affine, out, active, maps, scale=scale, slopes=slopes, epilogue=epilogue)
+    maps = {"x": x, "residual": residual, "out": out}
+    epilogue = as_epilogue(shift, None, activation)
+    _launch(kernels.affine, out, region, maps, scale=scale, slopes=slopes, epilogue=epilogue)
 
 
-def hold(x: Tensor, active: ActiveRows | None, held: Tensor, threshold: float) -> Tensor:
-    """Take the active pixels that moved by more than `threshold` into `held`, and mark them."""
+class Affine(Plan[Pointwise, PointwiseInputs, Tensor]):
+    name, solves = "affine", Pointwise
+    route, reason = "per-pixel", "no convolution before it can take it"
+
+    @staticmethod
+    def estimate(problem: Pointwise, machine: Machine) -> Cost:
+        return Cost(seconds := _LAUNCH_SECONDS + machine.seconds(problem.out.elements), 0, seconds)
+
+    def run(self, inputs: PointwiseInputs, out: Tensor | None, region: Region | None) -> Tensor:
+        assert out is not None
+        _affine(inputs, out, region, self.problem.activation)
+        return out
+
+
+def copy(source: Tensor, region: Region, target: Tensor) -> None:
+    _affine(PointwiseInputs(source), target, region, IDENTITY)
+
+
+def follow(x: Tensor, within: Region | None, held: Tensor, threshold: float) -> Tensor:
     changed = x.new_zeros((len(x), 1, *x.shape[2:]), dtype=torch.bool)
     limit = x.new_full((1,), threshold, dtype=memory.wide_dtype(x))
-    _launch(kernels.hold, x, active, {"x": x, "held": held}, changed=changed, limit=limit)
+    _launch(kernels.hold, x, within, {"x": x, "held": held}, changed=changed, limit=limit)
     return changed

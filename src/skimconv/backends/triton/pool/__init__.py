@@ -1,4 +1,4 @@
-"""Launches the pooling kernels. Operands are [N, C, *spatial] and not empty."""
+"""Pooling of any rank, each output over its own box of inputs."""
 
 import math
 from collections.abc import Sequence
@@ -8,22 +8,20 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from skimconv.backends.torch.limits import check_pooled_axes
-from skimconv.backends.triton import tables, tiles
+from skimconv.backends.torch.pool import tables_outweigh
+from skimconv.backends.triton import tiles
 from skimconv.backends.triton.arguments import as_map, constant, index_type, is_planar
-from skimconv.backends.triton.launch import ceil_div, launch
+from skimconv.backends.triton.launch import ceil_div, kept, launch, table
 from skimconv.backends.triton.pool import kernel as kernels
 from skimconv.backends.triton.pool.kernel import Boxes
-from skimconv.backends.triton.tables import table
 from skimconv.core import memory
+from skimconv.core.checks import check_pooled_axes
 from skimconv.core.layout import in_layout
+from skimconv.core.machine import Machine
+from skimconv.core.plan import Cost, Plan
+from skimconv.core.problem import Pool, Pooled
+from skimconv.core.region import Region
 from skimconv.geometry import Pooling, Spans
-
-
-def _fresh(
-    x: Tensor, spatial: tuple[int, ...], channels_last: bool, dtype: torch.dtype | None = None
-) -> Tensor:
-    return memory.empty(x, (*x.shape[:2], *spatial), channels_last, dtype)
 
 
 def _reduce(
@@ -36,8 +34,8 @@ def _reduce(
         spans = [axis.readers() if backward else axis.windows() for axis in pooling.axes]
         return as_boxes(spans, x.shape[2:], x.device)
 
-    known = tables.kept((pooling.axes, backward), x.device, boxes)
-    out, channels = _fresh(x, known.targets, channels_last), x.shape[1]
+    known = kept((pooling.axes, backward), x.device, boxes)
+    out, channels = memory.empty(x, (*x.shape[:2], *known.targets), channels_last), x.shape[1]
     positions, tile = out.numel() // channels, tiles.patch(is_planar(x))
     launch(
         kernel,
@@ -56,20 +54,25 @@ def _reduce(
     return out
 
 
-def max_pool(
-    x: Tensor, pooling: Pooling, channels_last: bool, with_indices: bool
-) -> tuple[Tensor, Tensor | None]:
-    """A window that lies wholly in the padding gives -inf, and the index -1."""
-    indices = _fresh(x, pooling.output_shape, channels_last, torch.int64) if with_indices else None
-    return _reduce(kernels.max_pool, x, pooling, channels_last, False, indices=indices), indices
+class PoolBoxes(Plan[Pool, Pooled, Pooled]):
+    name, solves, skips = "pool_boxes", Pool, False
+    route, reason = "pool", "always the whole map"
 
+    @staticmethod
+    def estimate(problem: Pool, machine: Machine) -> Cost | None:
+        return None if tables_outweigh(problem) else Cost.flat(0.5)
 
-def max_pool_gradient(
-    grad: Tensor, indices: Tensor, pooling: Pooling, channels_last: bool
-) -> Tensor:
-    """An index outside its window is ignored."""
-    winners = as_map(in_layout(indices, channels_last), grad.shape[1])
-    return _reduce(kernels.max_pool_gradient, grad, pooling, channels_last, True, indices=winners)
+    def run(self, inputs: Pooled, out: Tensor | None, region: Region | None) -> Pooled:
+        (x, indices), problem = inputs, self.problem
+        settings = x, problem.pooling, problem.channels_last, problem.backward
+        if problem.average:
+            return _average(*settings), None
+        if indices is not None:  # one outside its window is ignored
+            winners = as_map(in_layout(indices, problem.channels_last), x.shape[1])
+            return _reduce(kernels.max_pool_gradient, *settings, indices=winners), None
+        if problem.gives_indices:
+            indices = memory.empty(x, problem.shape, problem.channels_last, torch.int64)
+        return _reduce(kernels.max_pool, *settings, indices=indices), indices
 
 
 def _average(x: Tensor, pooling: Pooling, channels_last: bool, backward: bool) -> Tensor:
@@ -80,20 +83,12 @@ def _average(x: Tensor, pooling: Pooling, channels_last: bool, backward: bool) -
             found = [
                 np.full_like(each, 1 if n else pooling.divisor) for n, each in enumerate(found)
             ]
-        return tuple(tables.table(each, x.device) for each in found)
+        return tuple(table(each, x.device) for each in found)
 
-    known = tables.kept(("divisors", pooling), x.device, divisors)
+    known = kept(("divisors", pooling), x.device, divisors)
     return _reduce(
         kernels.avg_pool, x, pooling, channels_last, backward, divisors=known, SPREADS=backward
     )
-
-
-def avg_pool(x: Tensor, pooling: Pooling, channels_last: bool) -> Tensor:
-    return _average(x, pooling, channels_last, backward=False)
-
-
-def avg_pool_gradient(grad: Tensor, pooling: Pooling, channels_last: bool) -> Tensor:
-    return _average(grad, pooling, channels_last, backward=True)
 
 
 def as_boxes(spans: Sequence[Spans], sources: Sequence[int], device: torch.device) -> Boxes:

@@ -1,25 +1,34 @@
-"""Launches the kernels for a pruned weight. Padding is zeros; input and output are not empty."""
+"""A pruned weight, as a list of non-zeros for each output channel."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from skimconv.backends.adapters import ByAdjoint
 from skimconv.backends.triton import tiles
-from skimconv.backends.triton.arguments import as_epilogue, as_map, as_phase, farthest, index_type
-from skimconv.backends.triton.backward import Gradients, gradients_by
+from skimconv.backends.triton.arguments import (
+    as_epilogue,
+    as_map,
+    as_phase,
+    farthest,
+    index_type,
+    row_arguments,
+)
 from skimconv.backends.triton.launch import card_of, ceil_div, launch
 from skimconv.backends.triton.pruned import kernel as kernels
 from skimconv.backends.triton.pruned.kernel import Entries
-from skimconv.backends.triton.region import ActiveRows, row_arguments
-from skimconv.core.activation import IDENTITY, Activation
 from skimconv.core.layout import rows_of
+from skimconv.core.machine import Machine
 from skimconv.core.memory import wide_dtype
+from skimconv.core.plan import Cost, Plan
+from skimconv.core.problem import Conv, ConvInputs, GradientInputs
+from skimconv.core.region import Region
 from skimconv.geometry import Geometry, Phase
 from skimconv.operands.pattern import Pattern
 
 _ROWS, ENTRIES = 128, 8
+_UNTIMED_SECONDS = 1e6  # only timing can show that it beats a dense weight
 
 
 def by_output(
@@ -51,88 +60,83 @@ def _entries(pattern: Pattern, geometry: Geometry, phase: Phase, out_channels: i
     return entries
 
 
-def _arguments(x: Tensor, out: Tensor, phase: Phase, active: ActiveRows | None) -> dict[str, Any]:
+def _arguments(x: Tensor, out: Tensor, phase: Phase, region: Region | None) -> dict[str, Any]:
     return {
         "x": as_map(x, 1),
         "phase": as_phase(phase),
         "INDEX": index_type(x, out, farthest(phase), phase.taps),
         "ROWS": _ROWS,
         "ENTRIES": ENTRIES,
-        **row_arguments(None if active is None else active.of(phase), len(x) * phase.rows),
+        **row_arguments(None if region is None else region.of(phase), len(x) * phase.rows),
     }
 
 
-def conv(
-    x: Tensor,
-    values: Tensor,
-    pattern: Pattern,
-    bias: Tensor | None,
-    geometry: Geometry,
-    active: ActiveRows | None,
-    out: Tensor,
-    activation: Activation = IDENTITY,
-    residual: Tensor | None = None,
-) -> None:
-    """Write the active positions of `out`. The rest is as in the dense `conv`."""
-    x, outputs = _staged(x, active), out.shape[1]
-    for phase in geometry.phases():
-        needed = ceil_div(len(x) * phase.rows, _ROWS) * outputs
-        added = None if residual is None else rows_of(residual, phase)
-        launch(
-            kernels.pruned,
-            min(needed, 4 * card_of(x.device).programs),
-            x.device,
-            values=values.contiguous(),
-            entries=_entries(pattern, geometry, phase, outputs),
-            out=as_map(rows_of(out, phase), 1),
-            epilogue=as_epilogue(bias, added, activation),
-            outputs=outputs,
-            **_arguments(x, out, phase, active),
-        )
+def _cost(conv: Conv) -> Cost | None:
+    applies = conv.nonzeros is not None and conv.is_zero_padded
+    return Cost.flat(_UNTIMED_SECONDS) if applies else None
 
 
-def _staged(x: Tensor, active: ActiveRows | None) -> Tensor:
+class Pruned(Plan[Conv, ConvInputs, Tensor]):
+    name, solves, route = "pruned", Conv, "pruned"
+
+    @staticmethod
+    def estimate(problem: Conv, machine: Machine) -> Cost | None:
+        return _cost(problem)
+
+    def run(self, inputs: ConvInputs, out: Tensor | None, region: Region | None) -> Tensor:
+        (x, values, bias, pattern, residual, _), geometry = inputs, self.problem.geometry
+        assert pattern is not None
+        out = self.problem.fresh(x, region is not None) if out is None else out
+        x, outputs = _staged(x, region), out.shape[1]
+        for phase in geometry.phases():
+            needed = ceil_div(len(x) * phase.rows, _ROWS) * outputs
+            added = None if residual is None else rows_of(residual, phase)
+            launch(
+                kernels.pruned,
+                min(needed, 4 * card_of(x.device).programs),
+                x.device,
+                values=values.contiguous(),
+                entries=_entries(pattern, geometry, phase, outputs),
+                out=as_map(rows_of(out, phase), 1),
+                epilogue=as_epilogue(bias, added, self.problem.activation),
+                outputs=outputs,
+                **_arguments(x, out, phase, region),
+            )
+        return out
+
+
+def _staged(x: Tensor, region: Region | None) -> Tensor:
     """Threads run along positions, so where all are read, a planar copy pays."""
-    return x.contiguous() if active is None and x.stride(1) == 1 else x
+    return x.contiguous() if region is None and x.stride(1) == 1 else x
 
 
-def gradients(
-    grad: Tensor,
-    x: Tensor,
-    values: Tensor,
-    pattern: Pattern,
-    geometry: Geometry,
-    active: ActiveRows | None,
-    wanted: Sequence[bool],
-) -> Gradients:
-    return gradients_by(
-        lambda grad, *rest: conv(grad, values, pattern, None, *rest),
-        lambda grad: _of_values(
-            _staged(grad, active), _staged(x, active), pattern, geometry, active
-        ),
-        *(grad, x, geometry, active, wanted),
-    )
+class PrunedGradients(ByAdjoint):
+    name = "pruned"
 
+    @staticmethod
+    def estimate_weight(conv: Conv, machine: Machine) -> Cost | None:
+        return _cost(conv)
 
-def _of_values(
-    grad: Tensor, x: Tensor, pattern: Pattern, geometry: Geometry, active: ActiveRows | None
-) -> Tensor:
-    phases = geometry.phases()
-    steps = ceil_div(len(x) * phases[0].rows, _ROWS)
-    parts = tiles.parts(max(ceil_div(pattern.nnz, ENTRIES), 1), steps, card_of(x.device))
-    partial = x.new_zeros((parts, pattern.nnz), dtype=wide_dtype(x))
-    for phase in phases:
-        entries = _entries(pattern, geometry, phase, grad.shape[1])
-        launch(
-            kernels.pruned_gradient,
-            parts * ceil_div(len(entries.numbers), ENTRIES),
-            x.device,
-            grad=as_map(rows_of(grad, phase), 1),
-            entries=entries,
-            partial=partial,
-            entry_count=len(entries.numbers),
-            value_count=pattern.nnz,
-            parts=parts,
-            **_arguments(x, grad, phase, active),
-        )
-    return partial.sum(0).to(x.dtype)
+    def of_weight(self, inputs: GradientInputs, region: Region | None) -> Tensor:
+        grad, x = (_staged(each, region) for each in inputs[:2])
+        pattern, geometry = inputs.pattern, self.problem.conv.geometry
+        assert pattern is not None
+        phases = geometry.phases()
+        steps = ceil_div(len(x) * phases[0].rows, _ROWS)
+        parts = tiles.parts(max(ceil_div(pattern.nnz, ENTRIES), 1), steps, card_of(x.device))
+        partial = x.new_zeros((parts, pattern.nnz), dtype=wide_dtype(x))
+        for phase in phases:
+            entries = _entries(pattern, geometry, phase, grad.shape[1])
+            launch(
+                kernels.pruned_gradient,
+                parts * ceil_div(len(entries.numbers), ENTRIES),
+                x.device,
+                grad=as_map(rows_of(grad, phase), 1),
+                entries=entries,
+                partial=partial,
+                entry_count=len(entries.numbers),
+                value_count=pattern.nnz,
+                parts=parts,
+                **_arguments(x, grad, phase, region),
+            )
+        return partial.sum(0).to(x.dtype)

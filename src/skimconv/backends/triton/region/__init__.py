@@ -1,46 +1,43 @@
-"""The active positions of a mask as a list of rows. Nothing here waits for the device."""
+"""Regions on a GPU. Nothing here waits for the device."""
 
 import math
 from collections.abc import Sequence
-from functools import cached_property
-from typing import Any
 
 import numpy as np
 import torch
 import triton.language as tl
 from torch import Tensor
 
+from skimconv.backends.triton import pointwise
 from skimconv.backends.triton.arguments import as_map, index_type
-from skimconv.backends.triton.launch import ceil_div, launch
+from skimconv.backends.triton.launch import ceil_div, kept, launch
 from skimconv.backends.triton.pool import as_boxes
-from skimconv.backends.triton.pool.kernel import Boxes, grow
+from skimconv.backends.triton.pool.kernel import grow
 from skimconv.backends.triton.region.kernel import count_active, list_active
-from skimconv.core.layout import rows_of
-from skimconv.geometry import Phase, Spans
+from skimconv.core.cache import lazy
+from skimconv.core.region import Growth, Region
+from skimconv.geometry import Spans
 
 _RUN = 1024  # flags in a step, and the most programs
 _ALIGNED_BYTES = 16  # Triton would compile anew for a mask that starts elsewhere
 
 
-class ActiveRows:
-    """The non-zero positions of booleans [N, 1, *spatial], numbered in row-major order."""
-
-    share = None
+class TritonRegion(Region):
+    counts_on_host = False
 
     def __init__(self, flags: Tensor) -> None:
-        self.flags = flags.contiguous()
+        super().__init__(flags)
         if self.flags.data_ptr() % _ALIGNED_BYTES:
             self.flags = self.flags.clone()
 
-    @property
-    def count(self) -> Tensor:
+    def counted(self) -> Tensor:
         return self._compacted[1]
 
     def listed(self) -> Tensor:
-        """As long as the mask; only the first `count` mean anything."""
+        """As long as the mask; only the first `counted` mean anything."""
         return self._compacted[0]
 
-    @cached_property
+    @lazy
     def _compacted(self) -> tuple[Tensor, Tensor]:
         flags, size, index = self.flags, self.flags.numel(), index_type(self.flags)
         parts = max(min(ceil_div(size, _RUN), _RUN), 1)
@@ -51,16 +48,14 @@ class ActiveRows:
         launch(list_active, parts, flags.device, listed=listed, counted=counted, **shared)
         return listed, counted
 
-    def of(self, phase: Phase) -> "ActiveRows":
-        """Those that are rows of `phase`, in its numbering."""
-        flags = rows_of(self.flags, phase)
-        return self if flags is self.flags else ActiveRows(flags)
+    def copy(self, source: Tensor, target: Tensor) -> None:
+        pointwise.copy(source, self, target)
 
+    @staticmethod
+    def growth(shape: Sequence[int], spans: Sequence[Spans]) -> Growth:
+        return _Growth(shape, spans)
 
-def row_arguments(active: ActiveRows | None, total: int) -> dict[str, Any]:
-    """For a kernel that takes the active rows, or all `total`."""
-    listed, counted = (None, None) if active is None else (active.listed(), active.count)
-    return {"listed": listed, "counted": counted, "total": total}
+    follow = staticmethod(pointwise.follow)
 
 
 _POSITIONS = 512
@@ -71,12 +66,9 @@ def _unchanged(size: int) -> Spans:
     return Spans(np.arange(size), np.ones(size, np.int64), 1)
 
 
-class Growth:
-    """For contiguous booleans of `shape`, [N, 1, *spatial], and the spans of each spatial axis."""
-
+class _Growth:
     def __init__(self, shape: Sequence[int], spans: Sequence[Spans]) -> None:
         self._passes: list[tuple[list[Spans], list[int]]] = []
-        self._boxes: dict[torch.device, list[Boxes]] = {}
         sizes, cells = list(shape[2:]), math.inf
         for number, axis in enumerate(spans):
             if np.array_equal(axis.first, np.arange(sizes[number])) and (axis.count == 1).all():
@@ -88,11 +80,8 @@ class Growth:
             self._passes[-1][0][number], sizes[number] = axis, len(axis.first)
 
     def __call__(self, flags: Tensor) -> Tensor:
-        """The grown mask; `flags` itself if every position reads only its own."""
         device = flags.device
-        if device not in self._boxes:
-            self._boxes[device] = [as_boxes(*each, device) for each in self._passes]
-        for boxes in self._boxes[device]:
+        for boxes in kept(self, device, lambda: [as_boxes(*each, device) for each in self._passes]):
             source, flags = flags, flags.new_empty((len(flags), 1, *boxes.targets))
             launch(
                 grow,

@@ -1,35 +1,34 @@
-"""Launches the kernels for sparse input. Features are [rows, channels]; results are fresh."""
+"""A neighbour map as a table of each target's source for each tap, and the launches along it."""
 
-from functools import cached_property
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from skimconv.backends.torch.sparse import reached_keys as reached_keys  # sorting is all it does
+from skimconv.backends.torch.sparse import TorchNeighbours
 from skimconv.backends.triton import arguments, tiles
 from skimconv.backends.triton.arguments import constant, vector
 from skimconv.backends.triton.launch import card_of, ceil_div, launch
 from skimconv.backends.triton.pruned import ENTRIES, by_output
-from skimconv.backends.triton.sparse import kernel as sparse_channels
-from skimconv.backends.triton.sparse import kernel as sparse_conv
-from skimconv.backends.triton.sparse import neighbour_kernels as kernels
+from skimconv.backends.triton.sparse import kernel as kernels
+from skimconv.backends.triton.sparse import neighbour_kernels
 from skimconv.backends.triton.sparse.neighbour_kernels import Neighbours
 from skimconv.backends.triton.tiles import SPARSE_ROWS
+from skimconv.core.cache import lazy
 from skimconv.core.memory import wide_dtype
+from skimconv.core.neighbours import NeighbourMap
 from skimconv.geometry import Geometry
 from skimconv.operands.sites import Sites
 
-_CHANNELS = 32
+_CHANNELS, _TAPS_TOGETHER = 32, 8
+_MOST_ENTRIES = 2**28  # a gigabyte
 
 
-class NeighbourMap:
-    """For the kernel's flat indices `taps`, or for all. It holds no reference to the sites."""
-
+class TritonNeighbours(NeighbourMap):
     def __init__(
         self, source: Sites, target: Sites, geometry: Geometry, taps: Tensor | None
     ) -> None:
-        self.targets, self.taps = len(target), geometry.taps if taps is None else len(taps)
+        super().__init__(source, target, geometry, taps)
         self.tiles, like = ceil_div(self.targets, SPARSE_ROWS), target.keys
         table = like.new_empty((self.targets, self.taps), dtype=torch.int32)
         signatures, (keys, rows) = torch.empty_like(like), source.ascending
@@ -37,7 +36,7 @@ class NeighbourMap:
         axes = *zip(*geometry.axes, strict=True), constant(geometry.transposed)
         shape = {"ROWS": SPARSE_ROWS, "TAPS": _TAPS_TOGETHER}
         launch(
-            kernels.find_neighbours,
+            neighbour_kernels.find_neighbours,
             self.tiles,
             like.device,
             target_keys=target.keys,
@@ -45,7 +44,7 @@ class NeighbourMap:
             source_rows=rows,
             kernel_taps=taps,
             signatures=signatures,
-            axes=kernels.Axes._make(axes),
+            axes=neighbour_kernels.Axes._make(axes),
             sources=len(source),
             halvings=max(len(source) - 1, 0).bit_length(),
             **shared,
@@ -55,18 +54,117 @@ class NeighbourMap:
         used, counts = table.new_empty((self.tiles, self.taps)), table.new_empty(self.tiles)
         self._is_used = torch.empty_like(used, dtype=torch.bool)
         lists = {"order": order, "used": used, "used_counts": counts, "is_used": self._is_used}
-        launch(kernels.list_taps, self.tiles, like.device, **lists, **shared, **shape)
+        launch(neighbour_kernels.list_taps, self.tiles, like.device, **lists, **shared, **shape)
         self.by_tile = Neighbours(table, order, used, counts, self.taps, constant(SPARSE_ROWS))
 
-    @cached_property
+    @lazy
     def by_tap(self) -> Neighbours:
         """With the tiles of each tap as its lists."""
         is_unused = (~self._is_used.T).contiguous().view(torch.uint8)
         lists = is_unused.argsort(dim=1, stable=True).contiguous()
         return self.by_tile._replace(lists=lists, counts=self._is_used.sum(0))
 
+    @staticmethod
+    def fits(entries: int) -> bool:
+        return entries <= _MOST_ENTRIES
 
-neighbours = NeighbourMap
+    reached_keys = staticmethod(TorchNeighbours.reached_keys)  # sorting is all it does
+
+    def conv(
+        self,
+        features: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        groups: int,
+        inputs_first: bool,
+    ) -> Tensor:
+        grouped = arguments.by_output(weight, groups, inputs_first)
+        outputs, inputs = grouped.shape[1:3]
+        if inputs == 1 < groups:
+            factors = grouped.reshape(groups * outputs, self.taps).T
+            return _per_channel(_repeated(features, groups * outputs), self, factors, bias)
+        product = _product(features, inputs, outputs, groups)
+        return _over_tiles(
+            kernels.sparse_conv,
+            groups * ceil_div(outputs, product["OUTPUTS"]),
+            self,
+            features.new_empty((self.targets, groups * outputs)),
+            weight=arguments.packed(grouped),
+            bias=_contiguous(bias),
+            STEP=tiles.sparse_step(inputs, features.dtype),
+            **product,
+        )
+
+    def weight_gradient(self, grad: Tensor, features: Tensor, groups: int) -> Tensor:
+        grad, inputs, channels = grad.contiguous(), features.shape[1] // groups, grad.shape[1]
+        if inputs == 1 < groups:
+            found = _summed(
+                kernels.sparse_depthwise_gradient,
+                self.taps * ceil_div(channels, _CHANNELS),
+                (self.taps, channels),
+                self,
+                _repeated(features, channels),
+                grad=grad,
+                channels=channels,
+                CHANNELS=_CHANNELS,
+            )
+            return found.T.unsqueeze(1).contiguous()
+        product = _product(features, inputs, channels // groups, groups)
+        squares = ceil_div(channels // groups, product["OUTPUTS"]) * ceil_div(
+            inputs, product["OUTPUTS"]
+        )
+        kernel, shape = kernels.sparse_weight_gradient, (channels, self.taps, inputs)
+        found = _summed(kernel, self.taps * groups * squares, shape, self, grad=grad, **product)
+        return found.transpose(1, 2).contiguous()
+
+    def pruned_conv(
+        self,
+        features: Tensor,
+        values: Tensor,
+        entries: Tensor,
+        out_channels: int,
+        bias: Tensor | None,
+    ) -> Tensor:
+        numbers = torch.arange(len(values), device=values.device)
+        return _over_tiles(
+            kernels.sparse_pruned,
+            out_channels,
+            self,
+            features.new_empty((self.targets, out_channels)),
+            x=features.contiguous(),
+            values=values.contiguous(),
+            entries=by_output(numbers, entries[0], entries[1], entries[2], out_channels),
+            bias=_contiguous(bias),
+            inputs=features.shape[1],
+            outputs=out_channels,
+            ENTRIES=ENTRIES,
+        )
+
+    def pruned_gradient(self, grad: Tensor, features: Tensor, entries: Tensor) -> Tensor:
+        count = entries.shape[1]
+        return _summed(
+            kernels.sparse_pruned_gradient,
+            ceil_div(count, ENTRIES),
+            (count,),
+            self,
+            features.contiguous(),
+            grad=grad.contiguous(),
+            entries=entries.contiguous(),
+            inputs=features.shape[1],
+            outputs=grad.shape[1],
+            entry_count=count,
+            ENTRIES=ENTRIES,
+        )
+
+    def sum_pool(self, features: Tensor) -> Tensor:
+        return _per_channel(features, self)
+
+    def max_pool(self, features: Tensor) -> tuple[Tensor, Tensor]:
+        winners = features.new_empty((self.targets, features.shape[1]), dtype=torch.int32)
+        return _by_channels(kernels.sparse_max, features, self, winners=winners), winners
+
+    def max_pool_gradient(self, grad: Tensor, winners: Tensor) -> Tensor:
+        return _per_channel(grad, self, winners=winners)
 
 
 def _contiguous(tensor: Tensor | None) -> Tensor | None:
@@ -89,7 +187,9 @@ def _product(x: Tensor, inputs: int, outputs: int, groups: int) -> dict[str, Any
     }
 
 
-def _over_tiles(kernel: Any, each: int, pairs: NeighbourMap, out: Tensor, **rest: Any) -> Tensor:
+def _over_tiles(
+    kernel: Any, each: int, pairs: TritonNeighbours, out: Tensor, **rest: Any
+) -> Tensor:
     """With `each` programs for each tile of targets."""
     known = {"neighbours": pairs.by_tile, "targets": pairs.targets}
     launch(kernel, pairs.tiles * each, out.device, out=out, **known, **rest)
@@ -97,7 +197,12 @@ def _over_tiles(kernel: Any, each: int, pairs: NeighbourMap, out: Tensor, **rest
 
 
 def _summed(
-    kernel: Any, programs: int, shape: tuple[int, ...], pairs: NeighbourMap, x: Tensor, **rest: Any
+    kernel: Any,
+    programs: int,
+    shape: tuple[int, ...],
+    pairs: TritonNeighbours,
+    x: Tensor,
+    **rest: Any,
 ) -> Tensor:
     """A result of `shape` that takes `programs` programs, from a reduction split over the tiles."""
     parts = tiles.parts(max(programs, 1), pairs.tiles, card_of(x.device))
@@ -107,63 +212,10 @@ def _summed(
     return partial.sum(0).to(x.dtype)
 
 
-def conv(
-    features: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-    pairs: NeighbourMap,
-    groups: int,
-    inputs_first: bool,
-) -> Tensor:
-    """`weight` is [K, C / groups, taps], or [C, K / groups, taps] if `inputs_first`."""
-    grouped = arguments.by_output(weight, groups, inputs_first)
-    outputs, inputs = grouped.shape[1:3]
-    if inputs == 1 < groups:
-        factors = grouped.reshape(groups * outputs, pairs.taps).T
-        return _per_channel(_repeated(features, groups * outputs), pairs, factors, bias)
-    product = _product(features, inputs, outputs, groups)
-    return _over_tiles(
-        sparse_conv.sparse_conv,
-        groups * ceil_div(outputs, product["OUTPUTS"]),
-        pairs,
-        features.new_empty((pairs.targets, groups * outputs)),
-        weight=arguments.packed(grouped),
-        bias=_contiguous(bias),
-        STEP=tiles.sparse_step(inputs, features.dtype),
-        **product,
-    )
-
-
-def weight_gradient(grad: Tensor, features: Tensor, pairs: NeighbourMap, groups: int) -> Tensor:
-    """[K, C / groups, taps]."""
-    grad, inputs, channels = grad.contiguous(), features.shape[1] // groups, grad.shape[1]
-    if inputs == 1 < groups:
-        found = _summed(
-            sparse_channels.sparse_depthwise_gradient,
-            pairs.taps * ceil_div(channels, _CHANNELS),
-            (pairs.taps, channels),
-            pairs,
-            _repeated(features, channels),
-            grad=grad,
-            channels=channels,
-            CHANNELS=_CHANNELS,
-        )
-        return found.T.unsqueeze(1).contiguous()
-    product = _product(features, inputs, channels // groups, groups)
-    squares = ceil_div(channels // groups, product["OUTPUTS"]) * ceil_div(
-        inputs, product["OUTPUTS"]
-    )
-    kernel, shape = sparse_conv.sparse_weight_gradient, (channels, pairs.taps, inputs)
-    found = _summed(kernel, pairs.taps * groups * squares, shape, pairs, grad=grad, **product)
-    return found.transpose(1, 2).contiguous()
-
-
-def _by_channels(kernel: Any, x: Tensor, pairs: NeighbourMap, **rest: Any) -> Tensor:
+def _by_channels(kernel: Any, x: Tensor, pairs: TritonNeighbours, **rest: Any) -> Tensor:
     channels = x.shape[1]
-    out, known = (
-        x.new_empty((pairs.targets, channels)),
-        {"channels": channels, "CHANNELS": _CHANNELS},
-    )
+    out = x.new_empty((pairs.targets, channels))
+    known = {"channels": channels, "CHANNELS": _CHANNELS}
     return _over_tiles(
         kernel, ceil_div(channels, _CHANNELS), pairs, out, x=x.contiguous(), **known, **rest
     )
@@ -171,70 +223,11 @@ def _by_channels(kernel: Any, x: Tensor, pairs: NeighbourMap, **rest: Any) -> Te
 
 def _per_channel(
     x: Tensor,
-    pairs: NeighbourMap,
+    pairs: TritonNeighbours,
     weight: Tensor | None = None,
     bias: Tensor | None = None,
     winners: Tensor | None = None,
 ) -> Tensor:
     optional = {"weight": weight, "bias": bias, "winners": winners}
     given = {name: _contiguous(each) for name, each in optional.items()}
-    return _by_channels(sparse_channels.sparse_depthwise, x, pairs, **given)
-
-
-def sum_pool(features: Tensor, pairs: NeighbourMap) -> Tensor:
-    return _per_channel(features, pairs)
-
-
-def max_pool(features: Tensor, pairs: NeighbourMap) -> tuple[Tensor, Tensor]:
-    """The maxima and their source rows; 0 and -1 for a target without sources."""
-    winners = features.new_empty((pairs.targets, features.shape[1]), dtype=torch.int32)
-    return _by_channels(sparse_channels.sparse_max, features, pairs, winners=winners), winners
-
-
-def max_pool_gradient(grad: Tensor, winners: Tensor, adjoint_pairs: NeighbourMap) -> Tensor:
-    return _per_channel(grad, adjoint_pairs, winners=winners)
-
-
-def pruned_conv(
-    features: Tensor,
-    values: Tensor,
-    entries: Tensor,
-    out_channels: int,
-    bias: Tensor | None,
-    pairs: NeighbourMap,
-) -> Tensor:
-    """`entries` [3, nnz] has each value's output channel, input channel and tap."""
-    numbers = torch.arange(len(values), device=values.device)
-    return _over_tiles(
-        sparse_conv.sparse_pruned,
-        out_channels,
-        pairs,
-        features.new_empty((pairs.targets, out_channels)),
-        x=features.contiguous(),
-        values=values.contiguous(),
-        entries=by_output(numbers, entries[0], entries[1], entries[2], out_channels),
-        bias=_contiguous(bias),
-        inputs=features.shape[1],
-        outputs=out_channels,
-        ENTRIES=ENTRIES,
-    )
-
-
-def pruned_gradient(grad: Tensor, features: Tensor, entries: Tensor, pairs: NeighbourMap) -> Tensor:
-    count = entries.shape[1]
-    return _summed(
-        sparse_conv.sparse_pruned_gradient,
-        ceil_div(count, ENTRIES),
-        (count,),
-        pairs,
-        features.contiguous(),
-        grad=grad.contiguous(),
-        entries=entries.contiguous(),
-        inputs=features.shape[1],
-        outputs=grad.shape[1],
-        entry_count=count,
-        ENTRIES=ENTRIES,
-    )
-
-
-_TAPS_TOGETHER = 8
+    return _by_channels(kernels.sparse_depthwise, x, pairs, **given)

@@ -1,0 +1,348 @@
+"""Algorithms that turn a problem into one that another algorithm takes, on any backend."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from typing import Any, ClassVar, NamedTuple
+
+import torch
+from torch import Tensor
+
+from skimconv.backends.torch import dense
+from skimconv.backends.torch.padding import pad, unpad
+from skimconv.backends.torch.pool import tables_outweigh
+from skimconv.backends.torch.pruned import is_huge
+from skimconv.core import memory
+from skimconv.core.cache import Cache, lazy
+from skimconv.core.checks import check_pooled_axes
+from skimconv.core.layout import TensorSpec, dense_spec, in_layout, spec_of
+from skimconv.core.machine import Machine
+from skimconv.core.plan import Algorithm, Choice, Cost, Plan, estimate
+from skimconv.core.problem import (
+    MOST_CONTRAST,
+    Conv,
+    ConvGradients,
+    ConvInputs,
+    GradientInputs,
+    Gradients,
+    Mode,
+    Pool,
+    Pooled,
+)
+from skimconv.core.region import Growth, Region
+from skimconv.geometry.windows import of_convolution
+from skimconv.jit.chain import Link
+from skimconv.operands.pattern import Pattern
+from skimconv.operands.pruned import PrunedWeight
+
+_CALL_SECONDS = 8e-6  # of one more step before the kernel
+_COPY_CYCLES = 1.0  # for each element
+_CLEAR_CYCLES, _PLACE_CYCLES = 0.4, 2.0  # for each element of a dense weight, and each non-zero
+_MOST_PIECES = 64  # of a pooling, since each may read the whole input where windows are dilated
+
+
+class Adapter(Plan[Conv | ConvGradients, Any, Any]):
+    """A step before a convolution or its gradients. `adapted` says what is then left to do."""
+
+    solves: ClassVar[type | tuple[type, ...]] = Conv, ConvGradients
+
+    @staticmethod
+    def adapted(conv: Conv, machine: Machine) -> tuple[Conv, float] | None:
+        """Also the seconds that the step takes."""
+        raise NotImplementedError
+
+    @classmethod
+    def _inner(cls, problem: Conv | ConvGradients, machine: Machine) -> tuple[Any, float] | None:
+        if isinstance(problem, Conv):
+            return cls.adapted(problem, machine)
+        found = cls.adapted(problem.conv, machine)
+        return found and (ConvGradients(found[0], problem.wanted), 2 * found[1])
+
+    @classmethod
+    def estimate(
+        cls, problem: Conv | ConvGradients, machine: Machine, inner: Algorithm, *_: object
+    ) -> Cost | None:
+        if not isinstance(problem, inner.solves) or not (found := cls._inner(problem, machine)):
+            return None
+        cost = estimate(inner, found[0], machine)
+        return cost and cost.plus(found[1])
+
+    def __init__(self, problem: Conv | ConvGradients, machine: Machine, inner: Algorithm) -> None:
+        super().__init__(problem, machine)
+        found = self._inner(problem, machine)
+        assert found is not None
+        self.inner = plan = inner.prepare(found[0], machine)
+        self.route, self.reason = plan.route, plan.reason
+        self.skips, self.prefers_planar = plan.skips, plan.prefers_planar
+
+    def share(self, inputs: Any, region: Region) -> float:
+        return self.inner.share(inputs, region)
+
+
+class Padded(Adapter):
+    """Any other padding than zeros, as a copy."""
+
+    name = "padded({0.name})"
+
+    @staticmethod
+    def adapted(conv: Conv, machine: Machine) -> tuple[Conv, float] | None:
+        if conv.is_zero_padded:
+            return None
+        x, geometry = conv.x, conv.geometry.padded()
+        padded = dense_spec((*x.shape[:2], *geometry.input_shape), x.is_channels_last, x.dtype)
+        seconds = _CALL_SECONDS + machine.seconds(2 * _COPY_CYCLES * padded.elements)
+        return replace(conv, x=padded, geometry=geometry), seconds
+
+    def run(self, inputs: Any, out: Tensor | None, region: Region | None) -> Any:
+        conv = self.problem if isinstance(self.problem, Conv) else self.problem.conv
+        x = in_layout(pad(inputs.x, conv.geometry), conv.x.is_channels_last)
+        result = self.inner.run(inputs._replace(x=x), out, region)
+        if conv is self.problem or result[0] is None:
+            return result
+        return unpad(result[0], conv.geometry).clone(), *result[1:]
+
+
+def _to_dense(values: Tensor, pattern: Pattern) -> Tensor:
+    return PrunedWeight(pattern, values).to_dense()
+
+
+class Densified(Adapter):
+    """A pruned weight as a dense one: on every call, unless it never changes."""
+
+    name = "densified({0.name})"
+
+    @staticmethod
+    def adapted(conv: Conv, machine: Machine) -> tuple[Conv, float] | None:
+        if conv.nonzeros is None:
+            return None
+        if conv.mode is Mode.CALL and is_huge(conv.weight.shape, conv.nonzeros, conv.geometry):
+            return None
+        cycles = _CLEAR_CYCLES * conv.weight.elements + _PLACE_CYCLES * conv.nonzeros
+        if conv.weight.elements > 1 << 22:  # it goes through fresh pages and main memory
+            cycles *= 3
+        seconds = _CALL_SECONDS + machine.seconds(cycles) if conv.mode is Mode.CALL else 0
+        return replace(conv, nonzeros=None), seconds
+
+    def __init__(
+        self,
+        problem: Conv | ConvGradients,
+        machine: Machine,
+        inner: Algorithm,
+        densify: Callable[[Tensor, Pattern], Tensor] = _to_dense,
+    ) -> None:
+        super().__init__(problem, machine, inner)
+        self._densify = densify
+
+    def _dense(self, inputs: Any) -> Any:
+        packed = getattr(inputs, "packed", None)
+        weight = None if packed is None else packed.get("dense")
+        if weight is None:
+            weight = self._densify(inputs.weight, inputs.pattern)
+        return inputs._replace(weight=weight, pattern=None)
+
+    def run(self, inputs: Any, out: Tensor | None, region: Region | None) -> Any:
+        result = self.inner.run(self._dense(inputs), out, region)
+        if isinstance(self.problem, Conv) or result[1] is None:
+            return result
+        return result[0], result[1].take(inputs.pattern.positions), result[2]
+
+    def launches(self, inputs: Any, out: Tensor) -> Sequence[Link] | None:
+        return self.inner.launches(self._dense(inputs), out)
+
+
+class AroundOutliers(dense.Dense):
+    """PyTorch's convolution for a stream, which later recomputes only an outlier's own windows.
+
+    PyTorch may mix in inputs from beyond a window, so it sees no outlier, and their windows are
+    left to a direct algorithm.
+    """
+
+    name = "torch_around_outliers"
+
+    @staticmethod
+    def estimate(problem: Conv, machine: Machine, *_: object) -> Cost | None:
+        if problem.mode is not Mode.STREAM:
+            return None
+        cost = dense.Dense.estimate(replace(problem, mode=Mode.WHOLE), machine)
+        return cost and cost.plus(_CALL_SECONDS + machine.seconds(problem.x.elements / 2))
+
+    def __init__(
+        self, problem: Conv, machine: Machine, direct: Algorithm, region: type[Region]
+    ) -> None:
+        super().__init__(problem, machine)
+        self._direct, self._region = direct.prepare(problem, machine), region
+
+    @lazy
+    def _reached(self) -> Growth:
+        spans = [axis.windows() for axis in of_convolution(self.problem.geometry)]
+        return self._region.growth(self.problem.x.mask_shape, spans)
+
+    def run(self, inputs: ConvInputs, out: Tensor | None, region: Region | None) -> Tensor:
+        flags = _outliers(inputs.x)
+        if flags is None or (outliers := self._region(flags)).share == 0:
+            return super().run(inputs, out, region)
+        out = super().run(inputs._replace(x=torch.where(flags, 0, inputs.x)), out, region)
+        result: Tensor = self._direct.run(inputs, out, self._region(self._reached(outliers.flags)))
+        return result
+
+
+def _outliers(x: Tensor) -> Tensor | None:
+    """The pixels that are not finite, or far above the geometric mean of those that are not 0."""
+    # oneDNN sums directly. Without it PyTorch may take NNPACK, which has Winograd's algorithm.
+    is_direct = x.is_cpu and torch.backends.mkldnn.is_available() and torch.backends.mkldnn.enabled
+    if x.is_meta or (is_direct and x.sum(dtype=memory.wide_dtype(x)).isfinite()):
+        return None
+    bits = x.abs().amax(1, keepdim=True).to(memory.wide_dtype(x)).log2()
+    usual = bits.where(bits.isfinite(), torch.nan).nanmean().nan_to_num(0)
+    return ~(bits <= usual + math.log2(MOST_CONTRAST))
+
+
+class ByAdjoint(Plan[ConvGradients, GradientInputs, Gradients]):
+    """The input's gradient is a convolution too, at the inputs that the region reaches.
+
+    The cheapest of the `forward` algorithms computes it. A subclass gives the weight's.
+    """
+
+    solves = ConvGradients
+
+    @classmethod
+    def estimate(
+        cls, problem: ConvGradients, machine: Machine, forward: Sequence[Algorithm]
+    ) -> Cost | None:
+        conv = problem.conv
+        if not conv.is_zero_padded or (own := cls.estimate_weight(conv, machine)) is None:
+            return None
+        parts = [own if problem.wanted[1] else Cost.flat(0)]
+        if problem.wanted[0]:
+            costs = Choice(problem.adjoint(conv.out), machine, forward).costs.values()
+            if not costs:
+                return None
+            parts.append(min(costs))
+        return Cost(*map(sum, zip(*parts, strict=True)))
+
+    @staticmethod
+    def estimate_weight(conv: Conv, machine: Machine) -> Cost | None:
+        raise NotImplementedError
+
+    def __init__(
+        self, problem: ConvGradients, machine: Machine, forward: Sequence[Algorithm]
+    ) -> None:
+        super().__init__(problem, machine)
+        self._forward = forward
+        self._adjoints: Cache[TensorSpec, Choice[ConvInputs, Tensor]] = Cache(2)
+        self._growth: Growth | None = None
+
+    def run(self, inputs: GradientInputs, out: Tensor | None, region: Region | None) -> Gradients:
+        for_x, for_weight, for_bias = self.problem.wanted
+        inputs = inputs._replace(grad=self.cleared(inputs.grad, region))
+        return (
+            self.of_input(inputs, region) if for_x else None,
+            self.of_weight(inputs, region) if for_weight else None,
+            dense.bias_gradient(inputs.grad) if for_bias else None,
+        )
+
+    def cleared(self, grad: Tensor, region: Region | None) -> Tensor:
+        """With zeros outside the region."""
+        if region is None:
+            return grad
+        result = memory.zeros(grad, grad.shape, self.problem.conv.x.is_channels_last)
+        region.copy(grad, result)
+        return result
+
+    def of_input(self, inputs: GradientInputs, region: Region | None) -> Tensor:
+        """`grad` has been `cleared`."""
+        if region is not None:
+            if self._growth is None:
+                spans = [axis.readers() for axis in of_convolution(self.problem.conv.geometry)]
+                self._growth = region.growth(region.flags.shape, spans)
+            region = type(region)(self._growth(region.flags))
+        grad = spec_of(inputs.grad)
+        adjoint = self._adjoints.obtain(
+            grad, lambda: Choice(self.problem.adjoint(grad), self.machine, self._forward)
+        )
+        operands = ConvInputs(inputs.grad, inputs.weight, None, inputs.pattern)
+        return adjoint.run(operands, None, region)
+
+    def of_weight(self, inputs: GradientInputs, region: Region | None) -> Tensor:
+        """`grad` has been `cleared`, so its strides may not be the problem's."""
+        raise NotImplementedError
+
+
+class _Piece(NamedTuple):
+    dim: int
+    inputs: range
+    outputs: range
+    plan: Plan[Pool, Pooled, Pooled] | None  # None if its windows lie wholly in the padding
+
+    def of_input(self, x: Tensor) -> Tensor:
+        return x.narrow(self.dim, self.inputs.start, len(self.inputs))
+
+    def of_output(self, y: Tensor) -> Tensor:
+        return y.narrow(self.dim, self.outputs.start, len(self.outputs))
+
+
+class InPieces(Plan[Pool, Pooled, Pooled]):
+    """Pools a very long axis a piece at a time, where its tables would outweigh it."""
+
+    name, solves, route, skips = "in_pieces({0.name})", Pool, "pool", False
+
+    @staticmethod
+    def estimate(problem: Pool, machine: Machine, inner: Algorithm) -> Cost | None:
+        """Slower than whatever else applies."""
+        return Cost.flat(math.inf) if tables_outweigh(problem) else None
+
+    def __init__(self, problem: Pool, machine: Machine, inner: Algorithm) -> None:
+        super().__init__(problem, machine)
+        self._inner = inner
+
+    def _pieces(self, dtype: torch.dtype) -> Iterator[_Piece]:
+        pooling = self.problem.pooling
+        number = [max(axis.input, axis.output) for axis in pooling.axes].index(pooling.longest_axis)
+        axis = pooling.axes[number]
+        axes: list[Any] = list(pooling.axes)  # a piece has all that the backends' tables need
+        size = -(-axis.output // _MOST_PIECES)
+        for start in range(0, axis.output, size):
+            outputs, plan = range(start, min(start + size, axis.output)), None
+            if inputs := axis.inputs_of(outputs):
+                axes[number] = axis.piece(outputs)
+                part = replace(self.problem, dtype=dtype, pooling=pooling._replace(axes=(*axes,)))
+                plan = self._inner.prepare(part, self.machine)
+            yield _Piece(2 + number, inputs, outputs, plan)
+
+    def run(self, inputs: Pooled, out: Tensor | None, region: Region | None) -> Pooled:
+        x, problem = inputs[0], self.problem
+        if problem.backward:
+            return self._spread(x), None
+        check_pooled_axes(problem.pooling)
+        y, indices = problem.fresh(x)
+        for piece in self._pieces(x.dtype):
+            if piece.plan is None:
+                piece.of_output(y).fill_(0 if problem.average else -math.inf)
+                if indices is not None:
+                    piece.of_output(indices).fill_(-1)
+                continue
+            part, found = piece.plan.run((piece.of_input(x), None), None, None)
+            piece.of_output(y).copy_(part)
+            if indices is not None and found is not None:
+                _write_indices(indices, found, piece, x.shape)
+        return y, indices
+
+    def _spread(self, grad: Tensor) -> Tensor:
+        """The gradient of an average. That of a maximum has its indices, and needs no tables."""
+        wide = memory.wide_dtype(grad)
+        total = memory.zeros(grad, self.problem.shape, self.problem.channels_last, wide)
+        for piece in self._pieces(wide):
+            if piece.plan is not None:
+                part = piece.of_output(grad).to(wide)
+                piece.of_input(total).add_(piece.plan.run((part, None), None, None)[0])
+        return total.to(grad.dtype)
+
+
+def _write_indices(indices: Tensor, found: Tensor, piece: _Piece, shape: torch.Size) -> None:
+    """Flat indices into a piece's input become indices into all of `shape`. -1 stays."""
+    inner, kept = math.prod(shape[piece.dim + 1 :]), len(piece.inputs)
+    moved = torch.add(found, piece.inputs.start * inner, out=piece.of_output(indices))
+    if piece.dim > 2:
+        moved += found // (kept * inner) * ((shape[piece.dim] - kept) * inner)
+    if found.min() < 0:
+        moved.masked_fill_(found < 0, -1)

@@ -1,0 +1,103 @@
+"""A pruned weight of one tap at so few positions that they fill no vector: a linear layer."""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from skimconv.backends.llvm import plan, tiling
+from skimconv.backends.llvm.matvec.kernel import matvec
+from skimconv.backends.llvm.plan import KernelPlan, Work
+from skimconv.backends.torch.dense import delivered
+from skimconv.core.cache import lazy
+from skimconv.core.layout import TensorSpec
+from skimconv.core.machine import Machine
+from skimconv.core.memory import wide_dtype
+from skimconv.core.plan import Cost
+from skimconv.core.problem import Conv, ConvInputs
+from skimconv.core.region import Region
+from skimconv.jit.chain import Link
+from skimconv.jit.kernel import Launch
+from skimconv.jit.types import TYPE_OF
+from skimconv.operands.pattern import Pattern
+
+_MOST_POSITIONS = 16
+_PRODUCT_CYCLES, _ROW_CYCLES = 1.2, 25.0
+
+
+class _CompressedRows(NamedTuple):
+    starts: Tensor
+    columns: Tensor
+    order: Tensor | None  # of the values, unless they are row-major
+
+
+def _column_dtype(inputs: int) -> torch.dtype:
+    return torch.int16 if inputs < 1 << 15 else torch.int32
+
+
+def _compressed(pattern: Pattern) -> _CompressedRows:
+    positions, (outputs, inputs), order = pattern.positions, pattern.shape[:2], None
+    if not (np.diff(positions.numpy()) > 0).all():
+        positions, order = positions.sort()
+    starts = np.searchsorted(positions.numpy(), np.arange(outputs + 1) * inputs)
+    return _CompressedRows(
+        torch.from_numpy(starts), (positions % inputs).to(_column_dtype(inputs)), order
+    )
+
+
+def _is_rows(spec: TensorSpec) -> bool:
+    """Whether it lies as a dense [positions, channels]."""
+    step = 1
+    for dim in 1, *range(len(spec.shape) - 1, 1, -1), 0:
+        if spec.shape[dim] > 1 and spec.strides[dim] != step:
+            return False
+        step *= spec.shape[dim]
+    return True
+
+
+class MatVec(KernelPlan):
+    name, route, skips = "matvec", "pruned", False
+
+    @staticmethod
+    def estimate(problem: Conv, machine: Machine) -> Cost | None:
+        x, out, geometry = problem.x, problem.out, problem.geometry
+        if (
+            problem.nonzeros is None
+            or problem.has_residual
+            or problem.positions > _MOST_POSITIONS
+            or (geometry.groups, geometry.transposed) != (1, False)
+            or any((a.kernel, a.stride, a.before, a.after) != (1, 1, 0, 0) for a in geometry.axes)
+            or not (_is_rows(x) and _is_rows(out) and x.shape[1] < 1 << 31)
+        ):
+            return None
+        each = _PRODUCT_CYCLES * problem.nonzeros + _ROW_CYCLES * out.shape[1]
+        return plan.cost(problem, machine, 0, problem.positions * each)
+
+    @lazy
+    def _launch(self) -> tuple[Launch, int]:
+        conv, inputs, outputs = self.problem, self.problem.x.shape[1], self.problem.out.shape[1]
+        products = 32 * conv.positions * (conv.nonzeros or 0)
+        chunk = tiling.ceil_div(outputs, tiling.task_count(products, self.machine.threads))
+        variant = matvec(TYPE_OF[conv.x.dtype], TYPE_OF[_column_dtype(inputs)], conv.activation)
+        launch = variant.prepare(
+            vectors=conv.positions, inputs=inputs, outputs=outputs, chunk=chunk
+        )
+        return launch, tiling.ceil_div(outputs, chunk)
+
+    def work(self, inputs: ConvInputs, out: Tensor, region: Region | None) -> Iterator[Work]:
+        x, values, bias, pattern, *_ = inputs
+        assert pattern is not None
+        starts, columns, order = pattern.kept("rows", 1).obtain((), lambda: _compressed(pattern))
+        values = values.contiguous() if order is None else values.index_select(0, order)
+        tensors = {"x": x.to(wide_dtype(x)), "values": values, "bias": bias, "out": out}
+        yield *self._launch, {**tensors, "starts": starts, "columns": columns}
+
+    def run(self, inputs: ConvInputs, out: Tensor | None, region: Region | None) -> Tensor:
+        if region is None:
+            return super().run(inputs, out, None)
+        return delivered(super().run(inputs, None, None), self.problem, out, region)
+
+    def launches(self, inputs: ConvInputs, out: Tensor) -> Sequence[Link] | None:
+        return super().launches(inputs, out) if out.itemsize > 2 else None  # else x is copied

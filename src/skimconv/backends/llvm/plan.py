@@ -1,0 +1,139 @@
+"""What the plans of the CPU's convolutions share."""
+
+from collections.abc import Hashable, Iterator, Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from skimconv.backends.llvm.tiling import Tiling
+from skimconv.core.layout import TensorSpec
+from skimconv.core.machine import Machine
+from skimconv.core.memory import wide_dtype
+from skimconv.core.plan import Cost, Plan
+from skimconv.core.problem import Conv, ConvInputs, Mode
+from skimconv.core.region import Region
+from skimconv.geometry import Phase
+from skimconv.jit.chain import Link
+from skimconv.jit.kernel import Launch
+
+Work: TypeAlias = tuple[Launch, int, dict[str, Any]]  # with its tasks and its open arguments
+
+_LAUNCH_SECONDS = 12e-6
+_CHAINED_SECONDS = 2e-6  # in a model's chain
+_REGION_SECONDS = 15e-6  # counting and listing one
+_CLEAR_CYCLES = 0.3  # for each element
+_SCATTERED = 1.1  # the slowness of listed rows
+_MOST_FETCHED_BYTES = 512  # of a row; beyond these the hardware's own prefetcher has caught on
+_SHORT_AXIS = 16
+_MOST_SORTED_ROWS = 1 << 17
+_SORTED_TOGETHER = 768  # rows, whose inputs stay in L2 while their kinds take turns
+
+
+def cost(conv: Conv, machine: Machine, cycles: float, once: float = 0, launches: int = 1) -> Cost:
+    """Of a kernel whose `cycles` shrink with the region, and that spends `once` regardless."""
+    each = _CHAINED_SECONDS if conv.mode is Mode.WHOLE else _LAUNCH_SECONDS
+    fixed, variable = launches * each + machine.seconds(once), machine.seconds(cycles)
+    masking = launches * _REGION_SECONDS
+    if not conv.is_into:
+        masking += machine.seconds(_CLEAR_CYCLES * conv.out.elements)
+    return Cost(fixed + variable, fixed + masking, _SCATTERED * variable)
+
+
+class KernelPlan(Plan[Conv, ConvInputs, Tensor]):
+    """A convolution that is nothing but launches. A subclass lists them in `work`."""
+
+    solves = Conv
+
+    def work(self, inputs: ConvInputs, out: Tensor, region: Region | None) -> Iterator[Work]:
+        """Each has run by the time that the next is asked for, unless they are for a chain."""
+        raise NotImplementedError
+
+    def run(self, inputs: ConvInputs, out: Tensor | None, region: Region | None) -> Tensor:
+        if out is None:
+            out = self.problem.fresh(inputs.x, region is not None)
+        for launch, tasks, arguments in self.work(inputs, out, region):
+            launch(tasks, **arguments)
+        return out
+
+    def launches(self, inputs: ConvInputs, out: Tensor) -> Sequence[Link] | None:
+        work = self.work(inputs, out, None)
+        return [(launch.fixing(**arguments), tasks) for launch, tasks, arguments in work]
+
+
+class PhaseLaunch:
+    """A kernel of weight panels, prepared for the rows of one phase."""
+
+    def __init__(
+        self, phase: Phase, batch: int, tiling: Tiling, launch: Launch, threads: int
+    ) -> None:
+        self.phase, self._tiling, self._launch, self._threads = phase, tiling, launch, threads
+        self._order, self._rows = by_border(phase, batch), batch * phase.rows
+        self._split = tiling.split(self._rows, threads)
+
+    def work(self, inputs: ConvInputs, out: Tensor, rows: Region | None, **more: Any) -> Work:
+        x, weight, bias, _, residual, packed = inputs
+        count, split = self._rows if rows is None else rows.count, self._split
+        if count == 0:
+            return self._launch, 0, {}
+        kept = None if packed is None else self._kept(weight, bias, packed)
+        if rows is not None or kept is not None:
+            split = self._tiling.split(count, self._threads, is_packed=kept is not None)
+        arguments = {
+            "x": x,
+            "weight": weight if kept is None else None,
+            "bias": bias,
+            "residual": residual,
+            "out": out,
+            "kept": kept,
+            "rows": self._order if rows is None else rows.listed(),
+            "row_count": count,
+            "chunk_rows": split.chunk_rows,
+            "chunks": split.chunks,
+            "slab_panels": split.slab_panels,
+            **more,
+        }
+        return self._launch, split.tasks, arguments
+
+    def _kept(self, weight: Tensor, bias: Tensor | None, packed: dict[Hashable, Tensor]) -> Tensor:
+        """All panels, which a launch without rows packs."""
+        tiling = self._tiling
+        key = self.phase.kernel_coordinates, tiling.width, tiling.panel_size
+        if key not in packed:
+            kept = weight.new_empty(tiling.panels * tiling.panel_size, dtype=wide_dtype(weight))
+            unused = dict.fromkeys(
+                ("x", "out", "residual", "rows", "mask", "gains", "fetched_bytes")
+            )
+            sizes = {"row_count": 0, "chunk_rows": 0, "chunks": 1, "slab_panels": 1}
+            self._launch.fixing(weight=weight, bias=bias, kept=kept, **unused, **sizes)(
+                tiling.panels
+            )
+            packed[key] = kept
+        return packed[key]
+
+
+def fetched_bytes(x: TensorSpec) -> int:
+    """How much of each row to prefetch where rows jump about, which hardware cannot foresee."""
+    return 0 if x.is_planar else min(x.shape[1] * x.dtype.itemsize, _MOST_FETCHED_BYTES)
+
+
+def by_border(phase: Phase, batch: int) -> Tensor | None:
+    """All rows, ordered so that neighbours have the same taps on padding; None if not worth it.
+
+    A tile skips only the taps that none of its rows has. On short axes most tiles of consecutive
+    rows hold a border row, and a tenth to a third of their products would be with zeros.
+    """
+    is_short = len(phase.legs[-1].rows) <= _SHORT_AXIS and batch * phase.rows <= _MOST_SORTED_ROWS
+    if not is_short or phase.padding_mode != "zeros" or phase.taps <= 1:
+        return None
+    kinds = np.zeros(batch, np.int64)
+    for leg in phase.legs:
+        starts = leg.origin + np.arange(len(leg.rows)) * leg.step
+        low, high = np.sort([starts, starts + (len(leg.taps) - 1) * leg.reach], axis=0)
+        overhang = np.minimum(low, 0) + np.maximum(high - (leg.size - 1), 0)
+        distinct, kind = np.unique(overhang, return_inverse=True)
+        kinds = np.add.outer(kinds * len(distinct), kind).ravel()
+    if not kinds.any():
+        return None
+    return torch.from_numpy(np.lexsort([kinds, np.arange(len(kinds)) // _SORTED_TOGETHER]))

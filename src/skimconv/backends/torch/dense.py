@@ -1,0 +1,162 @@
+"""PyTorch's own convolution as an algorithm. It computes every position, and keeps the region."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from skimconv.backends.torch import conv as torch_conv
+from skimconv.backends.torch.padding import pad, unpad
+from skimconv.backends.torch.pointwise import finished
+from skimconv.core.activation import IDENTITY
+from skimconv.core.cache import lazy
+from skimconv.core.layout import in_layout
+from skimconv.core.machine import Machine
+from skimconv.core.plan import Cost, Plan
+from skimconv.core.problem import (
+    Conv,
+    ConvGradients,
+    ConvInputs,
+    GradientInputs,
+    Gradients,
+    Mode,
+    Pool,
+)
+from skimconv.core.region import Growth, Region
+from skimconv.geometry.windows import of_convolution
+
+_CALL_SECONDS, _PASS_SECONDS = 20e-6, 4e-6
+_PASS_CYCLES = 0.5  # for each element that an elementwise operation writes
+_SELECT_CYCLES = 1.5  # and one that chooses by a mask
+_ELEMENT_CYCLES, _REORDER_CYCLES, _WEIGHT_CYCLES = 0.5, 1.0, 1.0
+
+
+def seconds(conv: Conv, machine: Machine) -> float:
+    """Of the convolution alone."""
+    geometry, lanes = conv.geometry, machine.lanes(torch.float32)
+    rates, outputs = machine.torch_rates[conv.x.dtype], conv.out.shape[1]
+    if conv.is_depthwise and outputs == conv.x.shape[1]:
+        cycles = conv.products / rates.depthwise * (-outputs % lanes + outputs) / outputs
+    else:
+        narrow = outputs // geometry.groups
+        cycles = conv.products / rates.dense * (-narrow % lanes + narrow) / narrow
+    each = _ELEMENT_CYCLES + _REORDER_CYCLES * (not conv.x.is_channels_last)
+    elements = (conv.x.elements + conv.out.elements) * each
+    slices = math.prod(axis.kernel for axis in geometry.axes[: -torch_conv.NATIVE_RANK])
+    if geometry.rank > torch_conv.NATIVE_RANK:
+        elements += slices * 4 * _PASS_CYCLES * (conv.x.elements + conv.out.elements)
+    cycles += elements + _WEIGHT_CYCLES * conv.weight.elements
+    return slices * _CALL_SECONDS + machine.seconds(cycles)
+
+
+def _pass(elements: int, machine: Machine, cycles: float = _PASS_CYCLES) -> float:
+    return _PASS_SECONDS + machine.seconds(cycles * elements)
+
+
+def cost(conv: Conv, machine: Machine) -> Cost:
+    """With the epilogue, the mask and the copy into `out`."""
+    each = _pass(conv.out.elements, machine)
+    computing = seconds(conv, machine) + (conv.has_residual + (conv.activation != IDENTITY)) * each
+    masking = _pass(conv.out.elements, machine, _SELECT_CYCLES)
+    if conv.mode is Mode.MASKED:
+        masking += _CALL_SECONDS + _pass(conv.x.elements, machine, _SELECT_CYCLES)
+    return Cost(computing + conv.is_into * each, computing + masking, 0)
+
+
+def rounded(found: Gradients, dtype: torch.dtype) -> Gradients:
+    of_x, of_weight, of_bias = (None if each is None else each.to(dtype) for each in found)
+    return of_x, of_weight, of_bias
+
+
+def bias_gradient(grad: Tensor) -> Tensor:
+    return grad.sum([0, *range(2, grad.ndim)])
+
+
+def delivered(y: Tensor, problem: Conv, out: Tensor | None, region: Region | None) -> Tensor:
+    """The region of a fresh and whole result, as a plan returns it."""
+    if out is None:
+        y = y if region is None else y.masked_fill_(~region.flags, 0)
+        return y if y.stride() == problem.out.strides else in_layout(y, problem.is_channels_last)
+    return out.copy_(y) if region is None else torch.where(region.flags, y, out, out=out)
+
+
+class Dense(Plan[Conv, ConvInputs, Tensor]):
+    name, solves, reason, skips = "torch", Conv, "PyTorch is faster here", False
+
+    @staticmethod
+    def estimate(problem: Conv, machine: Machine) -> Cost | None:
+        may_round = problem.exact and problem.geometry.taps > 1 and not machine.torch_sums_directly
+        if problem.nonzeros is not None or problem.mode is Mode.STREAM or may_round:
+            return None
+        return cost(problem, machine)
+
+    _needed: Growth | None = None
+
+    @lazy
+    def _convolve(self) -> torch_conv.Convolve:
+        return torch_conv.prepared(self.problem.geometry)
+
+    def run(self, inputs: ConvInputs, out: Tensor | None, region: Region | None) -> Tensor:
+        problem, x = self.problem, inputs.x
+        if region is not None and problem.mode is Mode.MASKED:
+            x = torch.where(self._needed_by(region), x, 0)
+        y = self._convolve(x, inputs.weight, inputs.bias)
+        if problem.mode is not Mode.CALL:
+            y = finished(y, inputs.residual, problem.activation)
+        return delivered(y, problem, out, region)
+
+    def _needed_by(self, region: Region) -> Tensor:
+        """PyTorch must see no other pixel: some of its kernels multiply a neighbour with zero."""
+        if self._needed is None:
+            spans = [axis.readers() for axis in of_convolution(self.problem.geometry)]
+            self._needed = region.growth(region.flags.shape, spans)
+        return self._needed(region.flags)
+
+
+class DenseGradients(Plan[ConvGradients, GradientInputs, Gradients]):
+    name, solves, skips = "torch", ConvGradients, False
+
+    @staticmethod
+    def estimate(problem: ConvGradients, machine: Machine) -> Cost | None:
+        conv, (for_x, for_weight, _) = problem.conv, problem.wanted
+        if conv.nonzeros is not None:
+            return None
+        whole = seconds(conv, machine) * (1.2 * for_x + 1.5 * for_weight) + _CALL_SECONDS
+        return Cost(whole, whole + _pass(conv.out.elements, machine, _SELECT_CYCLES), 0)
+
+    def run(self, inputs: GradientInputs, out: Tensor | None, region: Region | None) -> Gradients:
+        (for_x, for_weight, for_bias), conv = self.problem.wanted, self.problem.conv
+        grad = inputs.grad if region is None else torch.where(region.flags, inputs.grad, 0)
+        grad_x = grad_weight = None
+        if for_x or for_weight:
+            x, geometry = inputs.x, conv.geometry
+            if not conv.is_zero_padded:
+                x, geometry = pad(x, geometry), geometry.padded()
+            operands = grad, x, inputs.weight, geometry, for_x, for_weight
+            grad_x, grad_weight = torch_conv.gradients(*operands)
+            if grad_x is not None and not conv.is_zero_padded:
+                grad_x = unpad(grad_x, conv.geometry).clone()
+        return grad_x, grad_weight, bias_gradient(grad) if for_bias else None
+
+
+class Empty(Plan[Conv | ConvGradients | Pool, Any, Any]):
+    """An operand has no elements, so there are no products."""
+
+    name, solves, skips = "empty", (Conv, ConvGradients, Pool), False
+
+    @staticmethod
+    def estimate(problem: object, machine: Machine) -> Cost:
+        return Cost.flat(0)
+
+    def run(self, inputs: Any, out: Tensor | None, region: Region | None) -> Any:
+        if isinstance(problem := self.problem, Pool):
+            return problem.fresh(inputs[0])
+        if isinstance(problem, Conv):
+            y = torch_conv.of_nothing(inputs.x, inputs.bias, problem.out.shape)
+            return delivered(y, problem, out, region)
+        grad = inputs.grad if region is None else torch.where(region.flags, inputs.grad, 0)
+        found = torch.zeros_like(inputs.x), torch.zeros_like(inputs.weight), bias_gradient(grad)
+        return tuple(
+            each if wanted else None for each, wanted in zip(found, problem.wanted, strict=True)
+        )

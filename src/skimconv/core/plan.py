@@ -1,0 +1,171 @@
+"""An algorithm says what a problem would cost it, and prepares a plan, which runs many times."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING, Any, ClassVar, Generic, NamedTuple, Protocol, TypeVar
+
+from torch import Tensor
+
+from skimconv.core.cache import lazy
+from skimconv.core.machine import Machine
+from skimconv.core.problem import Problem
+from skimconv.core.region import Region
+
+if TYPE_CHECKING:
+    from skimconv.jit.chain import Link
+
+P = TypeVar("P")
+I = TypeVar("I")  # noqa: E741
+R = TypeVar("R")
+
+
+class Cost(NamedTuple):
+    """Seconds: without a region, and with one `fixed + variable * plan.share(region)`."""
+
+    whole: float
+    fixed: float
+    variable: float
+
+    @classmethod
+    def flat(cls, seconds: float) -> Cost:
+        return cls(seconds, seconds, 0.0)
+
+    def plus(self, seconds: float) -> Cost:
+        return Cost(self.whole + seconds, self.fixed + seconds, self.variable)
+
+    def at(self, share: float) -> float:
+        return self.fixed + self.variable * share
+
+
+class Algorithm(Protocol):
+    """Usually a subclass of `Plan` itself, with a static `estimate`."""
+
+    @property
+    def name(self) -> str: ...
+
+    @property
+    def solves(self) -> type | tuple[type, ...]:
+        """The kinds of problem that it is asked about."""
+
+    def estimate(self, problem: Any, machine: Machine, /) -> Cost | None:
+        """None where it does not apply."""
+
+    def prepare(self, problem: Any, machine: Machine, /) -> Plan[Any, Any, Any]: ...
+
+
+class Plan(Generic[P, I, R]):
+    """Holds no tensor of any call, so layers and threads share it. Making one compiles nothing."""
+
+    name: str
+    solves: ClassVar[type | tuple[type, ...]]
+    route, reason = "torch", ""  # for profiles
+    skips = True  # whether it computes only the region
+    prefers_planar = False  # maps
+
+    def __init__(self, problem: P, machine: Machine) -> None:
+        self.problem, self.machine = problem, machine
+
+    @classmethod
+    def prepare(cls, problem: P, machine: Machine) -> Plan[P, I, R]:
+        return cls(problem, machine)
+
+    @classmethod
+    def using(cls, *parts: Any) -> Algorithm:
+        """For one that builds on others: `estimate` and the constructor get `parts` too."""
+        return _Composed(cls, parts)
+
+    def run(self, inputs: I, out: Tensor | None, region: Region | None) -> R:
+        """Write the region of `out`, or of a fresh result that is 0 elsewhere.
+
+        The tensors have the specs of the problem, and nothing here checks that.
+        """
+        raise NotImplementedError
+
+    def launches(self, inputs: I, out: Tensor) -> Sequence[Link] | None:
+        """A whole `run` on these very tensors, to join a model's chain; None if it takes Python."""
+        return None
+
+    def share(self, inputs: I, region: Region) -> float:
+        """Of its own units of work, which are never fewer than the region's pixels."""
+        return region.share or 0.0
+
+
+class _Composed:
+    def __init__(self, kind: Any, parts: tuple[Any, ...]) -> None:
+        self._kind, self._parts, self.solves = kind, parts, kind.solves
+        self.name: str = kind.name.format(*parts)
+
+    def estimate(self, problem: Any, machine: Machine) -> Cost | None:
+        cost: Cost | None = self._kind.estimate(problem, machine, *self._parts)
+        return cost
+
+    def prepare(self, problem: Any, machine: Machine) -> Plan[Any, Any, Any]:
+        plan: Plan[Any, Any, Any] = self._kind(problem, machine, *self._parts)
+        plan.name = self.name
+        return plan
+
+
+def estimate(algorithm: Algorithm, problem: object, machine: Machine) -> Cost | None:
+    return algorithm.estimate(problem, machine) if isinstance(problem, algorithm.solves) else None
+
+
+class Choice(Generic[I, R]):
+    """The algorithms that apply to a problem. Each call takes the cheapest for its region."""
+
+    def __init__(
+        self, problem: Problem[I, R], machine: Machine, algorithms: Iterable[Algorithm]
+    ) -> None:
+        self.problem, self.machine = problem, machine
+        found = ((each, estimate(each, problem, machine)) for each in algorithms)
+        self.costs = {each: cost for each, cost in found if cost is not None}
+        self._plans: dict[Algorithm, Plan[Any, I, R]] = {}
+
+    @property
+    def seconds(self) -> float:
+        """Of a call without a region."""
+        return min((cost.whole for cost in self.costs.values()), default=math.inf)
+
+    def plan_of(self, algorithm: Algorithm) -> Plan[Any, I, R]:
+        if (plan := self._plans.get(algorithm)) is None:
+            plan = self._plans[algorithm] = algorithm.prepare(self.problem, self.machine)
+        return plan
+
+    @lazy
+    def whole(self) -> Plan[Any, I, R]:
+        """The plan that is estimated best without a region."""
+        return self.plan_of(min(self.costs, key=lambda each: self.costs[each].whole))
+
+    @lazy
+    def _unrivalled(self) -> Plan[Any, I, R] | None:
+        """One that wins at every share, so that no mask need be counted."""
+        best = min(self.costs, key=lambda each: self.costs[each].fixed)
+        return None if self.costs[best].variable else self.plan_of(best)
+
+    def choose(
+        self, inputs: I, out: Tensor | None, region: Region | None
+    ) -> tuple[Plan[Any, I, R], Region | None]:
+        """The plan for this call, and the region to give it."""
+        if region is None:
+            return self.whole, None
+        if self._unrivalled is not None:
+            return self._unrivalled, region
+        if (share := region.share or 0.0) == 1:
+            return self.whole, None
+        # A plan counts its own units only while the pixels' share leaves it a chance.
+        bounds = sorted([(cost.at(share), n) for n, cost in enumerate(self.costs.values())])
+        algorithms, best, least = list(self.costs), None, math.inf
+        for bound, number in bounds:
+            if best is not None and bound >= least:
+                break
+            plan, cost = self.plan_of(algorithms[number]), self.costs[algorithms[number]]
+            seconds = cost.at(plan.share(inputs, region)) if len(bounds) > 1 else bound
+            if best is None or seconds < least:
+                best, least = plan, seconds
+        assert best is not None
+        return best, region
+
+    def run(self, inputs: I, out: Tensor | None = None, region: Region | None = None) -> R:
+        plan, region = self.choose(inputs, out, region)
+        return plan.run(inputs, out, region)

@@ -1,0 +1,68 @@
+"""The pixels of a map that are to be computed."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Hashable, Sequence
+from typing import ClassVar, TypeAlias
+
+from torch import Tensor
+
+from skimconv.core.cache import lazy
+from skimconv.core.layout import rows_of
+from skimconv.geometry import Phase, Spans
+
+# From contiguous flags to those of another map; to themselves if each position reads only its own.
+Growth: TypeAlias = Callable[[Tensor], Tensor]
+
+
+class Region(ABC):
+    """The true positions of booleans [N, 1, *spatial], which are *rows* in row-major order.
+
+    Each backend has its own kind, which does the index work, and only when asked. Where the count
+    stays on the device, `share` is None: no code may then take the region for empty or for full.
+    """
+
+    counts_on_host: ClassVar[bool] = True
+
+    def __init__(self, flags: Tensor) -> None:
+        self.flags = flags.contiguous()
+        self.derived: dict[Hashable, Region] = {}  # by the plans that have looked at it
+
+    @lazy
+    def count(self) -> int:
+        return int(self.flags.count_nonzero())
+
+    @lazy
+    def share(self) -> float | None:
+        return self.count / self.flags.numel() if self.counts_on_host else None
+
+    def counted(self) -> Tensor:
+        """The count as [1] on the device, without waiting for it."""
+        return self.flags.count_nonzero()[None]
+
+    def of(self, phase: Phase) -> Region:
+        """Those that are rows of `phase`, in its numbering."""
+        flags = rows_of(self.flags, phase)
+        return self if flags is self.flags else type(self)(flags)
+
+    @abstractmethod
+    def listed(self) -> Tensor:
+        """The rows, ascending."""
+
+    @abstractmethod
+    def copy(self, source: Tensor, target: Tensor) -> None:
+        """Copy these pixels between maps of floats. `target` is dense in either layout."""
+
+    @staticmethod
+    @abstractmethod
+    def growth(shape: Sequence[int], spans: Sequence[Spans]) -> Growth:
+        """For flags of `shape`: a position is set if any in its span along each axis is."""
+
+    @staticmethod
+    @abstractmethod
+    def follow(x: Tensor, within: Region | None, held: Tensor, threshold: float) -> Tensor:
+        """Take the pixels that moved by more than `threshold` into `held`, and flag them.
+
+        NaN on either side is beyond every threshold.
+        """

@@ -1,0 +1,184 @@
+"""The candidates of each backend, and who chooses among them. Nothing else knows their names.
+
+A forced backend has only its own algorithms. "auto" adds PyTorch's, and chooses by estimates on the
+CPU, which keeps results repeatable, and by timing on a GPU.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from skimconv.backends import check_backend, current_backend, triton
+from skimconv.backends.adapters import AroundOutliers, Densified, InPieces, Padded
+from skimconv.backends.autotune import TimedChoice
+from skimconv.backends.llvm import (
+    blocks,
+    conv,
+    depthwise,
+    matvec,
+    pointwise,
+    pool,
+    pruned,
+    scatter,
+    winograd,
+)
+from skimconv.backends.llvm.conv.gradients import DirectGradients
+from skimconv.backends.llvm.region import LlvmRegion
+from skimconv.backends.llvm.sparse import LlvmNeighbours
+from skimconv.backends.llvm.transpose import ChannelsLast
+from skimconv.backends.torch import blocks as torch_blocks
+from skimconv.backends.torch import dense, unfolded
+from skimconv.backends.torch import pointwise as torch_pointwise
+from skimconv.backends.torch import pool as torch_pool
+from skimconv.backends.torch import pruned as torch_pruned
+from skimconv.backends.torch.region import TorchRegion
+from skimconv.backends.torch.sparse import TorchNeighbours
+from skimconv.core import private
+from skimconv.core.cache import Cache
+from skimconv.core.machine import GPU, Machine
+from skimconv.core.neighbours import NeighbourMap
+from skimconv.core.plan import Algorithm, Choice
+from skimconv.core.problem import Problem
+from skimconv.core.region import Region
+from skimconv.jit.target import current_machine
+
+I = TypeVar("I")  # noqa: E741
+R = TypeVar("R")
+
+# As an operator's `backend`: whichever is current when a captured graph runs.
+_CURRENT = "current"
+
+
+@dataclass(eq=False)
+class Selector:
+    algorithms: Sequence[Algorithm]
+    region: type[Region]
+    neighbour_maps: Sequence[type[NeighbourMap]]  # the first that fits is taken, or the last
+    is_forced: bool
+    machine: Callable[[], Machine] = current_machine
+    policy: type[Choice[Any, Any]] = Choice
+    _choices: Cache[Any, Choice[Any, Any]] = field(init=False, default_factory=lambda: Cache(1024))
+
+    def choice(self, problem: Problem[I, R]) -> Choice[I, R]:
+        machine = self.machine()
+        if (found := self._choices.get(key := (problem, machine))) is None:
+            algorithms = [dense.Empty] if problem.is_empty else self.algorithms
+            found = self._choices.put(key, self.policy(problem, machine, algorithms))
+        return found
+
+    def neighbour_map(self, entries: int) -> type[NeighbourMap]:
+        *preferred, last = self.neighbour_maps
+        return next((each for each in preferred if each.fits(entries)), last)
+
+    @property
+    def has_kernels(self) -> bool:
+        return self.region is not TorchRegion
+
+
+def _also(adapter: Any, algorithms: list[Algorithm], *parts: object) -> list[Algorithm]:
+    """Each algorithm as it is, and behind the adapter."""
+    return algorithms + [adapter.using(each, *parts) for each in algorithms]
+
+
+def _torch_convolutions(direct: Algorithm, region: type[Region]) -> list[Algorithm]:
+    return [dense.Dense, AroundOutliers.using(direct, region), dense.DenseGradients]
+
+
+def _cpu(is_forced: bool) -> Selector:
+    plain: list[Algorithm] = [conv.Direct, winograd.Winograd2]
+    forward = _also(ChannelsLast, [*plain, winograd.Winograd4.using(plain)])
+    forward += _also(Padded, [depthwise.Depthwise])
+    gradients: list[Algorithm] = [DirectGradients.using(forward), depthwise.DepthwiseGradients]
+    convolutions = forward + _also(Padded, gradients)
+    sparse_forward: list[Algorithm] = [pruned.PrunedTiles, scatter.Scatter, matvec.MatVec]
+    sparse_gradients = [
+        each.using(sparse_forward) for each in (pruned.PrunedGradients, scatter.ScatterGradients)
+    ]
+    others = _also(Padded, sparse_forward + sparse_gradients) + _also(InPieces, [pool.PoolLines])
+    others += [pointwise.Affine, blocks.MoveBlocks, torch_pointwise.Whole, torch_pointwise.OnRows]
+    if not is_forced:
+        convolutions += _torch_convolutions(conv.Direct, LlvmRegion)
+        convolutions = _also(Densified, convolutions, pruned.densify)
+        others += [torch_pool.NativePool, torch_pointwise.Affine]
+    return Selector(convolutions + others, LlvmRegion, [LlvmNeighbours], is_forced)
+
+
+@functools.cache
+def _gpu(is_forced: bool) -> Selector:
+    from skimconv.backends.triton import blocks, conv, depthwise, pointwise, pool, pruned
+    from skimconv.backends.triton.region import TritonRegion
+    from skimconv.backends.triton.sparse import TritonNeighbours
+
+    gradients: list[Algorithm] = [
+        conv.DirectGradients.using([conv.Adjoint]),
+        depthwise.DepthwiseGradients.using([depthwise.Adjoint]),
+    ]
+    convolutions: list[Algorithm] = [conv.Direct, *_also(Padded, [depthwise.Depthwise, *gradients])]
+    others: list[Algorithm] = _also(
+        Padded, [pruned.Pruned, pruned.PrunedGradients.using([pruned.Pruned])]
+    )
+    others += _also(InPieces, [pool.PoolBoxes])
+    others += [pointwise.Affine, blocks.MoveBlocks, torch_pointwise.Whole]
+    if is_forced:
+        return Selector(convolutions + others, TritonRegion, [TritonNeighbours], True, lambda: GPU)
+    convolutions += _torch_convolutions(conv.Direct, TritonRegion)
+    algorithms: list[Algorithm] = [*_also(Densified, convolutions), *others, torch_pool.NativePool]
+    maps = TritonNeighbours, TorchNeighbours
+    return Selector(algorithms, TritonRegion, maps, False, lambda: GPU, TimedChoice)
+
+
+def _plain_torch(is_forced: bool) -> Selector:
+    convolutions = _torch_convolutions(unfolded.Unfolded, TorchRegion)
+    convolutions += [unfolded.Unfolded, *_also(Padded, [unfolded.UnfoldedGradients])]
+    algorithms = _also(Densified, convolutions)
+    algorithms += _also(Padded, [torch_pruned.Products, torch_pruned.ProductsGradients])
+    algorithms += [torch_pool.NativePool, *_also(InPieces, [torch_pool.PoolByAxes])]
+    algorithms += [torch_pointwise.Affine, torch_pointwise.Whole, torch_pointwise.OnChunks]
+    algorithms += [torch_blocks.MoveBlocks]
+    return Selector(algorithms, TorchRegion, [TorchNeighbours], is_forced)
+
+
+CPU, LLVM = _cpu(is_forced=False), _cpu(is_forced=True)
+ANY_DEVICE, TORCH = _plain_torch(is_forced=False), _plain_torch(is_forced=True)
+
+
+def backend_argument() -> str:
+    """What a public function gives its operator."""
+    return _CURRENT if torch.compiler.is_compiling() else current_backend()
+
+
+def selector_for(x: Tensor, backend: str = _CURRENT) -> Selector:
+    """For tensors on the device of `x`."""
+    name = current_backend() if backend == _CURRENT else backend
+    if name == "auto":
+        return _automatic(x)
+    check_backend(name)
+    if name == "llvm" and not x.is_cpu:
+        raise ValueError(f'x is on {x.device}, but the "llvm" backend runs on the CPU only')
+    if name != "triton":
+        return LLVM if name == "llvm" else TORCH
+    if reason := triton.obstacle(x.device):
+        raise ValueError(f'x is on {x.device}, where the "triton" backend cannot run: {reason}')
+    return _gpu(is_forced=True)
+
+
+def _automatic(x: Tensor) -> Selector:
+    if x.is_cpu:
+        return CPU
+    return ANY_DEVICE if triton.obstacle(x.device) else _gpu(is_forced=False)
+
+
+def is_transformed() -> bool:
+    """Under `torch.func` or forward-mode differentiation, which only plain PyTorch supports."""
+    if not (private.has_transforms() or private.has_dual_level()):
+        return False
+    if not torch.compiler.is_compiling() and (name := current_backend()) in ("llvm", "triton"):
+        raise ValueError(
+            f'backend is "{name}", but torch.func and forward-mode derivatives need "auto" or '
+            '"torch"'
+        )
+    return True
