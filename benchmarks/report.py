@@ -184,9 +184,11 @@ def _notes(run: Run) -> list[str]:
             f"Importing skimconv adds {run.import_seconds:.2f} s to importing torch "
             f"(limit {IMPORT_LIMIT} s)."
         )
-    if judged := [result for result in run.results if result.case.must]:
-        reached = sum(result.met != "no" for result in judged)
-        notes.append(f"{reached} of {len(judged)} timed cases with a must reach it.")
+    if verdicts := [each.met for each in (*run.results, *means(run.results)) if each.met != "-"]:
+        notes.append(
+            f"{len(verdicts) - verdicts.count('no')} of {len(verdicts)} musts are reached, "
+            "counting timed cases and geometric means."
+        )
     notes += [f"Skipped {name}: {reason}" for name, reason in run.skipped.items()]
     notes += [f"FAILED {name}: {reason}" for name, reason in run.failed.items()]
     return notes

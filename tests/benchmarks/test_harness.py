@@ -7,7 +7,17 @@ import pytest
 import torch
 
 from benchmarks import cli, plots, report
-from benchmarks.case import Case, Layout, Point, Target, Trial, UnavailableError, Work, Workload
+from benchmarks.case import (
+    Case,
+    Layout,
+    Mean,
+    Point,
+    Target,
+    Trial,
+    UnavailableError,
+    Work,
+    Workload,
+)
 from benchmarks.check import WrongResultError, check_trial
 from benchmarks.fma import multiply_add
 from benchmarks.machine import Machine
@@ -196,10 +206,19 @@ def test_a_case_without_a_must_is_reported_but_not_judged():
     results = [result([8], [2], None), result([8], [2], Target(3))]
     run = Run("bench", MACHINE, None, results)
     assert "| 4.00 | - | - | - |" in report.to_markdown(run)
-    assert "1 of 1 timed cases" in report.to_markdown(run)
+    assert "1 of 1 musts are reached" in report.to_markdown(run)
     assert [record["met"] for record in json.loads(report.to_json(run))["results"]] == ["-", "must"]
     assert report.summary(results[0]).endswith("ratio 4.00")
     assert len(plots.draw(results)["ratios"].axes[0].patches) == 2
+
+
+@pytest.mark.parametrize(
+    ("must", "count"), [(Target(5), "2 of 3"), (Target(3), "3 of 3"), (None, "2 of 2")]
+)
+def test_the_closing_line_counts_geometric_means(must, count):
+    alone = [result([ratio], [1], Target(1)) for ratio in (2, 8)]
+    results = [replace(each, case=replace(each.case, mean=Mean("both", must))) for each in alone]
+    assert f"{count} musts are reached" in report.to_markdown(Run("bench", MACHINE, None, results))
 
 
 def test_a_sweep_is_plotted_against_its_axis():
