@@ -13,7 +13,7 @@ N1 = [
         f"{len(size)}-D, {channels} to {channels} on {' x '.join(map(str, size))}",
         HighRank(Layer(channels, channels, size)),
         must=Target(1.2, share=0.65),
-        goal=Target(2.5),
+        goal=Target(4),
     )
     for channels, size in [
         (16, (16,) * 4),
@@ -46,10 +46,10 @@ N2 = [
         "N2",
         f"{name}, {'with both gradients' if backward else 'forward'}",
         Dense((layer,), backward, forced=True),
-        must=Target(must),
-        goal=Target(1.8),
+        must=Target(1),
+        goal=Target(goal),
     )
-    for backward, must in [(False, 0.9), (True, 0.8)]
+    for backward, goal in [(False, 2), (True, 1.8)]
     for name, layer in N2_LAYERS.items()
 ]
 
@@ -58,7 +58,7 @@ N3 = [
         "N3",
         f"{kind} pool, 2 x 16 x 24^4, kernel {kernel}, stride {stride}, forward and backward",
         Pooling4d(kind, (2, 16, 24, 24, 24, 24), kernel, stride, padding),
-        must=Target(1.5),
+        must=Target(2),
         goal=Target(share=0.8),
     )
     for kind in ("max", "avg")

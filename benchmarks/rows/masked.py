@@ -17,7 +17,7 @@ M1 = [
         must=Target(must),
         goal=Target(goal),
     )
-    for kind, must, goal in [("blocks", 8, 15), ("scattered", 5.5, 9)]
+    for kind, must, goal in [("blocks", 14, 30), ("scattered", 9, 16)]
 ]
 
 M2 = [
@@ -25,10 +25,10 @@ M2 = [
         "M2",
         f"10% blocks, fresh output, {layout.value}",
         MaskedForward(HD_LAYER, Blocks(0.1, SIDES["blocks"]), layouts=(layout,)),
-        must=Target(must),
-        goal=Target(10),
+        must=Target(8),
+        goal=Target(18),
     )
-    for layout, must in [(Layout.CHANNELS_LAST, 5), (Layout.CONTIGUOUS, 4)]
+    for layout in (Layout.CHANNELS_LAST, Layout.CONTIGUOUS)
 ]
 
 M3_DENSITIES = [
@@ -42,8 +42,8 @@ M3_DENSITIES = [
             peer_masks=True,
             layouts=LAST,
         ),
-        must=Target(0.9),
-        goal=Target(1.5),
+        must=Target(1.5),
+        goal=Target(3),
         point=Point("density (%)", f"{kind}, {output}", percent),
     )
     for kind, output, percents in [
@@ -59,8 +59,8 @@ M3_CHANNELS = [
         "M3",
         f"{inputs} to {outputs} channels, 1024 x 1024, 5% scattered",
         MaskedForward(Layer(inputs, outputs, (1024, 1024)), Blocks(0.05, 1), peer_masks=True),
-        must=Target(0.9),
-        goal=Target(1.5),
+        must=Target(1.5),
+        goal=Target(3),
         # 1 to 64 stands alone: it is bound by writing its output.
         point=Point("channels", "5% scattered", inputs) if inputs == outputs else None,
     )
@@ -72,7 +72,7 @@ M4 = Case(
     "64 to 64, 400 x 352, LiDAR cells, into out",
     MaskedForward(Layer(64, 64, (400, 352)), STREET, into_out=True),
     must=Target(12),
-    goal=Target(20),
+    goal=Target(25),
 )
 
 M5 = [

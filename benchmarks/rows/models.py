@@ -20,15 +20,15 @@ G1 = [
         goal=Target(goal),
         gpu_must=Target(4) if density < 1 else None,
     )
-    for name, density, must, goal in [("10% blocks", 0.1, 8, 18), ("all active", 1, 1, 2.2)]
+    for name, density, must, goal in [("10% blocks", 0.1, 12, 30), ("all active", 1, 2, 4)]
 ]
 
 G2 = Case(
     "G2",
     f"two residual units, 400 x 700, a corner of 10%, into out, {PEERS}",
     MaskedModel(Model(networks.residual_units, (1, 96, 400, 700)), Corner(0.1)),
-    must=Target(8),
-    goal=Target(20),
+    must=Target(12),
+    goal=Target(25),
 )
 
 G3 = [
@@ -45,9 +45,9 @@ G3 = [
         goal=Target(goal),
     )
     for name, clip, size, must, goal in [
-        ("10 indoor frames", Video("video/indoor.mp4", 100, 60), (432, 768), 5.5, 14),
-        ("5 dashcam frames", Video("video/dashcam.mp4", 0, 30), (540, 960), 1.5, 4),
-        ("2 frames of noise", Noise(12), (432, 768), 0.95, 2),
+        ("10 indoor frames", Video("video/indoor.mp4", 100, 60), (432, 768), 7, 16),
+        ("5 dashcam frames", Video("video/dashcam.mp4", 0, 30), (540, 960), 2.3, 5),
+        ("2 frames of noise", Noise(12), (432, 768), 2, 3),
     ]
 ]
 
@@ -59,15 +59,15 @@ G4 = [
         must=Target(must),
         goal=Target(goal),
     )
-    for batch, must, goal in [(1, 3, 6.5), (16, 3.5, 7)]
+    for batch, must, goal in [(1, 3.5, 6.5), (16, 4, 7)]
 ]
 
 G5 = Case(
     "G5",
     f"dense MobileNetV2, batch 1, {PEERS}",
     Optimized(Model(networks.mobilenet_v2, (1, 3, 224, 224))),
-    must=Target(0.9),
-    goal=Target(1.3),
+    must=Target(1),
+    goal=Target(1.6),
 )
 
 CASES = (*G1, G2, *G3, *G4, G5)

@@ -63,7 +63,7 @@ P3 = [
         f"{label}, with both gradients",
         workload,
         must=Target(0.9),
-        mean=Mean("95% zeros, with both gradients", Target(3.5), Target(10)),
+        mean=Mean("95% zeros, with both gradients", Target(6), Target(12)),
     )
     for label, workload in stages(95, 16, backward=True).items()
 ]
@@ -72,7 +72,7 @@ P4 = Case(
     "P4",
     "a new 300 x 300 kernel, 1% non-zero, over 3 x 3",
     HugeKernel((300, 300), (3, 3), 0.01, layouts=(Layout.CONTIGUOUS,)),
-    must=Target(0.25),
+    must=Target(0.7),
     goal=Target(2),
 )
 

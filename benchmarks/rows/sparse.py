@@ -37,7 +37,7 @@ S1 = Case(
     "S1",
     f"SECOND's backbone on a scan, {SPCONV}",
     Inference(SECOND, STREET),
-    must=Target(3),
+    must=Target(3.3),
     goal=Target(5.5),
 )
 

@@ -62,10 +62,10 @@ def published(folder):
 
 def test_the_latest_result_wins_and_other_lines_stay(folder):
     save(folder / "a.json", select(CASES, ["M1"]), [7], finished=2)
-    save(folder / "b.json", select(CASES, ["M1"]), [20, 6], finished=1)
+    save(folder / "b.json", select(CASES, ["M1"]), [20, 10], finished=1)
     page = published(folder)
-    assert "10% blocks, into out | 7.00 | 1.00 | 7.00 | 8 (missed) | 15 | 50% |" in page
-    assert "10% scattered, into out | 6.00 | 1.00 | 6.00 | 5.5 | 9 | 50% |" in page
+    assert "10% blocks, into out | 7.00 | 1.00 | 7.00 | 14 (missed) | 30 | 50% |" in page
+    assert "10% scattered, into out | 10.0 | 1.00 | 10.00 | 9 | 16 | 50% |" in page
     assert "contiguous |  |  | 7.77 | 4 |  |  |" in page
     assert "gone" not in page
     assert page.startswith("Before.")
@@ -99,7 +99,7 @@ def test_the_summary_has_one_line_for_a_sweep_or_a_mean(folder, capsys):
     publish.main([str(folder), "--docs", str(folder), "--summary"])
     machine, _, _, _, sweep, mean, model = capsys.readouterr().out.splitlines()
     assert machine.startswith("some cpu")
-    assert sweep.endswith("(3 of 14 cases) |  |  | 0.50 / 2.00 / 9.00 | 0.9 (missed) | 1.5 |  |")
+    assert sweep.endswith("(3 of 14 cases) |  |  | 0.50 / 2.00 / 9.00 | 1.5 (missed) | 3 |  |")
     assert mean == "| P1 | 90% zeros |  |  | 3.00 | 4 (missed); each 0.9 (missed) | 7.5 | 50% |"
     assert model.startswith("| G5 | dense MobileNetV2, batch 1 (missing: OpenVINO) |")
     assert (folder / "performance.md").read_text() == PAGE
