@@ -48,4 +48,4 @@ def on_all_threads() -> tuple[Callable[[], object], int]:
 
 def cpu_name() -> str:
     target = host_target()
-    return f"{target.machine.cpu} ({target.name})"
+    return f"{target.cpu.name} ({target.name})"
