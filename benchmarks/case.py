@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -103,11 +104,18 @@ class Target:
 
     ratio: float | None = None
     share: float | None = None
+    grace_seconds: float = 0.0  # what a call may take beyond the time that `ratio` allows
 
-    def is_met(self, ratio: float, share: float) -> bool:
-        return ratio >= (self.ratio or 0) and share >= (self.share or 0)
+    def allowed_seconds(self, peer_seconds: float) -> float:
+        return peer_seconds / self.ratio + self.grace_seconds if self.ratio else math.inf
+
+    def is_met(self, ratio: float, share: float, our_seconds: float = math.inf) -> bool:
+        least_ratio = (self.ratio or 0) * (1 - self.grace_seconds / our_seconds)
+        return ratio >= least_ratio and share >= (self.share or 0)
 
     def __str__(self) -> str:
+        if self.ratio and self.grace_seconds:
+            return f"{1 / self.ratio:g} x peer + {self.grace_seconds * 1e6:g} µs"
         ratio = [] if self.ratio is None else [f"{self.ratio:g}"]
         share = [] if self.share is None else [f"{self.share:.0%} of limit"]
         return ", ".join(ratio + share)
@@ -141,6 +149,12 @@ class Case:
     point: Point | None = None
     mean: Mean | None = None
     gpu_must: Target | None = None  # on an H100
+    # Names a set of cases too many to list, of which a report gives a count and the worst.
+    group: str | None = None
+
+    @property
+    def is_in_sweep(self) -> bool:
+        return bool(self.point or self.group)
 
     @property
     def name(self) -> str:

@@ -11,6 +11,10 @@ from torch import Tensor
 from benchmarks.case import Trial
 from benchmarks.devices import current
 
+# Of an element, or of a typical one. Rounding to bfloat16 moves a value by up to 0.4%, and
+# PyTorch rounds some partial sums too.
+BFLOAT16_TOLERANCE = 0.03
+
 
 class WrongResultError(Exception):
     """Our result is not the peer's."""
@@ -32,9 +36,15 @@ def _check_output(name: str, actual: Tensor, expected: Tensor, depth: int) -> No
             f"{name} is {actual.dtype} {list(actual.shape)}, "
             f"expected {expected.dtype} {list(expected.shape)}"
         )
+    is_bfloat16 = expected.dtype == torch.bfloat16
+    if is_bfloat16:
+        actual, expected = actual.float(), expected.float()
     non_zeros = max(int(expected.count_nonzero()), 1)
     typical = float(torch.linalg.vector_norm(expected)) / math.sqrt(non_zeros)
-    allowed = current().allowed_error(expected, typical, depth)
+    if is_bfloat16:
+        allowed = BFLOAT16_TOLERANCE * expected.abs().clamp_(min=typical)
+    else:
+        allowed = current().allowed_error(expected, typical, depth)
     close = (actual - expected).abs_() <= allowed  # False at a NaN
     if not close.all():
         first = tuple(map(int, torch.unravel_index(close.byte().argmin(), close.shape)))

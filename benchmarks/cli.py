@@ -35,7 +35,7 @@ def main(arguments: Sequence[str] | None = None, cases: Sequence[Case] = CASES) 
     try:
         device = devices.find(options.device, tf32=not options.no_tf32)
         cases = cases if device.is_cpu else [on_gpu(case) for case in cases]
-        chosen = select(cases, options.rows, options.keyword)
+        chosen = select(cases, options.rows, *options.keywords)
         if options.list:
             print(*(case.name for case in chosen), sep="\n")
             return 0
@@ -58,7 +58,14 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     add = parser.add_argument
     add("rows", nargs="*", type=str.upper, metavar="ROW", help="M1, or M for the whole family")
-    add("-k", dest="keyword", default="", metavar="TEXT", help="only cases with TEXT in the name")
+    add(
+        "-k",
+        dest="keywords",
+        action="append",
+        default=[],
+        metavar="TEXT",
+        help="only cases with TEXT in the name; repeat it to narrow the choice",
+    )
     add("--device", default="cpu", help="cpu (the default), cuda or cuda:N")
     add("--no-tf32", action="store_true", help="on a GPU, turn TF32 off for both sides")
     add("--list", action="store_true", help="print the cases' names and stop")
@@ -93,8 +100,8 @@ def _run(command: str, cases: Sequence[Case], options: argparse.Namespace) -> Ru
         run = Run(command, measure_machine(), import_seconds() if probes else None)
         for done, case in enumerate(cases):
             progress.update(task, description=case.name, completed=done, refresh=True)
-            budget = QUICK if quick else SWEEP if case.point else FULL
-            probed = probes and (options.probe_sweeps or not case.point)
+            budget = QUICK if quick else SWEEP if case.is_in_sweep else FULL
+            probed = probes and (options.probe_sweeps or not case.is_in_sweep)
             log.print(f"[{done + 1}/{len(cases)}] {_add_case(run, case, budget, probed=probed)}")
     return run
 

@@ -31,9 +31,15 @@ class Result:
         return self.limit_seconds / self.ours.median
 
     @property
+    def of_allowed(self) -> float:
+        """Our time over what the must's ratio allows, or over the peer's without a must."""
+        must, peer = self.case.must, self.peer.median
+        return self.ours.median / (must.allowed_seconds(peer) if must else peer)
+
+    @property
     def met(self) -> str:
         """The highest target reached: "goal", "must" or "no"; "-" for a case without a must."""
-        return _met(self.case.must, self.case.goal, self.ratio, self.share)
+        return _met(self.case.must, self.case.goal, self.ratio, self.share, self.ours.median)
 
 
 @dataclass(frozen=True)
@@ -51,12 +57,12 @@ class MeanResult:
         return _met(self.mean.must, self.mean.goal, self.ratio, self.share)
 
 
-def _met(must: Target | None, goal: Target | None, ratio: float, share: float) -> str:
+def _met(must: Target | None, goal: Target | None, *measured: float) -> str:
     if must is None:
         return "-"
-    if not must.is_met(ratio, share):
+    if not must.is_met(*measured):
         return "no"
-    return "goal" if goal and goal.is_met(ratio, share) else "must"
+    return "goal" if goal and goal.is_met(*measured) else "must"
 
 
 def means(results: Iterable[Result]) -> list[MeanResult]:

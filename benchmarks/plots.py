@@ -33,7 +33,8 @@ _Curves = dict[str, list[tuple[float, Result]]]
 
 def draw(results: Sequence[Result]) -> dict[str, Figure]:
     """Every figure that these results support, by name."""
-    figures = {"ratios": _ratios(results)} if results else {}
+    listed = [result for result in results if not result.case.group]
+    figures = {"ratios": _ratios(listed)} if listed else {}
     for (row, axis), curves in _sweeps(results).items():
         figures[f"{row}-{axis.split()[0]}"] = _sweep(row, axis, curves)
     return figures

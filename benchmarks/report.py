@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import statistics
 import time
 from collections.abc import Iterable, Sequence
 from dataclasses import asdict, dataclass
@@ -20,6 +21,7 @@ from benchmarks.probe import IMPORT_LIMIT, Probe
 Line = dict[str, str]  # cells by their headings
 
 _ROOMY_WIDTH = 140
+_WORST_LISTED = 10
 _WORD_COLUMNS = {"Row", "Case", "Layout (peer / ours)", "Met", "Limits"}
 _STYLES = {"goal": "bold green", "must": "green", "held": "green", "no": "bold red", "over": "red"}
 
@@ -110,13 +112,16 @@ def _record(result: Result, machine: Machine) -> dict[str, Any]:
 
 
 def _sheets(run: Run) -> list[_Sheet]:
-    speed = [speed_line(result) for result in run.results]
+    speed = [speed_line(result) for result in run.results if not result.case.group]
+    grouped = [result for result in run.results if result.case.group]
     probes = [
         _probe_line(result, result.probe, run.machine) for result in run.results if result.probe
     ]
     sheets = [
         _Sheet("Speed", speed),
         _Sheet("Geometric means", [mean_line(mean) for mean in means(run.results)]),
+        _Sheet("Groups", _group_lines(grouped)),
+        _Sheet("Worst cases of the groups", _worst_lines(grouped)),
         _Sheet("First call and memory", probes),
     ]
     return [sheet for sheet in sheets if sheet.lines]
@@ -149,6 +154,41 @@ def mean_line(result: MeanResult) -> Line:
         "Met": result.met,
         "Of limit": f"{result.share:.0%}",
     }
+
+
+def spread(results: Iterable[Result]) -> str:
+    """The lowest, median and highest ratio."""
+    ratios = sorted(result.ratio for result in results)
+    return f"{ratios[0]:.2f} / {statistics.median(ratios):.2f} / {ratios[-1]:.2f}"
+
+
+def _group_lines(results: Iterable[Result]) -> list[Line]:
+    groups: dict[tuple[str, str], list[Result]] = {}
+    for result in results:
+        groups.setdefault((result.case.row, str(result.case.group)), []).append(result)
+    return [
+        {
+            "Row": row,
+            "Case": name,
+            "Cases timed": str(len(group)),
+            "Lowest / median / highest ratio": spread(group),
+            "Must": str(group[0].case.must or "-"),
+            "Missed by": str(sum(result.met == "no" for result in group)),
+        }
+        for (row, name), group in groups.items()
+    ]
+
+
+def _worst_lines(results: Sequence[Result]) -> list[Line]:
+    """Every case that misses its must; if those are few, also the nearest to missing it."""
+    ranked = sorted(results, key=lambda result: result.of_allowed, reverse=True)
+    listed = max(_WORST_LISTED, sum(result.met == "no" for result in results))
+    headings = "Row", "Case", "Peer ms", "Our ms", "Ratio", "Met"
+    return [
+        {heading: speed_line(result)[heading] for heading in headings}
+        | {"Of allowed time": f"{result.of_allowed:.0%}"}
+        for result in ranked[:listed]
+    ]
 
 
 def _probe_line(result: Result, probe: Probe, machine: Machine) -> Line:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import re
-import statistics
 from collections.abc import Sequence
 
 from benchmarks import report
@@ -59,6 +58,8 @@ def _label(case: Case) -> str:
     """Of the line that holds the case."""
     if case.point:
         return f"over {case.point.axis}: lowest / median / highest"
+    if case.group:
+        return f"{case.group}: lowest / median / highest"
     return case.mean.label if case.mean else identity(case.label)
 
 
@@ -66,16 +67,16 @@ def _line(results: Sequence[Result], of: int) -> Line:
     case = results[0].case
     label = _label(case) + (f" ({len(results)} of {of} cases)" if len(results) < of else "")
     musts = " or ".join(dict.fromkeys(str(result.case.must or "-") for result in results))
-    is_missed = any(result.met == "no" for result in results)
-    must = _judged(musts, is_missed=is_missed)
-    if case.point:
-        ratios = sorted(result.ratio for result in results)
-        spread = ratios[0], statistics.median(ratios), ratios[-1]
-        line = {"Ratio": " / ".join(f"{r:.2f}" for r in spread), "Goal": str(case.goal or "-")}
+    misses = sum(result.met == "no" for result in results)
+    must = _judged(musts, is_missed=misses > 0)
+    if case.is_in_sweep:
+        line = {"Ratio": report.spread(results), "Goal": str(case.goal or "-")}
+        if case.group and misses:
+            must = f"{musts} (missed by {misses} of {len(results)})"
     elif case.mean:
         (mean,) = means(results)
         line = report.mean_line(mean)
-        of_each = f"; each {must}" if is_missed else ""
+        of_each = f"; each {must}" if misses else ""
         must = _judged(line["Must"], is_missed=mean.met == "no") + of_each
     else:
         line, label = report.speed_line(results[0]), _PEERS.sub("", case.label)

@@ -4,7 +4,16 @@ import re
 from collections.abc import Sequence
 
 from benchmarks.case import Case
-from benchmarks.rows import any_rank, blocks, depthwise, masked, models, pruned, sparse
+from benchmarks.rows import (
+    any_rank,
+    blocks,
+    depthwise,
+    masked,
+    models,
+    never_slower,
+    pruned,
+    sparse,
+)
 
 CASES = (
     *masked.CASES,
@@ -14,11 +23,12 @@ CASES = (
     *blocks.CASES,
     *sparse.CASES,
     *models.CASES,
+    *never_slower.CASES,
 )
 
 
-def select(cases: Sequence[Case], rows: Sequence[str], keyword: str = "") -> list[Case]:
-    """The cases of these rows (`M1`) or families (`M`) whose names contain `keyword`."""
+def select(cases: Sequence[Case], rows: Sequence[str], *keywords: str) -> list[Case]:
+    """The cases of these rows (`M1`) or families (`M`) whose names contain all `keywords`."""
 
     def names(case: Case) -> set[str]:
         return {case.row, re.sub(r"\d+$", "", case.row)}
@@ -28,7 +38,8 @@ def select(cases: Sequence[Case], rows: Sequence[str], keyword: str = "") -> lis
             known = ", ".join(dict.fromkeys(case.row for case in cases))
             raise ValueError(f"ROW {row!r} is neither a row nor a family; the rows are {known}")
     in_rows = [case for case in cases if not rows or names(case) & set(rows)]
-    chosen = [case for case in in_rows if keyword.lower() in case.name.lower()]
+    chosen = [case for case in in_rows if all(k.lower() in case.name.lower() for k in keywords)]
     if not chosen:
-        raise ValueError(f"-k {keyword!r} is in no chosen case's name; --list shows the names")
+        wanted = " and ".join(map(repr, keywords))
+        raise ValueError(f"-k: no chosen case has {wanted} in its name; --list shows the names")
     return chosen

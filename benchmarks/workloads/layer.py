@@ -24,7 +24,7 @@ class Operands(NamedTuple):
 
 @dataclass(frozen=True)
 class Layer:
-    """A convolution with an odd, cubic kernel, padded by half of it."""
+    """A convolution with a cubic kernel, padded by the largest whole number under half of it."""
 
     in_channels: int
     out_channels: int
@@ -37,7 +37,7 @@ class Layer:
 
     @property
     def padding(self) -> int:
-        return self.kernel // 2
+        return (self.kernel - 1) // 2
 
     @property
     def input_shape(self) -> tuple[int, ...]:
@@ -50,7 +50,7 @@ class Layer:
 
     @property
     def output_shape(self) -> tuple[int, ...]:
-        size = (math.ceil(length / self.stride) for length in self.size)
+        size = (len(self._starts_along(length)) for length in self.size)
         return (self.batch, self.out_channels, *size)
 
     @property
@@ -74,9 +74,11 @@ class Layer:
         gradients = Work(2 * flops, FLOAT_BYTES * (2 * x + y + 2 * weight))
         return forward + gradients if backward else forward
 
+    def _starts_along(self, length: int) -> range:
+        return range(-self.padding, length + self.padding - self.kernel + 1, self.stride)
+
     def _pairs_along(self, length: int) -> int:
-        centres = range(0, length, self.stride)
-        return sum(min(at + self.padding + 1, length) - max(at - self.padding, 0) for at in centres)
+        return sum(min(at + self.kernel, length) - max(at, 0) for at in self._starts_along(length))
 
     def operands(self, layout: Layout, *, requires_grad: bool = False) -> Operands:
         """Scaled so that outputs are of order 1. The weight is in `layout` too, as in a model."""

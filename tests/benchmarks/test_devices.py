@@ -24,6 +24,7 @@ from benchmarks.rows.sparse import SECOND, STREET
 from benchmarks.timing import Budget, race
 from benchmarks.workloads import networks, runtimes
 from benchmarks.workloads.blocks import BlockCopy, BlockLayer, Corner
+from benchmarks.workloads.burst import Burst
 from benchmarks.workloads.clips import Noise
 from benchmarks.workloads.converted import ConvertedTraining
 from benchmarks.workloads.dense import Dense
@@ -32,6 +33,7 @@ from benchmarks.workloads.masked import MaskedForward, MaskedTraining
 from benchmarks.workloads.masks import Blocks
 from benchmarks.workloads.pooling import Pooling4d
 from benchmarks.workloads.pruned import HugeKernel, PrunedLayer
+from benchmarks.workloads.single_layers import SingleConv, SingleHugeKernel, SingleLinear
 from benchmarks.workloads.sliced import HighRank
 from benchmarks.workloads.sparse_networks import Inference, Scaling, Training
 from benchmarks.workloads.visible import VisiblePatches
@@ -48,6 +50,7 @@ def classifier():
 WORKLOADS = [
     BlockCopy(LAYER, MASKS, 6, scatters=True),
     BlockLayer(LAYER, Corner(0.5), 6),
+    Burst(MaskedForward(LAYER, MASKS), 2),
     ConvertedTraining(classifier, 2, side=4),
     Dense((LAYER,), backward=True),
     HighRank(Layer(2, 2, (3,) * 4)),
@@ -60,6 +63,9 @@ WORKLOADS = [
     Pooling4d("max", (1, 2, 4, 4, 4, 4), 2, 2),
     PrunedLayer(LAYER, 90, "layer"),
     Scaling(SECOND[:3], STREET, 12),
+    SingleConv(LAYER, masks=MASKS, optimized=True),
+    SingleHugeKernel(HugeKernel((9, 9), (3, 3), 0.1)),
+    SingleLinear(4, 4, 1, 75),
     Streamed(MODEL, Noise(6), 0.02),
     Training(SECOND[:3], STREET),
     VisiblePatches(replace(LAYER, groups=4), MASKS),

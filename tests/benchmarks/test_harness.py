@@ -20,7 +20,7 @@ from benchmarks.case import (
 )
 from benchmarks.check import WrongResultError, check_trial
 from benchmarks.fma import multiply_add
-from benchmarks.machine import Machine
+from benchmarks.machine import Machine, measure_machine
 from benchmarks.measure import Result, Run
 from benchmarks.memory import PeakMemory
 from benchmarks.probe import FirstCall, Probe, probe
@@ -138,6 +138,11 @@ def test_the_peak_kernel_does_the_arithmetic_it_is_credited_with():
     assert (sums == 1 + 7 * 4).all()
 
 
+def test_the_cpu_is_named(monkeypatch):
+    monkeypatch.setattr("benchmarks.machine._COPY_ELEMENTS", 1000)
+    assert host_target().name in measure_machine().description
+
+
 def test_first_call_limits_apply_to_the_time_beyond_later_calls():
     assert Probe(FirstCall(1.4, 1, 0), FirstCall(1.02, 1, 0)).exceeded_limits(Doubling()) == []
     over = Probe(FirstCall(1.6, 1, 0), FirstCall(1.04, 1, 9 * MIB))
@@ -166,6 +171,7 @@ def test_rows_are_chosen_by_name_family_and_keyword():
     assert {case.row for case in select(CASES, ["M"])} >= {"M1", "M2", "M3", "M4"}
     chosen = select(CASES, ["M1", "M2"], "BLOCKS")
     assert [case.row for case in chosen] == ["M1", "M2", "M2"]
+    assert select(CASES, ["M1", "M2"], "fresh", "contiguous") == chosen[2:]
 
 
 @pytest.mark.parametrize("arguments", [["M99"], ["M1", "-k", "M99"]])
