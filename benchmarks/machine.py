@@ -25,13 +25,17 @@ class Machine:
     def is_cpu(self) -> bool:
         return self.device == "cpu"
 
+    @property
+    def name(self) -> str:
+        return f"{self.description}, PyTorch {self.torch_version}"
+
     def limit_seconds(self, work: Work) -> float:
         return max(work.flops / self.flops_per_second, work.traffic / self.bytes_per_second)
 
     def __str__(self) -> str:
         peak = "FMA" if self.is_cpu else "matmul"
         return (
-            f"{self.description}, PyTorch {self.torch_version}: "
+            f"{self.name}: "
             f"{peak} peak {self.flops_per_second / 1e9:.0f} GFLOP/s, "
             f"copy {self.bytes_per_second / 1e9:.1f} GB/s read plus written"
         )

@@ -22,7 +22,7 @@ Line = dict[str, str]  # cells by their headings
 
 _ROOMY_WIDTH = 140
 _WORST_LISTED = 10
-_WORD_COLUMNS = {"Row", "Case", "Layout (peer / ours)", "Met", "Limits"}
+_WORD_COLUMNS = {"Row", "Case", "Layout (peer / ours)", "Met", "Limits", "Work", "Than", "Machine"}
 _STYLES = {"goal": "bold green", "must": "green", "held": "green", "no": "bold red", "over": "red"}
 
 

@@ -12,6 +12,7 @@ from typing import Any
 from benchmarks.case import Case, Layout, Work
 from benchmarks.machine import Machine
 from benchmarks.measure import Result
+from benchmarks.probe import FirstCall, Probe
 from benchmarks.rows.gpu import on_gpu
 from benchmarks.timing import Timing
 
@@ -26,10 +27,15 @@ class Saved:
     cases: Sequence[Case]
     results: dict[str, Result] = field(default_factory=dict)  # by `identity`
     failed: set[str] = field(default_factory=set)
-    machines: dict[str, Machine] = field(default_factory=dict)  # by their descriptions
+    machines: dict[str, Machine] = field(default_factory=dict)  # by `identity` too
 
     def of(self, cases: Sequence[Case]) -> list[Result]:
         return [result for case in cases if (result := self.results.get(identity(case.name)))]
+
+    def where(self, cases: Sequence[Case]) -> str:
+        """The machine that the results of these cases are from; several, if they differ."""
+        machines = (self.machines[identity(result.case.name)] for result in self.of(cases))
+        return " and on ".join(dict.fromkeys(machine.name for machine in machines))
 
 
 def identity(name: str) -> str:
@@ -47,12 +53,12 @@ def load(folder: Path, cases: Sequence[Case]) -> dict[str, Saved]:
         machine = Machine(**run["machine"])
         empty = Saved(cases if machine.is_cpu else [on_gpu(case) for case in cases])
         saved = found.setdefault(machine.device, empty)
-        saved.machines[machine.description] = machine
         known = {identity(case.name): case for case in saved.cases}
         for record in run["results"]:
             name = identity(f"{record['row']} {record['case']}")
             if name in known:
                 saved.results[name] = _result(replace(known[name], label=record["case"]), record)
+                saved.machines[name] = machine
                 saved.failed.discard(name)
         for name in map(identity, run["failed"]):
             saved.results.pop(name, None)
@@ -71,4 +77,6 @@ def _read(path: Path) -> dict[str, Any]:
 def _result(case: Case, record: dict[str, Any]) -> Result:
     sides = record["peer"], record["ours"]
     peer, ours = (Timing(Layout(side["layout"]), side["seconds"]) for side in sides)
-    return Result(case, peer, ours, Work(**record["work"]), record["limit_seconds"], probe=None)
+    first = record["first_call"]
+    probe = Probe(FirstCall(**first["cold"]), FirstCall(**first["warm"])) if first else None
+    return Result(case, peer, ours, Work(**record["work"]), record["limit_seconds"], probe)

@@ -1,11 +1,11 @@
-"""The tables of docs/performance.md: one line for each case, sweep and geometric mean."""
+"""The tables of RESULTS.md: one line for each case, sweep and geometric mean."""
 
 from __future__ import annotations
 
 import re
 from collections.abc import Sequence
 
-from benchmarks import report
+from benchmarks import pages, report
 from benchmarks.case import Case
 from benchmarks.measure import Result, means
 from benchmarks.report import Line
@@ -14,44 +14,38 @@ from benchmarks.saved import Saved, identity
 
 HEADINGS = ("Row", "Case", "Peer ms", "Our ms", "Ratio", "Must", "Goal", "Of limit")
 
-_MARKED = re.compile(
-    r"(?P<start><!-- results: (?P<device>cpu|cuda)(?P<rows>( \w+)*) -->\n)"
-    r"(?P<table>(\|.*\n|\n)*)(?P<end><!-- end of results -->)"
-)
 _PEERS = re.compile(r", against Torch.*?(?= \(missing|$)")  # the page names them once
 
 
 def rewrite(page: str, found: dict[str, Saved]) -> str:
     """Each marked table with its new lines. A line without a new result stays as it is."""
-    if not 0 < len(_MARKED.findall(page)) == page.count("<!-- results"):
-        raise ValueError(
-            "the page must have tables, each alone between `<!-- results: DEVICE ROW... -->` "
-            "and `<!-- end of results -->`"
-        )
 
-    def rewritten(marked: re.Match[str]) -> str:
-        saved = found.get(marked["device"])
-        if not saved or not saved.of(cases := select(saved.cases, marked["rows"].split())):
-            return marked[0]
-        return f"{marked['start']}{table(saved, cases, marked['table'])}\n{marked['end']}"
+    def write(words: list[str], before: list[Line]) -> str | None:
+        device, *rows = words
+        if device not in {"cpu", "cuda"}:
+            raise ValueError(f"a table is marked {device!r}, but must be of cpu or cuda")
+        saved = found.get(device)
+        if not saved or not saved.of(cases := select(saved.cases, rows)):
+            return None
+        return table(saved, cases, before)
 
-    return _MARKED.sub(rewritten, page)
+    return pages.rewrite(page, write)
 
 
-def table(saved: Saved, cases: Sequence[Case], before: str = "") -> str:
+def table(saved: Saved, cases: Sequence[Case], before: Sequence[Line] = ()) -> str:
     groups: dict[tuple[str, str], list[Case]] = {}
     for case in cases:
         groups.setdefault((case.row, _label(case)), []).append(case)
-    old = {(line["Row"], identity(line["Case"])): line for line in _parse(before)}
+    old = {(line["Row"], identity(line["Case"])): line for line in before}
     lines = []
     # The sort is stable, and brings a row's lines together.
     rows = [case.row for case in cases]
     for key in sorted(groups, key=lambda key: rows.index(key[0])):
         if results := saved.of(groups[key]):
-            lines.append(_line(results, of=len(groups[key])))
+            lines.append(_line(results, len(groups[key])) | {"Machine": saved.where(groups[key])})
         elif key in old:
             lines.append(old[key])
-    return report.markdown_table(HEADINGS, lines)
+    return pages.captioned(HEADINGS, lines)
 
 
 def _label(case: Case) -> str:
@@ -85,10 +79,3 @@ def _line(results: Sequence[Result], of: int) -> Line:
 
 def _judged(must: str, *, is_missed: bool) -> str:
     return f"{must} (missed)" if is_missed else must
-
-
-def _parse(markdown: str) -> list[Line]:
-    """A "Target" column holds musts."""
-    texts = markdown.replace("| Target |", "| Must |").strip().splitlines()
-    cells = [[cell.strip() for cell in text.strip("|").split("|")] for text in texts]
-    return [dict(zip(cells[0], line, strict=True)) for line in cells[2:]]

@@ -16,6 +16,7 @@ ROOT = Path(__file__).parents[1]
 README = ROOT / "README.md"
 API = ROOT / "docs" / "api.md"
 PAGES = [README, *sorted((ROOT / "docs").glob("*.md"))]
+LINKING = [*PAGES, *sorted((ROOT / "benchmarks").glob("*.md"))]
 
 
 def tokens(page):
@@ -97,12 +98,12 @@ def test_examples_run(page, tmp_path, monkeypatch):
         exec(compile(block, str(page), "exec"), namespace)
 
 
-@pytest.mark.parametrize("page", PAGES, ids=page_name)
+@pytest.mark.parametrize("page", LINKING, ids=page_name)
 def test_links_lead_to_files(page):
     assert [path for path in linked_files(page) if not path.exists()] == []
 
 
-@pytest.mark.parametrize("page", PAGES, ids=page_name)
+@pytest.mark.parametrize("page", LINKING, ids=page_name)
 def test_links_lead_to_headings(page):
     assert [(file, name) for file, name in links(page) if name and name not in anchors(file)] == []
 

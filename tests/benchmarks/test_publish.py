@@ -1,6 +1,7 @@
 """Publishing the JSON of runs, with made-up times for the real cases."""
 
 import json
+import re
 from dataclasses import replace
 from pathlib import Path
 from xml.etree import ElementTree
@@ -11,20 +12,25 @@ from benchmarks import publish, report
 from benchmarks.case import Layout, Work
 from benchmarks.machine import Machine
 from benchmarks.measure import Result, Run
+from benchmarks.probe import FirstCall, Probe
 from benchmarks.rows import CASES, select
 from benchmarks.rows.gpu import on_gpu
 from benchmarks.timing import Timing
 from benchmarks.workloads.layer import Layer
 from benchmarks.workloads.pruned import PrunedLayer
 
+ROOT = Path(__file__).parents[2]
+FULL, SHORT = "benchmarks/RESULTS.md", "docs/performance.md"
 PAGE = """\
 Before.
 
 <!-- results: cpu M -->
-| Row | Case | Ratio | Target |
+| Row | Case | Ratio | Must |
 |---|---|--:|--:|
 | M2 | 10% blocks, fresh output, contiguous | 7.77 | 4 |
 | M2 | a case that is gone | 1.00 | 4 |
+
+Measured on an old CPU.
 <!-- end of results -->
 
 <!-- results: cpu D -->
@@ -39,15 +45,17 @@ Before.
 
 @pytest.fixture
 def folder(tmp_path):
-    (tmp_path / "performance.md").write_text(PAGE)
+    for page, text in (FULL, PAGE), (SHORT, (ROOT / SHORT).read_text(encoding="utf-8")):
+        (tmp_path / page).parent.mkdir()
+        (tmp_path / page).write_text(text, encoding="utf-8")
     return tmp_path
 
 
-def save(path, cases, ratios, *, finished=0, device="cpu", failed=()):
+def save(path, cases, ratios, *, finished=0, device="cpu", failed=(), probe=None):
     def result(case, ratio):
         cheap = replace(case, workload=PrunedLayer(Layer(1, 1, (1,)), 0))
         timings = (Timing(Layout.CONTIGUOUS, [ms / 1e3]) for ms in (ratio, 1))
-        return Result(cheap, *timings, Work(), limit_seconds=0.0005, probe=None)
+        return Result(cheap, *timings, Work(), limit_seconds=0.0005, probe=probe)
 
     results = [result(*each) for each in zip(cases, ratios, strict=False)]
     machine = Machine(device, f"some {device}", "2.13", 1e9, 1e9)
@@ -55,9 +63,9 @@ def save(path, cases, ratios, *, finished=0, device="cpu", failed=()):
     path.write_text(json.dumps(json.loads(report.to_json(run)) | {"finished": finished}))
 
 
-def published(folder):
-    publish.main([str(folder), "--docs", str(folder)])
-    return (folder / "performance.md").read_text()
+def published(folder, page=FULL):
+    publish.main([str(folder), "--root", str(folder)])
+    return (folder / page).read_text(encoding="utf-8")
 
 
 def test_the_latest_result_wins_and_other_lines_stay(folder):
@@ -68,10 +76,12 @@ def test_the_latest_result_wins_and_other_lines_stay(folder):
     assert "10% scattered, into out | 10.0 | 1.00 | 10.00 | 9 | 16 | 50% |" in page
     assert "contiguous |  |  | 7.77 | 4 |  |  |" in page
     assert "gone" not in page
+    assert "| 50% | A |\n| M2" in page
+    assert "| B |\n\nMeasured (A) on some cpu, PyTorch 2.13.\n\nMeasured (B) on an old CPU." in page
     assert page.startswith("Before.")
     assert page.endswith(PAGE[PAGE.index("<!-- end") :])
     assert published(folder) == page
-    assert not (folder / "speed.svg").exists()
+    assert not (folder / "docs/speed.svg").exists()
 
 
 def test_a_later_failure_withdraws_a_result(folder, capsys):
@@ -96,24 +106,44 @@ def test_the_summary_has_one_line_for_a_sweep_or_a_mean(folder, capsys):
     (g5,) = select(CASES, ["G5"])
     elsewhere = replace(g5, label="dense MobileNetV2, batch 1, against Torch (missing: OpenVINO)")
     save(folder / "c.json", [elsewhere], [1])
-    publish.main([str(folder), "--docs", str(folder), "--summary"])
-    machine, _, _, _, sweep, mean, model = capsys.readouterr().out.splitlines()
-    assert machine.startswith("some cpu")
+    publish.main([str(folder), "--root", str(folder), "--summary"])
+    _, _, sweep, mean, model, _, machine = capsys.readouterr().out.splitlines()
+    assert machine == "Measured on some cpu, PyTorch 2.13."
     assert sweep.endswith("(3 of 14 cases) |  |  | 0.50 / 2.00 / 9.00 | 1.5 (missed) | 3 |  |")
     assert mean == "| P1 | 90% zeros |  |  | 3.00 | 4 (missed); each 0.9 (missed) | 7.5 | 50% |"
     assert model.startswith("| G5 | dense MobileNetV2, batch 1 (missing: OpenVINO) |")
-    assert (folder / "performance.md").read_text() == PAGE
+    assert (folder / FULL).read_text() == PAGE
 
 
 def test_the_real_page_has_a_place_for_every_row_and_the_plot_is_small(folder):
-    real = Path(__file__).parents[2] / "docs" / "performance.md"
-    (folder / "performance.md").write_text(real.read_text(encoding="utf-8"), encoding="utf-8")
+    (folder / FULL).write_text((ROOT / FULL).read_text(encoding="utf-8"), encoding="utf-8")
     save(folder / "a.json", CASES, [777] * len(CASES))
     lines = published(folder).splitlines()
     assert {line.split()[1] for line in lines if "777.00" in line} == {case.row for case in CASES}
-    texts = set(ElementTree.parse(folder / "speed.svg").getroot().itertext())
+    texts = set(ElementTree.parse(folder / "docs/speed.svg").getroot().itertext())
     assert {"dense PyTorch", "blocks, into out", "batch 16"} <= texts
-    assert (folder / "speed.svg").stat().st_size < 40_000
+    assert (folder / "docs/speed.svg").stat().st_size < 40_000
+
+
+def test_every_figure_of_the_users_page_is_rewritten(folder):
+    probe = Probe(FirstCall(778, 1, None), FirstCall(778, 1, 777_000_000))
+    save(folder / "a.json", CASES, [777] * len(CASES), probe=probe)
+    before, after = (ROOT / SHORT).read_text(encoding="utf-8"), published(folder, SHORT)
+    works = re.compile(r"^\| (?!Work|---)(.*?) \|(.*)", re.MULTILINE)
+    assert [work for work, _ in works.findall(before)] == [work for work, _ in works.findall(after)]
+    assert all(figures.startswith(" 777.0") for _, figures in works.findall(after))
+    assert set(re.findall("Measured.*", after)) == {"Measured on some cpu, PyTorch 2.13."}
+    assert not re.search(rf"\b({'|'.join({case.row for case in CASES})})\b", after)
+
+
+def test_a_users_line_needs_all_its_cases_and_a_first_call_its_probes(folder):
+    save(folder / "a.json", select(CASES, ["M2", "D1"]), [55, 44, 777])
+    save(folder / "b.json", select(CASES, ["P1"]), [50, 200] * 4)
+    before, after = (ROOT / SHORT).read_text(encoding="utf-8"), published(folder, SHORT)
+    assert "fresh output | 44.0 to 55.0 | PyTorch |" in after
+    assert "90% zeros | 100.0 | PyTorch |" in after
+    assert "777" not in after
+    assert after.partition("## Whole models")[2] == before.partition("## Whole models")[2]
 
 
 @pytest.mark.parametrize(
@@ -121,19 +151,22 @@ def test_the_real_page_has_a_place_for_every_row_and_the_plot_is_small(folder):
     [
         ("b.json", "[]", "b.json is not the JSON of a run"),
         ("b.json", '{"finished', "b.json is not the JSON of a run"),
-        ("performance.md", PAGE.replace("<!-- end of results -->", "", 1), "end of results"),
-        ("performance.md", PAGE.replace("cpu D", "cpu Q"), "'Q' is neither"),
+        (FULL, PAGE.replace("<!-- end of results -->", "", 1), "end of results"),
+        (FULL, PAGE.replace("cpu D", "cpu Q"), "'Q' is neither"),
+        (FULL, PAGE.replace("cpu D", "tpu D"), "marked 'tpu'"),
+        (FULL, PAGE.replace("Measured on an old CPU.", ""), "must name its machines"),
+        (SHORT, PAGE, "marked 'cpu M'"),
     ],
-    ids=["other JSON", "cut short", "open marker", "unknown row"],
+    ids=["other JSON", "cut short", "open marker", "row", "device", "no machine", "headlines"],
 )
 def test_bad_input_is_named_and_nothing_is_written(folder, capsys, name, text, message):
     save(folder / "a.json", select(CASES, ["M1"]), [20])
     (folder / name).write_text(text)
-    before = (folder / "performance.md").read_text()
+    before = (folder / FULL).read_text()
     with pytest.raises(SystemExit, match="2"):
         published(folder)
     assert message in capsys.readouterr().err
-    assert (folder / "performance.md").read_text() == before
+    assert (folder / FULL).read_text() == before
 
 
 def test_a_folder_without_results_is_refused(folder, capsys):
