@@ -7,10 +7,20 @@ import pytest
 import torch
 
 from benchmarks import cli, plots, report
-from benchmarks.case import Case, Layout, Point, Target, Trial, UnavailableError, Work, Workload
+from benchmarks.case import (
+    Case,
+    Layout,
+    Mean,
+    Point,
+    Target,
+    Trial,
+    UnavailableError,
+    Work,
+    Workload,
+)
 from benchmarks.check import WrongResultError, check_trial
 from benchmarks.fma import multiply_add
-from benchmarks.machine import Machine
+from benchmarks.machine import Machine, measure_machine
 from benchmarks.measure import Result, Run
 from benchmarks.memory import PeakMemory
 from benchmarks.probe import FirstCall, Probe, probe
@@ -128,6 +138,11 @@ def test_the_peak_kernel_does_the_arithmetic_it_is_credited_with():
     assert (sums == 1 + 7 * 4).all()
 
 
+def test_the_cpu_is_named(monkeypatch):
+    monkeypatch.setattr("benchmarks.machine._COPY_ELEMENTS", 1000)
+    assert host_target().name in measure_machine().description
+
+
 def test_first_call_limits_apply_to_the_time_beyond_later_calls():
     assert Probe(FirstCall(1.4, 1, 0), FirstCall(1.02, 1, 0)).exceeded_limits(Doubling()) == []
     over = Probe(FirstCall(1.6, 1, 0), FirstCall(1.04, 1, 9 * MIB))
@@ -156,6 +171,7 @@ def test_rows_are_chosen_by_name_family_and_keyword():
     assert {case.row for case in select(CASES, ["M"])} >= {"M1", "M2", "M3", "M4"}
     chosen = select(CASES, ["M1", "M2"], "BLOCKS")
     assert [case.row for case in chosen] == ["M1", "M2", "M2"]
+    assert select(CASES, ["M1", "M2"], "fresh", "contiguous") == chosen[2:]
 
 
 @pytest.mark.parametrize("arguments", [["M99"], ["M1", "-k", "M99"]])
@@ -196,10 +212,19 @@ def test_a_case_without_a_must_is_reported_but_not_judged():
     results = [result([8], [2], None), result([8], [2], Target(3))]
     run = Run("bench", MACHINE, None, results)
     assert "| 4.00 | - | - | - |" in report.to_markdown(run)
-    assert "1 of 1 timed cases" in report.to_markdown(run)
+    assert "1 of 1 musts are reached" in report.to_markdown(run)
     assert [record["met"] for record in json.loads(report.to_json(run))["results"]] == ["-", "must"]
     assert report.summary(results[0]).endswith("ratio 4.00")
     assert len(plots.draw(results)["ratios"].axes[0].patches) == 2
+
+
+@pytest.mark.parametrize(
+    ("must", "count"), [(Target(5), "2 of 3"), (Target(3), "3 of 3"), (None, "2 of 2")]
+)
+def test_the_closing_line_counts_geometric_means(must, count):
+    alone = [result([ratio], [1], Target(1)) for ratio in (2, 8)]
+    results = [replace(each, case=replace(each.case, mean=Mean("both", must))) for each in alone]
+    assert f"{count} musts are reached" in report.to_markdown(Run("bench", MACHINE, None, results))
 
 
 def test_a_sweep_is_plotted_against_its_axis():
