@@ -23,10 +23,10 @@ from skimconv.core.plan import Choice
 from skimconv.core.problem import Conv, ConvGradients, ConvInputs, GradientInputs, Mode
 from skimconv.geometry import Axis, Geometry
 
-_CHANNELS = 1, 3, 4, 8, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256, 512, 1024
+_CHANNELS = 1, 2, 3, 4, 8, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256, 512, 1024
 _PRODUCTS, _MOST_ELEMENTS = (3e5, 1e9), 6e6
-_HOPELESS = 8  # times the best estimate
-_TRIALS = 7
+_HOPELESS = 10  # times the best estimate
+_TRIALS = 5
 
 
 class Sample(NamedTuple):
@@ -63,7 +63,7 @@ def _layer(draw: random.Random) -> Conv:
     geometry, last = Geometry(axes, groups), kind == "linear" or draw.random() < 0.6
     weight = dense_spec((outputs, inputs // groups, *[kernel] * rank), False, dtype)
     density = draw.choice([0.5, 0.3, 0.2, 0.1, 0.1, 0.03])
-    return Conv(
+    conv = Conv(
         dense_spec((batch, inputs, *geometry.input_shape), last, dtype),
         weight,
         dense_spec((batch, outputs, *geometry.output_shape), last, dtype),
@@ -71,6 +71,8 @@ def _layer(draw: random.Random) -> Conv:
         round(density * weight.elements) + 1 if kind in ("pruned", "linear") else None,
         mode=draw.choice([Mode.CALL, Mode.CALL, Mode.WHOLE]),
     )
+    is_transposed = stride > 1 and kind != "pruned" and draw.random() < 0.25
+    return ConvGradients(conv, (True, False, False)).adjoint(conv.out) if is_transposed else conv
 
 
 def _seconds(calls: dict[str, Callable[[], object]]) -> dict[str, float]:

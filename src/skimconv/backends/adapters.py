@@ -35,9 +35,9 @@ from skimconv.jit.chain import Link
 from skimconv.operands.pattern import Pattern
 from skimconv.operands.pruned import PrunedWeight
 
-_CALL_SECONDS = 8e-6  # of one more step before the kernel
-_COPY_CYCLES = 1.0  # for each element
-_CLEAR_CYCLES, _PLACE_CYCLES = 0.4, 2.0  # for each element of a dense weight, and each non-zero
+_CALL_SECONDS = 30e-6  # of one more step before the kernel
+_COPY_CYCLES = 2.5  # for each element
+_CLEAR_CYCLES, _PLACE_CYCLES = 1.5, 3.0  # for each element of a dense weight, and each non-zero
 _MOST_PIECES = 64  # of a pooling, since each may read the whole input where windows are dilated
 
 
@@ -164,7 +164,7 @@ class AroundOutliers(dense.Dense):
         if problem.mode is not Mode.STREAM:
             return None
         cost = dense.Dense.estimate(replace(problem, mode=Mode.WHOLE), machine)
-        return cost and cost.plus(_CALL_SECONDS + machine.seconds(problem.x.elements / 2))
+        return cost and cost.plus(_CALL_SECONDS + machine.seconds(problem.x.elements))
 
     def __init__(
         self, problem: Conv, machine: Machine, direct: Algorithm, region: type[Region]

@@ -54,25 +54,26 @@ class Machine:
 
 def _rates(dense: float, depthwise: float) -> dict[torch.dtype, TorchRates]:
     """From float32's. oneDNN has no float64, nor 16-bit kernels without instructions for them."""
-    rates = dict.fromkeys((torch.bfloat16, torch.float16), TorchRates(1.0, 0.15))
-    rates[torch.float64] = TorchRates(dense / 3, 0.15)
+    rates = dict.fromkeys((torch.bfloat16, torch.float16), TorchRates(0.45, 0.08))
+    rates[torch.float64] = TorchRates(dense / 3, 0.08)
     return rates | {torch.float32: TorchRates(dense, depthwise)}
 
 
-# AVX2's rates were fitted on Zen 3 by `benchmarks.estimates`; the others follow the vector width.
-AVX2 = Machine("AVX2", 32, 16, (Tile(6, 2), Tile(4, 3), Tile(8, 1)), 2, _rates(14, 6))
+# The rates of AVX2 and AVX-512, like the constants of the estimates, were fitted to the timings of
+# `benchmarks.estimates` on one Skylake Xeon. The others follow the vector width.
+AVX2 = Machine("AVX2", 32, 16, (Tile(6, 2), Tile(4, 3), Tile(8, 1)), 2, _rates(10, 5.3))
 AVX512 = Machine(
-    "AVX-512", 64, 32, (Tile(6, 4), Tile(8, 3), Tile(8, 2), Tile(8, 1)), 2, _rates(28, 10)
+    "AVX-512", 64, 32, (Tile(6, 4), Tile(8, 3), Tile(8, 2), Tile(8, 1)), 2, _rates(17.5, 9.6)
 )
-NEON = Machine("NEON", 16, 32, (Tile(5, 4), Tile(6, 3), Tile(8, 2), Tile(8, 1)), 2, _rates(6, 2))
+NEON = Machine("NEON", 16, 32, (Tile(5, 4), Tile(6, 3), Tile(8, 2), Tile(8, 1)), 2, _rates(5, 2.5))
 # Without FMA each product needs a register of its own.
-BASELINE = Machine("baseline", 16, 16, (Tile(4, 2), Tile(8, 1)), 1, _rates(3, 2))
+BASELINE = Machine("baseline", 16, 16, (Tile(4, 2), Tile(8, 1)), 1, _rates(2.5, 1.5))
 # On a GPU estimates only rank the algorithms, where they cannot be timed.
 GPU = replace(AVX512, name="GPU", torch_sums_directly=False)
 
 # With each of these, PyTorch runs that dtype so many times as fast as float32. The last one counts.
 _NATIVE = (
-    ("avx512_bw", torch.bfloat16, 0.7),
+    ("avx512_bw", torch.bfloat16, 0.27),
     ("avx_ne_convert", torch.bfloat16, 0.9),
     ("avx_ne_convert", torch.float16, 0.9),
     ("bf16", torch.bfloat16, 2.0),

@@ -20,10 +20,10 @@ from skimconv.jit.kernel import Launch
 
 Work: TypeAlias = tuple[Launch, int, dict[str, Any]]  # with its tasks and its open arguments
 
-_LAUNCH_SECONDS = 12e-6
-_CHAINED_SECONDS = 2e-6  # in a model's chain
-_REGION_SECONDS = 15e-6  # counting and listing one
-_CLEAR_CYCLES = 0.3  # for each element
+_LAUNCH_SECONDS = 35e-6
+_CHAINED_SECONDS = 6e-6  # in a model's chain
+_REGION_SECONDS = 40e-6  # counting and listing one
+_CLEAR_CYCLES = 0.9  # for each element
 _SCATTERED = 1.1  # the slowness of listed rows
 _MOST_FETCHED_BYTES = 512  # of a row; beyond these the hardware's own prefetcher has caught on
 _SHORT_AXIS = 16

@@ -65,7 +65,7 @@ def transpose(b: Builder, DTYPE: Type) -> None:
 
 
 _CHUNK_BYTES = 128 << 10  # of a task's output, which it writes in several passes
-_COPY_SECONDS, _COPY_CYCLES = 20e-6, 1.0
+_COPY_SECONDS, _COPY_CYCLES = 55e-6, 2.5
 
 
 def channels_last(x: Tensor) -> Tensor:

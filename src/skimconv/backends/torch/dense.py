@@ -26,28 +26,60 @@ from skimconv.core.problem import (
 from skimconv.core.region import Growth, Region
 from skimconv.geometry.windows import of_convolution
 
-_CALL_SECONDS, _PASS_SECONDS = 20e-6, 4e-6
-_PASS_CYCLES = 0.5  # for each element that an elementwise operation writes
-_SELECT_CYCLES = 1.5  # and one that chooses by a mask
-_ELEMENT_CYCLES, _REORDER_CYCLES, _WEIGHT_CYCLES = 0.5, 1.0, 1.0
+# These flatter PyTorch by a tenth, so that it gets the close calls: it is never slower than itself.
+_CALL_SECONDS, _ONEDNN_SECONDS, _PASS_SECONDS = 42e-6, 120e-6, 10e-6
+_PASS_CYCLES = 1.2  # for each element that an elementwise operation writes
+_SELECT_CYCLES = 4.0  # and one that chooses by a mask
+_ELEMENT_CYCLES, _WEIGHT_CYCLES = 0.7, 1.1
+# For each element copied: into oneDNN's blocks, into patches, and from channels-last and back.
+_REORDER_CYCLES, _UNFOLD_CYCLES, _TRANSPOSE_CYCLES = 2.2, 3.7, 6.3
+_TRANSPOSED_SLOWNESS = 2.3
+_X_SLOWNESS, _WEIGHT_SLOWNESS = 1.1, 1.3  # of the gradients
+_MOST_UNFOLDED_ELEMENTS = 20480
+
+
+def _is_unfolded(conv: Conv) -> bool:
+    """PyTorch keeps oneDNN away from one small float32 image under a small kernel."""
+    x, geometry = conv.x, conv.geometry
+    return (
+        (x.dtype, x.shape[0], geometry.groups) == (torch.float32, 1, 1)
+        and math.prod(x.shape[:4]) <= _MOST_UNFOLDED_ELEMENTS
+        and (geometry.rank == 1 or min(conv.weight.shape[-2:]) <= 3)
+    )
 
 
 def seconds(conv: Conv, machine: Machine) -> float:
-    """Of the convolution alone."""
-    geometry, lanes = conv.geometry, machine.lanes(torch.float32)
-    rates, outputs = machine.torch_rates[conv.x.dtype], conv.out.shape[1]
-    if conv.is_depthwise and outputs == conv.x.shape[1]:
-        cycles = conv.products / rates.depthwise * (-outputs % lanes + outputs) / outputs
-    else:
-        narrow = outputs // geometry.groups
-        cycles = conv.products / rates.dense * (-narrow % lanes + narrow) / narrow
-    each = _ELEMENT_CYCLES + _REORDER_CYCLES * (not conv.x.is_channels_last)
-    elements = (conv.x.elements + conv.out.elements) * each
+    """Of the convolution alone. oneDNN computes whole vectors of channels."""
+    x, out, geometry, lanes = conv.x, conv.out, conv.geometry, machine.lanes(torch.float32)
+    rates, elements = machine.torch_rates[x.dtype], x.elements + out.elements
+
+    def waste(channels: int) -> float:
+        return (-channels % lanes + channels) / channels
+
+    is_depthwise = conv.is_depthwise and out.shape[1] == x.shape[1]
+    inputs, outputs = (
+        each.shape[1] // (1 if is_depthwise else geometry.groups) for each in (x, out)
+    )
+    cycles = conv.products * waste(outputs) / (rates.depthwise if is_depthwise else rates.dense)
+    cycles *= _TRANSPOSED_SLOWNESS if geometry.transposed else 1
+    cycles += _ELEMENT_CYCLES * elements + _WEIGHT_CYCLES * conv.weight.elements
+    unfolding = _UNFOLD_CYCLES * conv.positions * geometry.taps * x.shape[1]
+    if geometry.rank == 1 and not x.is_planar and x.is_channels_last:  # copied there and back
+        cycles += _TRANSPOSE_CYCLES * elements
+    if _is_unfolded(conv):
+        return _CALL_SECONDS + machine.seconds(cycles + unfolding * (geometry.taps > 1))
+    cycles += _REORDER_CYCLES * conv.weight.elements
+    if geometry.rank == 1 or not x.is_channels_last:
+        if is_depthwise:
+            cycles += _REORDER_CYCLES * elements * waste(outputs)
+        elif geometry.groups > 1 and (inputs % lanes or outputs % lanes):
+            cycles += unfolding
+        else:
+            cycles += _REORDER_CYCLES * elements
     slices = math.prod(axis.kernel for axis in geometry.axes[: -torch_conv.NATIVE_RANK])
     if geometry.rank > torch_conv.NATIVE_RANK:
-        elements += slices * 4 * _PASS_CYCLES * (conv.x.elements + conv.out.elements)
-    cycles += elements + _WEIGHT_CYCLES * conv.weight.elements
-    return slices * _CALL_SECONDS + machine.seconds(cycles)
+        cycles += slices * 4 * _PASS_CYCLES * elements
+    return slices * _ONEDNN_SECONDS + machine.seconds(cycles)
 
 
 def _pass(elements: int, machine: Machine, cycles: float = _PASS_CYCLES) -> float:
@@ -122,7 +154,7 @@ class DenseGradients(Plan[ConvGradients, GradientInputs, Gradients]):
         conv, (for_x, for_weight, _) = problem.conv, problem.wanted
         if conv.nonzeros is not None:
             return None
-        whole = seconds(conv, machine) * (1.2 * for_x + 1.5 * for_weight) + _CALL_SECONDS
+        whole = seconds(conv, machine) * (_X_SLOWNESS * for_x + _WEIGHT_SLOWNESS * for_weight)
         return Cost(whole, whole + _pass(conv.out.elements, machine, _SELECT_CYCLES), 0)
 
     def run(self, inputs: GradientInputs, out: Tensor | None, region: Region | None) -> Gradients:

@@ -16,12 +16,12 @@ from skimconv.core.problem import Conv, ConvInputs, Mode
 from skimconv.core.region import Region
 from skimconv.jit.types import TYPE_OF
 
-_STEP_SLOWNESS, _PLANAR_SLOWNESS, _WIDENING_SLOWNESS = 1.1, 1.33, 1.2
+_STEP_SLOWNESS, _PLANAR_SLOWNESS, _WIDENING_SLOWNESS = 1.4, 1.5, 1.8
 # Cycles for each tap of a row: to find it, and in each panel to start on it.
-_TAP_CYCLES, _PANEL_TAP_CYCLES = 2.0, 1.5
+_TAP_CYCLES, _PANEL_TAP_CYCLES = 3.5, 4.8
 # For each element: to read it, and to store it with its channels adjacent or apart.
-_READ_CYCLES, _STORE_CYCLES, _PLANAR_STORE_CYCLES = 0.2, 0.3, 1.5
-_PACK_CYCLES, _KEPT_CYCLES = 1.0, 0.3  # for each weight
+_READ_CYCLES, _STORE_CYCLES, _PLANAR_STORE_CYCLES = 2.0, 1.7, 3.9
+_PACK_CYCLES, _KEPT_CYCLES = 1.4, 0.9  # for each weight
 
 
 def product_cycles(conv: Conv, machine: Machine) -> float:
@@ -36,7 +36,8 @@ def product_cycles(conv: Conv, machine: Machine) -> float:
 
 def memory_cycles(conv: Conv) -> float:
     store = _PLANAR_STORE_CYCLES if conv.out.is_planar else _STORE_CYCLES
-    return _READ_CYCLES * conv.x.elements + store * conv.out.elements
+    read = min(conv.x.elements, conv.positions * conv.geometry.taps * conv.x.shape[1])
+    return _READ_CYCLES * read + store * conv.out.elements
 
 
 def weight_cycles(conv: Conv) -> float:

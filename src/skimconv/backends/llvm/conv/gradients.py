@@ -24,7 +24,7 @@ from skimconv.jit.kernel import Launch
 from skimconv.jit.tables import table
 from skimconv.jit.types import TYPE_OF
 
-_ROW_SLOWNESS, _WEIGHT_SLOWNESS = 1.3, 3.0  # of the weight's gradient, over the convolution
+_ROW_SLOWNESS, _WEIGHT_SLOWNESS = 1.5, 10.0  # of the weight's gradient, over the convolution
 # Adding to memory at every tap is slower than the direct kernel, more so channels-first.
 _MOST_WALKED_SHARE, _MOST_PLANAR_WALKED_SHARE = 0.7, 0.3
 # Reading channels-first costs a third more for each product; a copy, about 250 such thirds.

@@ -32,12 +32,13 @@ from skimconv.jit.types import TYPE_OF
 _MOST_STRIDE = 8
 _MOST_PADDING = 256  # or a few lines' worth
 _PLANAR_AHEAD = 128  # elements
-_STENCIL_TAP_CYCLES, _SLIDING_TAP_CYCLES = 0.8, 0.6  # for each vector
-_LINE_CYCLES = 60.0  # to start on a line, with each vector
+_STENCIL_TAP_CYCLES, _SLIDING_TAP_CYCLES = 1.7, 1.1  # for each vector
+_LINE_CYCLES = 100.0  # to start on a line, with each vector
 # To move a vector: as it lies, into or out of scratch, by transposing, and one lane at a time.
-_STREAM_CYCLES, _ADJACENT_CYCLES, _SQUARE_CYCLES, _LANE_CYCLES = 4.0, 6.0, 0.6, 1.5
+_STREAM_CYCLES, _ADJACENT_CYCLES, _SQUARE_CYCLES, _LANE_CYCLES = 7.0, 7.0, 1.1, 2.6
 _PACK_CYCLES = 2.0  # for each weight
 _BACKWARD_SLOWNESS = 0.9  # for each gradient
+_ADDING_CYCLES = 15.0  # for each output channel's own gradient of an input
 _BOX_SLOWNESS = 8  # a box around scattered pixels is seldom skipped
 
 
@@ -150,6 +151,8 @@ class DepthwiseGradients(Plan[ConvGradients, GradientInputs, Gradients]):
         if not _applies(conv):
             return None
         cycles = _cycles(conv, machine) * (_BACKWARD_SLOWNESS * sum(problem.wanted[:2]) or 1)
+        if problem.wanted[0] and (multiplier := conv.out.shape[1] // conv.x.shape[1]) > 1:
+            cycles += _ADDING_CYCLES * multiplier * conv.x.elements
         return plan.cost(conv, machine, cycles, 3 * _PACK_CYCLES * conv.weight.elements, 2)
 
     def __init__(self, problem: ConvGradients, machine: Machine) -> None:

@@ -24,7 +24,7 @@ from skimconv.jit.types import TYPE_OF
 from skimconv.operands.pattern import Pattern
 
 _MOST_POSITIONS = 16
-_PRODUCT_CYCLES, _ROW_CYCLES = 1.2, 25.0
+_PRODUCT_CYCLES, _ROW_CYCLES = 1.9, 37.0
 
 
 class _CompressedRows(NamedTuple):

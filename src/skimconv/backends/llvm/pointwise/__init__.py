@@ -19,8 +19,8 @@ from skimconv.jit.chain import Link
 from skimconv.jit.kernel import Launch
 from skimconv.jit.types import TYPE_OF
 
-_LAUNCH_SECONDS = 15e-6
-_ELEMENT_CYCLES, _PLANAR_CYCLES = 0.4, 2.5  # its vectors are of channels
+_LAUNCH_SECONDS = 35e-6
+_ELEMENT_CYCLES, _PLANAR_CYCLES = 1.0, 6.0  # its vectors are of channels
 _ELEMENT_PRODUCTS = 8  # the time of reading and writing one
 
 

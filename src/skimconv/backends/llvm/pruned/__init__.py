@@ -32,25 +32,27 @@ _MOST_LAUNCHES = 256  # kept with each pattern
 _DENSIFY_CHUNK = 1 << 13
 _FEWEST_THINNED = 1 << 21  # elements; a smaller input does not repay a call into PyTorch
 _MOST_PHASES = 64  # of a transposed stride, each of which is packed and launched on its own
-_PACKING_CYCLES = 150  # for each non-zero, and 10,000 times to start
-_TILE_SLOWNESS, _ELEMENT_CYCLES, _VALUE_CYCLES = 1.0, 0.2, 1.0
-_VALUES_SLOWNESS = 1.3  # of their gradient
+_PACKING_CYCLES = 400  # for each non-zero, and 10,000 times to start
+_TILE_SLOWNESS, _ELEMENT_CYCLES, _VALUE_CYCLES = 2.0, 0.3, 2.5
+_TRANSPOSE_CYCLES = 1.2  # for each element of a patch or a tile
+_VALUES_SLOWNESS = 2.4  # of their gradient
 
 
 def _cost(conv: Conv, machine: Machine, slowness: float = 1) -> Cost | None:
     geometry, (batch, inputs), outputs = conv.geometry, conv.x.shape[:2], conv.out.shape[1]
     if conv.nonzeros is None or not conv.is_zero_padded or geometry.most_phases > _MOST_PHASES:
         return None
-    cycles, lanes = (
-        _ELEMENT_CYCLES * (conv.x.elements + conv.out.elements),
-        machine.lanes(conv.x.dtype),
-    )
+    cycles = _ELEMENT_CYCLES * (conv.x.elements + conv.out.elements)
+    is_flat = conv.x.is_planar and geometry.taps == 1 and conv.x.shape[2:] == conv.out.shape[2:]
+    lanes, transposing = machine.lanes(conv.x.dtype), 0 if is_flat else _TRANSPOSE_CYCLES
     for phase in geometry.phases():
         own = conv.nonzeros * phase.taps // geometry.taps
         tiled = blocking.choose_tiling(
             phase, batch, lanes, False, inputs, outputs, own, min(phase.taps, own)
         )
         cycles += _TILE_SLOWNESS * blocking.cycles(tiled, lanes, inputs, outputs, own)
+        copied = inputs * tiled.slots + outputs * tiled.positions
+        cycles += transposing * copied * max(tiled.tiles, lanes)
     once = _VALUE_CYCLES * conv.nonzeros
     # A pattern with fewer non-zeros than taps is a signal rather than a layer, and seldom reused.
     if conv.nonzeros < geometry.taps:

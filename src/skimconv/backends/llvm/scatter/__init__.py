@@ -23,8 +23,9 @@ from skimconv.jit.target import Target, current_target
 from skimconv.jit.types import TYPE_OF, Type
 from skimconv.operands.pattern import Pattern
 
-_CALLS_SECONDS = 30e-6
-_PLACE_CYCLES, _PRODUCT_CYCLES, _ELEMENT_CYCLES = 60.0, 3.0, 1.0
+_CALLS_SECONDS = 90e-6
+_PLACE_CYCLES, _PRODUCT_CYCLES, _ELEMENT_CYCLES = 230.0, 5.0, 0.7
+_TRANSPOSE_CYCLES = 6.3  # for each element that is not planar
 
 
 def _cycles(batch: int, entries: int, geometry: Geometry) -> float:
@@ -37,7 +38,9 @@ def _cost(conv: Conv, machine: Machine) -> Cost | None:
     if conv.nonzeros is None or not conv.is_zero_padded:
         return None
     cycles = _cycles(conv.x.shape[0], conv.nonzeros, conv.geometry)
-    return Cost.flat(_CALLS_SECONDS + machine.seconds(cycles + _ELEMENT_CYCLES * conv.out.elements))
+    cycles += _ELEMENT_CYCLES * conv.out.elements
+    cycles += _TRANSPOSE_CYCLES * sum(t.elements for t in (conv.x, conv.out) if t.strides[-1] != 1)
+    return Cost.flat(_CALLS_SECONDS + machine.seconds(cycles))
 
 
 class Scatter(Plan[Conv, ConvInputs, Tensor]):

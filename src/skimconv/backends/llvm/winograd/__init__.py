@@ -28,10 +28,10 @@ from skimconv.jit.types import TYPE_OF
 _FEWEST_CHANNELS = 16  # a vector on every target, and enough products to outweigh the transforms
 _MOST_WEIGHTS_OF_SIDE_4 = 9 * 128 * 128  # which it keeps four times over
 _SLAB_SHARE = 2.3  # more than L2 holds, since every slab transforms the input again
-_PRODUCT_SLOWNESS = 1.1
-_INPUT_CYCLES, _OUTPUT_CYCLES = 3.0, 3.0  # for each vector of a square's patch
-_TRANSFORM_SLOWNESS = 1.5  # of packing weights, for each that results
-_MARK_SECONDS = 20e-6
+_PRODUCT_SLOWNESS = 0.9
+_INPUT_CYCLES, _OUTPUT_CYCLES = 9.0, 11.0  # for each vector of a square's patch
+_TRANSFORM_SLOWNESS = 2.5  # of packing weights, for each that results
+_MARK_SECONDS = 50e-6
 _REST_SLOWNESS = 1.7  # of the pixels that fill no square of side 4
 
 
