@@ -1,6 +1,6 @@
 """A node as a problem for the selector, and the plans that have been chosen for it."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Collection, Hashable, Sequence
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -26,6 +26,7 @@ class Context(NamedTuple):
     selector: Selector
     mode: Mode
     exact: bool
+    given: Collection[graph.Value] = ()  # the graph's inputs, which are never stale
 
     def is_pruned(self, node: graph.Conv) -> bool:
         is_sparse = 0 < node.nonzeros <= _MOST_PRUNED_DENSITY * node.weight.numel()
@@ -40,13 +41,17 @@ class Context(NamedTuple):
         return has_buffers and isinstance(node, graph.Fusable)
 
     def choice(
-        self, node: Node, x: TensorSpec | None = None, out: TensorSpec | None = None
+        self,
+        node: Node,
+        x: TensorSpec | None = None,
+        out: TensorSpec | None = None,
+        is_fresh: bool = False,
     ) -> Choice[Any, Any]:
-        """For a first input and a buffer with these specs; by default both are channels-last."""
-        return self.selector.choice(self._problem(node, x, out))
+        """For a first input and a result with these specs; by default both are channels-last."""
+        return self.selector.choice(self._problem(node, x, out, is_fresh))
 
     def _problem(
-        self, node: Node, x: TensorSpec | None, out: TensorSpec | None
+        self, node: Node, x: TensorSpec | None, out: TensorSpec | None, is_fresh: bool
     ) -> Problem[Any, Any]:
         if not isinstance(node, (graph.Fusable, graph.Pool)):
             return problem.Call(is_per_pixel=self.fills(node))
@@ -59,22 +64,26 @@ class Context(NamedTuple):
         if not isinstance(node, graph.Conv):
             return problem.Pointwise(x, out, node.activation)
         is_pruned = self.is_pruned(node)
+        is_whole = self.mode is Mode.MASKED and node.inputs[0] in self.given
         return problem.Conv(
             x,
             spec_of(node.weight),
             out,
             node.geometry,
             problem.rounded_count(node.nonzeros) if is_pruned else None,
-            self.fills(node),
+            self.fills(node) and not is_fresh,
             node.activation,
             node.has_residual,
-            self.mode,
+            Mode.WHOLE if is_whole else self.mode,
             self.exact,
         )
 
 
 class Instruction:
-    """Call it with its region, its buffer and the node's inputs, for the node's result."""
+    """Call it with its region, its buffer and the node's inputs, for the node's result.
+
+    In place of a buffer, a convolution without a residual takes the spec of a fresh result.
+    """
 
     def __init__(self, node: Node, context: Context) -> None:
         self.node, self._context, self.fills = node, context, context.fills(node)
@@ -100,16 +109,15 @@ class Instruction:
         weight = PrunedWeight.from_dense(node.weight)
         return ConvInputs(node.weight, weight.values, node.bias, weight.pattern, packed=packed)
 
-    def _choice(self, out: Tensor | None, inputs: Sequence[Any]) -> Choice[Any, Any]:
-        strides = self._has_specs and (inputs[0].stride(), None if out is None else out.stride())
+    def _choice(self, out: Any, inputs: Sequence[Any]) -> Choice[Any, Any]:
+        is_buffer = isinstance(out, Tensor)
+        strides = self._has_specs and (inputs[0].stride(), out.stride() if is_buffer else out)
         key = self._context.selector.machine(), strides
         if (found := self._choices.get(key)) is None:
-            specs = (
-                [None if each is None else spec_of(each) for each in (inputs[0], out)]
-                if strides
-                else []
+            x, result = spec_of(inputs[0]) if strides else None, spec_of(out) if is_buffer else out
+            found = self._choices.put(
+                key, self._context.choice(self.node, x, result, not is_buffer)
             )
-            found = self._choices.put(key, self._context.choice(self.node, *specs))
         return found
 
     def _operands(self, inputs: Sequence[Any]) -> Any:
@@ -138,7 +146,8 @@ class Instruction:
                 region.copy(inputs[1], copy)
             inputs = inputs[0], copy
         operands, region = self._operands(inputs), region if self.fills else None
-        self.plan, self.region = self._choice(out, inputs).choose(operands, out, region)
+        choice, out = self._choice(out, inputs), None if type(out) is TensorSpec else out
+        self.plan, self.region = choice.choose(operands, out, region)
         result = self.plan.run(operands, out, self.region)
         return result[0] if isinstance(self.node, graph.Pool) else result
 

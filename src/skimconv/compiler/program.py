@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 from torch import Tensor
 
 from skimconv.compiler import buffers
-from skimconv.compiler.graph import Fusable, Graph, Value
+from skimconv.compiler.graph import Conv, Fusable, Graph, Value
 from skimconv.compiler.instruction import Context, Instruction
 from skimconv.core import private
 from skimconv.core.machine import Machine
@@ -33,6 +33,12 @@ class Program:
             value
             for value in graph.outputs
             if not is_kept and uses[value] == 1 and isinstance(filled.get(value), Fusable)
+        }
+        # Those that a plan may allocate itself, which spares PyTorch's algorithms a copy.
+        self.fresh = {
+            value: (value.spec(False), value.spec(True))
+            for value in self.direct
+            if isinstance(filled[value], Conv) and len(filled[value].inputs) == 1
         }
         released = buffers.last_reads(graph.nodes, uses if is_kept else graph.outputs)
         planar = buffers.planar_values(self.instructions) if context.mode is Mode.WHOLE else set()

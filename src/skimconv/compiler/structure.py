@@ -16,11 +16,13 @@ _PLAIN = (type(None), int, float, complex, str, bytes, enum.Enum, torch.dtype, t
 class Structure(NamedTuple):
     """Hashable, unless `foreign` names the type of a leaf that a graph cannot stand for."""
 
-    spec: Hashable  # of the pytree
+    spec: Hashable  # of the pytree, or one of the two commonest, which are spared its slowness
     leaves: tuple[tuple[type, Any], ...]  # with their types, since 1 == 1.0 == True
     foreign: str | None
 
     def filled(self, tensors: Sequence[Tensor]) -> Any:
+        if type(self.spec) is str:
+            return tensors[0] if self.spec == "tensor" else (tuple(tensors), {})
         remaining = iter(tensors)
         leaves = [next(remaining) if kind is Tensor else leaf for kind, leaf in self.leaves]
         return private.tree_unflatten(leaves, self.spec)
@@ -35,7 +37,15 @@ class Structure(NamedTuple):
         return [found.get(id(mark)) for mark in marks]
 
 
+def split_arguments(positional: Any, named: dict[str, Any]) -> tuple[list[Tensor], Structure]:
+    if named or not all(isinstance(each, Tensor) for each in positional):
+        return split((positional, named))
+    return list(positional), Structure("tensors", ((Tensor, None),) * len(positional), None)
+
+
 def split(nested: object) -> tuple[list[Tensor], Structure]:
+    if isinstance(nested, Tensor):
+        return [nested], Structure("tensor", ((Tensor, None),), None)
     found, spec = private.tree_flatten(nested, lambda each: isinstance(each, Container))
     tensors, foreign = [], None
     leaves: list[tuple[type, Any]] = []

@@ -146,13 +146,16 @@ def check_mask_shape(shape: Sequence[int], batch: int, spatial: Sequence[int]) -
         )
 
 
+def as_marks(mask: Tensor, rank: int) -> Tensor:
+    """A mask of any accepted form as booleans that broadcast to [N, 1, *spatial]."""
+    if mask.dtype != torch.bool:
+        check_mask_dtype(mask)
+        mask = mask.bool()
+    return mask.unsqueeze(1) if mask.ndim == rank + 1 else mask
+
+
 def as_flags(mask: Tensor, batch: int, spatial: Sequence[int]) -> Tensor:
-    """A mask of any accepted form as booleans [N, 1, *spatial]."""
-    check_mask_dtype(mask)
-    flags = mask if mask.dtype == torch.bool else mask.bool()
-    if flags.ndim == len(spatial) + 1:
-        flags = flags.unsqueeze(1)
-    return flags.expand(batch, 1, *spatial)
+    return as_marks(mask, len(spatial)).expand(batch, 1, *spatial)
 
 
 MAX_POOLED_AXIS = 2**29  # each position takes about 60 bytes while the tables are made

@@ -64,6 +64,7 @@ is_profiling: _Question = _find("torch", "_C._autograd._profiler_enabled", _yes)
 any_requires_grad: _Question = _find("torch", "_C._any_requires_grad", _yes)
 is_zero_tensor: _Question = _find("torch", "Tensor._is_zerotensor", _yes)
 is_view: _Question = _find("torch", "Tensor._is_view", _yes)
+set_grad_enabled = _find("torch", "_C._set_grad_enabled", torch.set_grad_enabled)
 has_storage: _Question = _find("torch", "_C._has_storage")
 has_transforms: _Question = _find("torch", "_C._are_functorch_transforms_active")
 is_autocasting: _Question = _find("torch", "_C._is_any_autocast_enabled")
@@ -73,6 +74,7 @@ select_conv_backend: Callable[..., Any] = _find("torch", "_C._select_conv_backen
 _FAKE = _find("torch", "_C._TorchDispatchModeKey.FAKE")
 _dispatch_mode = _FAKE if isinstance(_FAKE, _Missing) else _find("torch", "_C._get_dispatch_mode")
 _storage_users = _find("torch", "_C._storage_Use_Count", False)
+_frame_hook = _find("torch", "_C._dynamo.eval_frame.get_eval_frame_callback", _yes)
 _disable_dynamo = _find("torch._compile", "_disable_dynamo", torch.compiler.disable)
 
 tree_flatten = _find("torch.utils._pytree", "tree_flatten")
@@ -175,6 +177,9 @@ def eager(function: Callable[P, R]) -> Callable[P, R]:
 
     @functools.wraps(function)
     def call(*arguments: P.args, **named: P.kwargs) -> R:
-        return (disabled if "torch._dynamo" in sys.modules else function)(*arguments, **named)
+        is_watched = "torch._dynamo" in sys.modules and (
+            torch.compiler.is_compiling() or _frame_hook() is not None
+        )
+        return (disabled if is_watched else function)(*arguments, **named)
 
     return call

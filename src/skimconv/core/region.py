@@ -25,9 +25,14 @@ class Region(ABC):
 
     counts_on_host: ClassVar[bool] = True
 
-    def __init__(self, flags: Tensor) -> None:
-        self.flags = flags.contiguous()
+    def __init__(self, marks: Tensor, shape: Sequence[int] | None = None) -> None:
+        """`marks` are the flags, or broadcast to their `shape`."""
+        self.marks, self._shape = marks, shape
         self.derived: dict[Hashable, Region] = {}  # by the plans that have looked at it
+
+    @lazy
+    def flags(self) -> Tensor:
+        return (self.marks if self._shape is None else self.marks.expand(self._shape)).contiguous()
 
     @lazy
     def count(self) -> int:

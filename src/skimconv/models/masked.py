@@ -44,13 +44,13 @@ class Masked(Wrapper):
         masks, outs = checked(structure, values, inputs, mask, out)
         program: _MaskedProgram = self._program(capture, selector)
         tensors = program.start(inputs)
-        outs = outputs.bind(program, tensors, outs, masks, inputs)
         marked = [exact_region(flags, selector.region) for flags in masks]
+        outs = outputs.bind(program, tensors, outs, marked, inputs)
         regions = program.needed(marked)
         program.run(tensors, regions, watcher)
-        for value, region, target in zip(values, marked, outs, strict=True):
+        for number, value in enumerate(values):
             if value in regions:
-                outputs.deliver_region(tensors[value], region, target)
+                outs[number] = outputs.deliver(tensors[value], outs[number], marked[number])
         return structure.filled(outs)
 
 

@@ -31,9 +31,7 @@ class Optimized(Wrapper):
         tensors = program.start(inputs)
         outs = outputs.bind(program, tensors, outs, [None] * len(outs), inputs)
         program.run(tensors, None, watcher)
-        for value, target in zip(values, outs, strict=True):
-            outputs.deliver(tensors[value], target)
-        return structure.filled(outs)
+        return structure.filled([*map(outputs.deliver, map(tensors.__getitem__, values), outs)])
 
 
 def optimize(model: nn.Module, *, exact: bool = False) -> Optimized:

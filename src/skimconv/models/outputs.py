@@ -8,6 +8,7 @@ from torch import Tensor
 
 from skimconv.compiler.graph import Value
 from skimconv.compiler.program import Program
+from skimconv.compiler.regions import is_empty
 from skimconv.core import memory
 from skimconv.core.checks import (
     as_flags,
@@ -19,6 +20,7 @@ from skimconv.core.checks import (
 )
 from skimconv.core.layout import is_channels_last
 from skimconv.core.region import Region
+from skimconv.ops.library import standalone
 
 
 def checked_flags(mask: Any, value: Value) -> Tensor | None:
@@ -60,43 +62,55 @@ def suits_kernels(out: Tensor) -> bool:
     return not out.is_neg() and (out.is_contiguous() or out.movedim(1, -1).is_contiguous())
 
 
+def _is_last(value: Value, inputs: Sequence[Tensor]) -> bool:
+    """A result is channels-last if the first input of its rank is, and otherwise contiguous."""
+    for x in inputs:
+        if x.ndim == len(value.shape) >= 3 and x.layout == torch.strided:
+            return x.shape[1] > 1 and is_channels_last(x)
+    return False
+
+
 def fresh(value: Value, inputs: Sequence[Tensor], is_cleared: bool) -> Tensor:
-    """Channels-last if the first input of its rank is, and otherwise contiguous."""
-    alike = [x for x in inputs if x.ndim == len(value.shape) >= 3 and x.layout == torch.strided]
-    is_last = bool(alike) and alike[0].shape[1] > 1 and is_channels_last(alike[0])
     like = torch.empty(0, dtype=value.dtype, device=value.device)
-    return (memory.zeros if is_cleared else memory.empty)(like, value.shape, is_last)
+    return (memory.zeros if is_cleared else memory.empty)(
+        like, value.shape, _is_last(value, inputs)
+    )
 
 
 def bind(
     program: Program,
     tensors: dict[Value, Any],
     outs: Sequence[Tensor | None],
-    masks: Sequence[Tensor | None],
+    regions: Sequence[Region | None],
     inputs: Sequence[Tensor],
-) -> list[Tensor]:
-    """The tensors to return. Where a kernel can write one itself, it is put among `tensors`."""
+) -> list[Any]:
+    """The tensors to return; None for one that a plan will make.
+
+    Where a kernel can write one itself, it is put among `tensors`.
+    """
     targets = []
-    for value, out, flags in zip(program.graph.outputs, outs, masks, strict=True):
-        target = fresh(value, inputs, flags is not None) if out is None else out
-        if value in program.direct:
-            tensors[value] = target if suits_kernels(target) else fresh(value, inputs, False)
-        targets.append(target)
+    for value, given, region in zip(program.graph.outputs, outs, regions, strict=True):
+        out = given
+        if out is None and value in program.fresh and not is_empty(region):
+            tensors[value] = program.fresh[value][_is_last(value, inputs)]
+        else:
+            out = fresh(value, inputs, region is not None) if out is None else out
+            if value in program.direct:
+                tensors[value] = out if suits_kernels(out) else fresh(value, inputs, False)
+        targets.append(out)
     return targets
 
 
-def deliver(result: Tensor, out: Tensor) -> None:
-    """Bring `result` into `out`, unless that is where it is."""
-    if result is not out:
+def deliver(result: Tensor, out: Tensor | None, region: Region | None = None) -> Tensor:
+    """Bring the region of `result` into `out`, unless that is where it is."""
+    if out is None:
+        return standalone(result, ())
+    if result is not out and region is None:
         out.copy_(result)
+    elif result is not out and region is not None:
+        if Value.like(out).suits_kernels and suits_kernels(out):
+            region.copy(result.resolve_neg(), out)
+        else:
+            out.copy_(torch.where(region.flags, result, out))
     torch.autograd.graph.increment_version(out)  # which the kernels do not do
-
-
-def deliver_region(result: Tensor, region: Region | None, out: Tensor) -> None:
-    if result is out or region is None:
-        deliver(result, out)
-    elif Value.like(out).suits_kernels and suits_kernels(out):
-        region.copy(result.resolve_neg(), out)
-        deliver(out, out)
-    else:
-        deliver(torch.where(region.flags, result, out), out)
+    return out

@@ -19,10 +19,10 @@ from skimconv.compiler.fusion import fuse
 from skimconv.compiler.graph import Graph, Value
 from skimconv.compiler.instruction import Context, Instruction
 from skimconv.compiler.program import Program, Watcher
-from skimconv.compiler.structure import Structure, is_ordinary, split
+from skimconv.compiler.structure import Structure, is_ordinary, split, split_arguments
 from skimconv.core import private
 from skimconv.core.cache import Cache, lazy
-from skimconv.core.checks import check_memory
+from skimconv.core.checks import check_storage
 from skimconv.core.problem import Mode
 from skimconv.models import outputs
 from skimconv.models.ordering import CallOrder
@@ -46,6 +46,10 @@ class Capture:
         """An empty tensor on each device that the graph uses."""
         values = *self.graph.inputs, *(node.output for node in self.graph.nodes)
         return [torch.empty(0, device=each) for each in {v.device for v in values} - {None}]
+
+    @lazy
+    def gpus(self) -> list[torch.device]:
+        return _gpus(self.stand_ins)
 
 
 class Request(NamedTuple):
@@ -99,26 +103,31 @@ class Wrapper:
         return result
 
     def _call(self, positional: Any, named: dict[str, Any], mask: object, out: object) -> Any:
-        with self._lock, torch.no_grad():
-            request, started = self._request(positional, named), time.perf_counter()
-            gpus = [x.device for x in _stand_ins(request.capture, request.inputs) if x.is_cuda]
-            streams = self._order.begin(gpus) if gpus else ()
-            try:
-                result = self._labelled_answer(request, mask, out)
-            finally:
-                self._order.end(streams)
-            if request.capture is not None:
-                elapsed = time.perf_counter() - started
-                request.capture.first_calls.setdefault(request.selector, elapsed)
-            elif not self._has_warned:  # only now: inputs that the model refuses deserve no warning
-                self._warn()
-            return result
+        had_grad = torch.is_grad_enabled()
+        try:
+            private.set_grad_enabled(False)  # in a tenth of the time of `no_grad`
+            with self._lock:
+                return self._ordered_answer(self._request(positional, named), mask, out)
+        finally:
+            private.set_grad_enabled(had_grad)
 
-    def _labelled_answer(self, request: Request, mask: object, out: object) -> Any:
-        if not private.is_profiling():
-            return self._answer(request, mask, out)
-        with torch.profiler.record_function(f"skimconv::{type(self).__name__}"):
-            return self._answer(request._replace(watcher=_labelled), mask, out)
+    def _ordered_answer(self, request: Request, mask: object, out: object) -> Any:
+        capture, started = request.capture, time.perf_counter()
+        gpus = capture.gpus if capture else _gpus(request.inputs)
+        streams = self._order.begin(gpus) if gpus else ()
+        try:
+            if private.is_profiling():
+                with torch.profiler.record_function(f"skimconv::{type(self).__name__}"):
+                    result = self._answer(request._replace(watcher=_labelled), mask, out)
+            else:
+                result = self._answer(request, mask, out)
+        finally:
+            self._order.end(streams)
+        if capture is not None:
+            capture.first_calls.setdefault(request.selector, time.perf_counter() - started)
+        elif not self._has_warned:  # only now: inputs that the model refuses deserve no warning
+            self._warn()
+        return result
 
     def _program(self, capture: Capture, selector: Selector) -> Any:
         if selector not in capture.programs:
@@ -127,7 +136,7 @@ class Wrapper:
         return capture.programs[selector]
 
     def _fused(self, capture: Capture, selector: Selector) -> tuple[Graph, Context]:
-        context = Context(selector, self._mode, self._exact)
+        context = Context(selector, self._mode, self._exact, capture.graph.inputs)
         return fuse(capture.graph, context), context
 
     def _planned(self, graph: Graph, context: Context) -> Program:
@@ -137,25 +146,25 @@ class Wrapper:
         raise NotImplementedError
 
     def _request(self, positional: Any, named: dict[str, Any]) -> Request:
-        inputs, arguments = split((positional, named))
-        if not all(map(is_ordinary, inputs)):
-            arguments = arguments._replace(foreign="sparse, nested or subclassed tensor")
+        inputs, arguments = split_arguments(positional, named)
+        if all(map(is_ordinary, inputs)):
+            for number, x in enumerate(inputs):
+                check_storage("input", x)
+                inputs[number] = x.resolve_neg() if x.is_neg() else x
         else:
-            for x in inputs:
-                check_memory(input=x)
-            inputs = [x.resolve_neg() for x in inputs]
+            arguments = arguments._replace(foreign="sparse, nested or subclassed tensor")
         capture = self._capture(inputs, arguments)
-        on = _stand_ins(capture, inputs)
+        on = capture.stand_ins if capture else [*{x.device: x for x in inputs}.values()]
         return Request(inputs, arguments, capture, selector_for(on[0]) if len(on) == 1 else TORCH)
 
     def _capture(self, inputs: list[Tensor], arguments: Structure) -> Capture | None:
-        is_cast = private.is_autocasting()
+        is_cast, captures = private.is_autocasting(), self._captures
         key: Hashable = is_cast, arguments.foreign
         if arguments.foreign is None:
-            key = is_cast, arguments, *((x.shape, x.dtype, x.device) for x in inputs)
-        found = self._captures.put(
-            key, self._captures.get(key) or self._captured(inputs, arguments)
-        )
+            key = is_cast, arguments, *[(x.shape, x.dtype, x.device) for x in inputs]
+        found = captures.get(key) or self._captured(inputs, arguments)
+        if found is not next(reversed(captures.values()), None):
+            captures.put(key, found)
         failure = found if isinstance(found, str) else self._objection(found, inputs, arguments)
         if isinstance(found, Capture) and not failure:
             return found
@@ -227,15 +236,16 @@ def _callers_level() -> int:
     return level
 
 
-def _stand_ins(capture: Capture | None, inputs: list[Tensor]) -> list[Tensor]:
-    """A tensor on each device of a call."""
-    return capture.stand_ins if capture else [*{x.device: x for x in inputs}.values()]
+def _gpus(tensors: list[Tensor]) -> list[torch.device]:
+    return [*{x.device: None for x in tensors if x.is_cuda}]
 
 
 def checked(
     structure: Structure, values: list[Value], inputs: list[Tensor], mask: object, out: object
 ) -> tuple[list[Tensor | None], list[Any]]:
     """For each output, its mask as booleans and the tensor to write; either may be None."""
+    if mask is None and out is None:
+        return [None] * len(values), [None] * len(values)
     masks = list(map(outputs.checked_flags, structure.matched("mask", mask), values))
     outs = structure.matched("out", out)
     if out is not None:

@@ -21,7 +21,8 @@ MAX_RANK = 16
 MAX_STEP = 2**31 - 1
 MAX_ELEMENTS = 2**40  # of a dense result: terabytes, whose tables alone would exhaust memory first
 
-_PLAIN = re.compile(r"([][(), 0-9]|'[a-z]*'|None|True|False)*")
+# Of the text of arguments: symbolic sizes and tensors do not mean the same each time.
+is_literal = re.compile(r"([][(), 0-9]|'[a-z]*'|None|True|False)*").fullmatch
 
 
 def is_integer(value: object) -> bool:
@@ -119,7 +120,7 @@ def remembered(normalise: Callable[..., R]) -> Callable[..., R]:
         if result is None:
             check_not_traced()  # its sizes are tensors, which are never known
             result = normalise(*arguments)
-            if _PLAIN.fullmatch(key):  # symbolic sizes and tensors do not mean the same each time
+            if is_literal(key):
                 known.put(key, result)
         return result
 

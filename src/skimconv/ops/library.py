@@ -91,20 +91,37 @@ def fake_like(x: Tensor, shape: Sequence[int]) -> Tensor:
 def needs_dispatcher(arguments: tuple[object, ...]) -> bool:
     if private.tracing_state() is not None:
         check_not_traced()
-    for each in arguments:
-        if isinstance(each, Tensor) and (
+    return not is_unwatched([each for each in arguments if isinstance(each, Tensor)])
+
+
+def is_unwatched(tensors: Sequence[Any]) -> bool:
+    """Whether all are None or ordinary tensors, and nothing traces or transforms calls."""
+    for each in tensors:
+        if each is not None and (
             type(each) not in _PLAIN_TYPES
             or each.is_meta
+            or each.is_nested
             or each.is_neg()
             or private.is_zero_tensor(each)  # a gradient of zeros that has no memory
             or not private.has_storage(each)
         ):
-            return True
-    return (
-        private.dispatch_modes() > 0
+            return False
+    return not (
+        private.dispatch_modes()
         or private.has_function_mode()
         or private.has_transforms()
         or private.is_profiling()
+        or private.tracing_state()
+    )
+
+
+def is_plain_call(tensors: Sequence[Any]) -> bool:
+    """Nor is anything cast or differentiated."""
+    return (
+        not torch.compiler.is_compiling()
+        and is_unwatched(tensors)
+        and not (private.is_autocasting() or private.has_dual_level())
+        and not (torch.is_grad_enabled() and private.any_requires_grad(*tensors))
     )
 
 

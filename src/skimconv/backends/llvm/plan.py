@@ -70,15 +70,16 @@ class PhaseLaunch:
     ) -> None:
         self.phase, self._tiling, self._launch, self._threads = phase, tiling, launch, threads
         self._order, self._rows = by_border(phase, batch), batch * phase.rows
-        self._split = tiling.split(self._rows, threads)
+        self._splits = [tiling.split(self._rows, threads, each) for each in (False, True)]
+        self._packing = phase.kernel_coordinates, tiling.width, tiling.panel_size
 
     def work(self, inputs: ConvInputs, out: Tensor, rows: Region | None, **more: Any) -> Work:
         x, weight, bias, _, residual, packed = inputs
-        count, split = self._rows if rows is None else rows.count, self._split
+        count, split = self._rows if rows is None else rows.count, self._splits[packed is not None]
         if count == 0:
             return self._launch, 0, {}
         kept = None if packed is None else self._kept(weight, bias, packed)
-        if rows is not None or kept is not None:
+        if rows is not None:
             split = self._tiling.split(count, self._threads, is_packed=kept is not None)
         arguments = {
             "x": x,
@@ -98,8 +99,7 @@ class PhaseLaunch:
 
     def _kept(self, weight: Tensor, bias: Tensor | None, packed: dict[Hashable, Tensor]) -> Tensor:
         """All panels, which a launch without rows packs."""
-        tiling = self._tiling
-        key = self.phase.kernel_coordinates, tiling.width, tiling.panel_size
+        tiling, key = self._tiling, self._packing
         if key not in packed:
             kept = weight.new_empty(tiling.panels * tiling.panel_size, dtype=wide_dtype(weight))
             unused = dict.fromkeys(

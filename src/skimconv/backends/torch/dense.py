@@ -108,9 +108,9 @@ def bias_gradient(grad: Tensor) -> Tensor:
 def delivered(y: Tensor, problem: Conv, out: Tensor | None, region: Region | None) -> Tensor:
     """The region of a fresh and whole result, as a plan returns it."""
     if out is None:
-        y = y if region is None else y.masked_fill_(~region.flags, 0)
+        y = y if region is None else y.masked_fill_(~region.marks, 0)
         return y if y.stride() == problem.out.strides else in_layout(y, problem.is_channels_last)
-    return out.copy_(y) if region is None else torch.where(region.flags, y, out, out=out)
+    return out.copy_(y) if region is None else torch.where(region.marks, y, out, out=out)
 
 
 class Dense(Plan[Conv, ConvInputs, Tensor]):

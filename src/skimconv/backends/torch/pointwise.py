@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from skimconv.backends.torch.region import chunks, read, write
-from skimconv.core.activation import Activation
+from skimconv.core.activation import IDENTITY, Activation
 from skimconv.core.machine import Machine
 from skimconv.core.plan import Cost, Plan
 from skimconv.core.problem import Call, CallInputs, Pointwise, PointwiseInputs
@@ -20,23 +20,19 @@ _ROWS_SLOWNESS = 2.5  # gathering and scattering rows costs more than most funct
 _MOST_GATHERED_SHARE = 0.25  # above it, gathering and scattering cost more than a whole pass
 _LEAST_GATHERED_ELEMENTS = 1 << 16  # below it, so do their further calls
 
-_ACTIVATIONS: dict[str, Callable[..., Tensor]] = {
-    "identity": lambda x: x,
-    "clamp": torch.clamp,
-    "leaky_relu": F.leaky_relu,
-    "hardsigmoid": F.hardsigmoid,
-    "hardswish": F.hardswish,
-    "sigmoid": torch.sigmoid,
-    "silu": F.silu,
-    "tanh": torch.tanh,
-    "gelu": F.gelu,
-    "gelu_tanh": lambda x: F.gelu(x, approximate="tanh"),
-}
 
-
-def finished(y: Tensor, residual: Tensor | None, activation: Activation) -> Tensor:
-    y = y if residual is None else y + residual
-    return _ACTIVATIONS[activation.kind](y, *activation.numbers)
+def finished(
+    y: Tensor, residual: Tensor | None, activation: Activation, in_place: bool = True
+) -> Tensor:
+    if residual is not None:
+        y, in_place = y.add_(residual) if in_place else y + residual, True
+    if activation == IDENTITY:
+        return y
+    name, named = activation.kind, {}
+    if name == "gelu_tanh":
+        name, named = "gelu", {"approximate": "tanh"}
+    result: Tensor = getattr(torch.ops.aten, name + "_" * in_place)(y, *activation.numbers, **named)
+    return result
 
 
 class Affine(Plan[Pointwise, PointwiseInputs, Tensor]):
@@ -72,7 +68,7 @@ class Affine(Plan[Pointwise, PointwiseInputs, Tensor]):
         if scaling is not None:
             scale, shift = (each.view(-1, *[1] * (x.ndim - 2)) for each in scaling)
             y = torch.addcmul(shift, x, scale)
-        y = finished(y, residual, self.problem.activation)
+        y = finished(y, residual, self.problem.activation, in_place=y is not x)
         return (y if slopes is None else F.prelu(y, slopes.to(y.dtype))).to(x.dtype)
 
 

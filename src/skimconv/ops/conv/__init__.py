@@ -1,5 +1,6 @@
 """`conv` and `conv_transpose`."""
 
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import torch
@@ -9,16 +10,18 @@ from skimconv.backends.torch import conv as torch_conv
 from skimconv.backends.torch import pruned as torch_pruned
 from skimconv.backends.torch.padding import pad
 from skimconv.core import private
+from skimconv.core.cache import Cache
 from skimconv.core.checks import as_flags, check_strided
 from skimconv.core.layout import in_layout, is_channels_last
+from skimconv.operands.pattern import pattern_of
 from skimconv.operands.pruned import PrunedWeight
 from skimconv.operands.sparse import Map, SparseTensor
 from skimconv.ops import sparse
-from skimconv.ops.arguments import Ints, Padding
+from skimconv.ops.arguments import Ints, Padding, is_literal
 from skimconv.ops.conv import operators
 from skimconv.ops.conv.rules import Settings, Shapes, conv_settings, transpose_settings
-from skimconv.ops.library import autocast, check_no_gradient
-from skimconv.select import backend_argument, is_transformed
+from skimconv.ops.library import autocast, check_no_gradient, is_plain_call, standalone
+from skimconv.select import backend_argument, is_transformed, selector_for
 
 
 def conv(
@@ -56,12 +59,10 @@ def conv(
     Returns:
         `[N, K, *out]`, channels-last if `x` is and otherwise contiguous; sparse if `x` is.
     """
+    options = stride, padding, dilation, groups, padding_mode
     if isinstance(x, SparseTensor):
-        options = stride, padding, dilation, groups, padding_mode
         return sparse.conv(x, weight, bias, *options, sites, mask=mask, out=out)
-    shapes = _shapes(x, weight, sites)
-    settings = conv_settings(*shapes, stride, padding, dilation, groups, padding_mode)
-    return _apply(x, weight, bias, mask, out, settings)
+    return _dense(x, weight, bias, mask, out, sites, conv_settings, options)
 
 
 def conv_transpose(
@@ -86,11 +87,48 @@ def conv_transpose(
     arguments are those of `conv`.
     """
     if isinstance(x, SparseTensor):
-        options = stride, padding, output_padding, groups, dilation
-        return sparse.conv_transpose(x, weight, bias, *options, sites, mask=mask, out=out)
-    shapes = _shapes(x, weight, sites)
-    settings = transpose_settings(*shapes, stride, padding, output_padding, dilation, groups)
-    return _apply(x, weight, bias, mask, out, settings)
+        ordered = stride, padding, output_padding, groups, dilation
+        return sparse.conv_transpose(x, weight, bias, *ordered, sites, mask=mask, out=out)
+    options = stride, padding, output_padding, dilation, groups
+    return _dense(x, weight, bias, mask, out, sites, transpose_settings, options)
+
+
+# Calls that went straight to their plan, by their arguments as the user wrote them.
+_repeated: Cache[Hashable, operators.Prepared] = Cache(1024)
+
+
+def _dense(
+    x: Tensor,
+    weight: Tensor | PrunedWeight,
+    bias: Tensor | None,
+    mask: Tensor | None,
+    out: Tensor | None,
+    sites: object,
+    rule: Callable[..., Settings],
+    options: tuple[Any, ...],
+) -> Tensor:
+    """Checking a call takes as long as a small convolution, so one like it is not checked again."""
+    pattern, values = None, weight
+    if isinstance(values, PrunedWeight):
+        pattern, values = values.pattern, values.values
+    tensors, key = (x, values, bias, mask), None
+    if out is None and sites is None and x is not None and is_plain_call(tensors):
+        selector, shape = selector_for(x), pattern and (pattern.shape, pattern.positions.device)
+        key = rule, repr(options), selector, selector.machine(), shape, *operators.specs_of(tensors)
+        if (known := _repeated.get(key)) is not None:
+            pattern = pattern and pattern_of(pattern.positions, pattern.shape)
+            return standalone(known.conv(x, values, bias, mask, pattern), tensors)
+    settings = rule(*_shapes(x, weight, sites), *options)
+    y = _apply(x, weight, bias, mask, out, settings)
+    if key is not None and x.ndim == weight.ndim and is_literal(repr(options)):
+        _repeated.put(key, operators.prepared((*tensors, None), _rest(weight, settings)))
+    return y
+
+
+def _rest(weight: Tensor | PrunedWeight, settings: Settings) -> tuple[Any, ...]:
+    if isinstance(weight, PrunedWeight):
+        return weight.pattern.positions, weight.pattern.shape, *settings, backend_argument()
+    return *settings, backend_argument()
 
 
 def _shapes(
@@ -119,10 +157,9 @@ def _apply(
     if x.ndim < weight.ndim:
         y = _apply(x[None], weight, bias, mask, None if out is None else out[None], settings)
         return y.squeeze(0) if out is None else out
-    rest: tuple[Any, ...] = *settings, backend_argument()
+    rest = _rest(weight, settings)
     if isinstance(weight, PrunedWeight):
-        pattern, own, values = weight.pattern, operators.PRUNED, weight.values
-        rest = pattern.positions, pattern.shape, *rest
+        own, values = operators.PRUNED, weight.values
     else:
         own, values = operators.DENSE, weight
     if private.is_autocasting():

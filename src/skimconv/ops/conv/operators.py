@@ -15,8 +15,8 @@ import torch
 from torch import Tensor
 
 from skimconv.core.cache import Cache
-from skimconv.core.checks import as_flags, check_alike, check_memory, check_shape, check_writable
-from skimconv.core.layout import dense_spec, in_layout, is_channels_last, spec_of
+from skimconv.core.checks import as_marks, check_alike, check_shape, check_storage, check_writable
+from skimconv.core.layout import dense_spec, in_layout, is_channels_last, span, spec_of
 from skimconv.core.plan import Choice
 from skimconv.core.problem import (
     Conv,
@@ -35,9 +35,6 @@ from skimconv.select import selector_for
 
 _OPTIONS = f"{SETTINGS_SCHEMA}, str backend"
 _OPTION_COUNT = _OPTIONS.count(",") + 1
-
-# By all that the rules and the selector look at, so that a warm call repeats neither.
-_choices: Cache[Hashable, Choice[Any, Any]] = Cache(1024)
 
 
 def checked(
@@ -69,55 +66,82 @@ def _check_result(shapes: Shapes, x: Tensor, result: Tensor, wanted: Sequence[bo
         )
 
 
-def _prepared(
+class Prepared(NamedTuple):
+    """For tensors of known specs: x, the weight, the bias, the mask, and `out` or its gradient."""
+
+    choice: Choice[Any, Any]
+    spans: list[tuple[int, str, int]]  # the number, name and elements of each that is given
+    region: type[Region]
+    mask_shape: tuple[int, ...]
+
+    def checked_region(self, *tensors: Any) -> Region | None:
+        for number, name, elements in self.spans:
+            each = tensors[number]
+            needed = (each.storage_offset() + elements) * each.itemsize
+            if needed > each.untyped_storage().nbytes() or not each.data_ptr():
+                check_storage(name, each)
+        mask, shape = tensors[3], self.mask_shape
+        return None if mask is None else self.region(as_marks(mask, len(shape) - 2), shape)
+
+    def conv(
+        self,
+        x: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        mask: Tensor | None,
+        pattern: Pattern | None,
+    ) -> Tensor:
+        region = self.checked_region(x, weight, bias, mask)
+        inputs = ConvInputs(x, weight, None if bias is None else bias.contiguous(), pattern)
+        y: Tensor = self.choice.run(inputs, None, region)
+        return y
+
+
+# By all that the rules and the selector look at, so that a warm call repeats neither.
+_known: Cache[Hashable, Prepared] = Cache(1024)
+
+
+def specs_of(tensors: Sequence[Tensor | None]) -> list[Hashable]:
+    return [None if t is None else (t.shape, t.stride(), t.dtype, t.device) for t in tensors]
+
+
+def prepared(
     tensors: tuple[Any, ...], rest: tuple[Any, ...], wanted: tuple[bool, ...] | None = None
-) -> tuple[Choice[Any, Any], Pattern | None, Region | None]:
-    """`tensors` are x, the weight, the bias, the mask, and `out` or its gradient."""
+) -> Prepared:
     x, weight, bias, mask, result = tensors
-    selector, is_pruned, pattern = selector_for(x, rest[-1]), len(rest) > _OPTION_COUNT, None
-    specs = [
-        None if each is None else (each.shape, each.stride(), each.dtype, each.device)
-        for each in ((*tensors, rest[0]) if is_pruned else tensors)
-    ]
+    selector, is_pruned = selector_for(x, rest[-1]), len(rest) > _OPTION_COUNT
+    specs = specs_of((*tensors, rest[0]) if is_pruned else tensors)
     key = selector, selector.machine(), wanted, rest[is_pruned:], *specs
     try:
-        choice = _choices.get(key)
+        if (found := _known.get(key)) is not None:
+            return found
     except TypeError:  # the dispatcher gives lists
-        return _prepared(
-            tensors, tuple(tuple(e) if isinstance(e, list) else e for e in rest), wanted
-        )
-    if choice is None:
-        shapes = checked(x, weight, bias, mask, rest)
-        if result is not None:
-            _check_result(shapes, x, result, wanted)
-        conv = Conv(
-            spec_of(x),
-            dense_spec(rest[1], False, x.dtype) if is_pruned else spec_of(weight),
-            dense_spec(shapes.output, is_channels_last(x), x.dtype)
-            if result is None
-            else spec_of(result),
-            shapes.geometry,
-            rounded_count(len(weight)) if is_pruned else None,
-            is_into=result is not None,
-        )
-        problem: Any = conv if wanted is None else ConvGradients(conv, wanted)
-        choice = _choices.put(key, selector.choice(problem))
+        return prepared(tensors, tuple(tuple(e) if type(e) is list else e for e in rest), wanted)
+    shapes = checked(x, weight, bias, mask, rest)
+    out = dense_spec(shapes.output, is_channels_last(x), x.dtype)
+    if result is not None:
+        _check_result(shapes, x, result, wanted)
+        out = spec_of(result)
+    dense = dense_spec(rest[1], False, x.dtype) if is_pruned else spec_of(weight)
+    nonzeros = rounded_count(len(weight)) if is_pruned else None
+    conv = Conv(spec_of(x), dense, out, shapes.geometry, nonzeros, is_into=result is not None)
+    problem: Any = conv if wanted is None else ConvGradients(conv, wanted)
     names = "x", "values" if is_pruned else "weight", "bias", "mask", "grad" if wanted else "out"
-    check_memory(**dict(zip(names, tensors, strict=True)))
-    if is_pruned:
-        pattern = pattern_of(rest[0], rest[1])
-    if mask is None:
-        return choice, pattern, None
-    return choice, pattern, selector.region(as_flags(mask, x.shape[0], rest[-_OPTION_COUNT]))
+    spans = [
+        (n, names[n], span(t.shape, t.stride())) for n, t in enumerate(tensors) if t is not None
+    ]
+    found = Prepared(selector.choice(problem), spans, selector.region, out.mask_shape)
+    return _known.put(key, found)
+
+
+def _pattern(rest: tuple[Any, ...]) -> Pattern | None:
+    return pattern_of(rest[0], tuple(rest[1])) if len(rest) > _OPTION_COUNT else None
 
 
 def _conv(
     x: Tensor, weight: Tensor, bias: Tensor | None, mask: Tensor | None, *rest: Any
 ) -> Tensor:
-    choice, pattern, region = _prepared((x, weight, bias, mask, None), rest)
-    inputs = ConvInputs(x, weight, None if bias is None else bias.contiguous(), pattern)
-    y: Tensor = choice.run(inputs, None, region)
-    return y
+    return prepared((x, weight, bias, mask, None), rest).conv(x, weight, bias, mask, _pattern(rest))
 
 
 def _fake_conv(
@@ -129,12 +153,12 @@ def _fake_conv(
 def _conv_into(
     x: Tensor, weight: Tensor, bias: Tensor | None, mask: Tensor | None, out: Tensor, *rest: Any
 ) -> None:
-    choice, pattern, region = _prepared((x, weight, bias, mask, out), rest)
+    found, pattern = prepared((x, weight, bias, mask, out), rest), _pattern(rest)
+    region = found.checked_region(x, weight, bias, mask, out)
     read = {"weight": weight} if pattern is None else {"values": weight, "positions": rest[0]}
     check_writable("out", out, x=x, bias=bias, mask=mask, **read)
-    choice.run(
-        ConvInputs(x, weight, None if bias is None else bias.contiguous(), pattern), out, region
-    )
+    inputs = ConvInputs(x, weight, None if bias is None else bias.contiguous(), pattern)
+    found.choice.run(inputs, out, region)
     torch.autograd.graph.increment_version(out)
 
 
@@ -148,8 +172,10 @@ def _conv_backward(
     grad: Tensor, x: Tensor, weight: Tensor, mask: Tensor | None, wanted: list[bool], *rest: Any
 ) -> Gradients:
     """Those of x, the weight and the bias; `None` for each that is not wanted."""
-    choice, pattern, region = _prepared((x, weight, None, mask, grad), rest, tuple(wanted))
-    of_x, of_weight, of_bias = choice.run(GradientInputs(grad, x, weight, pattern), None, region)
+    found, pattern = prepared((x, weight, None, mask, grad), rest, tuple(wanted)), _pattern(rest)
+    inputs = GradientInputs(grad, x, weight, pattern)
+    region = found.checked_region(x, weight, None, mask, grad)
+    of_x, of_weight, of_bias = found.choice.run(inputs, None, region)
     if of_x is not None:
         of_x = in_layout(of_x, is_channels_last(x))
     if of_weight is not None:

@@ -25,8 +25,8 @@ _ALIGNED_BYTES = 16  # Triton would compile anew for a mask that starts elsewher
 class TritonRegion(Region):
     counts_on_host = False
 
-    def __init__(self, flags: Tensor) -> None:
-        super().__init__(flags)
+    def __init__(self, marks: Tensor, shape: Sequence[int] | None = None) -> None:
+        super().__init__(marks, shape)
         if self.flags.data_ptr() % _ALIGNED_BYTES:
             self.flags = self.flags.clone()
 
