@@ -94,7 +94,8 @@ def _cpu(is_forced: bool) -> Selector:
     forward += _also(Padded, [depthwise.Depthwise])
     gradients: list[Algorithm] = [DirectGradients.using(forward), depthwise.DepthwiseGradients]
     convolutions = forward + _also(Padded, gradients)
-    sparse_forward: list[Algorithm] = [pruned.PrunedTiles, scatter.Scatter, matvec.MatVec]
+    sparse_forward: list[Algorithm] = [pruned.PrunedTiles, scatter.Scatter]
+    sparse_forward += [matvec.MatVec, matvec.ExpandingMatVec]
     sparse_gradients = [
         each.using(sparse_forward) for each in (pruned.PrunedGradients, scatter.ScatterGradients)
     ]

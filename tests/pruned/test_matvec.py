@@ -9,17 +9,22 @@ import torch
 from torch import nn
 
 import skimconv as sc
+from llvm.steering import forcing
 from pruned.cases import pruned_case
-from support.algorithms import chosen, preferring
+from skimconv.jit.target import current_machine
+from support.algorithms import chosen
 from support.compare import assert_exact
 from support.kernels import kernels_launched
 from support.tensors import DTYPES, GUARDED_SIDES, channels_last, guarded, integers, sliced
 
 
-@pytest.fixture(autouse=True)
-def _wherever_it_applies(llvm):
-    with preferring("matvec"):
-        yield
+@pytest.fixture(autouse=True, params=["matvec", "expanding_matvec"])
+def algorithm(request, llvm):
+    """Wherever it applies. In float64 nothing expands, and the plain one stands in."""
+    if request.param == "expanding_matvec" and not current_machine().expands:
+        pytest.skip("needs AVX-512")
+    with forcing(request.param, "matvec"):
+        yield request.param
 
 
 @contextlib.contextmanager
@@ -45,6 +50,22 @@ def check(problem, dtype=torch.float32):
         with by_matvec():
             problem.check(*operands, out=guarded(nans(problem, dtype), side), require=bool)
             problem.check(*operands[:2], require=bool)
+
+
+@pytest.mark.parametrize("inputs", [31, 32, 33, 64, 100])
+@pytest.mark.parametrize("density", [0.05, 0.5, 1])
+def test_inputs_around_a_pair_of_blocks(inputs, density, algorithm):
+    with chosen() as names:
+        check(layer(inputs=inputs, density=density))
+    assert set(names) == {algorithm}
+
+
+def test_a_nan_among_the_values_stays_in_its_row():
+    dense = integers(9, 64) * (torch.rand(9, 64) < 0.3)
+    dense[4, 0] = math.nan
+    with by_matvec():
+        y = sc.conv(torch.ones(1, 64, 1), sc.PrunedWeight.from_dense(dense[..., None]))
+    assert y.isnan().flatten().tolist() == [row == 4 for row in range(9)]
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)

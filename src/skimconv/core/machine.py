@@ -30,6 +30,7 @@ class Machine:
     fma_per_cycle: float  # whole vectors
     torch_rates: Mapping[torch.dtype, TorchRates]
     torch_sums_directly: bool = True  # or it may take Winograd's algorithm unasked
+    expands: bool = False  # one instruction spreads a vector's lanes as a mask says
     l1_bytes: int = 32 << 10
     l2_bytes: int = 512 << 10
     threads: int = 1
@@ -63,7 +64,12 @@ def _rates(dense: float, depthwise: float) -> dict[torch.dtype, TorchRates]:
 # `benchmarks.estimates` on one Skylake Xeon. The others follow the vector width.
 AVX2 = Machine("AVX2", 32, 16, (Tile(6, 2), Tile(4, 3), Tile(8, 1)), 2, _rates(10, 5.3))
 AVX512 = Machine(
-    "AVX-512", 64, 32, (Tile(6, 4), Tile(8, 3), Tile(8, 2), Tile(8, 1)), 2, _rates(17.5, 9.6)
+    "AVX-512",
+    64,
+    32,
+    (Tile(6, 4), Tile(8, 3), Tile(8, 2), Tile(8, 1)),
+    2,
+    _rates(17.5, 9.6),
 )
 NEON = Machine("NEON", 16, 32, (Tile(5, 4), Tile(6, 3), Tile(8, 2), Tile(8, 1)), 2, _rates(5, 2.5))
 # Without FMA each product needs a register of its own.
@@ -102,6 +108,7 @@ def described(base: Machine, facts: Mapping[str, object], threads: int) -> Machi
     return replace(
         base,
         torch_rates=rates,
+        expands=base.vector_bytes == 64 and bool(facts.get("avx512_f")),
         l1_bytes=size("l1d_cache_size", base.l1_bytes, 64 << 10),
         l2_bytes=size("l2_cache_size", base.l2_bytes, 1 << 20),
         threads=threads,

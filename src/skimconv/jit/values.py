@@ -178,6 +178,15 @@ class Value:
             f"shufflevector {self.typed}, {second}, <{len(lanes)} x i32> <{picks}>",
         )
 
+    def expanded(self, bits: Value) -> Value:
+        """The first lanes, spread over those whose bit is set, with zeros between. For AVX-512."""
+        kind, flags = self.type, bits.cast("bitcast", BOOL * self.type.lanes)
+        function = f"{kind} @llvm.x86.avx512.mask.expand.{kind.suffix}"
+        self.code.declare(f"{function}({kind}, {kind}, {flags.type})")
+        return self.emit(
+            kind, f"call {function}({self.typed}, {kind} zeroinitializer, {flags.typed})"
+        )
+
     def broadcast(self, lanes: int) -> Value:
         if lanes == self.type.lanes:
             return self

@@ -29,13 +29,15 @@ from skimconv.geometry.windows import of_convolution
 # These flatter PyTorch by a tenth, so that it gets the close calls: it is never slower than itself.
 _CALL_SECONDS, _ONEDNN_SECONDS, _PASS_SECONDS = 42e-6, 120e-6, 10e-6
 _PASS_CYCLES = 1.2  # for each element that an elementwise operation writes
-_SELECT_CYCLES = 4.0  # and one that chooses by a mask
+_MASK_CYCLES, _SELECT_CYCLES = 2.0, 6.0  # and one that clears or chooses by a mask
 _ELEMENT_CYCLES, _WEIGHT_CYCLES = 0.7, 1.1
 # For each element copied: into oneDNN's blocks, into patches, and from channels-last and back.
 _REORDER_CYCLES, _UNFOLD_CYCLES, _TRANSPOSE_CYCLES = 2.2, 3.7, 6.3
 _TRANSPOSED_SLOWNESS = 2.3
 _X_SLOWNESS, _WEIGHT_SLOWNESS = 1.1, 1.3  # of the gradients
 _MOST_UNFOLDED_ELEMENTS = 20480
+_LEAST_BLOCK = 4  # channels of a group, which oneDNN otherwise unfolds
+_BITS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 def _is_unfolded(conv: Conv) -> bool:
@@ -72,7 +74,7 @@ def seconds(conv: Conv, machine: Machine) -> float:
     if geometry.rank == 1 or not x.is_channels_last:
         if is_depthwise:
             cycles += _REORDER_CYCLES * elements * waste(outputs)
-        elif geometry.groups > 1 and (inputs % lanes or outputs % lanes):
+        elif geometry.groups > 1 and (inputs % _LEAST_BLOCK or outputs % _LEAST_BLOCK):
             cycles += unfolding
         else:
             cycles += _REORDER_CYCLES * elements
@@ -90,9 +92,9 @@ def cost(conv: Conv, machine: Machine) -> Cost:
     """With the epilogue, the mask and the copy into `out`."""
     each = _pass(conv.out.elements, machine)
     computing = seconds(conv, machine) + (conv.has_residual + (conv.activation != IDENTITY)) * each
-    masking = _pass(conv.out.elements, machine, _SELECT_CYCLES)
+    masking = _pass(conv.out.elements, machine, _SELECT_CYCLES if conv.is_into else _MASK_CYCLES)
     if conv.mode is Mode.MASKED:
-        masking += _CALL_SECONDS + _pass(conv.x.elements, machine, _SELECT_CYCLES)
+        masking += _CALL_SECONDS + _pass(conv.x.elements, machine, _MASK_CYCLES)
     return Cost(computing + conv.is_into * each, computing + masking, 0)
 
 
@@ -105,10 +107,20 @@ def bias_gradient(grad: Tensor) -> Tensor:
     return grad.sum([0, *range(2, grad.ndim)])
 
 
+def masked(x: Tensor, flags: Tensor) -> Tensor:
+    """By its bits: a product of floats would keep NaN, and `where` is not vectorised."""
+    return (x.view(_BITS[x.itemsize]) * flags).view(x.dtype)
+
+
+def masked_(x: Tensor, flags: Tensor) -> Tensor:
+    x.view(_BITS[x.itemsize]).mul_(flags)
+    return x
+
+
 def delivered(y: Tensor, problem: Conv, out: Tensor | None, region: Region | None) -> Tensor:
     """The region of a fresh and whole result, as a plan returns it."""
     if out is None:
-        y = y if region is None else y.masked_fill_(~region.marks, 0)
+        y = y if region is None else masked_(y, region.marks)
         return y if y.stride() == problem.out.strides else in_layout(y, problem.is_channels_last)
     return out.copy_(y) if region is None else torch.where(region.marks, y, out, out=out)
 
@@ -132,7 +144,7 @@ class Dense(Plan[Conv, ConvInputs, Tensor]):
     def run(self, inputs: ConvInputs, out: Tensor | None, region: Region | None) -> Tensor:
         problem, x = self.problem, inputs.x
         if region is not None and problem.mode is Mode.MASKED:
-            x = torch.where(self._needed_by(region), x, 0)
+            x = masked(x, self._needed_by(region))
         y = self._convolve(x, inputs.weight, inputs.bias)
         if problem.mode is not Mode.CALL:
             y = finished(y, inputs.residual, problem.activation)
@@ -155,11 +167,11 @@ class DenseGradients(Plan[ConvGradients, GradientInputs, Gradients]):
         if conv.nonzeros is not None:
             return None
         whole = seconds(conv, machine) * (_X_SLOWNESS * for_x + _WEIGHT_SLOWNESS * for_weight)
-        return Cost(whole, whole + _pass(conv.out.elements, machine, _SELECT_CYCLES), 0)
+        return Cost(whole, whole + _pass(conv.out.elements, machine, _MASK_CYCLES), 0)
 
     def run(self, inputs: GradientInputs, out: Tensor | None, region: Region | None) -> Gradients:
         (for_x, for_weight, for_bias), conv = self.problem.wanted, self.problem.conv
-        grad = inputs.grad if region is None else torch.where(region.flags, inputs.grad, 0)
+        grad = inputs.grad if region is None else masked(inputs.grad, region.marks)
         grad_x = grad_weight = None
         if for_x or for_weight:
             x, geometry = inputs.x, conv.geometry

@@ -28,10 +28,12 @@ def finished(
         y, in_place = y.add_(residual) if in_place else y + residual, True
     if activation == IDENTITY:
         return y
-    name, named = activation.kind, {}
+    name, named = str(activation.kind), {}
     if name == "gelu_tanh":
         name, named = "gelu", {"approximate": "tanh"}
-    result: Tensor = getattr(torch.ops.aten, name + "_" * in_place)(y, *activation.numbers, **named)
+    name += "_" * in_place
+    function = getattr(torch if hasattr(torch, name) else torch.ops.aten, name)
+    result: Tensor = function(y, *activation.numbers, **named)
     return result
 
 

@@ -34,8 +34,6 @@ _GATHERED_TAP = 900  # its coordinates, and the start of a copy
 _DENSE_ELEMENT = 30  # an output, written and then masked
 _PHASE = 30e6  # the calls for a few chunks
 
-_BITS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
-
 
 def _beside(conv: Conv, rival: float) -> Cost:
     """`rival` is the time of PyTorch's dense algorithm under a mask, which wins without one."""
@@ -56,9 +54,7 @@ class _Patches(NamedTuple):
     def cleared(self, values: Tensor) -> Tensor:
         """Fresh [rows, taps, channels], with zeros for the taps that are not kept."""
         if self.kept is not None:
-            # A product would keep NaN, and `masked_fill_` takes as long as the multiplication.
-            bits = _BITS[values.itemsize]
-            values.view(bits).bitwise_and_(self.kept.to(bits).neg_()[:, :, None])
+            dense.masked_(values, self.kept[:, :, None])
         return values
 
     def of(self, x: Tensor) -> Tensor:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from skimconv.backends.llvm import plan, tiling
-from skimconv.backends.llvm.matvec.kernel import matvec
+from skimconv.backends.llvm.matvec.kernel import BLOCK, SUMS, matvec
 from skimconv.backends.llvm.plan import KernelPlan, Work
 from skimconv.backends.torch.dense import delivered
 from skimconv.core.cache import lazy
@@ -24,7 +24,9 @@ from skimconv.jit.types import TYPE_OF
 from skimconv.operands.pattern import Pattern
 
 _MOST_POSITIONS = 16
-_PRODUCT_CYCLES, _ROW_CYCLES = 1.9, 37.0
+_MOST_VECTORS = 4  # that share an expansion
+_PRODUCT_CYCLES, _ROW_CYCLES = 2.2, 37.0
+_EXPANSION_CYCLES, _BLOCK_CYCLES, _VALUE_CYCLES = 2.5, 1.1, 0.6
 
 
 class _CompressedRows(NamedTuple):
@@ -47,6 +49,14 @@ def _compressed(pattern: Pattern) -> _CompressedRows:
     )
 
 
+def _bitmap(pattern: Pattern) -> Tensor:
+    outputs, inputs = pattern.shape[:2]
+    flags = np.zeros((outputs, inputs), bool)
+    flags.reshape(-1)[pattern.positions.numpy()] = True
+    whole = flags[:, : inputs - inputs % (BLOCK * SUMS)]
+    return torch.from_numpy(np.packbits(whole, 1, "little"))
+
+
 def _is_rows(spec: TensorSpec) -> bool:
     """Whether it lies as a dense [positions, channels]."""
     step = 1
@@ -61,10 +71,14 @@ class MatVec(KernelPlan):
     name, route, skips = "matvec", "pruned", False
 
     @staticmethod
-    def estimate(problem: Conv, machine: Machine) -> Cost | None:
+    def product_cycles(conv: Conv, machine: Machine) -> float | None:
+        return None if conv.nonzeros is None else _PRODUCT_CYCLES * conv.nonzeros * conv.positions
+
+    @classmethod
+    def estimate(cls, problem: Conv, machine: Machine) -> Cost | None:
         x, out, geometry = problem.x, problem.out, problem.geometry
         if (
-            problem.nonzeros is None
+            (cycles := cls.product_cycles(problem, machine)) is None
             or problem.has_residual
             or problem.positions > _MOST_POSITIONS
             or (geometry.groups, geometry.transposed) != (1, False)
@@ -72,18 +86,23 @@ class MatVec(KernelPlan):
             or not (_is_rows(x) and _is_rows(out) and x.shape[1] < 1 << 31)
         ):
             return None
-        each = _PRODUCT_CYCLES * problem.nonzeros + _ROW_CYCLES * out.shape[1]
-        return plan.cost(problem, machine, 0, problem.positions * each)
+        return plan.cost(problem, machine, 0, cycles + _ROW_CYCLES * out.elements)
+
+    def _form(self) -> tuple[bool, int]:
+        return False, 1
+
+    def _bitmap(self, pattern: Pattern) -> Tensor | None:
+        return None
 
     @lazy
     def _launch(self) -> tuple[Launch, int]:
         conv, inputs, outputs = self.problem, self.problem.x.shape[1], self.problem.out.shape[1]
         products = 32 * conv.positions * (conv.nonzeros or 0)
         chunk = tiling.ceil_div(outputs, tiling.task_count(products, self.machine.threads))
-        variant = matvec(TYPE_OF[conv.x.dtype], TYPE_OF[_column_dtype(inputs)], conv.activation)
-        launch = variant.prepare(
-            vectors=conv.positions, inputs=inputs, outputs=outputs, chunk=chunk
-        )
+        types = TYPE_OF[conv.x.dtype], TYPE_OF[_column_dtype(inputs)]
+        sizes = {"vectors": conv.positions, "inputs": inputs, "outputs": outputs, "chunk": chunk}
+        variant = matvec(*types, conv.activation, *self._form())
+        launch = variant.prepare(**sizes)
         return launch, tiling.ceil_div(outputs, chunk)
 
     def work(self, inputs: ConvInputs, out: Tensor, region: Region | None) -> Iterator[Work]:
@@ -92,7 +111,8 @@ class MatVec(KernelPlan):
         starts, columns, order = pattern.kept("rows", 1).obtain((), lambda: _compressed(pattern))
         values = values.contiguous() if order is None else values.index_select(0, order)
         tensors = {"x": x.to(wide_dtype(x)), "values": values, "bias": bias, "out": out}
-        yield *self._launch, {**tensors, "starts": starts, "columns": columns}
+        indices = {"starts": starts, "columns": columns, "bitmap": self._bitmap(pattern)}
+        yield *self._launch, tensors | indices
 
     def run(self, inputs: ConvInputs, out: Tensor | None, region: Region | None) -> Tensor:
         if region is None:
@@ -101,3 +121,24 @@ class MatVec(KernelPlan):
 
     def launches(self, inputs: ConvInputs, out: Tensor) -> Sequence[Link] | None:
         return super().launches(inputs, out) if out.itemsize > 2 else None  # else x is copied
+
+
+class ExpandingMatVec(MatVec):
+    """Its time hardly depends on the density, but it reads only the non-zeros and a bitmap."""
+
+    name = "expanding_matvec"
+
+    @staticmethod
+    def product_cycles(conv: Conv, machine: Machine) -> float | None:
+        if conv.nonzeros is None or conv.x.dtype == torch.float64 or not machine.expands:
+            return None
+        expansions = tiling.ceil_div(conv.positions, _MOST_VECTORS)
+        each = _EXPANSION_CYCLES * expansions + _BLOCK_CYCLES * conv.positions
+        return each * conv.weight.elements / BLOCK + _VALUE_CYCLES * conv.nonzeros
+
+    def _form(self) -> tuple[bool, int]:
+        return True, self.problem.positions if self.problem.positions < 3 else _MOST_VECTORS
+
+    def _bitmap(self, pattern: Pattern) -> Tensor:
+        found: Tensor = pattern.kept("bitmap", 1).obtain((), lambda: _bitmap(pattern))
+        return found

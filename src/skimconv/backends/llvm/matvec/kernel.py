@@ -4,43 +4,60 @@
                                   for e in range(starts[row], starts[row + 1]))
 
 `x` and `out` are dense. Sums are float32, or float64 for such operands. A task is `chunk` rows.
+
+Either the inputs are fetched one by one for their values, or with `EXPANDS` the values are spread
+over a block of inputs, which serves `VECTORS` at once. `bitmap` then has a bit for each weight.
 """
 
 from skimconv.backends.llvm.activation import activate
 from skimconv.core.activation import Activation
 from skimconv.jit.builder import Builder
 from skimconv.jit.kernel import kernel
-from skimconv.jit.types import I64, Type
-from skimconv.jit.values import minimum, vector_of
+from skimconv.jit.types import I16, I64, Type
+from skimconv.jit.values import intrinsic, minimum, vector_of, where
 
-_LANES, _SUMS = 4, 2  # inputs are loaded one by one, so wider vectors would only add shuffles
+BLOCK, SUMS = 16, 2
+_FETCHED = 4  # wider vectors would only add shuffles
 
 
 @kernel
-def matvec(b: Builder, DTYPE: Type, COLUMN: Type, ACTIVATION: Activation) -> None:
-    WIDE = DTYPE.widened
-    x, columns, starts = (
-        b.pointer("x", WIDE),
-        b.pointer("columns", COLUMN),
-        b.pointer("starts", I64),
-    )
+def matvec(
+    b: Builder, DTYPE: Type, COLUMN: Type, ACTIVATION: Activation, EXPANDS: bool, VECTORS: int
+) -> None:
+    WIDE, LANES = DTYPE.widened, BLOCK if EXPANDS else _FETCHED
+    x, columns = b.pointer("x", WIDE), b.pointer("columns", COLUMN)
+    starts, bitmap = b.pointer("starts", I64), b.pointer("bitmap", I16)
     values, bias, out = (b.pointer(name, DTYPE) for name in ("values", "bias", "out"))
     vectors, inputs, outputs, chunk = b.integers("vectors inputs outputs chunk")
     with (
         b.tasks() as task,
         b.span(task * chunk, minimum((task + 1) * chunk, outputs)) as row,
-        b.loop(vectors) as vector,
+        b.span(0, vectors, VECTORS) as first,
     ):
-        source, start, stop = x + vector * inputs, starts[row], starts[row + 1]
-        tail = stop - (stop - start) % (_LANES * _SUMS)
-        sums = [b.variable(0.0, WIDE * _LANES) for _ in range(_SUMS)]
-        with b.span(start, tail, _LANES * _SUMS) as entry:
-            for first, partial in zip(range(0, _LANES * _SUMS, _LANES), sums, strict=True):
-                met = [source[columns[entry + first + n].unsigned(I64)] for n in range(_LANES)]
-                partial.add_product(values.load(entry + first, _LANES), vector_of(met))
-        total = b.variable(sum(sums[1:], sums[0].get()).sum())
-        with b.span(tail, stop) as entry:
-            total.add_product(values[entry], source[columns[entry].unsigned(I64)])
-        with b.when(bias.is_given):
-            total += bias[row]
-        out[vector * outputs + row] = activate(total.get(), ACTIVATION)
+        numbers = [minimum(first + n, vectors - 1) for n in range(VECTORS)]
+        sources, stop = [x + number * inputs for number in numbers], starts[row + 1]
+        sums = [[b.variable(0.0, WIDE * LANES) for _ in range(SUMS)] for _ in sources]
+        entry = b.variable(starts[row])
+        if EXPANDS:
+            blocks = inputs // (BLOCK * SUMS) * SUMS
+            is_inside = stop + BLOCK <= starts[outputs]  # a load may pass the end of its row
+            with b.span(0, where(is_inside, blocks, 0), SUMS) as block:
+                for n in range(SUMS):
+                    bits = bitmap[row * blocks + block + n]
+                    weights = values.load(entry, BLOCK).expanded(bits)
+                    for source, own in zip(sources, sums, strict=True):
+                        own[n].add_product(weights, source.load((block + n) * BLOCK, BLOCK))
+                    entry += intrinsic("ctpop", bits.unsigned(I64))
+        else:
+            with b.loop((stop - entry) // (LANES * SUMS)):
+                for partial in sums[0]:
+                    met = [sources[0][columns[entry + n].unsigned(I64)] for n in range(LANES)]
+                    partial.add_product(values.load(entry, LANES), vector_of(met))
+                    entry += LANES
+        for number, source, own in zip(numbers, sources, sums, strict=True):
+            total = b.variable(sum(own[1:], own[0].get()).sum())
+            with b.span(entry, stop) as last:
+                total.add_product(values[last], source[columns[last].unsigned(I64)])
+            with b.when(bias.is_given):
+                total += bias[row]
+            out[number * outputs + row] = activate(total.get(), ACTIVATION)
