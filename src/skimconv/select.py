@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from skimconv.backends import check_backend, current_backend, triton
-from skimconv.backends.adapters import AroundOutliers, Densified, InPieces, Padded
+from skimconv.backends.adapters import AroundOutliers, Densified, Everywhere, InPieces, Padded
 from skimconv.backends.autotune import TimedChoice
 from skimconv.backends.llvm import (
     blocks,
@@ -61,6 +61,7 @@ class Selector:
     is_forced: bool
     machine: Callable[[], Machine] = current_machine
     policy: type[Choice[Any, Any]] = Choice
+    has_kernels: bool = True  # which gain from buffers and from pruned weights in a model
     _choices: Cache[Any, Choice[Any, Any]] = field(init=False, default_factory=lambda: Cache(1024))
 
     def choice(self, problem: Problem[I, R]) -> Choice[I, R]:
@@ -74,10 +75,6 @@ class Selector:
         *preferred, last = self.neighbour_maps
         return next((each for each in preferred if each.fits(entries)), last)
 
-    @property
-    def has_kernels(self) -> bool:
-        return self.region is not TorchRegion
-
 
 def _also(adapter: Any, algorithms: list[Algorithm], *parts: object) -> list[Algorithm]:
     """Each algorithm as it is, and behind the adapter."""
@@ -90,8 +87,8 @@ def _torch_convolutions(direct: Algorithm, region: type[Region]) -> list[Algorit
 
 def _cpu(is_forced: bool) -> Selector:
     plain: list[Algorithm] = [conv.Direct, winograd.Winograd2]
-    forward = _also(ChannelsLast, [*plain, winograd.Winograd4.using(plain)])
-    forward += _also(Padded, [depthwise.Depthwise])
+    within_windows = _also(ChannelsLast, plain) + _also(Padded, [depthwise.Depthwise])
+    forward = within_windows + _also(ChannelsLast, [winograd.Winograd4.using(plain)])
     gradients: list[Algorithm] = [DirectGradients.using(forward), depthwise.DepthwiseGradients]
     convolutions = forward + _also(Padded, gradients)
     sparse_forward: list[Algorithm] = [pruned.PrunedTiles, scatter.Scatter]
@@ -102,6 +99,7 @@ def _cpu(is_forced: bool) -> Selector:
     others = _also(Padded, sparse_forward + sparse_gradients) + _also(InPieces, [pool.PoolLines])
     others += [pointwise.Affine, blocks.MoveBlocks, torch_pointwise.Whole, torch_pointwise.OnRows]
     if not is_forced:
+        convolutions += [Everywhere.using(each) for each in within_windows]
         convolutions += _torch_convolutions(conv.Direct, LlvmRegion)
         convolutions = _also(Densified, convolutions, pruned.densify)
         others += [torch_pool.NativePool, torch_pointwise.Affine]
@@ -140,7 +138,7 @@ def _plain_torch(is_forced: bool) -> Selector:
     algorithms += [torch_pool.NativePool, *_also(InPieces, [torch_pool.PoolByAxes])]
     algorithms += [torch_pointwise.Affine, torch_pointwise.Whole, torch_pointwise.OnChunks]
     algorithms += [torch_blocks.MoveBlocks]
-    return Selector(algorithms, TorchRegion, [TorchNeighbours], is_forced)
+    return Selector(algorithms, TorchRegion, [TorchNeighbours], is_forced, has_kernels=False)
 
 
 CPU, LLVM = _cpu(is_forced=False), _cpu(is_forced=True)

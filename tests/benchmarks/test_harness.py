@@ -140,7 +140,7 @@ def test_the_peak_kernel_does_the_arithmetic_it_is_credited_with():
 
 def test_the_cpu_is_named(monkeypatch):
     monkeypatch.setattr("benchmarks.machine._COPY_ELEMENTS", 1000)
-    assert host_target().name in measure_machine().description
+    assert host_target().machine.name in measure_machine().description
 
 
 def test_first_call_limits_apply_to_the_time_beyond_later_calls():

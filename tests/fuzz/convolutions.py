@@ -8,6 +8,7 @@ from fuzz.geometry import Window
 from fuzz.operands import assert_same, mask, operand
 from pruned.cases import thinned
 from support import reference
+from support.algorithms import preferring
 from support.cases import case
 
 
@@ -63,7 +64,8 @@ def winograd(draw):
     kernel = (*(each.kernel for each in outer), 3, 3)
     inputs, outputs = (draw.choice([16, 16, 17, 19, 24, 33]) for _ in range(2))
     options = {"batch": draw.choice([1, 1, 2]), "transposed": draw.chance(0.2), "padding": padding}
-    check(draw, case(tuple(spatial), kernel, inputs, outputs, **options))
+    with preferring("winograd_2x2"):
+        check(draw, case(tuple(spatial), kernel, inputs, outputs, **options))
 
 
 def depthwise(draw):

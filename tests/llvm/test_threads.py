@@ -42,7 +42,9 @@ def test_threads_that_are_missing_or_misnumbered_lose_no_task(arriving, monkeypa
             ctypes.CFUNCTYPE(None, ctypes.c_void_p)(code.kernel)(arguments)
 
     number = ctypes.cast(always_two, ctypes.c_void_p).value
-    monkeypatch.setattr(threads, "pool", lambda: threads.Pool("", one_after_another, number, 0))
+    monkeypatch.setattr(
+        threads, "pool", lambda: threads.ThreadPool("", one_after_another, number, 0)
+    )
     set_threads(5)
     check_kernel(new_kernel(), tasks=23)
 

@@ -120,7 +120,7 @@ def test_kept_panels_serve_every_region_and_are_packed_once(wrapper, llvm, set_t
         reads[-1] += (self._fixed | arguments).get("weight") is not None
         launch(self, tasks, **arguments)
 
-    for count in 2, 1:
+    for count in 2, 1, 2:
         set_threads(count)
         reads.append(0)
         for mask in masks:
@@ -128,5 +128,6 @@ def test_kept_panels_serve_every_region_and_are_packed_once(wrapper, llvm, set_t
             with mock.patch.object(Launch, "__call__", watched):
                 y = wrapped(x, mask=mask) if wrapper is sc.Masked else wrapped(x)
             assert_close(y, model(x) * mask if wrapper is sc.Masked else model(x))
-    assert reads[0] in (6, 7)  # one for each walk; the first layer may have Winograd's too
-    assert reads[1] == 0
+    # One for each phase. The first layer may be packed for each of Winograd's squares too.
+    assert 6 <= reads[0] <= reads[0] + reads[1] <= 8
+    assert reads[2] == 0

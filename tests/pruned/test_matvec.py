@@ -60,6 +60,14 @@ def test_inputs_around_a_pair_of_blocks(inputs, density, algorithm):
     assert set(names) == {algorithm}
 
 
+def test_an_infinity_reaches_only_the_rows_that_use_it():
+    dense, x = integers(9, 64) * (torch.rand(9, 64) < 0.3), torch.ones(1, 64, 1)
+    dense[:, 3], dense[2, 3], x[0, 3] = 0, 1, math.inf
+    with by_matvec():
+        y = sc.conv(x, sc.PrunedWeight.from_dense(dense[..., None]))
+    assert y.isfinite().flatten().tolist() == [row != 2 for row in range(9)]
+
+
 def test_a_nan_among_the_values_stays_in_its_row():
     dense = integers(9, 64) * (torch.rand(9, 64) < 0.3)
     dense[4, 0] = math.nan
@@ -144,13 +152,13 @@ def test_other_problems_go_elsewhere(problem, lay_out):
 
 
 @pytest.mark.parametrize("share", [0, 0.1, 0.5, 1])
-def test_masks(share):
+def test_masks(share, algorithm):
     problem = layer(6, batch=2)
     (x, values, bias), mask = problem.integers(), problem.mask(share)
     for out in None, nans(problem):
         with chosen() as names:
             problem.check(channels_last(x), values, bias, mask=mask, out=out, require=bool)
-        assert names == ["matvec"]
+        assert names == [algorithm]
 
 
 def test_strided_values_and_bias_and_an_out_of_another_layout():

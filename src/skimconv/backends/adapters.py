@@ -150,6 +150,27 @@ class Densified(Adapter):
         return self.inner.launches(self._dense(inputs), out)
 
 
+class Everywhere(Plan[Conv, ConvInputs, Tensor]):
+    """Computes the whole map, and then clears what lies outside the region."""
+
+    name, solves, skips = "everywhere({0.name})", Conv, False
+
+    @staticmethod
+    def estimate(problem: Conv, machine: Machine, inner: Algorithm) -> Cost | None:
+        if problem.is_into or problem.mode not in (Mode.CALL, Mode.WHOLE):
+            return None
+        cost = estimate(inner, problem, machine)
+        return cost and Cost(math.inf, cost.whole + dense.masking(problem, machine), 0)
+
+    def __init__(self, problem: Conv, machine: Machine, inner: Algorithm) -> None:
+        super().__init__(problem, machine)
+        self._inner = inner.prepare(problem, machine)
+        self.route, self.reason = self._inner.route, "skipping would cost more than it saves"
+
+    def run(self, inputs: ConvInputs, out: Tensor | None, region: Region | None) -> Tensor:
+        return dense.delivered(self._inner.run(inputs, None, None), self.problem, None, region)
+
+
 class AroundOutliers(dense.Dense):
     """PyTorch's convolution for a stream, which later recomputes only an outlier's own windows.
 

@@ -15,13 +15,13 @@ from skimconv.core.layout import strides_of
 
 def planar_values(instructions: Sequence[Instruction]) -> set[Value]:
     """The maps to keep channels-first: those among plans that prefer it."""
-    dense = [each.node for each in instructions if each.plan.route == "gather"]
+    dense = [each.node for each in instructions if each.plan.prefers_planar is False]
     read_by_dense, planar = {value for node in dense for value in node.inputs}, set[Value]()
     for each in instructions:
         inputs, output, prefers = each.node.inputs, each.node.output, each.plan.prefers_planar
         if prefers and len(inputs) == 1:
             is_planar = output not in read_by_dense
-        elif prefers or each.plan.route == "gather":
+        elif prefers is not None:
             is_planar = len(inputs) > 1 and inputs[1] in planar  # as its residual
         else:
             is_planar = bool(inputs) and inputs[0] in planar

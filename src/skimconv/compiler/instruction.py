@@ -138,6 +138,8 @@ class Instruction:
         return has_residual and out is not None and inputs[1].stride() != out.stride()
 
     def __call__(self, region: Region | None, out: Any, *inputs: Any) -> Any:
+        if out is None and isinstance(self.node, graph.Call):  # which leaves nothing to choose
+            return self.node.function(*inputs)
         if self._is_residual_apart(out, inputs):
             copy = out.new_empty_strided(out.shape, out.stride())
             if region is None:

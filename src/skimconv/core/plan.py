@@ -62,7 +62,7 @@ class Plan(Generic[P, I, R]):
     solves: ClassVar[type | tuple[type, ...]]
     route, reason = "torch", ""  # for profiles
     skips = True  # whether it computes only the region
-    prefers_planar = False  # maps
+    prefers_planar: bool | None = None  # maps, or else channels-last; None if either will do
 
     def __init__(self, problem: P, machine: Machine) -> None:
         self.problem, self.machine = problem, machine
@@ -138,10 +138,20 @@ class Choice(Generic[I, R]):
         return self.plan_of(min(self.costs, key=lambda each: self.costs[each].whole))
 
     @lazy
+    def _rivals(self) -> list[tuple[Algorithm, Cost]]:
+        """Those that may win under some region: none starts above one whose time is flat."""
+        rivals = []
+        for algorithm, cost in sorted(self.costs.items(), key=lambda each: each[1].fixed):
+            rivals.append((algorithm, cost))
+            if not cost.variable:
+                break
+        return rivals
+
+    @lazy
     def _unrivalled(self) -> Plan[Any, I, R] | None:
         """One that wins at every share, so that no mask need be counted."""
-        best = min(self.costs, key=lambda each: self.costs[each].fixed)
-        return None if self.costs[best].variable else self.plan_of(best)
+        best, cost = self._rivals[0]
+        return None if cost.variable else self.plan_of(best)
 
     def choose(
         self, inputs: I, out: Tensor | None, region: Region | None
@@ -149,18 +159,17 @@ class Choice(Generic[I, R]):
         """The plan for this call, and the region to give it."""
         if region is None:
             return self.whole, None
-        if self._unrivalled is not None:
-            return self._unrivalled, region
+        if (best := self._unrivalled) is not None:
+            return best, region
         if (share := region.share or 0.0) == 1:
             return self.whole, None
         # A plan counts its own units only while the pixels' share leaves it a chance.
-        bounds = sorted([(cost.at(share), n) for n, cost in enumerate(self.costs.values())])
-        algorithms, best, least = list(self.costs), None, math.inf
-        for bound, number in bounds:
+        rivals, least = self._rivals, math.inf
+        for bound, number in sorted([(cost.at(share), n) for n, (_, cost) in enumerate(rivals)]):
             if best is not None and bound >= least:
                 break
-            plan, cost = self.plan_of(algorithms[number]), self.costs[algorithms[number]]
-            seconds = cost.at(plan.share(inputs, region)) if len(bounds) > 1 else bound
+            plan, cost = self.plan_of(rivals[number][0]), rivals[number][1]
+            seconds = cost.at(plan.share(inputs, region)) if len(rivals) > 1 else bound
             if best is None or seconds < least:
                 best, least = plan, seconds
         assert best is not None

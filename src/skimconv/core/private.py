@@ -13,6 +13,7 @@ from typing import Any, NoReturn, ParamSpec, TypeVar
 
 import torch
 from torch import Tensor, nn
+from torch.compiler import is_compiling
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -177,8 +178,9 @@ def eager(function: Callable[P, R]) -> Callable[P, R]:
 
     @functools.wraps(function)
     def call(*arguments: P.args, **named: P.kwargs) -> R:
+        # Dynamo would compile this frame, for each function, if it named the module `torch`.
         is_watched = "torch._dynamo" in sys.modules and (
-            torch.compiler.is_compiling() or _frame_hook() is not None
+            is_compiling() or _frame_hook() is not None
         )
         return (disabled if is_watched else function)(*arguments, **named)
 

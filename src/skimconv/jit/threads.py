@@ -46,7 +46,7 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_note_fork)
 
 
-class Pool(NamedTuple):
+class ThreadPool(NamedTuple):
     name: str
     run: Callable[[Loaded, int, int], None]  # code, address of its arguments, threads
     thread_number: int  # the address of `omp_get_thread_num`, or 0
@@ -58,12 +58,12 @@ def _address(library: ctypes.CDLL, name: str) -> int:
     return ctypes.cast(function, ctypes.c_void_p).value or 0  # type: ignore[arg-type]
 
 
-def _gnu_pool(library: ctypes.CDLL) -> Pool:
+def _gnu_pool(library: ctypes.CDLL) -> ThreadPool:
     """libgomp, and the libomp of macOS."""
     parallel = library["GOMP_parallel"]
     parallel.argtypes = [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint]
     parallel.restype = None
-    return Pool(
+    return ThreadPool(
         "OpenMP (GOMP_parallel)",
         lambda code, arguments, threads: parallel(code.kernel, arguments, threads, 0),
         _address(library, "omp_get_thread_num"),
@@ -75,7 +75,7 @@ class _SourceLocation(ctypes.Structure):
     _fields_ = (("flags", ctypes.c_int32 * 4), ("source", ctypes.c_char_p))
 
 
-def _intel_pool(library: ctypes.CDLL) -> Pool:
+def _intel_pool(library: ctypes.CDLL) -> ThreadPool:
     """Intel's runtime, whose Windows build lacks the GNU entry point."""
     thread_number = library["__kmpc_global_thread_num"]
     ask_for_threads = library["__kmpc_push_num_threads"]
@@ -87,7 +87,7 @@ def _intel_pool(library: ctypes.CDLL) -> Pool:
         ask_for_threads(location, thread_number(location), threads)
         fork(location, 1, code.microtask, ctypes.c_void_p(arguments))
 
-    return Pool("OpenMP (__kmpc_fork_call)", run, _address(library, "omp_get_thread_num"), 0)
+    return ThreadPool("OpenMP (__kmpc_fork_call)", run, _address(library, "omp_get_thread_num"), 0)
 
 
 def _libraries() -> Iterator[str | None]:
@@ -100,14 +100,14 @@ def _libraries() -> Iterator[str | None]:
             yield str(home / name)
 
 
-def pool_in(library: ctypes.CDLL) -> Pool | None:
+def pool_in(library: ctypes.CDLL) -> ThreadPool | None:
     if hasattr(library, "GOMP_parallel"):
         return _gnu_pool(library)
     return _intel_pool(library) if hasattr(library, "__kmpc_fork_call") else None
 
 
 @functools.cache
-def pool() -> Pool | None:
+def pool() -> ThreadPool | None:
     """None for a PyTorch built without OpenMP."""
     return next(filter(None, (pool_in(ctypes.CDLL(path)) for path in _libraries())), None)
 

@@ -178,9 +178,9 @@ class Value:
             f"shufflevector {self.typed}, {second}, <{len(lanes)} x i32> <{picks}>",
         )
 
-    def expanded(self, bits: Value) -> Value:
-        """The first lanes, spread over those whose bit is set, with zeros between. For AVX-512."""
-        kind, flags = self.type, bits.cast("bitcast", BOOL * self.type.lanes)
+    def expanded(self, flags: Value) -> Value:
+        """The first lanes, spread over those that are flagged, with zeros between. For AVX-512."""
+        kind = self.type
         function = f"{kind} @llvm.x86.avx512.mask.expand.{kind.suffix}"
         self.code.declare(f"{function}({kind}, {kind}, {flags.type})")
         return self.emit(

@@ -12,7 +12,7 @@ from skimconv.core.private import eager
 from skimconv.core.problem import Mode
 from skimconv.core.region import Region
 from skimconv.models import outputs
-from skimconv.models.wrapper import Request, Wrapper, checked
+from skimconv.models.wrapper import Request, Wrapper, masks_and_outs
 
 
 class Masked(Wrapper):
@@ -41,7 +41,7 @@ class Masked(Wrapper):
         if capture is None:
             return self._answer_in_pytorch(request, mask, out)
         values, structure = capture.graph.outputs, capture.trace.results
-        masks, outs = checked(structure, values, inputs, mask, out)
+        masks, outs = masks_and_outs(structure, values, inputs, mask, out)
         program: _MaskedProgram = self._program(capture, selector)
         tensors = program.start(inputs)
         marked = [exact_region(flags, selector.region) for flags in masks]

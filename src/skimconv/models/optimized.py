@@ -8,7 +8,7 @@ from skimconv.compiler.program import Program
 from skimconv.core.private import eager
 from skimconv.core.problem import Mode
 from skimconv.models import outputs
-from skimconv.models.wrapper import Request, Wrapper, checked
+from skimconv.models.wrapper import Request, Wrapper, masks_and_outs
 
 
 class Optimized(Wrapper):
@@ -26,7 +26,7 @@ class Optimized(Wrapper):
         if capture is None:
             return self._answer_in_pytorch(request, None, out)
         values, structure = capture.graph.outputs, capture.trace.results
-        _, outs = checked(structure, values, inputs, None, out)
+        _, outs = masks_and_outs(structure, values, inputs, None, out)
         program: Program = self._program(capture, selector)
         tensors = program.start(inputs)
         outs = outputs.bind(program, tensors, outs, [None] * len(outs), inputs)

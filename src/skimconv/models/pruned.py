@@ -1,6 +1,5 @@
 """Finds the layers of a model that gain from a pruned weight, and swaps them in place."""
 
-import functools
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -11,6 +10,7 @@ from torch.nn.utils import parametrize
 
 from skimconv import nn as layers
 from skimconv.core import private
+from skimconv.core.cache import lazy
 from skimconv.models.depthwise import is_depthwise, is_plain
 from skimconv.models.weight_uses import needed_dense
 from skimconv.nn import pruning
@@ -50,16 +50,16 @@ class Swapper:
     def __init__(self, model: nn.Module) -> None:
         self._model = model
 
-    @functools.cached_property
+    @lazy
     def _needed_dense(self) -> set[nn.Module]:
         return needed_dense(self._model)
 
-    @functools.cached_property
+    @lazy
     def _read_densely(self) -> set[nn.Module]:
         readers = (each for each in self._model.modules() if isinstance(each, _READ_WEIGHTS))
         return {child for reader in readers for child in reader.children()}
 
-    @functools.cached_property
+    @lazy
     def _extents(self) -> list[tuple[int, int]]:
         """One for each reference to a tensor, from anywhere in the model."""
         held: Iterator[Any] = held_by(self._model)

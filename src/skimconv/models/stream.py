@@ -19,7 +19,7 @@ from skimconv.core.problem import Mode
 from skimconv.core.region import Region
 from skimconv.models import outputs
 from skimconv.models.tuning import tuned_thresholds
-from skimconv.models.wrapper import Capture, Request, Wrapper, checked
+from skimconv.models.wrapper import Capture, Request, Wrapper, masks_and_outs
 
 _FRAME_ADVICE = (
     "The model itself raised this: a Stream passes its arguments on as they are. If it takes "
@@ -138,7 +138,7 @@ class Stream(Wrapper):
                 inputs = self._as_given(self._state.frames, request)
             return self._answer_in_pytorch(request._replace(inputs=inputs), None, out)
         values, structure = capture.graph.outputs, capture.trace.results
-        _, outs = checked(structure, values, inputs, None, out)
+        _, outs = masks_and_outs(structure, values, inputs, None, out)
         program: StreamProgram = self._program(capture, selector)
         state, changes = self._held(request)
         if changes is None:

@@ -214,7 +214,7 @@ class Wrapper:
             return whole
         results, structure = split(whole)
         values = [Value.like(result) for result in results]
-        masks, outs = checked(structure, values, request.inputs, mask, out)
+        masks, outs = masks_and_outs(structure, values, request.inputs, mask, out)
         for number, (result, flags) in enumerate(zip(results, masks, strict=True)):
             if outs[number] is None:
                 outs[number] = outputs.fresh(values[number], request.inputs, flags is not None)
@@ -240,7 +240,7 @@ def _gpus(tensors: list[Tensor]) -> list[torch.device]:
     return [*{x.device: None for x in tensors if x.is_cuda}]
 
 
-def checked(
+def masks_and_outs(
     structure: Structure, values: list[Value], inputs: list[Tensor], mask: object, out: object
 ) -> tuple[list[Tensor | None], list[Any]]:
     """For each output, its mask as booleans and the tensor to write; either may be None."""

@@ -77,14 +77,12 @@ class Sites:
     @property
     def coords(self) -> Tensor:
         """int64 [n, 1 + D], batch first."""
-        return remembered(
-            self.cache, "coords", lambda: torch.stack(unravel(self.keys, self.grid), 1)
-        )
+        return kept_in(self.cache, "coords", lambda: torch.stack(unravel(self.keys, self.grid), 1))
 
     @property
     def ascending(self) -> tuple[Tensor, Tensor | None]:
         """The keys in ascending order and the row of each, or None if the rows are in order."""
-        return remembered(self.cache, "ascending", self._sorted)
+        return kept_in(self.cache, "ascending", self._sorted)
 
     def _sorted(self) -> tuple[Tensor, Tensor | None]:
         if _ascends(self.keys):
@@ -117,7 +115,7 @@ class Sites:
         return self if device == self.keys.device else self.with_keys(self.keys.to(device))
 
 
-def remembered(cache: dict[Any, Any], key: Hashable, make: Callable[[], T]) -> T:
+def kept_in(cache: dict[Any, Any], key: Hashable, make: Callable[[], T]) -> T:
     try:
         value: T = cache[key]
     except KeyError:

@@ -18,7 +18,7 @@ Gradients: TypeAlias = tuple[Tensor | None, Tensor | None]
 Convolve: TypeAlias = Callable[[Tensor, Tensor, Tensor | None], Tensor]
 
 
-def prepared(geometry: Geometry) -> Convolve:
+def convolver(geometry: Geometry) -> Convolve:
     """`conv`, with all that follows from the geometry worked out once."""
     native = _native_arguments(geometry)
     if native is None or geometry.transposed:

@@ -11,6 +11,7 @@ from skimconv.backends.torch.padding import pad, unpad
 from skimconv.backends.torch.pointwise import finished
 from skimconv.core.activation import IDENTITY
 from skimconv.core.cache import lazy
+from skimconv.core.checks import FLOAT_DTYPES
 from skimconv.core.layout import in_layout
 from skimconv.core.machine import Machine
 from skimconv.core.plan import Cost, Plan
@@ -37,6 +38,8 @@ _TRANSPOSED_SLOWNESS = 2.3
 _X_SLOWNESS, _WEIGHT_SLOWNESS = 1.1, 1.3  # of the gradients
 _MOST_UNFOLDED_ELEMENTS = 20480
 _LEAST_BLOCK = 4  # channels of a group, which oneDNN otherwise unfolds
+_MOST_SELECTED = 4096  # elements, up to which calling PyTorch costs more than its loop
+_ZEROS = {each: torch.zeros((), dtype=each, device="cpu") for each in FLOAT_DTYPES}
 _BITS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
@@ -88,14 +91,18 @@ def _pass(elements: int, machine: Machine, cycles: float = _PASS_CYCLES) -> floa
     return _PASS_SECONDS + machine.seconds(cycles * elements)
 
 
+def masking(conv: Conv, machine: Machine) -> float:
+    return _pass(conv.out.elements, machine, _SELECT_CYCLES if conv.is_into else _MASK_CYCLES)
+
+
 def cost(conv: Conv, machine: Machine) -> Cost:
     """With the epilogue, the mask and the copy into `out`."""
     each = _pass(conv.out.elements, machine)
     computing = seconds(conv, machine) + (conv.has_residual + (conv.activation != IDENTITY)) * each
-    masking = _pass(conv.out.elements, machine, _SELECT_CYCLES if conv.is_into else _MASK_CYCLES)
+    masked = computing + masking(conv, machine)
     if conv.mode is Mode.MASKED:
-        masking += _CALL_SECONDS + _pass(conv.x.elements, machine, _MASK_CYCLES)
-    return Cost(computing + conv.is_into * each, computing + masking, 0)
+        masked += _CALL_SECONDS + _pass(conv.x.elements, machine, _MASK_CYCLES)
+    return Cost(computing + conv.is_into * each, masked, 0)
 
 
 def rounded(found: Gradients, dtype: torch.dtype) -> Gradients:
@@ -113,6 +120,8 @@ def masked(x: Tensor, flags: Tensor) -> Tensor:
 
 
 def masked_(x: Tensor, flags: Tensor) -> Tensor:
+    if x.is_cpu and x.numel() <= _MOST_SELECTED:
+        return torch.where(flags, x, _ZEROS[x.dtype], out=x)
     x.view(_BITS[x.itemsize]).mul_(flags)
     return x
 
@@ -139,7 +148,7 @@ class Dense(Plan[Conv, ConvInputs, Tensor]):
 
     @lazy
     def _convolve(self) -> torch_conv.Convolve:
-        return torch_conv.prepared(self.problem.geometry)
+        return torch_conv.convolver(self.problem.geometry)
 
     def run(self, inputs: ConvInputs, out: Tensor | None, region: Region | None) -> Tensor:
         problem, x = self.problem, inputs.x

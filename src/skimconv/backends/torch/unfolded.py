@@ -144,6 +144,7 @@ def _products(taps: Tensor) -> _Matrices | _PerChannel:
 class Unfolded(Plan[Conv, ConvInputs, Tensor]):
     name, solves = "unfolded", Conv
     route, reason = "gather", "the region is small enough to gather in PyTorch"
+    prefers_planar = False
 
     @staticmethod
     def estimate(problem: Conv, machine: Machine) -> Cost | None:

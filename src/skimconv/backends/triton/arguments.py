@@ -9,7 +9,7 @@ from torch import Tensor
 
 from skimconv import geometry
 from skimconv.backends.triton.epilogue import Epilogue
-from skimconv.backends.triton.maps import Map, Phase
+from skimconv.backends.triton.maps import Map, PhaseArgument
 from skimconv.core.activation import IDENTITY, Activation
 from skimconv.core.layout import span
 from skimconv.core.region import Region
@@ -17,7 +17,7 @@ from skimconv.core.region import Region
 _WIDEST_LOAD_BYTES = 16
 _MOST_NARROW = 2**31 - 2**20  # with room for the tiles that pass an end
 
-constant = functools.lru_cache(maxsize=None, typed=True)(tl.constexpr)
+constant = functools.lru_cache(maxsize=1024, typed=True)(tl.constexpr)
 
 
 def vector(tensor: Tensor, *counts: int) -> int:
@@ -38,11 +38,11 @@ def as_map(tensor: Tensor, group_channels: int) -> Map:
 
 
 @functools.lru_cache(maxsize=1024)
-def as_phase(phase: geometry.Phase) -> Phase:
+def as_phase(phase: geometry.Phase) -> PhaseArgument:
     rows, taps, *rest = zip(*phase.legs, strict=True)
     sizes, origins, steps, reaches = rest
     counts = tuple(map(len, rows)), tuple(map(len, taps))
-    return Phase(*counts, sizes, origins, steps, reaches, constant(phase.padding_mode))
+    return PhaseArgument(*counts, sizes, origins, steps, reaches, constant(phase.padding_mode))
 
 
 @functools.lru_cache(maxsize=1024)

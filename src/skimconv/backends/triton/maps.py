@@ -113,7 +113,7 @@ def part_of(count: tl.tensor, part: tl.tensor, parts: tl.tensor) -> Numbers:
     return part * length, tl.minimum(part * length + length, count)
 
 
-class Phase(NamedTuple):
+class PhaseArgument(NamedTuple):
     """On each axis, row `r` and tap `t` read `origin + r * step + t * reach`."""
 
     rows: Numbers
@@ -126,7 +126,7 @@ class Phase(NamedTuple):
 
 
 @triton.jit
-def source_of(phase: Phase, place: Numbers, taps: Numbers) -> Numbers:
+def source_of(phase: PhaseArgument, place: Numbers, taps: Numbers) -> Numbers:
     """The place that is read. Only with zeros for padding can it lie outside the input."""
     source = (place[0],)
     for axis in tl.static_range(len(phase.rows)):
@@ -153,7 +153,12 @@ def inside(valid: tl.tensor, place: Numbers, sizes: Numbers, IGNORED: tl.constex
 
 @triton.jit
 def load_taps(
-    x: Map, phase: Phase, place: Numbers, tap: tl.tensor, channel: tl.tensor, valid: tl.tensor
+    x: Map,
+    phase: PhaseArgument,
+    place: Numbers,
+    tap: tl.tensor,
+    channel: tl.tensor,
+    valid: tl.tensor,
 ) -> tl.tensor:
     """What the rows at `place` meet at these taps and channels; 0 on padding."""
     source = source_of(phase, place, unravel(tap, phase.taps[1:]))

@@ -113,7 +113,8 @@ def _dense(
         pattern, values = values.pattern, values.values
     tensors, key = (x, values, bias, mask), None
     if out is None and sites is None and x is not None and is_plain_call(tensors):
-        selector, shape = selector_for(x), pattern and (pattern.shape, pattern.positions.device)
+        selector = selector_for(x)
+        shape = pattern and (pattern.shape, pattern.positions.shape, pattern.positions.device)
         key = rule, repr(options), selector, selector.machine(), shape, *operators.specs_of(tensors)
         if (known := _repeated.get(key)) is not None:
             pattern = pattern and pattern_of(pattern.positions, pattern.shape)

@@ -93,7 +93,8 @@ class Prepared(NamedTuple):
     ) -> Tensor:
         region = self.checked_region(x, weight, bias, mask)
         inputs = ConvInputs(x, weight, None if bias is None else bias.contiguous(), pattern)
-        y: Tensor = self.choice.run(inputs, None, region)
+        plan, region = self.choice.choose(inputs, None, region)
+        y: Tensor = plan.run(inputs, None, region)
         return y
 
 
@@ -102,7 +103,9 @@ _known: Cache[Hashable, Prepared] = Cache(1024)
 
 
 def specs_of(tensors: Sequence[Tensor | None]) -> list[Hashable]:
-    return [None if t is None else (t.shape, t.stride(), t.dtype, t.device) for t in tensors]
+    return [
+        None if t is None else (t.shape, t.stride(), t.dtype, t.is_cpu or t.device) for t in tensors
+    ]
 
 
 def prepared(

@@ -14,7 +14,7 @@ import torch
 from skimconv.core.cache import Cache
 from skimconv.core.neighbours import NeighbourMap
 from skimconv.geometry import Geometry
-from skimconv.operands.sites import Sites, check_cells, remembered
+from skimconv.operands.sites import Sites, check_cells, kept_in
 from skimconv.select import TORCH, is_transformed, selector_for
 
 # Of the outputs of a set of sites, and of the maps between two. Only windows and patterns that
@@ -24,7 +24,7 @@ _MOST_KEPT = 64
 _MOST_TAPS, _MOST_LOOK_UPS = 2**20, 2**36
 
 
-class Link(NamedTuple):
+class SiteLink(NamedTuple):
     """The pairs of sites that `geometry` joins. Their map is built when it is first needed."""
 
     source: Sites
@@ -33,8 +33,8 @@ class Link(NamedTuple):
     kind: type[NeighbourMap]
     taps: tuple[int, ...] | None = None  # flat kernel indices, or None for all
 
-    def adjoint(self) -> Link:
-        return Link(self.target, self.source, self.geometry.adjoint(), self.kind, self.taps)
+    def adjoint(self) -> SiteLink:
+        return SiteLink(self.target, self.source, self.geometry.adjoint(), self.kind, self.taps)
 
     @property
     def is_mirrored(self) -> bool:
@@ -50,7 +50,7 @@ class Link(NamedTuple):
         if (by_target := self.source.cache.get("maps")) is None:
             by_target = self.source.cache["maps"] = weakref.WeakKeyDictionary()
         maps = by_target.setdefault(self.target, Cache(_MOST_KEPT))
-        return remembered(maps, (self.geometry, self.kind, self.taps), self._build)
+        return kept_in(maps, (self.geometry, self.kind, self.taps), self._build)
 
     def _build(self) -> NeighbourMap:
         taps = None if self.taps is None else self.source.keys.new_tensor(self.taps)
@@ -62,18 +62,18 @@ def link_from(
     geometry: Geometry,
     target: Sites | None = None,
     taps: tuple[int, ...] | None = None,
-) -> Link:
+) -> SiteLink:
     """On the current backend, to `target` or else to every output whose window holds a source."""
     _check_size(geometry, taps, source)
     selector = TORCH if is_transformed() else selector_for(source.keys)
     kind, geometry = selector.neighbour_map(0), geometry._replace(groups=1)
     if target is None:
         reached = source.cache.setdefault("reached", Cache(_MOST_KEPT))
-        found = remembered(reached, geometry, lambda: _reached(source, geometry, kind))
+        found = kept_in(reached, geometry, lambda: _reached(source, geometry, kind))
         target = source if found is None else found
     _check_size(geometry, taps, target)
     entries = (geometry.taps if taps is None else len(taps)) * max(len(source), len(target))
-    return Link(source, target, geometry, selector.neighbour_map(entries), taps)
+    return SiteLink(source, target, geometry, selector.neighbour_map(entries), taps)
 
 
 def _check_size(geometry: Geometry, taps: tuple[int, ...] | None, sites: Sites) -> None:

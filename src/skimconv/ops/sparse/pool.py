@@ -15,7 +15,7 @@ from skimconv.operands.sites import check_readable
 from skimconv.operands.sparse import SparseTensor, at_sites, check_rows
 from skimconv.ops.arguments import Ints, Padding
 from skimconv.ops.pool.rules import sliding_windows
-from skimconv.ops.sparse.links import Link, link_from
+from skimconv.ops.sparse.links import SiteLink, link_from
 from skimconv.ops.sparse.products import checked
 from skimconv.select import is_transformed
 
@@ -53,7 +53,7 @@ def _check_input(x: SparseTensor) -> None:
     check_alike(x.features)
 
 
-def _link(x: SparseTensor, options: Options) -> Link:
+def _link(x: SparseTensor, options: Options) -> SiteLink:
     _check_input(x)
     output, kernel, stride, dilation, before, _ = sliding_windows(x.dense_shape, *options)
     if len(output) != x.rank:
@@ -62,17 +62,17 @@ def _link(x: SparseTensor, options: Options) -> Link:
     return link_from(x.sites, Geometry(tuple(axes)))
 
 
-def _run(recorded: Any, plain: Callable[..., Any], link: Link, features: Tensor) -> Any:
+def _run(recorded: Any, plain: Callable[..., Any], link: SiteLink, features: Tensor) -> Any:
     return plain(link, features) if is_transformed() else recorded.apply(link, features)
 
 
-def _sums(link: Link, features: Tensor) -> Tensor:
+def _sums(link: SiteLink, features: Tensor) -> Tensor:
     if not features.shape[1]:
         return features.new_zeros(len(link.target), 0)
     return link.neighbours().sum_pool(features)
 
 
-def _maxima(link: Link, features: Tensor) -> tuple[Tensor, Tensor]:
+def _maxima(link: SiteLink, features: Tensor) -> tuple[Tensor, Tensor]:
     if not features.shape[1]:
         y = features.new_zeros(len(link.target), 0)
         return y, y.int()
@@ -85,7 +85,7 @@ def _rows(name: str, features: Tensor, count: int) -> Tensor:
 
 class _SumPool(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, link: Link, features: Tensor) -> Tensor:
+    def forward(ctx: Any, link: SiteLink, features: Tensor) -> Tensor:
         ctx.link = link
         return _sums(link, _rows("x", features, len(link.source)))
 
@@ -96,7 +96,7 @@ class _SumPool(torch.autograd.Function):
 
 class _MaxPool(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, link: Link, features: Tensor) -> tuple[Tensor, Tensor]:
+    def forward(ctx: Any, link: SiteLink, features: Tensor) -> tuple[Tensor, Tensor]:
         y, winners = _maxima(link, _rows("x", features, len(link.source)))
         ctx.link = link
         ctx.save_for_backward(winners)
@@ -109,7 +109,7 @@ class _MaxPool(torch.autograd.Function):
 
 class _MaxPoolGradient(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, link: Link, grad: Tensor, winners: Tensor) -> Tensor:
+    def forward(ctx: Any, link: SiteLink, grad: Tensor, winners: Tensor) -> Tensor:
         ctx.save_for_backward(winners)
         if not grad.shape[1]:
             return grad.new_zeros(len(link.source), 0)

@@ -16,16 +16,16 @@ from skimconv.core import private
 from skimconv.core.checks import check_alike, check_memory, check_shape
 from skimconv.operands.pattern import Pattern
 from skimconv.operands.pruned import PrunedWeight
-from skimconv.operands.sites import remembered, unravel
+from skimconv.operands.sites import kept_in, unravel
 from skimconv.ops.conv.rules import Shapes
-from skimconv.ops.sparse.links import Link
+from skimconv.ops.sparse.links import SiteLink
 from skimconv.select import is_transformed, selector_for
 
 
 class DenseProduct(NamedTuple):
     """With a weight [K, C / groups, taps], or [C, K / groups, taps] along a transposed link."""
 
-    link: Link
+    link: SiteLink
     in_channels: int
     out_channels: int
     weight_shape: tuple[int, ...]
@@ -51,7 +51,7 @@ class DenseProduct(NamedTuple):
 class PrunedProduct(NamedTuple):
     """With values [nnz], of which `entries` gives the output channel, input channel and tap."""
 
-    link: Link
+    link: SiteLink
     in_channels: int
     out_channels: int
     entries: Tensor
@@ -164,7 +164,7 @@ def used_taps(shapes: Shapes, weight: PrunedWeight) -> tuple[int, ...] | None:
     return _known_usage(weight.pattern, shapes.geometry.groups).taps
 
 
-def pruned_product(link: Link, shapes: Shapes, weight: PrunedWeight) -> tuple[Product, Tensor]:
+def pruned_product(link: SiteLink, shapes: Shapes, weight: PrunedWeight) -> tuple[Product, Tensor]:
     """The product over a link of the `used_taps`, and the tensor that it takes as its weight."""
     groups, channels = shapes.geometry.groups, (shapes.in_channels, shapes.out_channels)
     usage = _known_usage(weight.pattern, groups)
@@ -179,7 +179,7 @@ def pruned_product(link: Link, shapes: Shapes, weight: PrunedWeight) -> tuple[Pr
 
 
 def _known_usage(pattern: Pattern, groups: int) -> _Usage:
-    return remembered(pattern.cache, ("sparse input", groups), lambda: _usage(pattern, groups))
+    return kept_in(pattern.cache, ("sparse input", groups), lambda: _usage(pattern, groups))
 
 
 def _usage(pattern: Pattern, groups: int) -> _Usage:

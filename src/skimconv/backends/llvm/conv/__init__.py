@@ -55,6 +55,7 @@ def row_cycles(conv: Conv, machine: Machine) -> float:
 
 class Direct(KernelPlan):
     name, route, reason = "direct", "gather", "dense weight"
+    prefers_planar = False
 
     @staticmethod
     def estimate(problem: Conv, machine: Machine) -> Cost | None:

@@ -14,7 +14,6 @@ from skimconv.backends.torch.dense import delivered
 from skimconv.core.cache import lazy
 from skimconv.core.layout import TensorSpec
 from skimconv.core.machine import Machine
-from skimconv.core.memory import wide_dtype
 from skimconv.core.plan import Cost
 from skimconv.core.problem import Conv, ConvInputs
 from skimconv.core.region import Region
@@ -69,6 +68,7 @@ def _is_rows(spec: TensorSpec) -> bool:
 
 class MatVec(KernelPlan):
     name, route, skips = "matvec", "pruned", False
+    expands = False
 
     @staticmethod
     def product_cycles(conv: Conv, machine: Machine) -> float | None:
@@ -88,12 +88,6 @@ class MatVec(KernelPlan):
             return None
         return plan.cost(problem, machine, 0, cycles + _ROW_CYCLES * out.elements)
 
-    def _form(self) -> tuple[bool, int]:
-        return False, 1
-
-    def _bitmap(self, pattern: Pattern) -> Tensor | None:
-        return None
-
     @lazy
     def _launch(self) -> tuple[Launch, int]:
         conv, inputs, outputs = self.problem, self.problem.x.shape[1], self.problem.out.shape[1]
@@ -101,18 +95,25 @@ class MatVec(KernelPlan):
         chunk = tiling.ceil_div(outputs, tiling.task_count(products, self.machine.threads))
         types = TYPE_OF[conv.x.dtype], TYPE_OF[_column_dtype(inputs)]
         sizes = {"vectors": conv.positions, "inputs": inputs, "outputs": outputs, "chunk": chunk}
-        variant = matvec(*types, conv.activation, *self._form())
+        together = conv.positions if conv.positions < 3 else _MOST_VECTORS
+        variant = matvec(*types, conv.activation, self.expands, together if self.expands else 1)
         launch = variant.prepare(**sizes)
         return launch, tiling.ceil_div(outputs, chunk)
 
     def work(self, inputs: ConvInputs, out: Tensor, region: Region | None) -> Iterator[Work]:
         x, values, bias, pattern, *_ = inputs
         assert pattern is not None
-        starts, columns, order = pattern.kept("rows", 1).obtain((), lambda: _compressed(pattern))
+        kept = pattern.kept("matvec", 2)
+        starts, columns, order = kept.obtain("rows", lambda: _compressed(pattern))
         values = values.contiguous() if order is None else values.index_select(0, order)
-        tensors = {"x": x.to(wide_dtype(x)), "values": values, "bias": bias, "out": out}
-        indices = {"starts": starts, "columns": columns, "bitmap": self._bitmap(pattern)}
-        yield *self._launch, tensors | indices
+        tensors = {
+            "x": x if x.itemsize > 2 else x.float(),
+            "values": values,
+            "bias": bias,
+            "out": out,
+        }
+        bitmap = kept.obtain("bitmap", lambda: _bitmap(pattern)) if self.expands else None
+        yield *self._launch, {**tensors, "starts": starts, "columns": columns, "bitmap": bitmap}
 
     def run(self, inputs: ConvInputs, out: Tensor | None, region: Region | None) -> Tensor:
         if region is None:
@@ -126,7 +127,7 @@ class MatVec(KernelPlan):
 class ExpandingMatVec(MatVec):
     """Its time hardly depends on the density, but it reads only the non-zeros and a bitmap."""
 
-    name = "expanding_matvec"
+    name, expands = "expanding_matvec", True
 
     @staticmethod
     def product_cycles(conv: Conv, machine: Machine) -> float | None:
@@ -135,10 +136,3 @@ class ExpandingMatVec(MatVec):
         expansions = tiling.ceil_div(conv.positions, _MOST_VECTORS)
         each = _EXPANSION_CYCLES * expansions + _BLOCK_CYCLES * conv.positions
         return each * conv.weight.elements / BLOCK + _VALUE_CYCLES * conv.nonzeros
-
-    def _form(self) -> tuple[bool, int]:
-        return True, self.problem.positions if self.problem.positions < 3 else _MOST_VECTORS
-
-    def _bitmap(self, pattern: Pattern) -> Tensor:
-        found: Tensor = pattern.kept("bitmap", 1).obtain((), lambda: _bitmap(pattern))
-        return found

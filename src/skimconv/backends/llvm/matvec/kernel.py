@@ -13,7 +13,7 @@ from skimconv.backends.llvm.activation import activate
 from skimconv.core.activation import Activation
 from skimconv.jit.builder import Builder
 from skimconv.jit.kernel import kernel
-from skimconv.jit.types import I16, I64, Type
+from skimconv.jit.types import BOOL, I16, I64, Type
 from skimconv.jit.values import intrinsic, minimum, vector_of, where
 
 BLOCK, SUMS = 16, 2
@@ -44,15 +44,17 @@ def matvec(
             with b.span(0, where(is_inside, blocks, 0), SUMS) as block:
                 for n in range(SUMS):
                     bits = bitmap[row * blocks + block + n]
-                    weights = values.load(entry, BLOCK).expanded(bits)
+                    kept = bits.cast("bitcast", BOOL * BLOCK)
+                    weights = values.load(entry, BLOCK).expanded(kept)
                     for source, own in zip(sources, sums, strict=True):
-                        own[n].add_product(weights, source.load((block + n) * BLOCK, BLOCK))
+                        met = where(kept, source.load((block + n) * BLOCK, BLOCK), 0.0)  # not NaN
+                        own[n].add_product(weights, met)
                     entry += intrinsic("ctpop", bits.unsigned(I64))
         else:
             with b.loop((stop - entry) // (LANES * SUMS)):
                 for partial in sums[0]:
-                    met = [sources[0][columns[entry + n].unsigned(I64)] for n in range(LANES)]
-                    partial.add_product(values.load(entry, LANES), vector_of(met))
+                    fetched = [sources[0][columns[entry + n].unsigned(I64)] for n in range(LANES)]
+                    partial.add_product(values.load(entry, LANES), vector_of(fetched))
                     entry += LANES
         for number, source, own in zip(numbers, sources, sums, strict=True):
             total = b.variable(sum(own[1:], own[0].get()).sum())

@@ -129,10 +129,15 @@ class PrunedGradients(ByAdjoint):
     def estimate_weight(conv: Conv, machine: Machine) -> Cost | None:
         return _cost(conv, machine, _VALUES_SLOWNESS)
 
+    def _launches(self, inputs: GradientInputs) -> list[TileLaunch]:
+        conv = replace(self.problem.conv, out=spec_of(inputs.grad))
+        return _phases((self, conv.out), conv, self.machine, inputs.pattern, for_values=True)
+
+    def share(self, inputs: GradientInputs, region: Region) -> float:
+        return self._launches(inputs)[0].touched(region).share or 0.0
+
     def of_weight(self, inputs: GradientInputs, region: Region | None) -> Tensor:
-        (grad, x, values, pattern), spec = inputs, spec_of(inputs.grad)
-        conv = replace(self.problem.conv, out=spec)
-        phases = _phases((self, spec), conv, self.machine, pattern, for_values=True)
+        (grad, x, values, _), phases = inputs, self._launches(inputs)
         parts = max(phase.parts(region) for phase in phases)
         sums = x.new_zeros((parts, len(values)), dtype=memory.wide_dtype(x))
         for phase in phases:

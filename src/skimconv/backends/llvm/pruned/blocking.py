@@ -21,7 +21,7 @@ _CACHED_BYTES = 4 << 20  # prefetching a smaller tensor costs up to a tenth, and
 _VISIT_CYCLES, _COPY_CYCLES = 1.5, 3.0  # for each vector
 
 
-class Tiling(NamedTuple):
+class ImageTiling(NamedTuple):
     """`extents` positions along each leg. Along the last they may be `spread` apart."""
 
     extents: tuple[int, ...]
@@ -45,7 +45,7 @@ def _side(leg: Leg, extent: int) -> tuple[Integers, Integers, Integers]:
     return np.add.outer(taps, positions).ravel(), np.arange(extent), np.arange(len(taps)) * extent
 
 
-def cycles(tiling: Tiling, lanes: int, inputs: int, outputs: int, entries: int) -> float:
+def cycles(tiling: ImageTiling, lanes: int, inputs: int, outputs: int, entries: int) -> float:
     """On one thread: loads bound the products, and four cycles pass from one sum to the next."""
     chain = 4 / partial_sums(tiling.positions)
     per_entry = max((tiling.positions + 2) / 2, chain) + _VISIT_CYCLES * tiling.positions / 16
@@ -63,7 +63,7 @@ def choose_tiling(
     outputs: int,
     entries: int,
     taps: int,
-) -> Tiling:
+) -> ImageTiling:
     """`is_flat` asks for lanes that are adjacent positions, which needs no transposing."""
     sizes, options = [len(leg.rows) for leg in phase.legs], []
     for height, width in _TILES:
@@ -84,7 +84,9 @@ def choose_tiling(
         is_box = not is_flat and taps > 0 and box <= 2 * copies
         spread = lanes if is_flat else 1
         options.append(
-            Tiling(extents, spread, batch * math.prod(counts), box if is_box else copies, is_box)
+            ImageTiling(
+                extents, spread, batch * math.prod(counts), box if is_box else copies, is_box
+            )
         )
     return min(options, key=lambda tiling: cycles(tiling, lanes, inputs, outputs, entries))
 
@@ -102,7 +104,7 @@ class Slots(NamedTuple):
     shape: Shape
 
 
-def slots_of(phase: Phase, tiling: Tiling, shifts: Integers) -> Slots:
+def slots_of(phase: Phase, tiling: ImageTiling, shifts: Integers) -> Slots:
     tile = _grid([np.arange(extent) for extent in tiling.extents]) * tiling.spread
     steps, reaches = np.array([(leg.step, leg.reach) for leg in phase.legs]).T
     width = tiling.extents[-1]
@@ -118,7 +120,7 @@ def slots_of(phase: Phase, tiling: Tiling, shifts: Integers) -> Slots:
     return Slots(tile, _grid(list(coordinates)), of_taps @ pitches, shape)
 
 
-def describe_groups(phase: Phase, batch: int, tiling: Tiling, lanes: int) -> dict[str, Any]:
+def describe_groups(phase: Phase, batch: int, tiling: ImageTiling, lanes: int) -> dict[str, Any]:
     """The arguments of `Groups` but for `listed` and `tiles`."""
     tables = []
     for size, extent in zip(

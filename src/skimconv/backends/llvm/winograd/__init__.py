@@ -22,7 +22,7 @@ from skimconv.core.problem import Conv, ConvInputs, Mode
 from skimconv.core.region import Region
 from skimconv.geometry import Geometry, Leg, Phase
 from skimconv.jit.chain import Link
-from skimconv.jit.kernel import Variant
+from skimconv.jit.kernel import Launch
 from skimconv.jit.types import TYPE_OF
 
 _FEWEST_CHANNELS = 16  # a vector on every target, and enough products to outweigh the transforms
@@ -31,7 +31,7 @@ _SLAB_SHARE = 2.3  # more than L2 holds, since every slab transforms the input a
 _PRODUCT_SLOWNESS = 0.9
 _INPUT_CYCLES, _OUTPUT_CYCLES = 9.0, 11.0  # for each vector of a square's patch
 _TRANSFORM_SLOWNESS = 2.5  # of packing weights, for each that results
-_MARK_SECONDS = 50e-6
+_MARK_SECONDS = 70e-6
 _REST_SLOWNESS = 1.7  # of the pixels that fill no square of side 4
 
 
@@ -39,6 +39,7 @@ class Winograd2(KernelPlan):
     """It computes each square with any active output, and stores the active ones."""
 
     name, route, reason = "winograd_2x2", "gather", "dense weight"
+    prefers_planar = False
     side: ClassVar[int] = 2
 
     @classmethod
@@ -98,18 +99,25 @@ class Winograd2(KernelPlan):
         )
         return PhaseLaunch(phase, x.shape[0], tiled, launch, self.machine.threads)
 
-    def _marked(self, variant: Variant, region: Region, **more: Tensor) -> Region:
-        mask, geometry = region.flags, self.problem.geometry
-        flags = mask.new_empty((len(mask), *_squares(geometry, self.side)))
-        (height, width), lines = mask.shape[-2:], flags.numel() // flags.shape[-1]
-        task_lines = tiling.ceil_div(lines, tiling.task_count(mask.numel(), self.machine.threads))
-        sizes = {"height": height, "width": width, "lines": lines, "task_lines": task_lines}
-        variant.launch(tiling.ceil_div(lines, task_lines), mask=mask, flags=flags, **sizes, **more)
+    @lazy
+    def _marking(self) -> tuple[Launch, int, tuple[int, ...]]:
+        out, variant = self.problem.out, mark_quads() if self.side == 2 else mark_full_squares()
+        shape = out.shape[0], *_squares(self.problem.geometry, self.side)
+        (height, width), lines = out.shape[-2:], math.prod(shape[:-1])
+        tasks = tiling.task_count(math.prod(out.mask_shape), self.machine.threads)
+        task_lines = tiling.ceil_div(lines, tasks)
+        launch = variant.prepare(height=height, width=width, lines=lines, task_lines=task_lines)
+        return launch, tiling.ceil_div(lines, task_lines), shape
+
+    def _marked(self, region: Region, **more: Tensor) -> Region:
+        launch, tasks, shape = self._marking
+        flags = region.flags.new_empty(shape)
+        launch(tasks, mask=region.flags, flags=flags, **more)
         return type(region)(flags)
 
     def _touched(self, region: Region) -> Region:
         if "squares of 2" not in region.derived:
-            region.derived["squares of 2"] = self._marked(mark_quads(), region)
+            region.derived["squares of 2"] = self._marked(region)
         return region.derived["squares of 2"]
 
     def share(self, inputs: ConvInputs, region: Region) -> float:
@@ -147,7 +155,7 @@ class Winograd4(Winograd2):
         derived = region.derived
         if "squares of 4" not in derived:
             rest = torch.empty_like(region.flags)
-            squares = self._marked(mark_full_squares(), region, rest=rest)
+            squares = self._marked(region, rest=rest)
             derived.update({"rest of 4": type(region)(rest), "squares of 4": squares})
         return derived["squares of 4"], derived["rest of 4"]
 

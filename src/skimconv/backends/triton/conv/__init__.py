@@ -35,6 +35,7 @@ def _cost(conv: Conv, machine: Machine) -> Cost:
 
 class Direct(Plan[Conv, ConvInputs, Tensor]):
     name, solves, route, reason = "direct", Conv, "gather", "dense weight"
+    prefers_planar = False
 
     @staticmethod
     def estimate(problem: Conv, machine: Machine) -> Cost | None:

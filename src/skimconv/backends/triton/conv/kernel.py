@@ -13,7 +13,7 @@ import triton.language as tl
 from skimconv.backends.triton.epilogue import Epilogue, biased, finish
 from skimconv.backends.triton.maps import (
     Map,
-    Phase,
+    PhaseArgument,
     as_channels,
     as_positions,
     listed_rows,
@@ -35,7 +35,7 @@ def direct(
     weight: tl.tensor,
     out: Map,
     epilogue: Epilogue,
-    phase: Phase,
+    phase: PhaseArgument,
     listed: tl.tensor,
     counted: tl.tensor,
     total: tl.tensor,
@@ -84,7 +84,7 @@ def weight_gradient(
     x: Map,
     grad: Map,
     partial: tl.tensor,
-    phase: Phase,
+    phase: PhaseArgument,
     listed: tl.tensor,
     counted: tl.tensor,
     total: tl.tensor,

@@ -17,7 +17,7 @@ from skimconv.backends.triton.epilogue import Epilogue, biased, finish
 from skimconv.backends.triton.maps import (
     Map,
     Numbers,
-    Phase,
+    PhaseArgument,
     as_channels,
     as_positions,
     dot,
@@ -63,7 +63,12 @@ def _stored_rows(flags: Map, slide: Slide, strip: Numbers, valid: tl.tensor) -> 
 
 @triton.jit
 def _load_line(
-    x: Map, phase: Phase, slide: Slide, source: Numbers, channel: tl.tensor, valid: tl.tensor
+    x: Map,
+    phase: PhaseArgument,
+    slide: Slide,
+    source: Numbers,
+    channel: tl.tensor,
+    valid: tl.tensor,
 ) -> Numbers:
     valid, start = inside(valid, source, phase.sizes, slide.AXIS), offsets(x, source, channel)
     stride, line = whole_vectors(x.strides[slide.AXIS + 1], x.VECTOR), ()
@@ -97,7 +102,7 @@ def depthwise(
     out: Map,
     flags: Map,
     epilogue: Epilogue,
-    phase: Phase,
+    phase: PhaseArgument,
     slide: Slide,
     strips: tl.tensor,
     channels: tl.tensor,
@@ -144,7 +149,7 @@ def depthwise_gradient(
     grad: Map,
     partial: Map,
     flags: Map,
-    phase: Phase,
+    phase: PhaseArgument,
     slide: Slide,
     strips: tl.tensor,
     channels: tl.tensor,

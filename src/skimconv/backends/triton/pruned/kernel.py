@@ -14,7 +14,7 @@ import triton.language as tl
 from skimconv.backends.triton.epilogue import Epilogue, biased, finish
 from skimconv.backends.triton.maps import (
     Map,
-    Phase,
+    PhaseArgument,
     listed_rows,
     load_taps,
     offsets,
@@ -44,7 +44,7 @@ def pruned(
     entries: Entries,
     out: Map,
     epilogue: Epilogue,
-    phase: Phase,
+    phase: PhaseArgument,
     listed: tl.tensor,
     counted: tl.tensor,
     total: tl.tensor,
@@ -75,7 +75,7 @@ def pruned_gradient(
     grad: Map,
     entries: Entries,
     partial: tl.tensor,
-    phase: Phase,
+    phase: PhaseArgument,
     listed: tl.tensor,
     counted: tl.tensor,
     total: tl.tensor,
