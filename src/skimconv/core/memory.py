@@ -16,7 +16,7 @@ from skimconv.core import private
 from skimconv.core.layout import strides_of
 
 # From this size on, glibc maps new pages for each allocation; below, it reuses warm ones.
-_ALWAYS_FRESH_BYTES = 32 << 20
+ALWAYS_FRESH_BYTES = 32 << 20
 _HUGE_PAGES_FROM_BYTES = 4 << 20
 
 if sys.platform == "linux":
@@ -35,7 +35,7 @@ def zeros(
     like: Tensor, shape: Sequence[int], channels_last: bool, dtype: torch.dtype | None = None
 ) -> Tensor:
     tensor, is_new = _allocated(like, shape, channels_last, dtype)
-    is_unmapped = is_new and tensor.nbytes >= _ALWAYS_FRESH_BYTES
+    is_unmapped = is_new and tensor.nbytes >= ALWAYS_FRESH_BYTES
     return tensor if is_unmapped and _zero_lazily(tensor) else tensor.zero_()
 
 

@@ -14,6 +14,7 @@ from skimconv.core.cache import lazy
 from skimconv.core.checks import FLOAT_DTYPES
 from skimconv.core.layout import in_layout
 from skimconv.core.machine import Machine
+from skimconv.core.memory import ALWAYS_FRESH_BYTES
 from skimconv.core.plan import Cost, Plan
 from skimconv.core.problem import (
     Conv,
@@ -29,7 +30,8 @@ from skimconv.geometry.windows import of_convolution
 
 # These flatter PyTorch by a tenth, so that it gets the close calls: it is never slower than itself.
 _CALL_SECONDS, _ONEDNN_SECONDS, _PASS_SECONDS = 42e-6, 120e-6, 10e-6
-_PASS_CYCLES = 1.2  # for each element that an elementwise operation writes
+_PASS_CYCLES, _COPY_CYCLES = 1.7, 3.0  # for each element that is changed in place, or copied
+_FAULT_CYCLES = 8.0  # for each element of a result that is so large that its pages are always new
 _MASK_CYCLES, _SELECT_CYCLES = 2.0, 6.0  # and one that clears or chooses by a mask
 _ELEMENT_CYCLES, _WEIGHT_CYCLES = 0.7, 1.1
 # For each element copied: into oneDNN's blocks, into patches, and from channels-last and back.
@@ -68,6 +70,8 @@ def seconds(conv: Conv, machine: Machine) -> float:
     cycles = conv.products * waste(outputs) / (rates.depthwise if is_depthwise else rates.dense)
     cycles *= _TRANSPOSED_SLOWNESS if geometry.transposed else 1
     cycles += _ELEMENT_CYCLES * elements + _WEIGHT_CYCLES * conv.weight.elements
+    if out.elements * x.dtype.itemsize >= ALWAYS_FRESH_BYTES:
+        cycles += _FAULT_CYCLES * out.elements
     unfolding = _UNFOLD_CYCLES * conv.positions * geometry.taps * x.shape[1]
     if geometry.rank == 1 and not x.is_planar and x.is_channels_last:  # copied there and back
         cycles += _TRANSPOSE_CYCLES * elements
@@ -102,7 +106,9 @@ def cost(conv: Conv, machine: Machine) -> Cost:
     masked = computing + masking(conv, machine)
     if conv.mode is Mode.MASKED:
         masked += _CALL_SECONDS + _pass(conv.x.elements, machine, _MASK_CYCLES)
-    return Cost(computing + conv.is_into * each, masked, 0)
+    return Cost(
+        computing + conv.is_into * _pass(conv.out.elements, machine, _COPY_CYCLES), masked, 0
+    )
 
 
 def rounded(found: Gradients, dtype: torch.dtype) -> Gradients:

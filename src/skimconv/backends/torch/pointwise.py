@@ -15,7 +15,7 @@ from skimconv.core.plan import Cost, Plan
 from skimconv.core.problem import Call, CallInputs, Pointwise, PointwiseInputs
 from skimconv.core.region import Region
 
-_CALLS_SECONDS, _ELEMENT_CYCLES = 35e-6, 2.5
+_CALLS_SECONDS, _ELEMENT_CYCLES = 35e-6, 6.0
 _ROWS_SLOWNESS = 2.5  # gathering and scattering rows costs more than most functions
 _MOST_GATHERED_SHARE = 0.25  # above it, gathering and scattering cost more than a whole pass
 _LEAST_GATHERED_ELEMENTS = 1 << 16  # below it, so do their further calls

@@ -20,7 +20,7 @@ from skimconv.jit.kernel import Launch
 from skimconv.jit.types import TYPE_OF
 
 _LAUNCH_SECONDS = 35e-6
-_ELEMENT_CYCLES, _PLANAR_CYCLES = 1.0, 6.0  # its vectors are of channels
+_ELEMENT_CYCLES, _PLANAR_CYCLES = 3.0, 8.0  # its vectors are of channels
 _ELEMENT_PRODUCTS = 8  # the time of reading and writing one
 
 

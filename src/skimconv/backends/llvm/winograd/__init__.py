@@ -28,7 +28,8 @@ from skimconv.jit.types import TYPE_OF
 _FEWEST_CHANNELS = 16  # a vector on every target, and enough products to outweigh the transforms
 _MOST_WEIGHTS_OF_SIDE_4 = 9 * 128 * 128  # which it keeps four times over
 _SLAB_SHARE = 2.3  # more than L2 holds, since every slab transforms the input again
-_PRODUCT_SLOWNESS = 0.9
+_PRODUCT_SLOWNESS = 0.8
+_SPILL_SLOWNESS, _MOST_SPILL_SLOWNESS = 0.3, 1.9  # every tile reads all weights, beyond L2 too
 _INPUT_CYCLES, _OUTPUT_CYCLES = 9.0, 11.0  # for each vector of a square's patch
 _TRANSFORM_SLOWNESS = 2.5  # of packing weights, for each that results
 _MARK_SECONDS = 70e-6
@@ -59,7 +60,9 @@ class Winograd2(KernelPlan):
         saved = points / (problem.positions * KERNEL_TAPS)
         inputs = geometry.taps // KERNEL_TAPS * x.shape[1]
         transforms = (_INPUT_CYCLES * inputs + _OUTPUT_CYCLES * channels) / machine.lanes(x.dtype)
-        cycles = direct.product_cycles(problem, machine) * saved * _PRODUCT_SLOWNESS
+        weights = (cls.side + 2) ** 2 * inputs * channels * max(x.dtype.itemsize, 4)
+        spilling = min(1 + _SPILL_SLOWNESS * weights / machine.l2_bytes, _MOST_SPILL_SLOWNESS)
+        cycles = direct.product_cycles(problem, machine) * saved * _PRODUCT_SLOWNESS * spilling
         cycles += points * transforms + direct.memory_cycles(problem)
         once = direct.weight_cycles(problem) * (cls.side + 2) ** 2 / KERNEL_TAPS
         cost = plan.cost(problem, machine, cycles, once * _TRANSFORM_SLOWNESS)
