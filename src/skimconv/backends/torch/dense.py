@@ -38,6 +38,7 @@ _ELEMENT_CYCLES, _WEIGHT_CYCLES = 0.7, 1.1
 _REORDER_CYCLES, _UNFOLD_CYCLES, _TRANSPOSE_CYCLES = 2.2, 3.7, 6.3
 _TRANSPOSED_SLOWNESS = 2.3
 _X_SLOWNESS, _WEIGHT_SLOWNESS = 1.1, 1.3  # of the gradients
+_USUAL_DEPTHWISE_SLOWNESS, _DEPTHWISE_SLOWNESS = 2.0, 5.0  # of a weight's: 3 x 3, and any other
 _MOST_UNFOLDED_ELEMENTS = 20480
 _LEAST_BLOCK = 4  # channels of a group, which oneDNN otherwise unfolds
 _MOST_SELECTED = 4096  # elements, up to which calling PyTorch costs more than its loop
@@ -181,7 +182,11 @@ class DenseGradients(Plan[ConvGradients, GradientInputs, Gradients]):
         conv, (for_x, for_weight, _) = problem.conv, problem.wanted
         if conv.nonzeros is not None:
             return None
-        whole = seconds(conv, machine) * (_X_SLOWNESS * for_x + _WEIGHT_SLOWNESS * for_weight)
+        of_weight = _WEIGHT_SLOWNESS
+        if conv.is_depthwise:
+            is_usual = [axis[2:5] for axis in conv.geometry.axes] == [(3, 1, 1)] * 2
+            of_weight = _USUAL_DEPTHWISE_SLOWNESS if is_usual else _DEPTHWISE_SLOWNESS
+        whole = seconds(conv, machine) * (_X_SLOWNESS * for_x + of_weight * for_weight)
         return Cost(whole, whole + _pass(conv.out.elements, machine, _MASK_CYCLES), 0)
 
     def run(self, inputs: GradientInputs, out: Tensor | None, region: Region | None) -> Gradients:

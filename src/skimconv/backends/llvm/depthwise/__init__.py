@@ -32,10 +32,11 @@ from skimconv.jit.types import TYPE_OF
 _MOST_STRIDE = 8
 _MOST_PADDING = 256  # or a few lines' worth
 _PLANAR_AHEAD = 128  # elements
-_STENCIL_TAP_CYCLES, _SLIDING_TAP_CYCLES = 1.7, 1.1  # for each vector
+_STENCIL_TAP_CYCLES, _SLIDING_TAP_CYCLES = 1.4, 1.1  # for each vector
 _LINE_CYCLES = 100.0  # to start on a line, with each vector
-# To move a vector: as it lies, into or out of scratch, by transposing, and one lane at a time.
-_STREAM_CYCLES, _ADJACENT_CYCLES, _SQUARE_CYCLES, _LANE_CYCLES = 7.0, 7.0, 1.1, 2.6
+_ADJACENT_CYCLES = 7.0  # to move a vector into or out of scratch
+# To move an element: as it lies, by transposing, and one lane at a time.
+_STREAM_CYCLES, _SQUARE_CYCLES, _LANE_CYCLES = 0.55, 1.1, 2.6
 _PACK_CYCLES = 2.0  # for each weight
 _BACKWARD_SLOWNESS = 0.9  # for each gradient
 _ADDING_CYCLES = 15.0  # for each output channel's own gradient of an input
@@ -61,7 +62,7 @@ def _cycles(conv: Conv, machine: Machine) -> float:
     vectors, products = tiling.ceil_div(channels, lanes), conv.positions * conv.geometry.taps
     starts = _LINE_CYCLES * out.elements / channels / line
     if blocking.suits_stencil(Operands(x, out, out, conv.geometry, lanes, ())):
-        moves = _STREAM_CYCLES * (x.elements + out.elements) / channels
+        moves = _STREAM_CYCLES * lanes * (x.elements + out.elements) / channels
         return (vectors + -vectors % TOGETHER) * (_STENCIL_TAP_CYCLES * products + moves + starts)
 
     def moving(tensor: TensorSpec) -> float:
