@@ -100,7 +100,7 @@ def _cpu(is_forced: bool) -> Selector:
     others += [pointwise.Affine, blocks.MoveBlocks, torch_pointwise.Whole, torch_pointwise.OnRows]
     if not is_forced:
         convolutions += [Everywhere.using(each) for each in within_windows]
-        convolutions += _torch_convolutions(conv.Direct, LlvmRegion)
+        convolutions += [*_torch_convolutions(conv.Direct, LlvmRegion), dense.Linear]
         convolutions = _also(Densified, convolutions, pruned.densify)
         others += [torch_pool.NativePool, torch_pointwise.Affine]
     return Selector(convolutions + others, LlvmRegion, [LlvmNeighbours], is_forced)

@@ -105,8 +105,9 @@ def _stores_partial_sums(x: Tensor, weight: Tensor, native: tuple[Any, ...]) -> 
         return False
     if torch.compiler.is_compiling():
         return True
-    chosen = private.select_conv_backend(x, weight, None, *native)
-    return not chosen.name.startswith("Mkldnn")
+    # Asked this way round because oneDNN's transposed convolution has no name in Python.
+    chosen: str = private.select_conv_backend(x, weight, None, *native).name
+    return chosen.startswith("Slow")
 
 
 def _corrupts_weight_gradient(weight: Tensor, geometry: Geometry) -> bool:

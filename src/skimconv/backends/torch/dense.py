@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.functional import linear
 
 from skimconv.backends.torch import conv as torch_conv
 from skimconv.backends.torch.padding import pad, unpad
@@ -26,6 +27,7 @@ from skimconv.core.problem import (
     Pool,
 )
 from skimconv.core.region import Growth, Region
+from skimconv.geometry import Axis, Geometry
 from skimconv.geometry.windows import of_convolution
 
 # These flatter PyTorch by a tenth, so that it gets the close calls: it is never slower than itself.
@@ -70,7 +72,8 @@ def seconds(conv: Conv, machine: Machine) -> float:
     )
     cycles = conv.products * waste(outputs) / (rates.depthwise if is_depthwise else rates.dense)
     cycles *= _TRANSPOSED_SLOWNESS if geometry.transposed else 1
-    cycles += _ELEMENT_CYCLES * elements + _WEIGHT_CYCLES * conv.weight.elements
+    weights = conv.weight.elements * x.dtype.itemsize / 4  # moving them goes by their bytes
+    cycles += _ELEMENT_CYCLES * elements + _WEIGHT_CYCLES * weights
     if out.elements * x.dtype.itemsize >= ALWAYS_FRESH_BYTES:
         cycles += _FAULT_CYCLES * out.elements
     unfolding = _UNFOLD_CYCLES * conv.positions * geometry.taps * x.shape[1]
@@ -78,7 +81,7 @@ def seconds(conv: Conv, machine: Machine) -> float:
         cycles += _TRANSPOSE_CYCLES * elements
     if _is_unfolded(conv):
         return _CALL_SECONDS + machine.seconds(cycles + unfolding * (geometry.taps > 1))
-    cycles += _REORDER_CYCLES * conv.weight.elements
+    cycles += _REORDER_CYCLES * weights
     if geometry.rank == 1 or not x.is_channels_last:
         if is_depthwise:
             cycles += _REORDER_CYCLES * elements * waste(outputs)
@@ -100,10 +103,10 @@ def masking(conv: Conv, machine: Machine) -> float:
     return _pass(conv.out.elements, machine, _SELECT_CYCLES if conv.is_into else _MASK_CYCLES)
 
 
-def cost(conv: Conv, machine: Machine) -> Cost:
-    """With the epilogue, the mask and the copy into `out`."""
-    each = _pass(conv.out.elements, machine)
-    computing = seconds(conv, machine) + (conv.has_residual + (conv.activation != IDENTITY)) * each
+def cost(conv: Conv, machine: Machine, summing: float | None = None) -> Cost:
+    """With the epilogue, the mask and the copy into `out`. `summing` replaces `seconds`."""
+    passes = conv.has_residual + (conv.activation != IDENTITY)
+    computing = (summing or seconds(conv, machine)) + passes * _pass(conv.out.elements, machine)
     masked = computing + masking(conv, machine)
     if conv.mode is Mode.MASKED:
         masked += _CALL_SECONDS + _pass(conv.x.elements, machine, _MASK_CYCLES)
@@ -172,6 +175,32 @@ class Dense(Plan[Conv, ConvInputs, Tensor]):
             spans = [axis.readers() for axis in of_convolution(self.problem.geometry)]
             self._needed = region.growth(region.flags.shape, spans)
         return self._needed(region.flags)
+
+
+class Linear(Dense):
+    """A 16-bit linear layer as PyTorch's matrix product, which copies neither weight nor rows.
+
+    Wider dtypes would go to MKL, which on AMD's CPUs takes twice as long as the direct kernel.
+    """
+
+    name = "torch_linear"
+
+    @staticmethod
+    def estimate(problem: Conv, machine: Machine) -> Cost | None:
+        x, geometry = problem.x, problem.geometry
+        is_linear = geometry == Geometry((Axis(x.shape[-1], x.shape[-1], 1, 1, 1, 0),), 1)
+        if not is_linear or x.is_planar or x.dtype.itemsize > 2:
+            return None
+        if Dense.estimate(problem, machine) is None:
+            return None
+        cycles = problem.products / machine.torch_rates[x.dtype].dense
+        cycles += _WEIGHT_CYCLES * problem.weight.elements
+        cycles += _ELEMENT_CYCLES * (x.elements + problem.out.elements)
+        return cost(problem, machine, _CALL_SECONDS + machine.seconds(cycles))
+
+    @lazy
+    def _convolve(self) -> torch_conv.Convolve:
+        return lambda x, weight, bias: linear(x.mT, weight.squeeze(2), bias).mT
 
 
 class DenseGradients(Plan[ConvGradients, GradientInputs, Gradients]):

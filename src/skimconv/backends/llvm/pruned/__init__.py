@@ -34,6 +34,7 @@ _FEWEST_THINNED = 1 << 21  # elements; a smaller input does not repay a call int
 _MOST_PHASES = 64  # of a transposed stride, each of which is packed and launched on its own
 _PACKING_CYCLES = 400  # for each non-zero, and 10,000 times to start
 _TILE_SLOWNESS, _ELEMENT_CYCLES, _VALUE_CYCLES = 2.0, 0.3, 2.5
+_WIDENING_CYCLES = 3.0  # for each 16-bit value, which cannot be read where it lies
 _TRANSPOSE_CYCLES = 1.2  # for each element of a patch or a tile
 _VALUES_SLOWNESS = 2.4  # of their gradient
 
@@ -53,7 +54,7 @@ def _cost(conv: Conv, machine: Machine, slowness: float = 1) -> Cost | None:
         cycles += _TILE_SLOWNESS * blocking.cycles(tiled, lanes, inputs, outputs, own)
         copied = inputs * tiled.slots + outputs * tiled.positions
         cycles += transposing * copied * max(tiled.tiles, lanes)
-    once = _VALUE_CYCLES * conv.nonzeros
+    once = (_VALUE_CYCLES + _WIDENING_CYCLES * (conv.x.dtype.itemsize == 2)) * conv.nonzeros
     # A pattern with fewer non-zeros than taps is a signal rather than a layer, and seldom reused.
     if conv.nonzeros < geometry.taps:
         once += _PACKING_CYCLES * (conv.nonzeros + 10_000)
