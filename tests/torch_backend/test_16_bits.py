@@ -28,6 +28,24 @@ def test_a_transposed_layer_that_onednn_takes_is_not_widened():
 
 
 @each_dtype
+@pytest.mark.parametrize("transposed", [False, True], ids=["conv", "transposed"])
+@pytest.mark.parametrize(("width", "stride"), [(1, 2), (1, 3), (2, 3), (3, 4)])
+def test_the_weight_gradient_of_lines_shorter_than_their_stride(width, stride, transposed, dtype):
+    """PyTorch 2.13's own is garbage in bfloat16 on AVX-512."""
+    x, weight, grad = integers(3, 17, 5, width), integers(8, 17, 3, 3), integers(3, 8, 3, 1)
+    options = {"stride": (2, stride), "padding": 1}
+    F.conv2d(x, weight.requires_grad_(), **options).backward(grad)
+    x, narrow, grad = (each.detach().to(dtype) for each in (x, weight, grad))
+    narrow.requires_grad_()
+    with sc.backend("torch"):
+        if transposed:
+            sc.conv_transpose(grad, narrow, output_padding=(0, width - 1), **options).backward(x)
+        else:
+            sc.conv(x, narrow, **options).backward(grad)
+    assert_exact(narrow.grad, weight.grad.to(dtype))
+
+
+@each_dtype
 @pytest.mark.parametrize("batch", [1, 3])
 @pytest.mark.parametrize("is_masked", [False, True])
 @pytest.mark.parametrize("is_pruned", [False, True])

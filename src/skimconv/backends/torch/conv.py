@@ -56,7 +56,7 @@ def gradients(
 ) -> Gradients:
     """The gradients of `x` and `weight` that are asked for. Padding must be zeros."""
     if (native := _native_arguments(geometry)) is not None:
-        if _stores_partial_sums(x, weight, native):
+        if _stores_partial_sums(x, weight, native) or (for_weight and _is_too_narrow(x, geometry)):
             return _wide_gradients(grad, x, weight, geometry, for_x, for_weight)
         if for_weight and _corrupts_weight_gradient(weight, geometry):
             grad_x = gradients(grad, x, weight, geometry, True, False)[0] if for_x else None
@@ -108,6 +108,12 @@ def _stores_partial_sums(x: Tensor, weight: Tensor, native: tuple[Any, ...]) -> 
     # Asked this way round because oneDNN's transposed convolution has no name in Python.
     chosen: str = private.select_conv_backend(x, weight, None, *native).name
     return chosen.startswith("Slow")
+
+
+def _is_too_narrow(x: Tensor, geometry: Geometry) -> bool:
+    """oneDNN's 16-bit weight gradient reads unset memory if a line is shorter than its stride."""
+    axis = geometry.axes[-1].swapped() if geometry.transposed else geometry.axes[-1]
+    return x.itemsize == 2 and x.is_cpu and axis.input < axis.stride
 
 
 def _corrupts_weight_gradient(weight: Tensor, geometry: Geometry) -> bool:
