@@ -21,7 +21,7 @@ Convolve: TypeAlias = Callable[[Tensor, Tensor, Tensor | None], Tensor]
 def convolver(geometry: Geometry) -> Convolve:
     """`conv`, with all that follows from the geometry worked out once."""
     native = _native_arguments(geometry)
-    if native is None or geometry.transposed:
+    if native is None or geometry.transposed or _has_short_axis(geometry):
         return lambda x, weight, bias: conv(x, weight, bias, geometry)
     return lambda x, weight, bias: torch.convolution(x, weight, bias, *native)
 
@@ -35,14 +35,19 @@ def of_nothing(x: Tensor, bias: Tensor | None, shape: Sequence[int]) -> Tensor:
 def conv(x: Tensor, weight: Tensor, bias: Tensor | None, geometry: Geometry) -> Tensor:
     """The dense result, in whichever layout PyTorch leaves it."""
     if (native := _native_arguments(geometry)) is not None:
-        if geometry.transposed and _stores_partial_sums(x, weight, native):
+        if (
+            _stores_partial_sums(x, weight, native)
+            if geometry.transposed
+            else weight.shape[1] == 1 and _may_read_unset_memory(x, geometry)
+        ):
             wide_bias = None if bias is None else _widened(bias)
             return torch.convolution(_widened(x), _widened(weight), wide_bias, *native).to(x.dtype)
         return torch.convolution(x, weight, bias, *native)
     if geometry.padding_mode != "zeros" or (
         geometry.rank <= NATIVE_RANK and not geometry.transposed
     ):
-        return conv(pad(x, geometry), weight, bias, geometry.padded())
+        trimmed = _trimmed(geometry.padded())
+        return conv(pad(x, geometry)[..., : trimmed.input_shape[-1]], weight, bias, trimmed)
     if geometry.rank <= NATIVE_RANK:
         whole = conv(x, weight, None, _uncropped(geometry))
         y = window(whole, [axis.before for axis in geometry.axes], geometry.output_shape)
@@ -56,7 +61,7 @@ def gradients(
 ) -> Gradients:
     """The gradients of `x` and `weight` that are asked for. Padding must be zeros."""
     if (native := _native_arguments(geometry)) is not None:
-        if _stores_partial_sums(x, weight, native) or (for_weight and _is_too_narrow(x, geometry)):
+        if _stores_partial_sums(x, weight, native) or _may_read_unset_memory(x, geometry):
             return _wide_gradients(grad, x, weight, geometry, for_x, for_weight)
         if for_weight and _corrupts_weight_gradient(weight, geometry):
             grad_x = gradients(grad, x, weight, geometry, True, False)[0] if for_x else None
@@ -72,24 +77,38 @@ def gradients(
         whole = _uncropped(geometry)
         grad = window(grad, [-axis.before for axis in geometry.axes], whole.output_shape)
         return gradients(grad, x, weight, whole, for_x, for_weight)
-    padded = pad(x, geometry)
-    grad_x, grad_weight = gradients(grad, padded, weight, geometry.padded(), for_x, for_weight)
-    return None if grad_x is None else unpad(grad_x, geometry), grad_weight
+    padded, trimmed = pad(x, geometry), _trimmed(geometry.padded())
+    met = padded[..., : trimmed.input_shape[-1]]
+    grad_x, grad_weight = gradients(grad, met, weight, trimmed, for_x, for_weight)
+    if grad_x is not None:
+        grad_x = unpad(window(grad_x, [0] * geometry.rank, padded.shape[2:]), geometry)
+    return grad_x, grad_weight
+
+
+def _trimmed(padded: Geometry) -> Geometry:
+    """Without the inputs beyond a single column's window, so that it needs no stride."""
+    *others, last = padded.axes
+    if last.output > 1:
+        return padded
+    return padded._replace(axes=(*others, last._replace(input=last.window)))
 
 
 def _native_arguments(geometry: Geometry) -> tuple[Any, ...] | None:
     """The arguments after `bias` of `torch.convolution`, if it can do this in one call."""
     if geometry.rank > NATIVE_RANK:
         return None
-    left_over = []
+    left_over, stride = [], []
     for given in geometry.axes:
         axis = given.swapped() if geometry.transposed else given
         left_over.append(axis.before - axis.after)
-        if not 0 <= left_over[-1] < axis.stride:
+        # For one column it means nothing, and oneDNN errs with it on one channel, in any dtype.
+        is_one_column = axis.output == 1 and len(left_over) == geometry.rank
+        stride.append(1 if is_one_column else axis.stride)
+        if not 0 <= left_over[-1] < stride[-1]:
             return None
         if geometry.padding_mode != "zeros" and axis.before:
             return None
-    _, _, _, stride, _, padding = zip(*geometry.axes, strict=True)
+    padding = tuple(axis.before for axis in geometry.axes)
     # On one tap it means nothing, and oneDNN crashes with it where every output reads padding.
     dilation = tuple(axis.dilation if axis.kernel > 1 else 1 for axis in geometry.axes)
     output_padding = left_over if geometry.transposed else [0] * geometry.rank
@@ -110,10 +129,15 @@ def _stores_partial_sums(x: Tensor, weight: Tensor, native: tuple[Any, ...]) -> 
     return chosen.startswith("Slow")
 
 
-def _is_too_narrow(x: Tensor, geometry: Geometry) -> bool:
-    """oneDNN's 16-bit weight gradient reads unset memory if a line is shorter than its stride."""
-    axis = geometry.axes[-1].swapped() if geometry.transposed else geometry.axes[-1]
-    return x.itemsize == 2 and x.is_cpu and axis.input < axis.stride
+def _has_short_axis(geometry: Geometry) -> bool:
+    """One that is no longer than its window, or shorter than its stride."""
+    axes = (axis.swapped() if geometry.transposed else axis for axis in geometry.axes)
+    return any(a.input < a.stride or (a.kernel > 1 and a.input <= a.window) for a in axes)
+
+
+def _may_read_unset_memory(x: Tensor, geometry: Geometry) -> bool:
+    """On short axes oneDNN's 16-bit kernels do: for gradients, and with one channel in a group."""
+    return x.itemsize == 2 and x.is_cpu and _has_short_axis(geometry)
 
 
 def _corrupts_weight_gradient(weight: Tensor, geometry: Geometry) -> bool:

@@ -1,4 +1,4 @@
-"""What is handed to PyTorch in 16 bits stays in them, wherever that loses no precision."""
+"""PyTorch gets 16-bit operands as they are, unless its kernels would round or go wrong."""
 
 import math
 from unittest import mock
@@ -11,7 +11,7 @@ from torch import nn
 import skimconv as sc
 from support.algorithms import chosen, preferring
 from support.compare import assert_exact
-from support.tensors import integers
+from support.tensors import channels_last, integers
 
 pytestmark = pytest.mark.cpu_only
 each_dtype = pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
@@ -27,22 +27,41 @@ def test_a_transposed_layer_that_onednn_takes_is_not_widened():
     assert_exact(y, F.conv_transpose2d(x.double(), weight.double(), stride=2).bfloat16())
 
 
-@each_dtype
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32], ids=str)
 @pytest.mark.parametrize("transposed", [False, True], ids=["conv", "transposed"])
-@pytest.mark.parametrize(("width", "stride"), [(1, 2), (1, 3), (2, 3), (3, 4)])
-def test_the_weight_gradient_of_lines_shorter_than_their_stride(width, stride, transposed, dtype):
-    """PyTorch 2.13's own is garbage in bfloat16 on AVX-512."""
-    x, weight, grad = integers(3, 17, 5, width), integers(8, 17, 3, 3), integers(3, 8, 3, 1)
-    options = {"stride": (2, stride), "padding": 1}
-    F.conv2d(x, weight.requires_grad_(), **options).backward(grad)
-    x, narrow, grad = (each.detach().to(dtype) for each in (x, weight, grad))
-    narrow.requires_grad_()
+@pytest.mark.parametrize(
+    ("channels", "size", "kernel", "stride", "padding"),
+    [
+        (17, (5, 1), (3, 3), (2, 2), (1, 1)),
+        (17, (5, 2), (3, 3), (2, 3), (1, 1)),
+        (17, (5, 3), (3, 3), (2, 4), (1, 1)),
+        (1, (12, 4), (5, 4), (1, 2), (0, 0)),
+        (1, (12, 1), (5, 5), (1, 2), (0, 2)),
+        (1, (12, 7), (5, 5), (1, 3), (0, 0)),
+        (8, (1, 3, 9), (3, 1, 4), (1, 2, 1), (2, 0, 2)),
+        (8, (5, 1, 4), (2, 3, 1), (3, 2, 3), (0, 1, 0)),
+    ],
+    ids=str,
+)
+def test_short_axes(channels, size, kernel, stride, padding, transposed, dtype):
+    """On AVX-512 PyTorch 2.13 errs on these in bfloat16, and on one channel in float32 too."""
+    options = {"stride": stride, "padding": padding}
+    x = integers(3, channels, *size, dtype=torch.float64)
+    weight = integers(8, channels, *kernel, dtype=torch.float64)
+    y = getattr(F, f"conv{len(size)}d")(x.requires_grad_(), weight.requires_grad_(), **options)
+    y.backward(grad := integers(*y.shape, dtype=torch.float64))
+    operands, expected, function = (x, weight, grad), (y, x.grad, weight.grad), sc.conv
+    if transposed:
+        operands, expected = (grad, weight, x), (x.grad, y, weight.grad)
+        axes = zip(size, kernel, stride, padding, strict=True)
+        options["output_padding"] = [(n + 2 * pad - k) % step for n, k, step, pad in axes]
+        function = sc.conv_transpose
+    x, weight, grad = (channels_last(each.detach().to(dtype)) for each in operands)
     with sc.backend("torch"):
-        if transposed:
-            sc.conv_transpose(grad, narrow, output_padding=(0, width - 1), **options).backward(x)
-        else:
-            sc.conv(x, narrow, **options).backward(grad)
-    assert_exact(narrow.grad, weight.grad.to(dtype))
+        y = function(x.requires_grad_(), weight.requires_grad_(), **options)
+        y.backward(grad)
+    for found, wanted in zip((y, x.grad, weight.grad), expected, strict=True):
+        assert_exact(found, wanted.to(dtype))
 
 
 @each_dtype
