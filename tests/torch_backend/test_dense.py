@@ -64,6 +64,23 @@ def test_short_axes(channels, size, kernel, stride, padding, transposed, dtype):
         assert_exact(found, wanted.to(dtype))
 
 
+@pytest.mark.parametrize("is_sliced", [False, True])
+def test_grouped_pointwise_gradient_of_one_strided_line(is_sliced):
+    x, weight, grad = (
+        torch.empty_strided(shape, strides, dtype=torch.float64).copy_(integers(*shape))
+        for shape, strides in [
+            ((2, 6, 1, 5), (30, 1, 30, 6)),
+            ((6, 3, 1, 1), (3, 1, 3, 3)),
+            ((2, 6, 1, 5), (30, 1, 30, 6)),
+        ]
+    )
+    expected = torch.einsum("ngop,ngip->goi", grad.reshape(2, 2, 3, 5), x.reshape(2, 2, 3, 5))
+    x, stride = (x[:, :, ::2], 1) if is_sliced else (x, (2, 1))
+    with sc.backend("torch"):
+        sc.conv(x, weight.requires_grad_(), stride=stride, groups=2).backward(grad)
+    assert_exact(weight.grad, expected.reshape(weight.shape))
+
+
 @each_dtype
 @pytest.mark.parametrize("batch", [1, 3])
 @pytest.mark.parametrize("is_masked", [False, True])
