@@ -38,13 +38,16 @@ def test_a_transposed_layer_that_onednn_takes_is_not_widened():
         (1, (12, 4), (5, 4), (1, 2), (0, 0)),
         (1, (12, 1), (5, 5), (1, 2), (0, 2)),
         (1, (12, 7), (5, 5), (1, 3), (0, 0)),
+        (2, (2, 2, 4), (4, 2, 1), (2, 1, 2), (3, 1, 0)),
+        (2, (7, 2, 4), (7, 2, 1), (2, 1, 2), (3, 1, 0)),
+        (2, (8, 2, 4), (7, 2, 1), (3, 1, 2), (4, 1, 0)),
         (8, (1, 3, 9), (3, 1, 4), (1, 2, 1), (2, 0, 2)),
         (8, (5, 1, 4), (2, 3, 1), (3, 2, 3), (0, 1, 0)),
     ],
     ids=str,
 )
 def test_short_axes(channels, size, kernel, stride, padding, transposed, dtype):
-    """On AVX-512 PyTorch 2.13 errs on these in bfloat16, and on one channel in float32 too."""
+    """On AVX-512 PyTorch 2.13 errs on these in bfloat16, and on some errs or crashes in float32."""
     options = {"stride": stride, "padding": padding}
     x = integers(3, channels, *size, dtype=torch.float64)
     weight = integers(8, channels, *kernel, dtype=torch.float64)

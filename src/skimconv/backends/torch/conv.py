@@ -61,7 +61,7 @@ def gradients(
     grad: Tensor, x: Tensor, weight: Tensor, geometry: Geometry, for_x: bool, for_weight: bool
 ) -> Gradients:
     """The gradients of `x` and `weight` that are asked for. Padding must be zeros."""
-    if (native := _native_arguments(geometry)) is not None:
+    if not _is_shallow(geometry) and (native := _native_arguments(geometry)) is not None:
         if _stores_partial_sums(x, weight, native) or _may_read_unset_memory(x, geometry):
             return _wide_gradients(grad, x, weight, geometry, for_x, for_weight)
         if for_weight and _corrupts_weight_gradient(weight, geometry):
@@ -135,6 +135,13 @@ def _has_short_axis(geometry: Geometry) -> bool:
     """One that is no longer than its window, or shorter than its stride."""
     axes = (axis.swapped() if geometry.transposed else axis for axis in geometry.axes)
     return any(a.input < a.stride or (a.kernel > 1 and a.input <= a.window) for a in axes)
+
+
+def _is_shallow(geometry: Geometry) -> bool:
+    """oneDNN's weight gradient errs or crashes if it pads a depth with no room for two windows."""
+    depth = geometry.axes[0].swapped() if geometry.transposed else geometry.axes[0]
+    is_padded = geometry.rank == NATIVE_RANK and depth.before > 0
+    return is_padded and depth.input < depth.window + depth.stride
 
 
 def _may_read_unset_memory(x: Tensor, geometry: Geometry) -> bool:
