@@ -84,6 +84,15 @@ def test_grouped_pointwise_gradient_of_one_strided_line(is_sliced):
     assert_exact(weight.grad, expected.reshape(weight.shape))
 
 
+def test_gradient_of_a_weight_with_an_unusual_stride_on_an_axis_of_one():
+    x, plain = channels_last(integers(1, 4, 7, 7)), integers(8, 4, 5, 1).requires_grad_()
+    weight = torch.empty_strided(plain.shape, (20, 1, 4, 20)).copy_(plain.detach())
+    F.conv2d(x.contiguous(), plain).sum().backward()
+    with sc.backend("torch"):
+        sc.conv(x, weight.requires_grad_()).sum().backward()
+    assert_exact(weight.grad, plain.grad)
+
+
 @each_dtype
 @pytest.mark.parametrize("batch", [1, 3])
 @pytest.mark.parametrize("is_masked", [False, True])

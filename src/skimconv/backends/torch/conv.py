@@ -67,8 +67,9 @@ def gradients(
         if for_weight and _corrupts_weight_gradient(weight, geometry):
             grad_x = gradients(grad, x, weight, geometry, True, False)[0] if for_x else None
             return grad_x, _weight_gradient_at_stride_1(grad, x, weight, geometry)
-        # An unusual stride on an axis of one makes PyTorch misread the layout of a group.
-        x, wanted = in_layout(x, is_channels_last(x)), [for_x, for_weight, False]
+        # An unusual stride on an axis of one makes PyTorch misread or refuse the layout.
+        x, weight = (in_layout(each, is_channels_last(each)) for each in (x, weight))
+        wanted = [for_x, for_weight, False]
         found = torch.ops.aten.convolution_backward(grad, x, weight, None, *native, wanted)
         return found[0] if for_x else None, found[1] if for_weight else None
     if geometry.rank > NATIVE_RANK:
