@@ -68,7 +68,7 @@ def gradients(
             grad_x = gradients(grad, x, weight, geometry, True, False)[0] if for_x else None
             return grad_x, _weight_gradient_at_stride_1(grad, x, weight, geometry)
         # An unusual stride on an axis of one makes PyTorch misread or refuse the layout.
-        x, weight = (in_layout(each, is_channels_last(each)) for each in (x, weight))
+        grad, x, weight = (in_layout(each, is_channels_last(each)) for each in (grad, x, weight))
         wanted = [for_x, for_weight, False]
         found = torch.ops.aten.convolution_backward(grad, x, weight, None, *native, wanted)
         return found[0] if for_x else None, found[1] if for_weight else None
@@ -133,7 +133,7 @@ def _stores_partial_sums(x: Tensor, weight: Tensor, native: tuple[Any, ...]) -> 
 
 
 def _has_short_axis(geometry: Geometry) -> bool:
-    """One that is no longer than its window, or shorter than its stride."""
+    """One that is shorter than its stride, or no longer than a window of several taps."""
     axes = (axis.swapped() if geometry.transposed else axis for axis in geometry.axes)
     return any(a.input < a.stride or (a.kernel > 1 and a.input <= a.window) for a in axes)
 
@@ -146,7 +146,7 @@ def _is_shallow(geometry: Geometry) -> bool:
 
 
 def _may_read_unset_memory(x: Tensor, geometry: Geometry) -> bool:
-    """On short axes oneDNN's 16-bit kernels do: for gradients, and with one channel in a group."""
+    """On short axes oneDNN's 16-bit kernels do: for the weight's gradient, and on a lone channel."""
     return x.itemsize == 2 and x.is_cpu and _has_short_axis(geometry)
 
 

@@ -13,7 +13,7 @@ from skimconv.backends.torch.pointwise import finished
 from skimconv.core.activation import IDENTITY
 from skimconv.core.cache import lazy
 from skimconv.core.checks import FLOAT_DTYPES
-from skimconv.core.layout import in_layout
+from skimconv.core.layout import TensorSpec, in_layout
 from skimconv.core.machine import Machine
 from skimconv.core.memory import ALWAYS_FRESH_BYTES
 from skimconv.core.plan import Cost, Plan
@@ -36,6 +36,7 @@ _PASS_CYCLES, _COPY_CYCLES = 1.7, 3.0  # for each element that is changed in pla
 _FAULT_CYCLES = 8.0  # for each element of a result that is so large that its pages are always new
 _MASK_CYCLES, _SELECT_CYCLES = 2.0, 6.0  # and one that clears or chooses by a mask
 _ELEMENT_CYCLES, _WEIGHT_CYCLES = 0.7, 1.1
+_PRODUCT_WEIGHT_CYCLES = 1.1  # for each 16-bit weight of a matrix product
 # For each element copied: into oneDNN's blocks, into patches, and from channels-last and back.
 _REORDER_CYCLES, _UNFOLD_CYCLES, _TRANSPOSE_CYCLES = 2.2, 3.7, 6.3
 _TRANSPOSED_SLOWNESS = 2.3
@@ -58,6 +59,10 @@ def _is_unfolded(conv: Conv) -> bool:
     )
 
 
+def _fault_cycles(out: TensorSpec) -> float:
+    return _FAULT_CYCLES * out.elements * (out.elements * out.dtype.itemsize >= ALWAYS_FRESH_BYTES)
+
+
 def seconds(conv: Conv, machine: Machine) -> float:
     """Of the convolution alone. oneDNN computes whole vectors of channels."""
     x, out, geometry, lanes = conv.x, conv.out, conv.geometry, machine.lanes(torch.float32)
@@ -74,8 +79,7 @@ def seconds(conv: Conv, machine: Machine) -> float:
     cycles *= _TRANSPOSED_SLOWNESS if geometry.transposed else 1
     weights = conv.weight.elements * x.dtype.itemsize / 4  # moving them goes by their bytes
     cycles += _ELEMENT_CYCLES * elements + _WEIGHT_CYCLES * weights
-    if out.elements * x.dtype.itemsize >= ALWAYS_FRESH_BYTES:
-        cycles += _FAULT_CYCLES * out.elements
+    cycles += _fault_cycles(out)
     unfolding = _UNFOLD_CYCLES * conv.positions * geometry.taps * x.shape[1]
     if geometry.rank == 1 and not x.is_planar and x.is_channels_last:  # copied there and back
         cycles += _TRANSPOSE_CYCLES * elements
@@ -178,7 +182,7 @@ class Dense(Plan[Conv, ConvInputs, Tensor]):
 
 
 class Linear(Dense):
-    """A 16-bit linear layer as PyTorch's matrix product, which copies neither weight nor rows.
+    """A 16-bit linear layer as PyTorch's matrix product, which need not reorder the weight.
 
     Wider dtypes would go to MKL, which on AMD's CPUs takes twice as long as the direct kernel.
     """
@@ -194,7 +198,7 @@ class Linear(Dense):
         if Dense.estimate(problem, machine) is None:
             return None
         cycles = problem.products / machine.torch_rates[x.dtype].dense
-        cycles += _WEIGHT_CYCLES * problem.weight.elements
+        cycles += _PRODUCT_WEIGHT_CYCLES * problem.weight.elements + _fault_cycles(problem.out)
         cycles += _ELEMENT_CYCLES * (x.elements + problem.out.elements)
         return cost(problem, machine, _CALL_SECONDS + machine.seconds(cycles))
 
