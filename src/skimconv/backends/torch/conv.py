@@ -146,7 +146,7 @@ def _is_shallow(geometry: Geometry) -> bool:
 
 
 def _may_read_unset_memory(x: Tensor, geometry: Geometry) -> bool:
-    """On short axes oneDNN's 16-bit kernels do: for the weight's gradient, and on a lone channel."""
+    """On short axes oneDNN's 16-bit kernels do: in weight gradients, and on a lone channel."""
     return x.itemsize == 2 and x.is_cpu and _has_short_axis(geometry)
 
 
