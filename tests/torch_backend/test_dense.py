@@ -1,4 +1,4 @@
-"""PyTorch gets 16-bit operands as they are, unless its kernels would round or go wrong."""
+"""What we hand to PyTorch takes its fast kernels, and avoids those that round or go wrong."""
 
 import math
 from unittest import mock

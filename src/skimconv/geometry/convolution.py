@@ -108,6 +108,11 @@ class Geometry(NamedTuple):
             count = with_taps * count + phases - with_taps
         return count
 
+    @property
+    def untransposed_axes(self) -> tuple[Axis, ...]:
+        """With the side that the windows slide over as `input`."""
+        return tuple(axis.swapped() for axis in self.axes) if self.transposed else self.axes
+
     def adjoint(self) -> Geometry:
         """The convolution that takes the output's gradient to the input's, with the same weight."""
         assert self.padding_mode == "zeros"

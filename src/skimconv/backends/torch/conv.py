@@ -19,10 +19,11 @@ Gradients: TypeAlias = tuple[Tensor | None, Tensor | None]
 Convolve: TypeAlias = Callable[[Tensor, Tensor, Tensor | None], Tensor]
 
 
-def convolver(geometry: Geometry) -> Convolve:
-    """`conv`, with all that follows from the geometry worked out once."""
+def convolver(geometry: Geometry, dtype: torch.dtype) -> Convolve:
+    """`conv`, with all that follows from the geometry and dtype worked out once."""
     native = _native_arguments(geometry)
-    if native is None or geometry.transposed or _has_short_axis(geometry):
+    may_widen = dtype.itemsize == 2 and (geometry.transposed or _has_short_axis(geometry))
+    if native is None or may_widen:
         return lambda x, weight, bias: conv(x, weight, bias, geometry)
     return lambda x, weight, bias: torch.convolution(x, weight, bias, *native)
 
@@ -101,8 +102,7 @@ def _native_arguments(geometry: Geometry) -> tuple[Any, ...] | None:
     if geometry.rank > NATIVE_RANK:
         return None
     left_over, stride = [], []
-    for given in geometry.axes:
-        axis = given.swapped() if geometry.transposed else given
+    for axis in geometry.untransposed_axes:
         left_over.append(axis.before - axis.after)
         # For one column it means nothing, and oneDNN errs with it on one channel, in any dtype.
         is_one_column = axis.output == 1 and len(left_over) == geometry.rank
@@ -134,13 +134,13 @@ def _stores_partial_sums(x: Tensor, weight: Tensor, native: tuple[Any, ...]) -> 
 
 def _has_short_axis(geometry: Geometry) -> bool:
     """One that is shorter than its stride, or no longer than a window of several taps."""
-    axes = (axis.swapped() if geometry.transposed else axis for axis in geometry.axes)
+    axes = geometry.untransposed_axes
     return any(a.input < a.stride or (a.kernel > 1 and a.input <= a.window) for a in axes)
 
 
 def _is_shallow(geometry: Geometry) -> bool:
     """oneDNN's weight gradient errs or crashes if it pads a depth with no room for two windows."""
-    depth = geometry.axes[0].swapped() if geometry.transposed else geometry.axes[0]
+    depth = geometry.untransposed_axes[0]
     is_padded = geometry.rank == NATIVE_RANK and depth.before > 0
     return is_padded and depth.input < depth.window + depth.stride
 
@@ -201,7 +201,7 @@ def _like(tensor: Tensor | None, other: Tensor) -> Tensor | None:
 
 def _slices(geometry: Geometry) -> Iterator[tuple[int, slice, slice]]:
     """Each tap of the first axis, with the inputs and the outputs that it connects."""
-    axis = geometry.axes[0].swapped() if geometry.transposed else geometry.axes[0]
+    axis = geometry.untransposed_axes[0]
     for tap in range(axis.kernel):
         if rows := axis.outputs_inside(tap):
             start = rows.start * axis.stride + tap * axis.dilation - axis.before

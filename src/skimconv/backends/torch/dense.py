@@ -162,7 +162,7 @@ class Dense(Plan[Conv, ConvInputs, Tensor]):
 
     @lazy
     def _convolve(self) -> torch_conv.Convolve:
-        return torch_conv.convolver(self.problem.geometry)
+        return torch_conv.convolver(self.problem.geometry, self.problem.x.dtype)
 
     def run(self, inputs: ConvInputs, out: Tensor | None, region: Region | None) -> Tensor:
         problem, x = self.problem, inputs.x

@@ -103,7 +103,7 @@ def _rows(tensor: Tensor) -> Tensor:
 
 def _products(pattern: Pattern, geometry: Geometry, batch: int, room: int) -> Iterator[_Products]:
     """All products, a few values at a time; `room` is how many the caller could hold anyway."""
-    axes = [axis.swapped() if geometry.transposed else axis for axis in geometry.axes]
+    axes = geometry.untransposed_axes
     each = batch * math.prod(map(_most_pairs, axes))
     step = max(max(_PRODUCTS_AT_ONCE, room) // each, 1)
     indices, per_group = pattern.indices(), pattern.shape[0] // geometry.groups
