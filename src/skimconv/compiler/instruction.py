@@ -7,6 +7,7 @@ from torch import Tensor
 
 from skimconv.compiler import graph
 from skimconv.compiler.graph import Node
+from skimconv.compiler.store import Store
 from skimconv.core import problem
 from skimconv.core.cache import Cache, lazy
 from skimconv.core.layout import TensorSpec, spec_of
@@ -26,6 +27,7 @@ class Context(NamedTuple):
     selector: Selector
     mode: Mode
     exact: bool
+    store: Store
     given: Collection[graph.Value] = ()  # the graph's inputs, which are never stale
 
     def is_pruned(self, node: graph.Conv) -> bool:

@@ -1,16 +1,14 @@
 """`Masked`."""
 
-from collections import defaultdict
-from collections.abc import Sequence
 from typing import Any
 
-from skimconv.compiler.graph import Graph, Value
+from skimconv.compiler.graph import Graph
 from skimconv.compiler.instruction import Context
+from skimconv.compiler.masking import MaskedProgram
 from skimconv.compiler.program import Program
-from skimconv.compiler.regions import Crossing, exact_region, is_empty, union, widened
+from skimconv.compiler.regions import exact_region
 from skimconv.core.private import eager
 from skimconv.core.problem import Mode
-from skimconv.core.region import Region
 from skimconv.models import outputs
 from skimconv.models.wrapper import Request, Wrapper, masks_and_outs
 
@@ -34,7 +32,7 @@ class Masked(Wrapper):
         return self._call(inputs, named, mask, out)
 
     def _planned(self, graph: Graph, context: Context) -> Program:
-        return _MaskedProgram(graph, context)
+        return MaskedProgram(graph, context)
 
     def _answer(self, request: Request, mask: object, out: object) -> Any:
         inputs, _, capture, selector, watcher = request
@@ -42,7 +40,7 @@ class Masked(Wrapper):
             return self._answer_in_pytorch(request, mask, out)
         values, structure = capture.graph.outputs, capture.trace.results
         masks, outs = masks_and_outs(structure, values, inputs, mask, out)
-        program: _MaskedProgram = self._program(capture, selector)
+        program: MaskedProgram = self._program(capture, selector)
         tensors = program.start(inputs)
         marked = [exact_region(flags, selector.region) for flags in masks]
         outs = outputs.bind(program, tensors, outs, marked, inputs)
@@ -52,30 +50,3 @@ class Masked(Wrapper):
             if value in regions:
                 outs[number] = outputs.deliver(tensors[value], outs[number], marked[number])
         return structure.filled(outs)
-
-
-class _MaskedProgram(Program):
-    def __init__(self, graph: Graph, context: Context) -> None:
-        super().__init__(graph, context)
-        self._backward = [
-            (node, Crossing(node, context.selector.region, backward=True))
-            for node in graph.nodes[::-1]
-        ]
-
-    def needed(self, marked: Sequence[Region | None]) -> dict[Value, Region | None]:
-        """The region of each value that those of the outputs depend on. A direct one's is exact."""
-        asked: dict[Value, list[Region | None]] = defaultdict(list)
-        for value, region in zip(self.graph.outputs, marked, strict=True):
-            if not is_empty(region):
-                asked[value].append(region if value.is_map else None)
-        regions: dict[Value, Region | None] = dict.fromkeys(self.graph.inputs)
-        for node, crossing in self._backward:
-            if node.output not in asked:
-                continue
-            region = union(asked.pop(node.output))
-            regions[node.output] = region if node.output in self.direct else widened(region)
-            for number, value in enumerate(node.inputs):
-                if value not in regions:  # the graph's inputs are there in full
-                    is_crossed = number == 0 or node.is_global
-                    asked[value].append(crossing(region) if is_crossed else region)
-        return regions

@@ -19,6 +19,7 @@ from skimconv.compiler.fusion import fuse
 from skimconv.compiler.graph import Graph, Value
 from skimconv.compiler.instruction import Context, Instruction
 from skimconv.compiler.program import Program, Watcher
+from skimconv.compiler.store import Store
 from skimconv.compiler.structure import Structure, is_ordinary, split, split_arguments
 from skimconv.core import private
 from skimconv.core.cache import Cache, lazy
@@ -81,7 +82,7 @@ class Wrapper:
 
     def _start(self) -> None:
         self._lock = threading.RLock()
-        self._order = CallOrder()
+        self._order, self._store = CallOrder(), Store()
         self._captures: Cache[Hashable, Capture | str] = Cache(
             _KEPT_CAPTURES, self._order.before_freeing
         )
@@ -136,7 +137,7 @@ class Wrapper:
         return capture.programs[selector]
 
     def _fused(self, capture: Capture, selector: Selector) -> tuple[Graph, Context]:
-        context = Context(selector, self._mode, self._exact, capture.graph.inputs)
+        context = Context(selector, self._mode, self._exact, self._store, capture.graph.inputs)
         return fuse(capture.graph, context), context
 
     def _planned(self, graph: Graph, context: Context) -> Program:
@@ -179,7 +180,7 @@ class Wrapper:
                 raise CaptureError("autocast is on; convert the model's dtype instead")
             with torch.inference_mode(False), torch.no_grad():
                 traced = trace(self._model, inputs, arguments)
-                graph = lower(traced)
+                graph = lower(traced, self._store)
         except Exception as error:  # noqa: BLE001  (export raises whatever the model's code does)
             return _reason(error)
         return Capture(traced, graph, time.perf_counter() - started)

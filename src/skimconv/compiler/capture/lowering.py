@@ -10,6 +10,7 @@ from skimconv.compiler.capture import CaptureError, pixelwise, windowed
 from skimconv.compiler.capture.operation import Operation, View, is_random
 from skimconv.compiler.capture.tracing import Trace, layer_name
 from skimconv.compiler.graph import Call, Graph, Node, Value
+from skimconv.compiler.store import Store
 from skimconv.core import private
 
 _COPIES = {"clone", "contiguous", "detach", "alias", "to", "_to_copy", "type_as"}
@@ -20,7 +21,7 @@ _FEWEST_FOR_ONE_ROW = 1 << 18  # weights; fewer take less time than the reshapin
 _NEED_STRIDES = {"as_strided", "as_strided_scatter", "view_as_complex"}
 
 
-def lower(trace: Trace) -> Graph:
+def lower(trace: Trace, store: Store) -> Graph:
     lowering = _Lowering(trace.constants)
     for traced in trace.graph.nodes:
         lowering.add(traced)
