@@ -13,16 +13,26 @@ import torch
 from torch import Tensor
 
 from skimconv.backends import check_backend, current_backend, triton
-from skimconv.backends.adapters import AroundOutliers, Densified, Everywhere, InPieces, Padded
+from skimconv.backends.adapters import (
+    AroundOutliers,
+    AsPool,
+    Densified,
+    Everywhere,
+    InPieces,
+    LastResort,
+    Padded,
+)
 from skimconv.backends.autotune import TimedChoice
 from skimconv.backends.llvm import (
     blocks,
     conv,
     depthwise,
     matvec,
+    normalise,
     pointwise,
     pool,
     pruned,
+    resample,
     scatter,
     winograd,
 )
@@ -30,9 +40,8 @@ from skimconv.backends.llvm.conv.gradients import DirectGradients
 from skimconv.backends.llvm.region import LlvmRegion
 from skimconv.backends.llvm.sparse import LlvmNeighbours
 from skimconv.backends.llvm.transpose import ChannelsLast
+from skimconv.backends.torch import apply, dense, unfolded
 from skimconv.backends.torch import blocks as torch_blocks
-from skimconv.backends.torch import dense, unfolded
-from skimconv.backends.torch import pointwise as torch_pointwise
 from skimconv.backends.torch import pool as torch_pool
 from skimconv.backends.torch import pruned as torch_pruned
 from skimconv.backends.torch.region import TorchRegion
@@ -85,6 +94,10 @@ def _torch_convolutions(direct: Algorithm, region: type[Region]) -> list[Algorit
     return [dense.Dense, AroundOutliers.using(direct, region), dense.DenseGradients]
 
 
+def _pools(algorithms: list[Algorithm]) -> list[Algorithm]:
+    return _also(AsPool, algorithms)
+
+
 def _cpu(is_forced: bool) -> Selector:
     plain: list[Algorithm] = [conv.Direct, winograd.Winograd2]
     within_windows = _also(ChannelsLast, plain) + _also(Padded, [depthwise.Depthwise])
@@ -96,13 +109,17 @@ def _cpu(is_forced: bool) -> Selector:
     sparse_gradients = [
         each.using(sparse_forward) for each in (pruned.PrunedGradients, scatter.ScatterGradients)
     ]
-    others = _also(Padded, sparse_forward + sparse_gradients) + _also(InPieces, [pool.PoolLines])
-    others += [pointwise.Affine, blocks.MoveBlocks, torch_pointwise.Whole, torch_pointwise.OnRows]
-    if not is_forced:
+    others = _also(Padded, sparse_forward + sparse_gradients)
+    others += _pools(_also(InPieces, [pool.PoolLines]))
+    others += [pointwise.Elementwise, resample.Resample, blocks.MoveBlocks]
+    others += [normalise.AlongRows, normalise.AcrossRows]
+    if is_forced:
+        others += [LastResort(apply.Whole), LastResort(apply.OnChunks)]
+    else:
         convolutions += [Everywhere.using(each) for each in within_windows]
         convolutions += [*_torch_convolutions(conv.Direct, LlvmRegion), dense.Linear]
         convolutions = _also(Densified, convolutions, pruned.densify)
-        others += [torch_pool.NativePool, torch_pointwise.Affine]
+        others += [*_pools([torch_pool.NativePool]), apply.Whole, apply.OnChunks]
     return Selector(convolutions + others, LlvmRegion, [LlvmNeighbours], is_forced)
 
 
@@ -120,12 +137,13 @@ def _gpu(is_forced: bool) -> Selector:
     others: list[Algorithm] = _also(
         Padded, [pruned.Pruned, pruned.PrunedGradients.using([pruned.Pruned])]
     )
-    others += _also(InPieces, [pool.PoolBoxes])
-    others += [pointwise.Affine, blocks.MoveBlocks, torch_pointwise.Whole]
+    others += _pools(_also(InPieces, [pool.PoolBoxes]))
+    others += [pointwise.Affine, blocks.MoveBlocks, LastResort(apply.Whole)]
     if is_forced:
         return Selector(convolutions + others, TritonRegion, [TritonNeighbours], True, lambda: GPU)
     convolutions += _torch_convolutions(conv.Direct, TritonRegion)
-    algorithms: list[Algorithm] = [*_also(Densified, convolutions), *others, torch_pool.NativePool]
+    algorithms: list[Algorithm] = [*_also(Densified, convolutions), *others]
+    algorithms += _pools([torch_pool.NativePool])
     maps = TritonNeighbours, TorchNeighbours
     return Selector(algorithms, TritonRegion, maps, False, lambda: GPU, TimedChoice)
 
@@ -135,9 +153,8 @@ def _plain_torch(is_forced: bool) -> Selector:
     convolutions += [unfolded.Unfolded, *_also(Padded, [unfolded.UnfoldedGradients])]
     algorithms = _also(Densified, convolutions)
     algorithms += _also(Padded, [torch_pruned.Products, torch_pruned.ProductsGradients])
-    algorithms += [torch_pool.NativePool, *_also(InPieces, [torch_pool.PoolByAxes])]
-    algorithms += [torch_pointwise.Affine, torch_pointwise.Whole, torch_pointwise.OnChunks]
-    algorithms += [torch_blocks.MoveBlocks]
+    algorithms += _pools([torch_pool.NativePool, *_also(InPieces, [torch_pool.PoolByAxes])])
+    algorithms += [apply.Whole, apply.OnChunks, torch_blocks.MoveBlocks]
     return Selector(algorithms, TorchRegion, [TorchNeighbours], is_forced, has_kernels=False)
 
 

@@ -78,7 +78,12 @@ def test_our_own_layers_at_any_rank(rank, backend):
     mask = patches(2, *expected.shape[2:], count=1, size=1)
     assert_same(sc.Masked(model)(x, mask=mask), expected * mask[:, None])
     steps = sc.profile(model, x, repeats=1).layers
-    assert [step.density is not None for step in steps] == [True, False, True, True]
+    assert [step.density is not None for step in steps if step.operations != ("copy",)] == [
+        True,
+        False,
+        True,
+        True,
+    ]
 
 
 @pytest.mark.parametrize(

@@ -40,12 +40,12 @@ def test_later_calls_follow_their_input(padding_mode, llvm):
         assert_close(fast(x), model(x))
 
 
-def test_inner_layers_no_longer_pass_through_their_plans(llvm):
+def test_warm_layers_do_not_pass_through_their_plans(llvm):
     fast, x = sc.optimize(network("zeros")), torch.randn(1, 16, 14, 14)
     first = fast(x)
     with mock.patch.object(KernelPlan, "run", autospec=True, side_effect=KernelPlan.run) as run:
         assert torch.equal(fast(x), first)
-    assert run.call_count == 2  # those that touch the caller's tensors
+    assert run.call_count == 0
 
 
 @pytest.fixture

@@ -6,12 +6,13 @@ import numpy as np
 import pytest
 import torch
 
-from skimconv.backends.torch import pointwise
+from skimconv.backends.torch import apply
 from skimconv.backends.torch.region import TorchRegion
-from skimconv.core.activation import IDENTITY, RELU
+from skimconv.core.activation import RELU
 from skimconv.core.layout import spec_of
 from skimconv.core.machine import BASELINE
-from skimconv.core.problem import Pointwise, PointwiseInputs
+from skimconv.core.operations import COPY, Formula
+from skimconv.core.problem import Apply
 from skimconv.geometry import Axis, Geometry, Spans
 from support.compare import assert_exact
 from support.tensors import LAYOUTS, integers, random_mask
@@ -46,20 +47,22 @@ def test_growth_without_windows_gives_the_mask_itself():
 
 @pytest.mark.parametrize("share", [None, 0, 0.1, 0.6])
 @pytest.mark.parametrize("layout", ["contiguous", "channels_last"])
-def test_affine_writes_only_active_pixels(layout, share):
+def test_a_formula_writes_only_active_pixels(layout, share):
     x, residual, old = (LAYOUTS[layout](integers(2, 32, 30, 40)) for _ in range(3))
     scale, shift, slopes = (integers(32, 1, 1) for _ in range(3))
     flags = random_mask(2, 1, 30, 40, share=1 if share is None else share)
     active, total = None if share is None else TorchRegion(flags), x * scale + shift + residual
-    scaling = scale.flatten(), shift.flatten()
-    for operands, activation, expected in [
-        ((), IDENTITY, x),
-        ((residual, scaling), RELU, total.relu()),
-        ((residual, scaling, slopes.flatten()), IDENTITY, total.where(total > 0, total * slopes)),
+    inputs = x, residual, scale[None], shift[None], slopes[None]
+    summed = Formula.of("add", Formula.of("affine", 0, 2, 3), 1)
+    for formula, expected in [
+        (COPY, x),
+        (Formula.of(RELU, summed), total.relu()),
+        (Formula.of("prelu", summed, 4), total.where(total > 0, total * slopes)),
     ]:
-        plan = pointwise.Affine(Pointwise(spec_of(x), spec_of(old), activation), BASELINE)
-        plan.run(PointwiseInputs(x, *operands), out := old.clone(), active)
-        assert_exact(out, expected.where(flags, old))
+        for kind in apply.Whole, apply.OnChunks:
+            plan = kind(Apply(formula, (*map(spec_of, inputs),), spec_of(old)), BASELINE)
+            plan.run(inputs, out := old.clone(), active)
+            assert_exact(out, expected.where(flags, old))
     if active is not None:
         active.copy(x, out := old.clone())
         assert_exact(out, x.where(flags, old))

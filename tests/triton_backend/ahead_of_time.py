@@ -19,7 +19,8 @@ from skimconv.backends import triton as backend
 from skimconv.backends.triton import launch
 from skimconv.core.activation import Activation
 from skimconv.core.layout import spec_of
-from skimconv.core.problem import BlockCopy, BlockInputs, Move, Pointwise, PointwiseInputs
+from skimconv.core.operations import Formula
+from skimconv.core.problem import Apply, BlockCopy, BlockInputs, Move
 from skimconv.select import selector_for
 
 TARGETS = {
@@ -102,8 +103,10 @@ def dense_input():
         selector.choice(BlockCopy(whole, block, Move.GATHER)).run(BlockInputs(x, corners))
         selector.choice(BlockCopy(whole, block, move)).run(BlockInputs(stack, corners), x)
         selector.region.follow(x, None, x, 0.1)
-        affine = selector.choice(Pointwise(whole, whole, activation))
-        affine.run(PointwiseInputs(x, x, (bias, bias), bias), x)
+        total = Formula.of("add", Formula.of("affine", 0, 2, 2), 1)
+        operands = x, x, bias.float().view(1, -1, 1, 1)
+        for formula in Formula.of(activation, total), Formula.of("prelu", total, 2):
+            selector.choice(Apply(formula, (*map(spec_of, operands),), whole)).run(operands, x)
     forward_and_back(
         lambda x: sc.conv(x, torch.zeros(32, 32, 3, 3), None, 1, 1, mask=mask), image(32)
     )

@@ -12,7 +12,7 @@ from skimconv.backends.torch import dense
 from skimconv.backends.torch.padding import pad, unpad
 from skimconv.backends.torch.pool import tables_outweigh
 from skimconv.backends.torch.pruned import is_huge
-from skimconv.core import memory
+from skimconv.core import memory, operations
 from skimconv.core.cache import Cache, lazy
 from skimconv.core.checks import check_pooled_axes
 from skimconv.core.layout import TensorSpec, dense_spec, in_layout, spec_of
@@ -20,6 +20,7 @@ from skimconv.core.machine import Machine
 from skimconv.core.plan import Algorithm, Choice, Cost, Plan, estimate
 from skimconv.core.problem import (
     MOST_CONTRAST,
+    Apply,
     Conv,
     ConvGradients,
     ConvInputs,
@@ -38,6 +39,8 @@ from skimconv.operands.pruned import PrunedWeight
 _CALL_SECONDS = 30e-6  # of one more step before the kernel
 _COPY_CYCLES = 2.5  # for each element
 _CLEAR_CYCLES, _PLACE_CYCLES = 1.5, 3.0  # for each element of a dense weight, and each non-zero
+_MOST_KEPT_DENSE = 1 << 26  # elements of a pruned weight in a model
+_AGES = 1e3  # seconds
 _MOST_PIECES = 64  # of a pooling, since each may read the whole input where windows are dilated
 
 
@@ -74,6 +77,7 @@ class Adapter(Plan[Conv | ConvGradients, Any, Any]):
         self.inner = plan = inner.prepare(found[0], machine)
         self.route, self.reason = plan.route, plan.reason
         self.skips, self.prefers_planar = plan.skips, plan.prefers_planar
+        self.allocates = plan.allocates
 
     def share(self, inputs: Any, region: Region) -> float:
         return self.inner.share(inputs, region)
@@ -115,7 +119,8 @@ class Densified(Adapter):
     def adapted(conv: Conv, machine: Machine) -> tuple[Conv, float] | None:
         if conv.nonzeros is None:
             return None
-        if conv.mode is Mode.CALL and is_huge(conv.weight.shape, conv.nonzeros, conv.geometry):
+        is_kept = conv.mode is not Mode.CALL and conv.weight.elements <= _MOST_KEPT_DENSE
+        if not is_kept and is_huge(conv.weight.shape, conv.nonzeros, conv.geometry):
             return None
         cycles = _CLEAR_CYCLES * conv.weight.elements + _PLACE_CYCLES * conv.nonzeros
         if conv.weight.elements > 1 << 22:  # it goes through fresh pages and main memory
@@ -138,6 +143,8 @@ class Densified(Adapter):
         weight = None if packed is None else packed.get("dense")
         if weight is None:
             weight = self._densify(inputs.weight, inputs.pattern)
+            if packed is not None:
+                packed["dense"] = weight
         return inputs._replace(weight=weight, pattern=None)
 
     def run(self, inputs: Any, out: Tensor | None, region: Region | None) -> Any:
@@ -287,6 +294,43 @@ class ByAdjoint(Plan[ConvGradients, GradientInputs, Gradients]):
     def of_weight(self, inputs: GradientInputs, region: Region | None) -> Tensor:
         """`grad` has been `cleared`, so its strides may not be the problem's."""
         raise NotImplementedError
+
+
+class LastResort:
+    """For a forced backend: an algorithm of PyTorch's, only where no kernel applies."""
+
+    def __init__(self, inner: Algorithm) -> None:
+        self._inner, self.name, self.solves = inner, inner.name, inner.solves
+        self.prepare = inner.prepare
+
+    def estimate(self, problem: object, machine: Machine) -> Cost | None:
+        return (cost := self._inner.estimate(problem, machine)) and cost.plus(_AGES)
+
+
+class AsPool(Plan[Apply, Sequence[Tensor], Tensor]):
+    """A model's pooling, by an algorithm of single calls."""
+
+    name, solves, skips, allocates = "{0.name}", Apply, False, True
+    route, reason = "pool", "always the whole map"
+
+    @staticmethod
+    def _pool(problem: Apply) -> Pool | None:
+        x, pooled = problem.inputs[0], problem.operation
+        if not isinstance(pooled, operations.Pooled):
+            return None
+        return Pool(x.shape[:2], x.dtype, pooled.pooling, x.is_channels_last, pooled.average)
+
+    @classmethod
+    def estimate(cls, problem: Apply, machine: Machine, inner: Algorithm) -> Cost | None:
+        return estimate(inner, cls._pool(problem), machine)
+
+    def __init__(self, problem: Apply, machine: Machine, inner: Algorithm) -> None:
+        super().__init__(problem, machine)
+        self._inner = inner.prepare(self._pool(problem), machine)
+
+    def run(self, inputs: Sequence[Tensor], out: Tensor | None, region: Region | None) -> Tensor:
+        y: Tensor = self._inner.run((inputs[0], None), None, None)[0]
+        return y if out is None else out.copy_(y)
 
 
 class _Piece(NamedTuple):

@@ -1,96 +1,167 @@
-"""Merges nodes that one kernel can do together: padding, batch norm, residuals and activations."""
+"""Merges nodes that one kernel can do together: padding, scales, residuals and formulas."""
 
 from dataclasses import replace
 
 import torch
 from torch import Tensor
 
-from skimconv.compiler.graph import Affine, Conv, Fusable, Graph, Node, Pad, Value
+from skimconv.compiler.folding import folded
+from skimconv.compiler.graph import Convolution, Graph, Node, Value
 from skimconv.compiler.instruction import Context
-from skimconv.core.activation import IDENTITY
+from skimconv.core.activation import IDENTITY, Activation
+from skimconv.core.operations import Formula, Padding
 
-# In sums of a channel's absolute weights. Sums start from the bias, so each rounds at its size.
-_MOST_SHIFT = 256
+_MOST_INPUTS, _MOST_STEPS = 8, 32  # of a formula, which then keeps its values in registers
+_NO_SHIFT = -0.0  # which, unlike 0, keeps the sign of a zero
+_SUMS = Formula.of("add", 0, 1), Formula.of("add", 1, 0)
+# Activations that models spell out.
+_SPELLED = {
+    Formula.of("mul", *operands): Formula.of(whole, 0)
+    for gate, whole in [
+        (Activation("sigmoid"), Activation("silu")),
+        (Activation("hardsigmoid"), Activation("hardswish")),
+    ]
+    for operands in ((0, Formula.of(gate, 0)), (Formula.of(gate, 0), 0))
+}
 
 
 def fuse(graph: Graph, context: Context) -> Graph:
     """A merged node takes the place of its last part, where all that it reads is ready."""
-    uses, producers = graph.uses(), dict[Value, Node]()
+    fusion = _Fusion(replace(graph, derivations=[*graph.derivations]), context)
     for node in graph.nodes:
-        producers[node.output] = node
-        if isinstance(node, Conv) and isinstance(pad := producers.get(node.inputs[0]), Pad):
-            producers[node.output] = _with_padding(node, pad)
-        elif isinstance(node, Affine):
-            # A plain sum has its operands in either order.
-            for inputs in [node.inputs] if node.scaling else [node.inputs, node.inputs[::-1]]:
-                first = producers.get(inputs[0])
-                if not isinstance(first, Fusable) or uses[first.output] > 1:
+        fusion.add(node)
+    return fusion.graph.with_nodes([*fusion.producers.values()])
+
+
+class _Fusion:
+    def __init__(self, graph: Graph, context: Context) -> None:
+        self.graph, self._context, self._uses = graph, context, graph.uses()
+        self.producers: dict[Value, Node] = {}
+
+    def add(self, node: Node) -> None:
+        if isinstance(node.operation, Convolution) and node.inputs[0] in self.producers:
+            padded, node = node, _with_padding(node, self.producers[node.inputs[0]])
+            if node is not padded and self._uses[padded.inputs[0]] > 1:
+                self._uses[node.inputs[0]] += 1
+        while isinstance(node.operation, Formula) and (merged := self._merged(node)) is not None:
+            node = merged
+        self.producers[node.output] = node
+
+    def _merged(self, node: Node) -> Node | None:
+        """With one of the nodes whose results nothing else reads."""
+        private = [self.producers.get(x) for x in node.inputs if self._uses[x] == 1]
+        for kind, merge in (Convolution, self._in_epilogue), (Formula, self._in_one_formula):
+            for first in private:
+                if first is None or not isinstance(first.operation, kind):
                     continue
-                if (merged := _merged(first, replace(node, inputs=inputs), context)) is not None:
-                    producers[node.output] = merged
-                    break
-    return Graph(graph.inputs, list(producers.values()), graph.outputs).without_unused()
+                if first.output.shape == node.output.shape and (merged := merge(first, node)):
+                    self._uses.subtract({*first.inputs} & {*node.inputs})
+                    return merged
+        return None
 
+    def _repays(self, merged: Node, *parts: Node) -> bool:
+        together, apart = self._context.choice(merged), map(self._context.choice, parts)
+        return bool(together.costs) and together.seconds <= sum(each.seconds for each in apart)
 
-def _with_padding(conv: Conv, pad: Pad) -> Conv:
-    geometry = conv.geometry
-    pads_itself = any(axis.before or axis.after > 0 for axis in geometry.axes)
-    if pad.mode is None or geometry.transposed:
-        return conv
-    if pads_itself and not (pad.mode == geometry.padding_mode == "zeros"):
-        return conv
-    axes = tuple(
-        axis._replace(input=size, before=axis.before + before)
-        for axis, size, before in zip(
-            geometry.axes, pad.inputs[0].shape[2:], pad.before, strict=True
+    def _in_one_formula(self, first: Node, second: Node) -> Node | None:
+        inner, outer, dtype = first.operation, second.operation, first.output.dtype
+        assert isinstance(inner, Formula)
+        assert isinstance(outer, Formula)
+        assert dtype is not None
+        inputs = [*dict.fromkeys(x for x in first.inputs + second.inputs if x is not first.output)]
+        inner = inner.given([Formula(inputs.index(x)) for x in first.inputs])
+        if dtype.itemsize == 2 or any(x.dtype != dtype for x in first.inputs):
+            inner = Formula.of(dtype, inner)
+        formula = outer.given(
+            [inner if x is first.output else Formula(inputs.index(x)) for x in second.inputs]
         )
-    )
-    geometry = geometry._replace(axes=axes, padding_mode=pad.mode)
-    return replace(conv, inputs=pad.inputs, geometry=geometry, origins=pad.origins + conv.origins)
-
-
-def _merged(first: Fusable, second: Affine, context: Context) -> Node | None:
-    if first.activation != IDENTITY or (isinstance(first, Affine) and first.slopes is not None):
-        return None
-    if first.has_residual and (second.scaling or second.has_residual):
-        return None
-    merged = replace(
-        first,
-        inputs=first.inputs + second.inputs[1:],
-        output=second.output,
-        activation=second.activation,
-        origins=first.origins + second.origins,
-    )
-    if isinstance(merged, Affine):
-        if merged.scaling and second.scaling:
-            return None  # one multiply-add would round otherwise, and cancel: `(x - 101325) * 0.3`
-        return replace(merged, scaling=merged.scaling or second.scaling, slopes=second.slopes)
-    assert isinstance(merged, Conv)
-    if second.slopes is not None or (second.scaling and context.exact):
-        return None
-    together, apart = context.choice(merged), map(context.choice, (first, second))
-    if not together.costs or together.seconds > sum(each.seconds for each in apart):
-        return None
-    return _folded(merged, *second.scaling) if second.scaling else merged
-
-
-def _folded(conv: Conv, scale: Tensor, shift: Tensor) -> Conv | None:
-    """None unless that is like rounding the weights once more."""
-    geometry, dtype = conv.geometry, conv.weight.dtype
-    grouped = conv.weight.reshape(geometry.groups, -1, conv.weight.shape[1], geometry.taps)
-    outputs, inputs = (2, 1) if geometry.transposed else (1, 2)
-    scaled = grouped * scale.view(geometry.groups, -1, 1, 1).movedim(1, outputs)
-    bias = shift if conv.bias is None else conv.bias * scale + shift
-    weight, bias = scaled.to(dtype), bias.to(dtype)
-    if not weight.is_meta:
-        sizes, errors = scaled.abs(), (weight - scaled).abs()
-        # Each channel by itself, since its values may be as large as its weights are small.
-        is_in_range = bias.isfinite().all() and all(
-            (errors.sum(dims) <= torch.finfo(dtype).eps * sizes.sum(dims)).all()
-            for dims in [(inputs, 3), (outputs, 3)]
-        )
-        sums = sizes.sum((inputs, 3)).flatten()
-        sums = sums.maximum(sums.max().clamp(max=1))  # batch norm switches some channels off
-        if not is_in_range or (shift.abs() > _MOST_SHIFT * sums).any():
+        if len(inputs) > _MOST_INPUTS or len([*formula.steps()]) > _MOST_STEPS:
             return None
-    return replace(conv, weight=weight.reshape(conv.weight.shape), bias=bias)
+        origins = first.origins + second.origins
+        merged = Node(_SPELLED.get(formula, formula), inputs, second.output, first.name, origins)
+        return merged if self._repays(merged, first, second) else None
+
+    def _in_epilogue(self, first: Node, second: Node) -> Node | None:
+        conv, formula, y = first.operation, second.operation, first.output
+        assert isinstance(conv, Convolution)
+        assert isinstance(formula, Formula)
+        others = [x for x in second.inputs if x is not y]
+        if conv.activation != IDENTITY or y.dtype != second.output.dtype:
+            return None
+        merged = replace(first, output=second.output, origins=first.origins + second.origins)
+        if isinstance(step := formula.step, Activation) and formula == Formula.of(step, 0):
+            if not step.is_exact and y.dtype == torch.float64:
+                return None
+            merged.operation = replace(conv, activation=step)
+        elif len(first.inputs) > 1 or not others:
+            return None
+        elif all(x.constant is not None for x in others):
+            return None if self._context.exact else self._scaled(merged, second, y)
+        elif formula in _SUMS and (others[0].shape, others[0].dtype) == (y.shape, y.dtype):
+            merged.inputs = first.inputs + others
+        else:
+            return None
+        return merged if self._repays(merged, first, second) else None
+
+    def _scaled(self, merged: Node, second: Node, y: Value) -> Node | None:
+        conv, formula, store = merged.operation, second.operation, self._context.store
+        assert isinstance(conv, Convolution)
+        assert isinstance(formula, Formula)
+        operands = [second.inputs[x.step] for x in formula.operands if isinstance(x.step, int)]
+        constants = [x.constant for x in operands]
+        if len(operands) < len(formula.operands) or operands.count(y) != 1:
+            return None
+        if any(x.shape and max(x.mask_shape) > 1 for x in operands if x is not y):
+            return None
+        scaling = store.derived(self.graph, _scaling, formula.step, constants, y.shape[1])
+        grouping = conv.geometry.groups, conv.geometry.transposed
+        weights = scaling and store.derived(self.graph, folded, conv.weights, *scaling, *grouping)
+        return replace(merged, operation=replace(conv, weights=weights)) if weights else None
+
+
+def _scaling(step: object, constants: list[Tensor | None], size: int) -> tuple[Tensor, ...] | None:
+    """A scale and a shift for each channel. None among the `constants` is what they apply to."""
+    other, *rest = [each for each in constants if each is not None]
+    other, is_first = (
+        other.to(torch.promote_types(other.dtype, torch.float32)),
+        constants[0] is None,
+    )
+    found: tuple[Tensor | float, ...]
+    if step == "affine" and is_first:
+        found = other, rest[0]
+    elif step == "mul":
+        found = other, _NO_SHIFT
+    elif step == "add":
+        found = 1, other
+    elif step == "sub":
+        found = (1, -other) if is_first else (-1, other)
+    elif step == "div" and is_first and not other.is_meta and _is_power_of_two(other):
+        found = 1 / other, _NO_SHIFT  # only by a power of two is that the same
+    else:
+        return None
+    tensors = (torch.as_tensor(each, dtype=other.dtype, device=other.device) for each in found)
+    return tuple(each.flatten().expand(size).contiguous() for each in tensors)
+
+
+def _is_power_of_two(numbers: Tensor) -> bool:
+    return bool(numbers.cpu().frexp().mantissa.abs().eq(0.5).all())
+
+
+def _with_padding(node: Node, before: Node) -> Node:
+    conv, padding = node.operation, before.operation
+    assert isinstance(conv, Convolution)
+    if not isinstance(padding, Padding) or (geometry := conv.geometry).transposed:
+        return node
+    (x, fill), axes = before.inputs, []
+    pads_itself = any(axis.before or axis.after > 0 for axis in geometry.axes)
+    if pads_itself and not (padding.mode == geometry.padding_mode == "zeros"):
+        return node
+    assert fill.constant is not None
+    for axis, size, added in zip(geometry.axes, x.shape[2:], padding.before, strict=True):
+        if not 0 <= added <= axis.input - size:
+            return node
+        axes.append(axis._replace(input=size, before=axis.before + added))
+    if fill.constant.is_meta or fill.constant.any():
+        return node
+    conv = replace(conv, geometry=geometry._replace(axes=(*axes,), padding_mode=padding.mode))
+    return replace(node, operation=conv, inputs=[x], origins=before.origins + node.origins)

@@ -1,29 +1,32 @@
-"""A captured model: a list of nodes, each of which knows how regions pass through it."""
+"""A captured model as plain data: values, and the nodes that compute them."""
 
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable
-from dataclasses import dataclass, field
-from typing import Any
+from collections.abc import Hashable
+from dataclasses import dataclass, field, replace
+from typing import TypeAlias
 
 import torch
 from torch import Tensor
 
 from skimconv.core.activation import IDENTITY, Activation
+from skimconv.core.cache import lazy
 from skimconv.core.checks import FLOAT_DTYPES
-from skimconv.core.layout import TensorSpec, dense_spec
-from skimconv.geometry import Geometry, Pooling
-from skimconv.geometry.windows import Windows, of_convolution
+from skimconv.core.layout import TensorSpec, dense_spec, spec_of
+from skimconv.core.operations import Operation
+from skimconv.geometry import Geometry
+from skimconv.operands.pruned import PrunedWeight
 
 
 @dataclass(eq=False)
 class Value:
-    """A node's result. One that is no tensor, a tuple say, has no shape and no dtype."""
+    """An input, a constant or a node's result. One that is no tensor has no shape and no dtype."""
 
     shape: tuple[int, ...] = ()
     dtype: torch.dtype | None = None
     device: torch.device | None = None
+    constant: Tensor | None = None
 
     @classmethod
     def like(cls, example: object) -> Value:
@@ -31,121 +34,110 @@ class Value:
             return cls(tuple(example.shape), example.dtype, example.device)
         return cls()
 
+    @classmethod
+    def holding(cls, constant: Tensor) -> Value:
+        return cls(tuple(constant.shape), constant.dtype, constant.device, constant)
+
     @property
     def is_map(self) -> bool:
         """Whether it can be read as [N, C, *spatial], and so have regions."""
         return len(self.shape) >= 3 and 0 not in self.shape
 
     @property
+    def is_float(self) -> bool:
+        """With some elements, of a dtype that kernels have."""
+        return self.dtype in FLOAT_DTYPES and 0 not in self.shape
+
+    @property
     def suits_kernels(self) -> bool:
-        return self.is_map and self.dtype in FLOAT_DTYPES
+        return self.is_map and self.is_float
+
+    @property
+    def is_on_cpu(self) -> bool:
+        return self.device is not None and self.device.type == "cpu"
 
     def spec(self, channels_last: bool) -> TensorSpec:
         assert self.dtype is not None
-        return dense_spec(self.shape, channels_last, self.dtype)
+        if self.constant is not None:
+            return spec_of(self.constant)
+        return dense_spec(self.shape, channels_last and self.is_map, self.dtype)
 
     @property
     def mask_shape(self) -> tuple[int, ...]:
         return (self.shape[0], 1, *self.shape[2:])
 
 
-@dataclass(eq=False, kw_only=True)
-class Node:
-    """Only the first input is read through `windows`; the others are read pixel for pixel."""
+@dataclass(eq=False)
+class Weights:
+    """Of a convolution, which graphs for all sizes share."""
 
+    weight: Tensor | PrunedWeight
+    bias: Tensor | None
+    nonzeros: int  # before any scale was folded in
+
+    @lazy
+    def dense(self) -> Tensor:
+        return self.weight if isinstance(self.weight, Tensor) else self.weight.to_dense()
+
+    @lazy
+    def pruned(self) -> PrunedWeight:
+        weight = self.weight
+        return PrunedWeight.from_dense(weight) if isinstance(weight, Tensor) else weight
+
+    @lazy
+    def packed(self) -> dict[Hashable, Tensor]:
+        """What plans derive from them."""
+        return {}
+
+
+@dataclass(frozen=True)
+class Convolution:
+    """A second input is a residual, which is added before the activation."""
+
+    weights: Weights
+    geometry: Geometry
+    activation: Activation = IDENTITY
+
+
+@dataclass(frozen=True)
+class Hold:
+    """Passes a pixel on only when it has moved by more than `threshold`."""
+
+    threshold: float
+
+
+@dataclass(frozen=True)
+class Rearrange:
+    """The input's axis for each of the result's, or None for a new one.
+
+    Axes of size 1 may be left out, and are repeated to fill the result.
+    """
+
+    axes: tuple[int | None, ...]
+
+
+@dataclass(frozen=True)
+class Slice:
+    dim: int
+    start: int
+    step: int = 1
+
+
+@dataclass(frozen=True)
+class Reshape:
+    pass
+
+
+View: TypeAlias = Rearrange | Slice | Reshape
+
+
+@dataclass(eq=False)
+class Node:
+    operation: Operation | Convolution | Hold | View
     inputs: list[Value]
     output: Value
     name: str = ""  # of the user's layer
     origins: list[tuple[str, str]] = field(default_factory=list)  # traced nodes: name, operation
-
-    @property
-    def is_global(self) -> bool:
-        """Whether any output may depend on any input."""
-        return False
-
-    @property
-    def windows(self) -> Windows | None:
-        return None
-
-
-@dataclass(eq=False, kw_only=True)
-class Fusable(Node):
-    """Ends with the sum of a residual, which is the second input if any, and an activation."""
-
-    activation: Activation = IDENTITY
-
-    @property
-    def has_residual(self) -> bool:
-        return len(self.inputs) > 1
-
-
-@dataclass(eq=False, kw_only=True)
-class Conv(Fusable):
-    weight: Tensor
-    bias: Tensor | None
-    geometry: Geometry
-    nonzeros: int  # of the weight, before any scale was folded in
-
-    @property
-    def windows(self) -> Windows:
-        return of_convolution(self.geometry)
-
-
-@dataclass(eq=False, kw_only=True)
-class Affine(Fusable):
-    """A scale and a shift for each channel. `slopes` are those of a PReLU at the end."""
-
-    scaling: tuple[Tensor, Tensor] | None = None
-    slopes: Tensor | None = None
-
-
-@dataclass(eq=False, kw_only=True)
-class Call(Node):
-    """Any function of the inputs. Nothing is known of it, unless a subclass says more."""
-
-    function: Callable[..., Any]
-    is_random: bool = False
-
-    @property
-    def is_global(self) -> bool:
-        return type(self) is Call
-
-
-@dataclass(eq=False, kw_only=True)
-class PerPixel(Call):
-    """Gives the same result on any selection of pixels, passed as [pixels, C, 1, ...]."""
-
-
-@dataclass(eq=False, kw_only=True)
-class Resample(Call):
-    axes: Windows
-
-    @property
-    def windows(self) -> Windows:
-        return self.axes
-
-
-@dataclass(eq=False, kw_only=True)
-class Pool(Node):
-    pooling: Pooling
-    average: bool
-
-    @property
-    def windows(self) -> Windows:
-        return self.pooling.axes
-
-
-@dataclass(eq=False, kw_only=True)
-class Pad(Resample):
-    before: list[int]
-    mode: str | None  # as a convolution's `padding_mode`, if one can do the same
-
-
-@dataclass(eq=False, kw_only=True)
-class Hold(Node):
-    """Passes a pixel on only when it has moved by more than `threshold`."""
-
-    threshold: float
 
 
 @dataclass
@@ -153,14 +145,34 @@ class Graph:
     inputs: list[Value]
     nodes: list[Node]  # each after those that it reads
     outputs: list[Value]
+    derivations: list[object] = field(default_factory=list)  # of its constants, for a `Store`
 
     def uses(self) -> Counter[Value]:
-        return Counter([*self.outputs, *(value for node in self.nodes for value in node.inputs)])
+        """How many nodes read each value, and how often it is an output."""
+        return Counter([*self.outputs, *(value for node in self.nodes for value in {*node.inputs})])
 
-    def without_unused(self) -> Graph:
+    def with_nodes(self, nodes: list[Node]) -> Graph:
+        """Those of them that the outputs need."""
         needed, kept = set(self.outputs), []
-        for node in reversed(self.nodes):
+        for node in reversed(nodes):
             if node.output in needed:
                 needed.update(node.inputs)
                 kept.append(node)
-        return Graph(self.inputs, kept[::-1], self.outputs)
+        return replace(self, nodes=kept[::-1])
+
+    def convolutions(self) -> list[tuple[Node, Convolution]]:
+        return [(n, n.operation) for n in self.nodes if isinstance(n.operation, Convolution)]
+
+
+def viewed(node: Node, x: Tensor) -> Tensor:
+    """The result of a view. A reshape copies where it must."""
+    view, shape = node.operation, node.output.shape
+    if isinstance(view, Slice):
+        stop = view.start + (shape[view.dim] - 1) * view.step + 1
+        return x[(*[slice(None)] * view.dim, slice(view.start, stop, view.step))]
+    if isinstance(view, Rearrange):
+        kept = [axis for axis in view.axes if axis is not None]
+        x = x.permute([axis for axis in range(x.ndim) if axis not in kept] + kept)
+        own = [1 if axis is None else node.inputs[0].shape[axis] for axis in view.axes]
+        return (x if [*x.shape] == own else x.view(own)).expand(shape)
+    return x.reshape(shape)

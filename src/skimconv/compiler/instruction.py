@@ -1,21 +1,23 @@
 """A node as a problem for the selector, and the plans that have been chosen for it."""
 
-from collections.abc import Collection, Hashable, Sequence
+import functools
+import math
+from collections.abc import Callable, Collection, Hashable, Sequence
 from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from skimconv.compiler import graph
-from skimconv.compiler.graph import Node
+from skimconv.backends.torch.functions import function_of
+from skimconv.compiler.graph import Convolution, Hold, Node, Value, View, viewed
 from skimconv.compiler.store import Store
 from skimconv.core import problem
 from skimconv.core.cache import Cache, lazy
-from skimconv.core.layout import TensorSpec, spec_of
+from skimconv.core.layout import TensorSpec, dense_spec, spec_of
+from skimconv.core.operations import COPY, Operator, is_per_pixel
 from skimconv.core.plan import Choice, Plan
-from skimconv.core.problem import CallInputs, ConvInputs, Mode, PointwiseInputs, Problem
+from skimconv.core.problem import Apply, ConvInputs, Mode
 from skimconv.core.region import Region
 from skimconv.jit.chain import Link
-from skimconv.operands.pruned import PrunedWeight
 from skimconv.select import Selector
 
 _MOST_PRUNED_DENSITY = 0.6  # above it no shape gains, so the pattern is not even built
@@ -28,57 +30,58 @@ class Context(NamedTuple):
     mode: Mode
     exact: bool
     store: Store
-    given: Collection[graph.Value] = ()  # the graph's inputs, which are never stale
+    given: Collection[Value] = ()  # the graph's inputs, which are never stale
 
-    def is_pruned(self, node: graph.Conv) -> bool:
-        is_sparse = 0 < node.nonzeros <= _MOST_PRUNED_DENSITY * node.weight.numel()
-        is_depthwise = node.geometry.groups == node.inputs[0].shape[1] > 1
+    def is_pruned(self, conv: Convolution) -> bool:
+        shape, groups = conv.weights.weight.shape, conv.geometry.groups
+        is_sparse = 0 < conv.weights.nonzeros <= _MOST_PRUNED_DENSITY * math.prod(shape)
+        is_depthwise = groups > 1 and (
+            shape[0] == groups if conv.geometry.transposed else shape[1] == 1
+        )
         return is_sparse and self.selector.has_kernels and not is_depthwise
 
     def fills(self, node: Node) -> bool:
         """Whether its result is written into a buffer, where a region leaves the rest as it is."""
-        if isinstance(node, graph.PerPixel):
-            return self.mode is not Mode.WHOLE and self.selector.region.counts_on_host
-        has_buffers = self.selector.has_kernels or self.mode is not Mode.WHOLE
-        return has_buffers and isinstance(node, graph.Fusable)
+        operation, has_regions = node.operation, self.mode is not Mode.WHOLE
+        if isinstance(operation, Convolution):
+            return self.selector.has_kernels or has_regions
+        if isinstance(operation, Hold | View):
+            return False
+        can_gather = has_regions and self.selector.region.counts_on_host
+        if can_gather and node.output.is_map and is_per_pixel(operation):
+            return True
+        return not isinstance(operation, Operator) and not self.choice(node).whole.allocates
 
     def choice(
         self,
         node: Node,
-        x: TensorSpec | None = None,
+        inputs: Sequence[TensorSpec] = (),
         out: TensorSpec | None = None,
         is_fresh: bool = False,
     ) -> Choice[Any, Any]:
-        """For a first input and a result with these specs; by default both are channels-last."""
-        return self.selector.choice(self._problem(node, x, out, is_fresh))
-
-    def _problem(
-        self, node: Node, x: TensorSpec | None, out: TensorSpec | None, is_fresh: bool
-    ) -> Problem[Any, Any]:
-        if not isinstance(node, (graph.Fusable, graph.Pool)):
-            return problem.Call(is_per_pixel=self.fills(node))
-        x = x or node.inputs[0].spec(channels_last=True)
-        out = out or node.output.spec(x.is_channels_last)
-        if isinstance(node, graph.Pool):
-            return problem.Pool(
-                x.shape[:2], x.dtype, node.pooling, x.is_channels_last, node.average
-            )
-        if not isinstance(node, graph.Conv):
-            return problem.Pointwise(x, out, node.activation)
-        is_pruned = self.is_pruned(node)
+        """For inputs and a result with these specs; by default all maps are channels-last."""
+        operation = node.operation
+        inputs = inputs or [x.spec(channels_last=True) for x in node.inputs]
+        x = inputs[0]
+        out = out or node.output.spec(len(x.shape) > 2 and x.is_channels_last)
+        if not isinstance(operation, Convolution):
+            assert not isinstance(operation, Hold | View)
+            return self.selector.choice(Apply(operation, (*inputs,), out))
+        weight, is_pruned = operation.weights.weight, self.is_pruned(operation)
         is_whole = self.mode is Mode.MASKED and node.inputs[0] in self.given
-        return problem.Conv(
+        conv = problem.Conv(
             x,
-            spec_of(node.weight),
+            dense_spec(weight.shape, False, weight.dtype),
             out,
-            node.geometry,
-            problem.rounded_count(node.nonzeros) if is_pruned else None,
+            operation.geometry,
+            problem.rounded_count(operation.weights.nonzeros) if is_pruned else None,
             self.fills(node) and not is_fresh,
-            node.activation,
-            node.has_residual,
+            operation.activation,
+            len(inputs) > 1,
             Mode.WHOLE if is_whole else self.mode,
             self.exact,
         )
+        return self.selector.choice(conv)
 
 
 class Instruction:
@@ -87,61 +90,76 @@ class Instruction:
     In place of a buffer, a convolution without a residual takes the spec of a fresh result.
     """
 
-    def __init__(self, node: Node, context: Context) -> None:
-        self.node, self._context, self.fills = node, context, context.fills(node)
-        self._has_specs = isinstance(node, (graph.Fusable, graph.Pool))
+    def __init__(self, node: Node, context: Context, fills: bool) -> None:
+        self.node, self._context, self.fills = node, context, fills
         self._choices: Cache[Hashable, Choice[Any, Any]] = Cache(16)
-        # Of the latest call; before any, the plan for whole channels-last maps.
-        self.plan: Plan[Any, Any, Any] = context.choice(node).whole
+        # Of the latest call, unless it left nothing to choose.
+        self.plan: Plan[Any, Any, Any] | None = None
         self.region: Region | None = None
 
     @property
+    def usual_plan(self) -> Plan[Any, Any, Any] | None:
+        """That of the latest call; before any, the one for whole channels-last maps."""
+        if (
+            self.plan is None
+            and self._function is None
+            and not isinstance(self.node.operation, Hold)
+        ):
+            return self._context.choice(self.node).whole
+        return self.plan
+
+    @property
     def route(self) -> str:
-        if isinstance(self.node, graph.Hold):
-            return "hold"
-        return self.plan.route if self.fills or self._context.selector.has_kernels else "torch"
+        if (plan := self.usual_plan) is None:
+            operation = self.node.operation
+            return (
+                "hold"
+                if isinstance(operation, Hold)
+                else "view"
+                if isinstance(operation, View)
+                else "torch"
+            )
+        return plan.route if self.fills or self._context.selector.has_kernels else "torch"
 
     @lazy
-    def _constants(self) -> ConvInputs:
+    def _function(self) -> Callable[..., Any] | None:
         node = self.node
-        assert isinstance(node, graph.Conv)
-        packed: dict[Hashable, Tensor] = {"dense": node.weight}
-        if not self._context.is_pruned(node):
-            return ConvInputs(node.weight, node.weight, node.bias, packed=packed)
-        weight = PrunedWeight.from_dense(node.weight)
-        return ConvInputs(node.weight, weight.values, node.bias, weight.pattern, packed=packed)
+        if isinstance(node.operation, View):
+            return functools.partial(viewed, node)
+        is_call = isinstance(node.operation, Operator) and not self.fills
+        return function_of(node.operation, ()) if is_call else None  # type: ignore[arg-type]
 
-    def _choice(self, out: Any, inputs: Sequence[Any]) -> Choice[Any, Any]:
+    def _choice(self, out: Any, inputs: Sequence[Tensor]) -> Choice[Any, Any]:
         is_buffer = isinstance(out, Tensor)
-        strides = self._has_specs and (inputs[0].stride(), out.stride() if is_buffer else out)
+        strides = out.stride() if is_buffer else out, *map(Tensor.stride, inputs)
         key = self._context.selector.machine(), strides
         if (found := self._choices.get(key)) is None:
-            x, result = spec_of(inputs[0]) if strides else None, spec_of(out) if is_buffer else out
-            found = self._choices.put(
-                key, self._context.choice(self.node, x, result, not is_buffer)
-            )
+            specs, result = [*map(spec_of, inputs)], spec_of(out) if is_buffer else out
+            found = self._context.choice(self.node, specs, result, not is_buffer)
+            self._choices.put(key, found)
         return found
 
-    def _operands(self, inputs: Sequence[Any]) -> Any:
-        node = self.node
-        if isinstance(node, graph.Call):
-            return CallInputs(inputs, node.function)
-        x, residual = inputs[0], inputs[1] if len(inputs) > 1 else None
-        if isinstance(node, graph.Conv):
-            _, weight, bias, pattern, _, packed = self._constants
-            return ConvInputs(x, weight, bias, pattern, residual, packed)
-        if isinstance(node, graph.Affine):
-            return PointwiseInputs(x, residual, node.scaling, node.slopes)
-        return x, None
+    def _operands(self, inputs: Sequence[Tensor]) -> Any:
+        if not isinstance(conv := self.node.operation, Convolution):
+            return inputs
+        weights, residual = conv.weights, inputs[1] if len(inputs) > 1 else None
+        if not self._context.is_pruned(conv):
+            return ConvInputs(
+                inputs[0], weights.dense, weights.bias, None, residual, weights.packed
+            )
+        values, pattern = weights.pruned.values, weights.pruned.pattern
+        return ConvInputs(inputs[0], values, weights.bias, pattern, residual, weights.packed)
 
-    def _is_residual_apart(self, out: Tensor | None, inputs: Sequence[Any]) -> bool:
+    def _is_residual_apart(self, out: Tensor | None, inputs: Sequence[Tensor]) -> bool:
         """A convolution's must have the strides of its buffer."""
-        has_residual = len(inputs) > 1 and isinstance(self.node, graph.Conv)
-        return has_residual and out is not None and inputs[1].stride() != out.stride()
+        if len(inputs) < 2 or out is None or not isinstance(self.node.operation, Convolution):
+            return False
+        axes = zip(out.shape, out.stride(), inputs[1].stride(), strict=True)
+        return any(size > 1 and own != other for size, own, other in axes)
 
     def __call__(self, region: Region | None, out: Any, *inputs: Any) -> Any:
-        if out is None and isinstance(self.node, graph.Call):  # which leaves nothing to choose
-            return self.node.function(*inputs)
+        if self._function is not None:
+            return self._function(*inputs)
         if self._is_residual_apart(out, inputs):
             copy = out.new_empty_strided(out.shape, out.stride())
             if region is None:
@@ -152,11 +170,15 @@ class Instruction:
         operands, region = self._operands(inputs), region if self.fills else None
         choice, out = self._choice(out, inputs), None if type(out) is TensorSpec else out
         self.plan, self.region = choice.choose(operands, out, region)
-        result = self.plan.run(operands, out, self.region)
-        return result[0] if isinstance(self.node, graph.Pool) else result
+        return self.plan.run(operands, out, self.region)
 
     def launches(self, out: Tensor, *inputs: Tensor) -> Sequence[Link] | None:
         """A call without a region on these very tensors, if it is nothing but launches."""
+        before: Sequence[Link] | None = []
         if self._is_residual_apart(out, inputs):
-            return None
-        return self._choice(out, inputs).whole.launches(self._operands(inputs), out)
+            copy = out.new_empty_strided(out.shape, out.stride())
+            copying = Apply(COPY, (spec_of(inputs[1]),), spec_of(copy))
+            before = self._context.selector.choice(copying).whole.launches(inputs[1:], copy)
+            inputs = inputs[0], copy
+        own = self._choice(out, inputs).whole.launches(self._operands(inputs), out)
+        return None if before is None or own is None else [*before, *own]

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from skimconv.compiler.graph import Graph, Value
 from skimconv.compiler.instruction import Context
 from skimconv.compiler.program import Program
-from skimconv.compiler.regions import Crossing, is_empty, union, widened
+from skimconv.compiler.regions import crossings, is_empty, union, widened
 from skimconv.core.region import Region
 
 
@@ -14,8 +14,8 @@ class MaskedProgram(Program):
     def __init__(self, graph: Graph, context: Context) -> None:
         super().__init__(graph, context)
         self._backward = [
-            (node, Crossing(node, context.selector.region, backward=True))
-            for node in graph.nodes[::-1]
+            (node, crossings(node, context.selector.region, backward=True))
+            for node in self.graph.nodes[::-1]
         ]
 
     def needed(self, marked: Sequence[Region | None]) -> dict[Value, Region | None]:
@@ -25,13 +25,12 @@ class MaskedProgram(Program):
             if not is_empty(region):
                 asked[value].append(region if value.is_map else None)
         regions: dict[Value, Region | None] = dict.fromkeys(self.graph.inputs)
-        for node, crossing in self._backward:
+        for node, inputs in self._backward:
             if node.output not in asked:
                 continue
             region = union(asked.pop(node.output))
             regions[node.output] = region if node.output in self.direct else widened(region)
-            for number, value in enumerate(node.inputs):
-                if value not in regions:  # the graph's inputs are there in full
-                    is_crossed = number == 0 or node.is_global
-                    asked[value].append(crossing(region) if is_crossed else region)
+            for crossing in inputs:
+                if crossing.input not in regions:  # the graph's inputs are there in full
+                    asked[crossing.input].append(crossing(region))
         return regions

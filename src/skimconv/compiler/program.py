@@ -1,54 +1,139 @@
 """The executor under all three wrappers."""
 
 import itertools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, TypeAlias
 
+import torch
 from torch import Tensor
 
-from skimconv.compiler import buffers
-from skimconv.compiler.graph import Conv, Fusable, Graph, Value
+from skimconv.compiler import arena
+from skimconv.compiler.graph import Convolution, Graph, Value
 from skimconv.compiler.instruction import Context, Instruction
+from skimconv.compiler.layouts import Layouts
+from skimconv.compiler.store import new_arena
 from skimconv.core import private
-from skimconv.core.machine import Machine
+from skimconv.core.cache import Cache, lazy
 from skimconv.core.problem import Mode
 from skimconv.core.region import Region
-from skimconv.jit.chain import Chain, Link
+from skimconv.jit.chain import Chain
 
 # Stands in for an instruction's call, to time or to label it.
 Watcher: TypeAlias = Callable[..., Any]
-_Schedule: TypeAlias = list[tuple[Instruction | Chain, list[Value]]]  # with what each releases
+
+
+class _Run:
+    """Instructions that follow one another, and fill memory that exists before the first."""
+
+    def __init__(self, instructions: list[Instruction], buffers: Mapping[Value, Tensor]) -> None:
+        self._instructions, self._buffers = instructions, buffers
+        values = (x for each in instructions for x in (each.node.output, *each.node.inputs))
+        self.loose = [*dict.fromkeys(x for x in values if x not in buffers)]
+        self._steps: Cache[Hashable, list[Chain | Instruction]] = Cache(8)
+
+    def steps(self, machine: object, loose: list[Tensor]) -> list[Chain | Instruction]:
+        """With these strides a plan launches the same every time, which spares it all Python."""
+        key = machine, *map(Tensor.stride, loose)
+        return self._steps.get(key) or self._steps.put(key, self._chained(loose))
+
+    def _chained(self, loose: list[Tensor]) -> list[Chain | Instruction]:
+        stand_ins = [x.new_empty_strided(x.shape, x.stride()) for x in loose]
+        tensors = {**self._buffers, **dict(zip(self.loose, stand_ins, strict=True))}
+        links = {
+            each: each.launches(*(tensors[x] for x in (each.node.output, *each.node.inputs))) or ()
+            for each in self._instructions
+        }
+        steps: list[Chain | Instruction] = []
+        for is_chained, run in itertools.groupby(links, lambda each: bool(links[each])):
+            if is_chained:
+                steps.append(Chain([link for each in run for link in links[each]], stand_ins))
+            else:
+                steps += run
+        return steps
 
 
 class Program:
     """The caller keeps a dictionary of tensors by value, which `run` reads and extends."""
 
     def __init__(self, graph: Graph, context: Context) -> None:
-        self.graph, self.context = graph, context
-        self.instructions = [Instruction(node, context) for node in graph.nodes]
-        uses, is_kept = graph.uses(), context.mode is Mode.STREAM
-        filled = {each.node.output: each.node for each in self.instructions if each.fills}
-        # The outputs that a kernel can write straight into the caller's tensor.
-        self.direct = {
-            value
-            for value in graph.outputs
-            if not is_kept and uses[value] == 1 and isinstance(filled.get(value), Fusable)
-        }
-        # Those that a plan may allocate itself, which spares PyTorch's algorithms a copy.
+        layouts = Layouts(graph, context)
+        self.graph, self.context, self.direct = layouts.graph, context, layouts.direct
+        nodes, self._places = self.graph.nodes, layouts.places
+        self.instructions = [
+            Instruction(node, context, node in layouts.filling)
+            for node in nodes
+            if node not in layouts.free
+        ]
+        # The outputs that a plan may allocate itself, which spares PyTorch's algorithms a copy.
         self.fresh = {
-            value: (value.spec(False), value.spec(True))
-            for value in self.direct
-            if isinstance(filled[value], Conv) and len(filled[value].inputs) == 1
+            node.output: (node.output.spec(False), node.output.spec(True))
+            for node in nodes
+            if node.output in self.direct
+            and isinstance(node.operation, Convolution)
+            and len(node.inputs) == 1
+            and not self._is_chained(node.output, context.choice(node).whole.allocates)
         }
-        released = buffers.last_reads(graph.nodes, uses if is_kept else graph.outputs)
-        planar = buffers.planar_values(self.instructions) if context.mode is Mode.WHOLE else set()
-        self.buffers = buffers.allocated(graph.nodes, filled.keys() - self.direct, released, planar)
-        self._storages = {each.untyped_storage().data_ptr() for each in self.buffers.values()}
-        self._one_by_one: _Schedule = list(zip(self.instructions, released, strict=True))
-        self._chained: tuple[Machine, _Schedule] | None = None
+        kept = self.graph.uses() if context.mode is Mode.STREAM else {*self.graph.outputs}
+        owners = {value: place.owner for value, place in self._places.items()}
+        self._offsets = arena.offsets(nodes, owners, kept)
+        last = arena.last_reads([each.node for each in self.instructions], kept)
+        self._released = dict(zip(self.instructions, last, strict=True))
+
+    def _is_chained(self, value: Value, allocates: bool = False) -> bool:
+        return self.context.mode is Mode.WHOLE and value.is_on_cpu and not allocates
+
+    @lazy
+    def _arenas(self) -> dict[torch.device, Tensor]:
+        sizes: dict[Any, int] = {}
+        for owner, start in self._offsets.items():
+            sizes[owner.device] = max(sizes.get(owner.device, 0), start + arena.size_of(owner))
+        with torch.inference_mode(False):
+            if self.context.mode is Mode.STREAM:  # whose buffers outlive the call
+                return {device: new_arena(device, size) for device, size in sizes.items()}
+            return {
+                each: self.context.store.arena(self, each, size) for each, size in sizes.items()
+            }
+
+    @lazy
+    def buffers(self) -> dict[Value, Tensor]:
+        """Of the values that have a place."""
+        found = {}
+        with torch.inference_mode(False):
+            for value, (owner, like) in self._places.items():
+                assert owner.device is not None
+                start = self._offsets[owner] // like.itemsize + like.storage_offset()
+                memory = self._arenas[owner.device].view(like.dtype)
+                found[value] = memory.as_strided(value.shape, like.stride(), start)
+        return found
+
+    @lazy
+    def _lasting(self) -> dict[Value, Tensor]:
+        read = (x for node in self.graph.nodes for x in node.inputs)
+        return self.buffers | {x: x.constant for x in read if x.constant is not None}
+
+    @lazy
+    def _schedule(self) -> list[tuple[_Run | Instruction, list[Value]]]:
+        """With the loose values that each releases."""
+
+        def joins_a_run(each: Instruction) -> bool:
+            y = each.node.output
+            return each.fills and self._is_chained(y) and y not in self.fresh
+
+        schedule: list[tuple[_Run | Instruction, list[Value]]] = []
+        for is_run, group in itertools.groupby(self.instructions, joins_a_run):
+            for part in [[*group]] if is_run else [[each] for each in group]:
+                released = [
+                    x for each in part for x in self._released[each] if x not in self._lasting
+                ]
+                schedule.append((_Run(part, self._lasting) if is_run else part[0], released))
+        return schedule
+
+    def leave_arena(self) -> None:
+        for name in "_arenas", "buffers", "_lasting", "_schedule":
+            vars(self).pop(name, None)
 
     def start(self, inputs: Sequence[Tensor]) -> dict[Value, Any]:
-        return self.buffers | dict(zip(self.graph.inputs, inputs, strict=True))
+        return self._lasting | dict(zip(self.graph.inputs, inputs, strict=True))
 
     def run(
         self,
@@ -57,10 +142,10 @@ class Program:
         watcher: Watcher | None,
     ) -> None:
         """Compute the values that have a region, or with None all of them in full."""
-        schedule = self._in_chains() if regions is None and watcher is None else self._one_by_one
-        for each, released in schedule:
-            if isinstance(each, Chain):
-                each()
+        in_runs = regions is None and watcher is None
+        for each, released in self._schedule if in_runs else self._released.items():
+            if isinstance(each, _Run):
+                self._execute_run(each, tensors)
             elif regions is None:
                 self.execute(each, tensors, None, watcher)
             elif each.node.output in regions:
@@ -68,27 +153,14 @@ class Program:
             for value in released:
                 tensors.pop(value, None)
 
-    def _in_chains(self) -> _Schedule:
-        """Between buffers a plan launches the same every time, which spares it all Python."""
-        machine = self.context.selector.machine()
-        if self._chained is None or self._chained[0] is not machine:
-            links: dict[object, Sequence[Link]] = {
-                each: self._launches(each) for each in self.instructions
-            }
-            schedule: _Schedule = []
-            for is_chained, run in itertools.groupby(self._one_by_one, lambda e: bool(links[e[0]])):
-                if is_chained:
-                    schedule.append((Chain([link for each, _ in run for link in links[each]]), []))
-                else:
-                    schedule += run
-            self._chained = machine, schedule
-        return self._chained[1]
-
-    def _launches(self, instruction: Instruction) -> Sequence[Link]:
-        values = instruction.node.output, *instruction.node.inputs
-        if not all(value in self.buffers for value in values):
-            return ()
-        return instruction.launches(*(self.buffers[value] for value in values)) or ()
+    def _execute_run(self, run: _Run, tensors: dict[Value, Any]) -> None:
+        loose = [tensors[value] for value in run.loose]
+        addresses = [*map(Tensor.data_ptr, loose)]
+        for step in run.steps(self.context.selector.machine(), loose):
+            if isinstance(step, Chain):
+                step(addresses)
+            else:
+                self.execute(step, tensors, None, None)
 
     def execute(
         self,
@@ -109,5 +181,8 @@ class Program:
 
     def _apart(self, tensor: Tensor) -> Tensor:
         """A view of a buffer would change when the buffer is next used."""
-        is_view = not tensor.is_sparse and tensor.untyped_storage().data_ptr() in self._storages
-        return tensor.clone() if is_view else tensor
+        if tensor.is_sparse:
+            return tensor
+        memory = self._arenas.get(tensor.device)
+        is_view = memory is not None and tensor.untyped_storage() is memory.untyped_storage()
+        return tensor.clone() if is_view else tensor.resolve_neg()

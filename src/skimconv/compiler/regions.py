@@ -10,6 +10,7 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
+from skimconv.compiler.footprints import Reach, footprint
 from skimconv.compiler.graph import Node
 from skimconv.core.region import Region
 
@@ -41,14 +42,14 @@ def union(regions: Sequence[Region | None]) -> Region | None:
 
 
 class Crossing:
-    """Takes a region from a node's first input to its output, or `backward`."""
+    """Takes a region from one of a node's inputs to its output, or `backward`."""
 
-    def __init__(self, node: Node, kind: type[Region], backward: bool) -> None:
-        self._is_global, self._growth = node.is_global, None
-        if (windows := node.windows) is not None:
-            spans = [axis.readers() if backward else axis.windows() for axis in windows]
-            source = node.output if backward else node.inputs[0]
-            self._growth = kind.growth(source.mask_shape, spans)
+    def __init__(self, node: Node, number: int, kind: type[Region], backward: bool) -> None:
+        self.input, reach = node.inputs[number], footprint(node, number)
+        self._is_global, self._growth = reach is Reach.ALL, None
+        if not isinstance(reach, Reach):
+            spans = [axis.readers() if backward else axis.windows() for axis in reach]
+            self._growth = kind.growth((node.output if backward else self.input).mask_shape, spans)
 
     def __call__(self, region: Region | None) -> Region | None:
         if self._is_global or (region := widened(region)) is None:
@@ -56,3 +57,9 @@ class Crossing:
         if self._growth is None or (flags := self._growth(region.flags)) is region.flags:
             return region
         return widened(type(region)(flags))
+
+
+def crossings(node: Node, kind: type[Region], backward: bool) -> list[Crossing]:
+    """For the inputs that are not constant."""
+    numbers = [number for number, x in enumerate(node.inputs) if x.constant is None]
+    return [Crossing(node, number, kind, backward) for number in numbers]

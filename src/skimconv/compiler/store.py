@@ -1,5 +1,71 @@
 """What all the graphs of one wrapper share, whatever the sizes of their inputs."""
 
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
+from typing import Any, Protocol, TypeVar
+from weakref import WeakSet, WeakValueDictionary
+
+import torch
+from torch import Tensor
+
+from skimconv.compiler.graph import Graph, Weights
+from skimconv.core import memory
+
+R = TypeVar("R")
+
+
+@dataclass(eq=False)
+class _Derived:
+    arguments: object  # alive, so that nothing else gets their identities
+    result: Any
+
+
+class Tenant(Protocol):
+    def leave_arena(self) -> None: ...
+
 
 class Store:
-    """Constants, packed weights and the arena."""
+    """Constants with their packed forms, and the arena. Its programs take turns."""
+
+    def __init__(self) -> None:
+        self._derived: WeakValueDictionary[Hashable, _Derived] = WeakValueDictionary()
+        self._arenas: dict[torch.device, Tensor] = {}
+        self._tenants: WeakSet[Tenant] = WeakSet()
+
+    def derived(
+        self, graph: Graph, function: Callable[..., R], *positional: Any, **named: Any
+    ) -> R:
+        """The very result of an earlier call with the very same tensors, while its graph lives."""
+        key = function, _key(positional), _key([*named.items()])
+        if (found := self._derived.get(key)) is None:
+            found = self._derived[key] = _Derived(
+                (positional, named), function(*positional, **named)
+            )
+        graph.derivations.append(found)
+        result: R = found.result
+        return result
+
+    def arena(self, tenant: Tenant, device: torch.device, size: int) -> Tensor:
+        """At least `size` bytes. All tenants leave a smaller one, so that it is freed."""
+        if device not in self._arenas or len(self._arenas[device]) < size:
+            for each in self._tenants:
+                each.leave_arena()
+            self._arenas.pop(device, None)
+            self._arenas[device] = new_arena(device, size)
+        self._tenants.add(tenant)
+        return self._arenas[device]
+
+
+def new_arena(device: torch.device, size: int) -> Tensor:
+    # Zeros, because a kernel may compute beyond a region, and stray subnormals would slow it.
+    # Written now, so that no later call pays for the pages when its region first moves there.
+    like = torch.empty(0, dtype=torch.uint8, device=device)
+    return memory.empty(like, (size,), False).zero_()
+
+
+def _key(argument: object) -> Hashable:
+    if isinstance(argument, (Tensor, Weights)):
+        return id(argument)
+    if isinstance(argument, (list, tuple)):
+        return tuple(map(_key, argument))
+    return repr(argument)  # which tells 1 from 1.0, and 0.0 from -0.0

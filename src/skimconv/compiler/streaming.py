@@ -8,11 +8,12 @@ import torch
 from torch import Tensor
 
 from skimconv.backends.torch.region import TorchRegion
-from skimconv.compiler.graph import Call, Conv, Graph, Hold, Node, Value
+from skimconv.compiler.graph import Convolution, Graph, Hold, Node, Value
 from skimconv.compiler.instruction import Context
 from skimconv.compiler.program import Program, Watcher
-from skimconv.compiler.regions import Crossing, exact_region, is_empty, union, widened
+from skimconv.compiler.regions import crossings, exact_region, is_empty, union, widened
 from skimconv.core import memory
+from skimconv.core.operations import Operator
 from skimconv.core.region import Region
 
 
@@ -20,24 +21,24 @@ def with_holds(graph: Graph, thresholds: Mapping[str, float]) -> Graph:
     """A hold before each call of the named convolutions."""
     nodes: list[Node] = []
     for node in graph.nodes:
-        if isinstance(node, Conv) and node.name in thresholds:
+        if isinstance(node.operation, Convolution) and node.name in thresholds:
             x, held = node.inputs[0], replace(node.inputs[0])
-            nodes.append(
-                Hold(inputs=[x], output=held, name=node.name, threshold=thresholds[node.name])
-            )
+            nodes.append(Node(Hold(thresholds[node.name]), [x], held, node.name))
             nodes.append(replace(node, inputs=[held, *node.inputs[1:]]))
         else:
             nodes.append(node)
-    return Graph(graph.inputs, nodes, graph.outputs)
+    return replace(graph, nodes=nodes)
 
 
 class StreamProgram(Program):
     def __init__(self, graph: Graph, context: Context, thresholds: Mapping[str, float]) -> None:
         super().__init__(with_holds(graph, thresholds), context)
         self._kind = context.selector.region
-        self._crossings = {
-            node: Crossing(node, self._kind, backward=False) for node in self.graph.nodes
-        }
+        instructions = {each.node: each for each in self.instructions}
+        self._forward = [
+            (node, crossings(node, self._kind, backward=False), instructions.get(node))
+            for node in self.graph.nodes
+        ]
         self._held: dict[Node, Held] = {}
         self.tensors: dict[Value, Any] = {}
 
@@ -46,7 +47,7 @@ class StreamProgram(Program):
         self.tensors = tensors = self.start(frames)
         for instruction in self.instructions:
             node = instruction.node
-            if isinstance(node, Hold):
+            if isinstance(node.operation, Hold):
                 self._held[node] = Held(tensors[node.inputs[0]])
                 tensors[node.output] = self._held[node].tensor
             else:
@@ -54,30 +55,21 @@ class StreamProgram(Program):
 
     def advance(self, changed: dict[Value, Region | None], watcher: Watcher | None) -> None:
         """`changed` has the inputs that did, and gains the values that follow."""
-        for instruction in self.instructions:
-            node = instruction.node
-            regions = [
-                self._across(node, changed[value])
-                if number == 0 or node.is_global
-                else changed[value]
-                for number, value in enumerate(node.inputs)
-                if value in changed
-            ]
-            if isinstance(node, Call) and node.is_random:  # drawn anew for every frame
+        for node, inputs, instruction in self._forward:
+            regions = [each(changed[each.input]) for each in inputs if each.input in changed]
+            operation = node.operation
+            if isinstance(operation, Operator) and operation.is_random:  # drawn for every frame
                 regions = [None]
             if not regions or is_empty(region := union(regions)):
                 continue
-            if isinstance(node, Hold):
-                x = self.tensors[node.inputs[0]]
-                has_moved, region = self._held[node].follow(x, region, node.threshold, self._kind)
+            if isinstance(operation, Hold):
+                x, held = self.tensors[node.inputs[0]], self._held[node]
+                has_moved, region = held.follow(x, region, operation.threshold, self._kind)
                 if not has_moved:
                     continue
-            else:
+            elif instruction is not None:
                 self.execute(instruction, self.tensors, region, watcher)
             changed[node.output] = region
-
-    def _across(self, node: Node, region: Region | None) -> Region | None:
-        return None if region is None else self._crossings[node](region)
 
 
 class Held:

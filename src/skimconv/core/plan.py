@@ -62,6 +62,7 @@ class Plan(Generic[P, I, R]):
     solves: ClassVar[type | tuple[type, ...]]
     route, reason = "torch", ""  # for profiles
     skips = True  # whether it computes only the region
+    allocates = False  # whether it makes a result of its own, so that `out` costs a copy
     prefers_planar: bool | None = None  # maps, or else channels-last; None if either will do
 
     def __init__(self, problem: P, machine: Machine) -> None:

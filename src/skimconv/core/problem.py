@@ -7,9 +7,9 @@ from __future__ import annotations
 
 import enum
 import math
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any, Generic, NamedTuple, TypeAlias, TypeVar
+from typing import TYPE_CHECKING, Generic, NamedTuple, TypeAlias, TypeVar
 
 import torch
 from torch import Tensor
@@ -18,6 +18,7 @@ from skimconv.core import memory
 from skimconv.core.activation import IDENTITY, Activation
 from skimconv.core.cache import lazy
 from skimconv.core.layout import TensorSpec, dense_spec
+from skimconv.core.operations import Operation
 from skimconv.geometry import Geometry, Pooling
 
 if TYPE_CHECKING:
@@ -210,34 +211,18 @@ class Pool(Problem[Pooled, Pooled]):
         return y, memory.empty(like, self.shape, self.channels_last, torch.int64)
 
 
-class PointwiseInputs(NamedTuple):
-    """The scale and shift in `scaling`, and `slopes`, are contiguous [C], float32 or float64."""
-
-    x: Tensor
-    residual: Tensor | None = None
-    scaling: tuple[Tensor, Tensor] | None = None
-    slopes: Tensor | None = None
-
-
 @dataclass(frozen=True)
-class Pointwise(Problem[PointwiseInputs, Tensor]):
-    """out = activation(x * scale + shift + residual), or PReLU with `slopes`."""
+class Apply(Problem[Sequence[Tensor], Tensor]):
+    """out = operation(*inputs), between a model's convolutions. `out` overlaps no input."""
 
-    x: TensorSpec
-    out: TensorSpec  # dense in either layout
-    activation: Activation = IDENTITY
+    operation: Operation
+    inputs: tuple[TensorSpec, ...]
+    out: TensorSpec
 
-
-class CallInputs(NamedTuple):
-    arguments: Sequence[Any]
-    function: Callable[..., Any]
-
-
-@dataclass(frozen=True)
-class Call(Problem[CallInputs, Any]):
-    """Any function of PyTorch. With `is_per_pixel`, it may be given pixels as [n, C, 1, ...]."""
-
-    is_per_pixel: bool
+    @property
+    def elements(self) -> int:
+        """That are read or written."""
+        return self.out.elements + sum(each.elements for each in self.inputs)
 
 
 class Move(enum.Enum):

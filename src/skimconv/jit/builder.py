@@ -150,6 +150,10 @@ class Builder:
         with self.span(start, stop, size) as first:
             yield first, minimum(stop - first, size)
 
+    def first_lanes(self, count: Value, lanes: int) -> Value:
+        """Flags for the first `count` of two or more lanes. It must be well within 32 bits."""
+        return self.constant(I32, range(lanes)) < count.to(I32)
+
     def cover(self, count: Value, widths: Sequence[int]) -> Iterator[tuple[Value, int]]:
         """Cover `range(count)` with pieces of the first of the falling `widths` that fits.
 

@@ -5,7 +5,9 @@ A small layer takes no longer than Python needs to launch it, and the other thre
 
 from array import array
 from collections.abc import Sequence
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
+
+from torch import Tensor
 
 from skimconv.jit import threads
 from skimconv.jit.builder import Builder
@@ -30,46 +32,67 @@ def chain(b: Builder) -> None:
             b.code.do(f"call void {barrier.name}()")
 
 
+class _Link(NamedTuple):
+    launch: Launch
+    tasks: int
+    moving: dict[str, tuple[int, int]]  # arguments, each with its tensor's number and a byte offset
+
+
 class _Layout:
     """The scratch, arguments and seats of all links for one size of team.
 
     Its words hold addresses of one another, so it is replaced whole or not at all.
     """
 
-    def __init__(self, links: Sequence[Link], team: int, barrier: int) -> None:
+    def __init__(self, links: Sequence[_Link], team: int, barrier: int) -> None:
         self.team = team
-        self._scratch = new_scratch(team, max(launch.scratch_bytes for launch, _ in links))
-        parts = [launch.words(tasks, self._scratch) for launch, tasks in links]
+        self._scratch = new_scratch(team, max(link.launch.scratch_bytes for link in links))
+        parts = [launch.words(tasks, self._scratch) for launch, tasks, _ in links]
         self._words = array("q", [0]) * sum(len(part) + threads.seat_words(team) for part in parts)
         start, done, addresses = self._words.buffer_info()[0], 0, array("q")
-        for (launch, _), part in zip(links, parts, strict=True):
+        self._moving: list[tuple[int, int, int]] = []
+        for (launch, _, moving), part in zip(links, parts, strict=True):
             address = start + done * part.itemsize
             threads.add_seats(part, team, address)
             memoryview(self._words)[done : done + len(part)] = part
             addresses.extend([launch.address, address])
+            self._moving += [(done + launch.place_of(name), *at) for name, at in moving.items()]
             done += len(part)
         self._unused_words = self._words[:]
         self._launch = chain().prepare(links=addresses, count=len(links), barrier=barrier)
 
-    def run(self) -> None:
+    def run(self, addresses: Sequence[int]) -> None:
         memoryview(self._words)[:] = self._unused_words  # frees the seats, in place
+        for place, number, offset in self._moving:
+            self._words[place] = addresses[number] + offset
         self._launch(self.team)
 
 
 class Chain:
-    """It has scratch and arguments of its own, so only one thread may call it at a time."""
+    """It has scratch and arguments of its own, so only one thread may call it at a time.
 
-    def __init__(self, links: Sequence[Link]) -> None:
-        self.links = links
+    Each call gives the addresses of tensors that take the place of the `stand_ins`.
+    """
+
+    def __init__(self, links: Sequence[Link], stand_ins: Sequence[Tensor] = ()) -> None:
+        numbers = {each.data_ptr(): number for number, each in enumerate(stand_ins)}
+        self.links = []
+        for launch, tasks in links:
+            moving = {
+                name: (numbers[start], tensor.data_ptr() - start)
+                for name, tensor in launch.tensors().items()
+                if (start := tensor.untyped_storage().data_ptr()) in numbers
+            }
+            self.links.append(_Link(launch.opening(moving) if moving else launch, tasks, moving))
         self._layout: _Layout | None = None
 
-    def __call__(self) -> None:
+    def __call__(self, addresses: Sequence[int] = ()) -> None:
         team, pool = threads.count(), threads.pool()
         barrier = pool.barrier if team > 1 and pool is not None else 0
         if len(self.links) == 1 or (team > 1 and not barrier):
-            for launch, tasks in self.links:
-                launch(tasks)
+            for launch, tasks, moving in self.links:
+                launch(tasks, **{name: addresses[n] + at for name, (n, at) in moving.items()})
             return
         if self._layout is None or self._layout.team != team:
             self._layout = _Layout(self.links, team, barrier)
-        self._layout.run()
+        self._layout.run(addresses)

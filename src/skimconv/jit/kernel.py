@@ -6,7 +6,7 @@ import sys
 import threading
 from array import array
 from collections import Counter
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Collection, Hashable
 from typing import Any, Concatenate, Generic, NamedTuple, ParamSpec
 
 import numpy as np
@@ -111,6 +111,18 @@ class Launch:
     def fixing(self, **more: Any) -> "Launch":
         """The same with more arguments fixed. Names that the kernel does not have are ignored."""
         return Launch(self._variant, self._fixed | {n: more[n] for n in self._open if n in more})
+
+    def tensors(self) -> dict[str, Tensor]:
+        """Among the fixed arguments."""
+        return {name: each for name, each in self._fixed.items() if isinstance(each, Tensor)}
+
+    def opening(self, names: Collection[str]) -> "Launch":
+        """The same with these arguments left to each launch."""
+        return Launch(self._variant, {n: each for n, each in self._fixed.items() if n not in names})
+
+    def place_of(self, name: str) -> int:
+        """Among the `words`, of an open argument."""
+        return self._open[name]
 
     def __call__(self, tasks: int, **arguments: Any) -> None:
         """Run `tasks` tasks and wait. The caller has checked all sizes, dtypes and devices."""

@@ -60,11 +60,27 @@ class Pointer:
             value = value.broadcast(broadcast)
         return value if self._held == self.element else widen(value, self.element)
 
-    def store(self, offset: Value | int, value: Value) -> None:
+    def load_where(self, offset: Value | int, flags: Value) -> Value:
+        """Only the flagged lanes touch memory; the others are 0."""
+        type = self._held * flags.type.lanes
+        function = f"{type} @llvm.masked.load.{type.suffix}.p0"
+        self.code.declare(f"{function}(ptr, i32, {flags.type}, {type})")
+        arguments = f"ptr {(self + offset).name}, i32 {type.size}, {flags.typed}"
+        value = flags.emit(type, f"call {function}({arguments}, {type} zeroinitializer)")
+        return value if self._held == self.element else widen(value, self.element)
+
+    def store(self, offset: Value | int, value: Value, flags: Value | None = None) -> None:
+        """With `flags`, only those lanes touch memory."""
         assert value.type * 1 == self.element.widened, f"{value.type} into {self.element}"
         if self._held != self.element:
             value = narrow(value, self.element)
-        self.code.do(f"store {value.typed}, ptr {(self + offset).name}, align {self.element.size}")
+        target, size = f"ptr {(self + offset).name}", self.element.size
+        if flags is None:
+            self.code.do(f"store {value.typed}, {target}, align {size}")
+        else:
+            function = f"void @llvm.masked.store.{value.type.suffix}.p0"
+            self.code.declare(f"{function}({value.type}, ptr, i32, {flags.type})")
+            self.code.do(f"call {function}({value.typed}, {target}, i32 {size}, {flags.typed})")
 
     def add(self, offset: Value | int, value: Value) -> None:
         """Add `value` to what is stored."""

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from skimconv.compiler.capture.checking import accepts, layouts_of
-from skimconv.compiler.graph import Conv, Graph
+from skimconv.compiler.graph import Graph
 from skimconv.compiler.instruction import Context
 from skimconv.compiler.streaming import Held, StreamProgram
 from skimconv.compiler.structure import Structure, is_ordinary
@@ -192,7 +192,7 @@ class Stream(Wrapper):
         return [frame.tensor.clone() for frame in self._state.frames]
 
     def _planned(self, graph: Graph, context: Context) -> StreamProgram:
-        names = [node.name for node in graph.nodes if isinstance(node, Conv)]
+        names = [node.name for node, _ in graph.convolutions()]
         if unknown := [name for name in self._layers if name not in names]:
             raise ValueError(
                 f"layer_thresholds names {unknown}, but the model's convolutions are {names}"

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 import torch
 from torch import Tensor
 
-from skimconv.compiler.graph import Conv, Graph
+from skimconv.compiler.graph import Graph
 from skimconv.compiler.instruction import Context
 from skimconv.compiler.streaming import Held, StreamProgram
 
@@ -31,9 +31,8 @@ def tuned_thresholds(
     expected, sizes = [], {}
     for program in replay({}):
         expected.append([program.tensors[value].clone() for value in program.graph.outputs])
-    for node in program.graph.nodes:
-        has_window = isinstance(node, Conv) and node.geometry.taps > 1
-        if has_window and node.inputs[0] not in program.graph.inputs:
+    for node, conv in program.graph.convolutions():
+        if conv.geometry.taps > 1 and node.inputs[0] not in program.graph.inputs:
             sizes[node.name] = float(program.tensors[node.inputs[0]].float().abs().max())
 
     def error(thresholds: Mapping[str, float]) -> Iterator[float]:

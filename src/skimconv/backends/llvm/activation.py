@@ -29,13 +29,13 @@ def activate(x: Value, activation: Activation) -> Value:
         case "silu":
             return x / (1.0 + _exp(-x))
         case "tanh":
-            near_zero = x * _polynomial(x * x, (1, -1 / 3, 2 / 15, -17 / 315))
+            near_zero = x * polynomial(x * x, (1, -1 / 3, 2 / 15, -17 / 315))
             return where(x * x < 0.03, near_zero, 1.0 - 2.0 / (1.0 + _exp(x + x)))
         case "gelu_tanh":
             return x / (1.0 + _exp(x * fma(x * x, 0.044715, 1.0) * -math.sqrt(8 / math.pi)))
         case "gelu":
             t = 1.0 / fma(intrinsic("fabs", x), _ERF_P / math.sqrt(2), 1.0)
-            tail = t * _polynomial(t, [a / 2 for a in _ERF_A]) * _exp(x * x * -0.5)
+            tail = t * polynomial(t, [a / 2 for a in _ERF_A]) * _exp(x * x * -0.5)
             return x * where(x < 0.0, tail, 1.0 - tail)
 
 
@@ -44,7 +44,7 @@ def _clamp(x: Value, low: float, high: float) -> Value:
     return x if high == math.inf else where(x > high, high, x)
 
 
-def _polynomial(x: Value, coefficients: Sequence[float]) -> Value:
+def polynomial(x: Value, coefficients: Sequence[float]) -> Value:
     """The constant first."""
     total: Operand = float(coefficients[-1])
     for coefficient in coefficients[-2:0:-1]:
@@ -52,13 +52,21 @@ def _polynomial(x: Value, coefficients: Sequence[float]) -> Value:
     return fma(x, total, float(coefficients[0]))
 
 
-def _exp(x: Value) -> Value:
-    """2^n * exp(r) with |r| <= ln(2) / 2. Far out it gives 0 or infinity, never a subnormal."""
+def reduced_exp(x: Value) -> tuple[Value, Value]:
+    """exp(r), and n in the low bits of an integer, for x = r + n ln(2) and |r| <= ln(2) / 2."""
     assert x.type * 1 == F32
-    bounded = _clamp(x, -60.0, 88.0)
-    shifted = fma(bounded, 1 / math.log(2), _ROUNDER)
+    shifted = fma(x, 1 / math.log(2), _ROUNDER)
     n = shifted - _ROUNDER
-    r = fma(n, 0.693359375 - math.log(2), fma(n, -0.693359375, bounded))  # ln(2) in two parts
-    series = _polynomial(r, [1 / math.factorial(k) for k in range(7)])
-    result = series * ((shifted.view(I32) + 127) << 23).view(F32)
+    r = fma(n, 0.693359375 - math.log(2), fma(n, -0.693359375, x))  # ln(2) in two parts
+    return polynomial(r, [1 / math.factorial(k) for k in range(7)]), shifted.view(I32)
+
+
+def power_of_two(n: Value) -> Value:
+    return ((n + 127) << 23).view(F32)
+
+
+def _exp(x: Value) -> Value:
+    """Far out it gives 0 or infinity, never a subnormal."""
+    series, n = reduced_exp(_clamp(x, -60.0, 88.0))
+    result = series * power_of_two(n)
     return where(x < -60.0, 0.0, where(x > 88.0, math.inf, result))

@@ -1,7 +1,7 @@
-"""What the plans of the CPU's convolutions share."""
+"""What the CPU's plans share."""
 
 from collections.abc import Hashable, Iterator, Sequence
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 import torch
@@ -12,12 +12,14 @@ from skimconv.core.layout import TensorSpec
 from skimconv.core.machine import Machine
 from skimconv.core.memory import wide_dtype
 from skimconv.core.plan import Cost, Plan
-from skimconv.core.problem import Conv, ConvInputs, Mode
+from skimconv.core.problem import Apply, Conv, ConvInputs, Mode
 from skimconv.core.region import Region
 from skimconv.geometry import Phase
 from skimconv.jit.chain import Link
 from skimconv.jit.kernel import Launch
 
+P = TypeVar("P")
+I = TypeVar("I")  # noqa: E741
 Work: TypeAlias = tuple[Launch, int, dict[str, Any]]  # with its tasks and its open arguments
 
 _LAUNCH_SECONDS = 35e-6
@@ -41,25 +43,38 @@ def cost(conv: Conv, machine: Machine, cycles: float, once: float = 0, launches:
     return Cost(fixed + variable, fixed + masking, _SCATTERED * variable)
 
 
-class KernelPlan(Plan[Conv, ConvInputs, Tensor]):
-    """A convolution that is nothing but launches. A subclass lists them in `work`."""
+class Launches(Plan[P, I, Tensor]):
+    """A plan that is nothing but launches. A subclass lists them in `work`."""
 
-    solves = Conv
-
-    def work(self, inputs: ConvInputs, out: Tensor, region: Region | None) -> Iterator[Work]:
+    def work(self, inputs: I, out: Tensor, region: Region | None) -> Iterator[Work]:
         """Each has run by the time that the next is asked for, unless they are for a chain."""
         raise NotImplementedError
 
-    def run(self, inputs: ConvInputs, out: Tensor | None, region: Region | None) -> Tensor:
-        if out is None:
-            out = self.problem.fresh(inputs.x, region is not None)
+    def run(self, inputs: I, out: Tensor | None, region: Region | None) -> Tensor:
+        out = self.fresh(inputs, region) if out is None else out
         for launch, tasks, arguments in self.work(inputs, out, region):
             launch(tasks, **arguments)
         return out
 
-    def launches(self, inputs: ConvInputs, out: Tensor) -> Sequence[Link] | None:
+    def fresh(self, inputs: I, region: Region | None) -> Tensor:
+        raise NotImplementedError
+
+    def launches(self, inputs: I, out: Tensor) -> Sequence[Link] | None:
         work = self.work(inputs, out, None)
         return [(launch.fixing(**arguments), tasks) for launch, tasks, arguments in work]
+
+
+class KernelPlan(Launches[Conv, ConvInputs]):
+    solves = Conv
+
+    def fresh(self, inputs: ConvInputs, region: Region | None) -> Tensor:
+        return self.problem.fresh(inputs.x, region is not None)
+
+
+class ApplyPlan(Launches[Apply, Sequence[Tensor]]):
+    """It is always given `out`."""
+
+    solves = Apply
 
 
 class PhaseLaunch:

@@ -8,8 +8,8 @@ from torch import Tensor
 from torch.nn.functional import linear
 
 from skimconv.backends.torch import conv as torch_conv
+from skimconv.backends.torch.epilogue import finished
 from skimconv.backends.torch.padding import pad, unpad
-from skimconv.backends.torch.pointwise import finished
 from skimconv.core.activation import IDENTITY
 from skimconv.core.cache import lazy
 from skimconv.core.checks import FLOAT_DTYPES
@@ -150,6 +150,7 @@ def delivered(y: Tensor, problem: Conv, out: Tensor | None, region: Region | Non
 
 class Dense(Plan[Conv, ConvInputs, Tensor]):
     name, solves, reason, skips = "torch", Conv, "PyTorch is faster here", False
+    allocates = True
 
     @staticmethod
     def estimate(problem: Conv, machine: Machine) -> Cost | None:

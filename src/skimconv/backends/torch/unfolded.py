@@ -16,8 +16,8 @@ import torch
 from torch import Tensor
 
 from skimconv.backends.torch import dense
+from skimconv.backends.torch.epilogue import finished
 from skimconv.backends.torch.padding import source_of
-from skimconv.backends.torch.pointwise import finished
 from skimconv.backends.torch.region import Chunk, Place, chunks, numbered, read, write
 from skimconv.core import memory
 from skimconv.core.layout import rows_of

@@ -1,41 +1,36 @@
-"""One traced operation, as the rules that turn it into a node see it."""
+"""One traced operation, as the rules that turn it into nodes see it."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, fx
+from torch import fx
 from torch.fx.node import map_aggregate
 
+from skimconv.backends.torch.functions import ANY_STRIDES as ANY_STRIDES
 from skimconv.compiler.graph import Value
 from skimconv.core import private
 
-# The only number of axes, if any, at which each of these takes a channels-last tensor.
-_CHANNELS_LAST_RANKS = {"pixel_shuffle": 4, "pixel_unshuffle": 4, "native_group_norm": None}
-_CHANNELS_LAST_RANKS |= {"max_pool3d": 5, "max_pool3d_with_indices": 5}
+Axes = tuple[int | None, ...]
 
 
-class View:
-    """A value as the model sees it: if `moved`, with the channel axis last.
+class Seen:
+    """A value as the model sees it: its own axis for each of the model's, or None for a new one.
 
-    So a permutation to channels-last and back costs nothing, and regions pass through it.
+    Axes of size 1 may be left out. So a map stays a map while the model permutes and squeezes it,
+    and regions and fusion pass through.
     """
 
-    def __init__(self, value: Value, moved: bool = False) -> None:
-        self.value, self.moved = value, moved
+    def __init__(self, value: Value, axes: Axes | None = None) -> None:
+        self.value, self.axes = value, tuple(range(len(value.shape))) if axes is None else axes
 
     @property
     def shape(self) -> tuple[int, ...]:
-        shape = self.value.shape
-        return (shape[0], *shape[2:], shape[1]) if self.moved else shape
-
-    @property
-    def channel_axis(self) -> int:
-        return len(self.value.shape) - 1 if self.moved else 1
+        return tuple(1 if axis is None else self.value.shape[axis] for axis in self.axes)
 
 
 class Operation(NamedTuple):
-    """Among `positional` and `named`, a `View` is computed at run time and the rest is constant."""
+    """Among `positional` and `named`, what is `Seen` is computed, and the rest is constant."""
 
     target: Any
     positional: tuple[Any, ...]
@@ -55,54 +50,21 @@ class Operation(NamedTuple):
         return _by_name(self.target, self.positional, self.named)
 
     @property
-    def views(self) -> list[View]:
+    def computed(self) -> list[Seen]:
         found: list[Any] = []
         map_aggregate((self.positional, self.named), found.append)
-        return [each for each in found if isinstance(each, View)]
+        return [each for each in found if isinstance(each, Seen)]
 
-    def only_map(self) -> View | None:
-        """The first argument, if it is a map of floats and all the others are constant."""
-        views = self.views
-        is_sole = len(views) == 1 and self.positional[0] is views[0]
-        is_float = is_sole and views[0].value.suits_kernels
-        return views[0] if is_float and Value.like(self.example).is_map else None
+    @property
+    def result(self) -> Value:
+        return Value.like(self.example)
 
-    def output(self, moved: bool = False) -> Value:
-        value = Value.like(self.example)
-        if moved:
-            value.shape = (value.shape[0], value.shape[-1], *value.shape[1:-1])
-        return value
-
-    def function(self, moved: bool = False) -> Callable[..., Any]:
-        """Takes the tensors of `views`. With `moved` the result's last axis becomes its second."""
-        target, template = ANY_STRIDES.get(self.target, self.target), (self.positional, self.named)
-        flags, is_fussy = [view.moved for view in self.views], self._needs_contiguous()
-        if not (moved or is_fussy or any(flags)) and self._views_lead():
-            rest, named = self.positional[len(flags) :], self.named
-            return lambda *tensors: target(*tensors, *rest, **named)
-
-        def call(*tensors: Any) -> Any:
-            seen = (t.movedim(1, -1) if flag else t for t, flag in zip(tensors, flags, strict=True))
-            if is_fussy:
-                seen = (t.contiguous() if isinstance(t, Tensor) else t for t in seen)
-            positional, named = map_aggregate(
-                template, lambda each: next(seen) if isinstance(each, View) else each
-            )
-            result = target(*positional, **named)
-            return result.movedim(-1, 1) if moved else result
-
-        return call
-
-    def _needs_contiguous(self) -> bool:
-        if self.name in _CHANNELS_LAST_RANKS:
-            return any(len(x.shape) != _CHANNELS_LAST_RANKS[self.name] for x in self.views)
-        # An operator from elsewhere may rely on the contiguous inputs that it has always had.
-        return "::" in self.name and not self.name.startswith("skimconv")
-
-    def _views_lead(self) -> bool:
-        views = self.views
-        leading = [each for each in self.positional[: len(views)] if isinstance(each, View)]
-        return len(leading) == len(views)
+    def only_float(self) -> Seen | None:
+        """The first argument, if it has the result's floats and all the others are constant."""
+        (x, *others), result = self.computed, self.result
+        is_sole = not others and bool(self.positional) and self.positional[0] is x
+        is_float = x.value.is_float and result.is_float and x.value.dtype == result.dtype
+        return x if is_sole and is_float else None
 
 
 def _by_name(target: Any, positional: Sequence[Any], named: Mapping[str, Any]) -> dict[str, Any]:
@@ -116,13 +78,3 @@ def is_random(node: fx.Node) -> bool:
         return False
     given = _by_name(node.target, node.args, node.kwargs)
     return all(given.get(name, True) for name in ("dropout_p", "train", "training"))
-
-
-# Tensors arrive in the layout that suits the kernels, which a view may not be able to keep.
-ANY_STRIDES: dict[Any, Any] = dict.fromkeys(
-    [torch.ops.aten.view.default, private.unsafe_view],
-    torch.ops.aten.reshape.default,
-) | {
-    torch.ops.aten.view_as.default: torch.ops.aten.reshape_as.default,
-    torch.ops.aten.view.dtype: lambda x, dtype: x.contiguous().view(dtype),
-}

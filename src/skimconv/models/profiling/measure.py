@@ -10,7 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from skimconv.compiler.graph import Call, Conv, Hold, Node, Value
+from skimconv.compiler.footprints import is_global
+from skimconv.compiler.graph import Convolution, Hold, Node, Value
 from skimconv.compiler.instruction import Instruction
 from skimconv.core.private import eager
 from skimconv.models.masked import Masked
@@ -49,7 +50,7 @@ class Clock:
     def watch(self, instruction: Instruction, *operands: Any) -> Any:
         result, region = self.timed(instruction, instruction, *operands), instruction.region
         self.computed[instruction] = 1.0
-        if region is not None and instruction.plan.skips:
+        if region is not None and instruction.plan is not None and instruction.plan.skips:
             self.computed[instruction] = region.count / region.flags.numel()
         return result
 
@@ -124,8 +125,10 @@ def _summary(wrapper: Wrapper, request: Request, clock: Clock, is_masked: bool) 
         causes = global_causes(program.graph.nodes, backward=is_masked)
     layers = []
     for each in program.instructions:
+        if each.route == "view":
+            continue
         node, computed, note = each.node, clock.computed.get(each, 0.0), ""
-        if computed == 1 and node.output in causes and not node.is_global:
+        if computed == 1 and node.output in causes and not is_global(node):
             note = f"in full {'before' if is_masked else 'after'} {causes[node.output]}"
         unfused = sum(clock.median(name) for name, _ in node.origins)
         layers.append(described(each, computed, note, clock.median(each), unfused))
@@ -141,7 +144,7 @@ def global_causes(nodes: Sequence[Node], backward: bool) -> dict[Value, str]:
     for node in nodes[::-1] if backward else nodes:
         sources, targets = ([node.output], node.inputs)[:: 1 if backward else -1]
         cause = next((causes[each] for each in sources if each in causes), None)
-        if node.is_global:
+        if is_global(node):
             cause = f"{node.name} ({node.origins[-1][1]})" if node.origins else node.name
         if cause is not None:
             causes |= dict.fromkeys(targets, cause)
@@ -149,11 +152,13 @@ def global_causes(nodes: Sequence[Node], backward: bool) -> dict[Value, str]:
 
 
 def _reason(instruction: Instruction, density: float | None) -> str:
-    node, plan = instruction.node, instruction.plan
-    if isinstance(node, Hold):
-        return f"threshold {node.threshold:.3g}"
-    if isinstance(node, Call) and node.is_global:
+    node, plan = instruction.node, instruction.usual_plan
+    if isinstance(node.operation, Hold):
+        return f"threshold {node.operation.threshold:.3g}"
+    if is_global(node):
         return "global or unknown operation"
+    if plan is None:
+        return "no kernel of our own"
     if instruction.route != plan.route:
         return "backend or device"
     if density is not None and plan.route == "pruned":
@@ -167,16 +172,21 @@ def described(
     instruction: Instruction, computed: float, note: str, seconds: float, dense: float
 ) -> Layer:
     node, route, density, whole, done = instruction.node, instruction.route, None, 0, 0
-    if isinstance(node, Conv):
-        geometry, kept = node.geometry, int(node.weight.count_nonzero())
+    if isinstance(conv := node.operation, Convolution):
+        geometry, kept = conv.geometry, conv.weights.nonzeros
         narrow = geometry.input_shape if geometry.transposed else geometry.output_shape
-        positions, density = node.output.shape[0] * math.prod(narrow), kept / node.weight.numel()
-        whole = positions * node.weight.numel()
+        positions, size = (
+            node.output.shape[0] * math.prod(narrow),
+            math.prod(conv.weights.weight.shape),
+        )
+        density, whole = kept / size, positions * size
         done = round(computed * (positions * kept if route == "pruned" else whole))
+    plan = instruction.usual_plan
     reason = _reason(instruction, density)
     return Layer(
         name=node.name,
-        operations=tuple(operation for _, operation in node.origins),
+        operations=tuple(operation for _, operation in node.origins)
+        or ("copy",) * (route != "hold"),
         route=route,
         reason=f"{reason}; {note}" if note else reason,
         density=density,
@@ -185,5 +195,5 @@ def described(
         skipped_multiply_adds=whole - done,
         seconds=seconds,
         dense_seconds=dense,
-        algorithm="" if isinstance(node, Hold) else instruction.plan.name,
+        algorithm=plan.name if plan else "torch" if route == "torch" else "",
     )

@@ -1,94 +1,115 @@
-"""Work on each pixel by itself. Maps are [N, C, *spatial] of one shape and dtype, not empty."""
+"""Chains of elementwise operations, and copies between layouts."""
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from skimconv.backends.llvm import tiling
-from skimconv.backends.llvm.pointwise import kernel
-from skimconv.core import memory
-from skimconv.core.activation import IDENTITY, Activation
+from skimconv.backends.llvm import functions, rows
+from skimconv.backends.llvm.plan import ApplyPlan, Work
+from skimconv.backends.llvm.pointwise.kernel import elementwise
+from skimconv.backends.llvm.rows import Extent, Spacing
+from skimconv.backends.llvm.tiling import ceil_div
+from skimconv.core.cache import Cache, lazy
+from skimconv.core.layout import spec_of
 from skimconv.core.machine import Machine
-from skimconv.core.plan import Cost, Plan
-from skimconv.core.problem import Pointwise, PointwiseInputs
+from skimconv.core.operations import COPY, Formula
+from skimconv.core.plan import Cost
+from skimconv.core.problem import Apply
 from skimconv.core.region import Region
-from skimconv.jit import threads
-from skimconv.jit.chain import Link
 from skimconv.jit.kernel import Launch
-from skimconv.jit.types import TYPE_OF
+from skimconv.jit.target import current_machine
 
-_LAUNCH_SECONDS = 35e-6
-_ELEMENT_CYCLES, _PLANAR_CYCLES = 3.0, 8.0  # its vectors are of channels
-_ELEMENT_PRODUCTS = 8  # the time of reading and writing one
-
-
-def _map(name: str, tensor: Tensor | None) -> dict[str, Any]:
-    flat = None if tensor is None else tensor.flatten(2)
-    sample, channel, pixel = (0, 1, 0) if flat is None else flat.stride()
-    return {
-        name: flat,
-        f"{name}_sample": sample,
-        f"{name}_channel": channel,
-        f"{name}_pixel": pixel,
-    }
+_MOST_LISTED = 4096  # elements of a row whose places stand in a table
+_APART_BLOCK = 128  # elements, each in a cache line of its own
+_EXACT_CYCLES, _SERIES_CYCLES = 1.0, 16.0  # for each vector of a step
 
 
-def _rows(x: Tensor, region: Region | None) -> tuple[int, dict[str, Any]]:
-    """The tasks, and their arguments."""
-    batch, channels = x.shape[:2]
-    count = x.numel() // channels if region is None else region.count
-    tasks = tiling.task_count(count * channels * _ELEMENT_PRODUCTS, threads.count())
-    return tasks, {
-        "rows": None if region is None else region.listed(),
-        "count": count,
-        "chunk": tiling.ceil_div(count, tasks),
-        "pixels": x.numel() // (batch * channels),
-        "channels": channels,
-    }
+class _Cut(NamedTuple):
+    """The axes that number the rows, and those that a row spans."""
+
+    rows: list[Extent]
+    line: list[Extent]
 
 
-def _affine(
-    inputs: PointwiseInputs, out: Tensor, region: Region | None, activation: Activation
-) -> tuple[Launch, int]:
-    (x, residual, scaling, slopes), (tasks, rows) = inputs, _rows(out, region)
-    scale, shift = scaling or (None, None)
-    given = scaling is not None, residual is not None, slopes is not None
-    maps = _map("x", x) | _map("residual", residual) | _map("out", out)
-    variant = kernel.affine(TYPE_OF[x.dtype], *given, activation)
-    return variant.prepare(scale=scale, shift=shift, slopes=slopes, **rows, **maps), tasks
-
-
-class Affine(Plan[Pointwise, PointwiseInputs, Tensor]):
-    name, solves = "affine", Pointwise
-    route, reason = "per-pixel", "no convolution before it can take it"
+class Elementwise(ApplyPlan):
+    name, route, reason = "elementwise", "per-pixel", "no convolution before it can take it"
 
     @staticmethod
-    def estimate(problem: Pointwise, machine: Machine) -> Cost:
-        is_planar = problem.x.is_planar and problem.out.is_planar
-        cycles = (_PLANAR_CYCLES if is_planar else _ELEMENT_CYCLES) * problem.out.elements
-        return Cost(machine.seconds(cycles), 0, machine.seconds(cycles)).plus(_LAUNCH_SECONDS)
+    def estimate(problem: Apply, machine: Machine) -> Cost | None:
+        if not isinstance(formula := problem.operation, Formula):
+            return None
+        steps = [each.step for each in {*formula.steps()}]
+        dtypes = {x.dtype for x in (*problem.inputs, problem.out)}
+        dtypes |= {step for step in steps if isinstance(step, torch.dtype)}
+        exact = [functions.is_exact(step) for step in steps]
+        if torch.float64 in dtypes and (len(dtypes) > 1 or not all(exact)):
+            return None
+        each = sum(_EXACT_CYCLES if is_exact else _SERIES_CYCLES for is_exact in exact)
+        vectors = problem.elements / machine.lanes(problem.out.dtype)
+        return rows.cost(machine, vectors * (4 + each * problem.out.elements / problem.elements))
 
-    def run(self, inputs: PointwiseInputs, out: Tensor | None, region: Region | None) -> Tensor:
-        assert out is not None
-        launch, tasks = _affine(inputs, out, region, self.problem.activation)
-        launch(tasks)
-        return out
+    def _cycles(self, cut: _Cut) -> float:
+        length, tensors = rows.size_of(cut.line), (*self.problem.inputs, self.problem.out)
+        lanes = rows.lanes_for(length, self.machine, self.problem.out)
+        spacings = [rows.access(x, n, cut.line)[0].spacing for n, x in enumerate(tensors)]
+        return rows.size_of(cut.rows) * sum(rows.line_cycles(s, length, lanes) for s in spacings)
 
-    def launches(self, inputs: PointwiseInputs, out: Tensor) -> Sequence[Link]:
-        return [_affine(inputs, out, None, self.problem.activation)]
+    @lazy
+    def _axes(self) -> list[Extent]:
+        return rows.extents(self.problem.out.shape, (*self.problem.inputs, self.problem.out))
+
+    @lazy
+    def _whole(self) -> tuple[Launch, int, int]:
+        """A row is one axis, or the few that lie innermost in the result."""
+        in_order = sorted(self._axes, key=lambda axis: -axis.strides[-1])
+        axes = rows.merged(in_order, len(self.problem.inputs) + 1)
+        cuts = [_Cut(axes[:n] + axes[n + 1 :], [axes[n]]) for n in reversed(range(len(axes)))]
+        joined = (_Cut(axes[:n], axes[n:]) for n in reversed(range(len(axes) - 1)))
+        cuts += [cut for cut in joined if rows.size_of(cut.line) <= _MOST_LISTED]
+        return self._prepared(min(cuts, key=self._cycles), is_whole=True)
+
+    @lazy
+    def _by_pixels(self) -> tuple[Launch, int, int]:
+        batch, channels, *spatial = self._axes
+        return self._prepared(_Cut([batch, *spatial], [channels]), is_whole=False)
+
+    def _prepared(self, cut: _Cut, is_whole: bool) -> tuple[Launch, int, int]:
+        """Also the number of rows, and the spans that each is cut into."""
+        problem, count, length = self.problem, rows.size_of(cut.rows), rows.size_of(cut.line)
+        assert isinstance(problem.operation, Formula)
+        tensors = (*problem.inputs, problem.out)
+        found = [rows.access(x, n, cut.line) for n, x in enumerate(tensors)]
+        lanes, span = rows.lanes_for(length, self.machine, problem.out), length
+        is_apart = any(each.spacing is Spacing.STRIDED for each, _ in found)
+        if is_whole:
+            tasks = rows.task_count(problem.elements, self.machine)
+            spans = tasks if is_apart else ceil_div(tasks, count)
+            span = ceil_div(length, spans * _APART_BLOCK) * _APART_BLOCK
+        launch = elementwise(problem.operation, tuple(each for each, _ in found), lanes).prepare(
+            length=length,
+            span=span,
+            spans=ceil_div(length, span),
+            block=_APART_BLOCK if is_apart else span,
+            **{f"tensor{n}_step": step for n, (_, step) in enumerate(found)},
+            **rows.describe_rows(rows.merged(cut.rows, len(tensors))),
+        )
+        return launch, count, ceil_div(length, span)
+
+    def work(self, inputs: Sequence[Tensor], out: Tensor, region: Region | None) -> Iterator[Work]:
+        launch, count, spans = self._whole if region is None else self._by_pixels
+        share = 1 if region is None else region.share or 0
+        tasks = rows.task_count(int(self.problem.elements * share), self.machine)
+        chunks, arguments = rows.shared_out(count, ceil_div(tasks, spans), region)
+        tensors = {f"tensor{n}": x for n, x in enumerate((*inputs, out))}
+        yield launch, chunks * spans, arguments | tensors
+
+
+_copies: Cache[object, Elementwise] = Cache(256)
 
 
 def copy(source: Tensor, region: Region, target: Tensor) -> None:
-    launch, tasks = _affine(PointwiseInputs(source), target, region, IDENTITY)
-    launch(tasks)
-
-
-def follow(x: Tensor, within: Region | None, held: Tensor, threshold: float) -> Tensor:
-    changed = x.new_zeros((len(x), 1, *x.shape[2:]), dtype=torch.bool)
-    limit, (tasks, rows) = x.new_full((1,), threshold, dtype=memory.wide_dtype(x)), _rows(x, within)
-    kernel.hold(TYPE_OF[x.dtype]).launch(
-        tasks, changed=changed, limit=limit, **rows, **_map("x", x), **_map("held", held)
-    )
-    return changed
+    key = x, out, machine = spec_of(source), spec_of(target), current_machine()
+    plan = _copies.obtain(key, lambda: Elementwise(Apply(COPY, (x,), out), machine))
+    plan.run([source], target, region)

@@ -1,92 +1,29 @@
-"""Work on each pixel by itself, for all pixels or for a list of them.
+"""A formula of each element, for tensors of any strides that broadcast.
 
-A map is [samples, channels, pixels] with any strides, in elements. Channels go by vectors where
-every operand has them adjacent. A task is `chunk` rows. Arithmetic is float32 or float64.
+    task: a chunk of rows by a span of their elements
+      block of the span, row, vector: load the inputs, compute, store
+
+Blocks are short where an operand's elements lie apart, so that the next rows find its cache lines.
+Arithmetic is float32, or float64 for float64 operands.
 """
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-
-from skimconv.backends.llvm.activation import activate
-from skimconv.core.activation import Activation
+from skimconv.backends.llvm.functions import evaluated
+from skimconv.backends.llvm.rows import Access, Line, pieces, row_offsets
+from skimconv.core.operations import Formula
 from skimconv.jit.builder import Builder
 from skimconv.jit.kernel import kernel
-from skimconv.jit.memory import Pointer
-from skimconv.jit.types import I8, I64, Type
-from skimconv.jit.values import Value, fma, intrinsic, minimum, where
-
-
-class _Map:
-    def __init__(self, b: Builder, name: str, DTYPE: Type) -> None:
-        self._start = b.pointer(name, DTYPE)
-        strides = b.integers(f"{name}_sample {name}_channel {name}_pixel")
-        self._sample, self.channel, self._pixel = strides
-
-    def at(self, sample: Value, pixel: Value, channel: Value) -> Pointer:
-        return self._start + (sample * self._sample + pixel * self._pixel + channel * self.channel)
-
-
-@contextmanager
-def _rows(b: Builder) -> Iterator[tuple[Value, Value, Value]]:
-    """Each row's number, sample and pixel. `rows` lists them in ascending order, or is None."""
-    rows, (count, chunk, pixels) = b.pointer("rows", I64), b.integers("count chunk pixels")
-    sample = b.variable(0)
-    with b.tasks() as task, b.span(task * chunk, minimum(task * chunk + chunk, count)) as index:
-        row = b.variable(index)
-        with b.when(rows.is_given):
-            row.set(rows[index])
-        with b.when((row < sample * pixels) | (row >= (sample + 1) * pixels)):
-            sample.set(row // pixels)
-        yield row.get(), sample.get(), row - sample * pixels
-
-
-def _channels(b: Builder, count: Value, lanes: int, *maps: _Map) -> Iterator[tuple[Value, int]]:
-    """Use with `for`: the first channel and the width of pieces that may overlap."""
-    adjacent = count >= lanes
-    for each in maps:
-        adjacent = adjacent & (each.channel == 1)
-    with b.when(adjacent), b.span(0, count, lanes) as first:
-        yield minimum(first, count - lanes), lanes
-    with b.when(~adjacent), b.loop(count) as channel:
-        yield channel, 1
+from skimconv.jit.values import minimum
 
 
 @kernel
-def affine(
-    b: Builder, DTYPE: Type, SCALED: bool, RESIDUAL: bool, SLOPES: bool, ACTIVATION: Activation
-) -> None:
-    """out = activation(x * scale + shift + residual), or PReLU with `slopes`. `out` is no input."""
-    x, residual, out = (_Map(b, name, DTYPE) for name in ("x", "residual", "out"))
-    scale, shift, slopes = (b.pointer(name, DTYPE.widened) for name in ("scale", "shift", "slopes"))
-    channels = b.integer("channels")
-    with _rows(b) as (_, *place):
-        for channel, lanes in _channels(b, channels, b.lanes(DTYPE), x, residual, out):
-            sample, pixel = place
-            value = x.at(sample, pixel, channel).load(0, lanes)
-            if SCALED:
-                value = fma(value, scale.load(channel, lanes), shift.load(channel, lanes))
-            if RESIDUAL:
-                value = value + residual.at(sample, pixel, channel).load(0, lanes)
-            if SLOPES:
-                value = where(value < 0.0, value * slopes.load(channel, lanes), value)
-            out.at(sample, pixel, channel).store(0, activate(value, ACTIVATION))
-
-
-@kernel
-def hold(b: Builder, DTYPE: Type) -> None:
-    """Copy to `held`, and set in `changed`, the pixels where a channel of `x` is beyond `limit`.
-
-    NaN on either side is beyond every limit. Other bytes of `changed` are left as they are.
-    """
-    x, held, changed = _Map(b, "x", DTYPE), _Map(b, "held", DTYPE), b.pointer("changed", I8)
-    limit, channels = b.pointer("limit", DTYPE.widened)[0], b.integer("channels")
-    with _rows(b) as (row, sample, pixel):
-        beyond = b.variable(0)
-        for channel, lanes in _channels(b, channels, b.lanes(DTYPE), x, held):
-            new, old = (each.at(sample, pixel, channel).load(0, lanes) for each in (x, held))
-            is_near = (intrinsic("fabs", new - old) <= limit) | (new == old)
-            beyond.set(beyond | (~is_near).lane_bits())
-        with b.when(beyond != 0):
-            changed[row] = 1
-            for channel, lanes in _channels(b, channels, b.lanes(DTYPE), x, held):
-                held.at(sample, pixel, channel).copy_from(x.at(sample, pixel, channel), lanes)
+def elementwise(b: Builder, FORMULA: Formula, TENSORS: tuple[Access, ...], LANES: int) -> None:
+    """The tensors are named by their numbers, and the last is the result."""
+    *inputs, out = (Line(b, f"tensor{n}", each) for n, each in enumerate(TENSORS))
+    length, span, spans, block = b.integers("length span spans block")
+    with b.tasks() as task:
+        first = task % spans * span
+        with b.blocks(first, minimum(first + span, length), block) as (start, count):
+            with row_offsets(b, task // spans, len(TENSORS)) as rows:
+                for piece in pieces(b, start, start + count, LANES):
+                    loaded = [x.load(row, piece) for x, row in zip(inputs, rows, strict=False)]
+                    out.store(rows[-1], piece, evaluated(FORMULA, loaded))

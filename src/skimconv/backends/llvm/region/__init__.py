@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from skimconv.backends.llvm import pointwise
+from skimconv.backends.llvm.region.hold import follow
 from skimconv.backends.llvm.region.kernel import (
     RUN,
     count_active,
@@ -60,7 +61,7 @@ class LlvmRegion(Region):
     def growth(shape: Sequence[int], spans: Sequence[Spans]) -> Growth:
         return _Growth(shape, spans)
 
-    follow = staticmethod(pointwise.follow)
+    follow = staticmethod(follow)
 
 
 class _Growth:

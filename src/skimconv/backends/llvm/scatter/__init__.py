@@ -9,7 +9,7 @@ from skimconv.backends.adapters import ByAdjoint
 from skimconv.backends.llvm import tiling
 from skimconv.backends.llvm.scatter.kernel import Result, scatter
 from skimconv.backends.torch.dense import delivered
-from skimconv.backends.torch.pointwise import finished
+from skimconv.backends.torch.epilogue import finished
 from skimconv.core import memory
 from skimconv.core.machine import Machine
 from skimconv.core.plan import Cost, Plan

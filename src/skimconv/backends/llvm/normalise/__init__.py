@@ -1,0 +1,166 @@
+"""Reductions, softmax, and layer, group and instance norm."""
+
+from array import array
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from skimconv.backends.llvm import rows
+from skimconv.backends.llvm.normalise import kernel
+from skimconv.backends.llvm.plan import ApplyPlan, Work
+from skimconv.backends.llvm.rows import Extent
+from skimconv.backends.llvm.tiling import ceil_div
+from skimconv.core.cache import lazy
+from skimconv.core.machine import Machine
+from skimconv.core.memory import wide_dtype
+from skimconv.core.operations import GroupScaling, Normalisation, Reduction, is_per_pixel
+from skimconv.core.plan import Cost
+from skimconv.core.problem import Apply
+from skimconv.core.region import Region
+from skimconv.jit.kernel import Launch
+from skimconv.jit.types import TYPE_OF
+
+_LANES_CYCLES = 20.0  # to reduce a vector's
+
+
+class _Split(NamedTuple):
+    """With the strides of the input and of the result."""
+
+    kept: list[Extent]
+    reduced: Extent
+
+
+def _split(problem: Apply) -> _Split | None:
+    """None unless the reduced axes lie as one."""
+    x, operation = problem.inputs[0], problem.operation
+    if isinstance(operation, GroupScaling):
+        dims = tuple(range(2, len(x.shape)))
+    elif isinstance(operation, (Reduction, Normalisation)):
+        dims = operation.dims if isinstance(operation, Reduction) else (operation.dim,)
+    else:
+        return None
+    axes = rows.extents(x.shape, (x, problem.out))
+    reduced = rows.merged(sorted((axes[d] for d in dims), key=lambda axis: -axis.strides[0]), 2)
+    kept = [axis for dim, axis in enumerate(axes) if dim not in dims]
+    return _Split(kept, reduced[0]) if len(reduced) == 1 else None
+
+
+def _cycles(problem: Apply, machine: Machine, line: Extent) -> float:
+    """Of one pass over the input."""
+    x = problem.inputs[0]
+    spacing, lanes = rows.access(x, 0, [line])[0].spacing, rows.lanes_for(line.size, machine, x)
+    return x.elements / line.size * rows.line_cycles(spacing, line.size, lanes)
+
+
+class AlongRows(ApplyPlan):
+    name, route, reason = "along_rows", "norm", "along one axis"
+
+    @staticmethod
+    def estimate(problem: Apply, machine: Machine) -> Cost | None:
+        operation, x = problem.operation, problem.inputs[0]
+        if not isinstance(operation, (Reduction, Normalisation)) or not (split := _split(problem)):
+            return None
+        if operation.kind.endswith("softmax") and x.dtype == torch.float64:
+            return None
+        each = _cycles(problem, machine, split.reduced) + _LANES_CYCLES * rows.size_of(split.kept)
+        return rows.cost(machine, each * (1 if isinstance(operation, Reduction) else 2))
+
+    @lazy
+    def _launch(self) -> tuple[Launch, int]:
+        problem, operation, split = self.problem, self.problem.operation, _split(self.problem)
+        assert isinstance(operation, (Reduction, Normalisation))
+        assert split is not None
+        (x, x_step), (out, out_step) = (
+            rows.access(spec, number, [split.reduced])
+            for number, spec in enumerate((problem.inputs[0], problem.out))
+        )
+        lanes = rows.lanes_for(split.reduced.size, self.machine, problem.out)
+        launch = kernel.along_rows(operation.kind, x, out, lanes).prepare(
+            x_step=x_step,
+            out_step=out_step,
+            length=split.reduced.size,
+            eps=array("d", [getattr(operation, "eps", 0)]),
+            **rows.describe_rows(rows.merged(split.kept, 2)),
+        )
+        return launch, rows.size_of(split.kept)
+
+    def work(self, inputs: Sequence[Tensor], out: Tensor, region: Region | None) -> Iterator[Work]:
+        (launch, count), (x, weight, bias, *_) = self._launch, (*inputs, None, None)
+        region = region if is_per_pixel(self.problem.operation) else None
+        tasks = rows.task_count(2 * self.problem.elements, self.machine)
+        chunks, arguments = rows.shared_out(count, tasks, region)
+        yield launch, chunks, arguments | {"x": x, "weight": weight, "bias": bias, "out": out}
+
+
+class AcrossRows(ApplyPlan):
+    name, route, reason, skips = "across_rows", "norm", "over the whole map", False
+
+    @staticmethod
+    def _line(problem: Apply, split: _Split) -> int:
+        """Which of the kept axes fills the lanes."""
+        if isinstance(problem.operation, GroupScaling):
+            return 1
+        order = [(axis.size == 1, axis.strides[0]) for axis in split.kept]
+        return order.index(min(order))
+
+    @classmethod
+    def estimate(cls, problem: Apply, machine: Machine) -> Cost | None:
+        if isinstance(problem.operation, Normalisation) or not (split := _split(problem)):
+            return None
+        if not split.kept:
+            return None
+        line = split.kept[cls._line(problem, split)]
+        return Cost.flat(rows.cost(machine, _cycles(problem, machine, line)).whole)
+
+    @lazy
+    def _launches(self) -> tuple[list[tuple[Launch, int]], int]:
+        """Also the elements of the partial results."""
+        problem, operation, split = self.problem, self.problem.operation, _split(self.problem)
+        assert split is not None
+        x, out, (depth, (step, _)) = problem.inputs[0], problem.out, split.reduced
+        line = split.kept.pop(self._line(problem, split))
+        kind = operation.kind if isinstance(operation, Reduction) else "moments"
+        lanes, runs = rows.lanes_for(line.size, self.machine, x), ceil_div(depth, kernel.RUN)
+        pitch = ceil_div(line.size, lanes) * lanes
+        size = run_size = pitch * (3 if kind == "moments" else 1)
+        first, second = [Extent(runs, (kernel.RUN * step, run_size, kernel.RUN))], list[Extent]()
+        size *= runs
+        for count, (in_x, in_out) in split.kept[::-1]:
+            first.insert(0, Extent(count, (in_x, size, 0)))
+            second.insert(0, Extent(count, (size, in_out)))
+            size *= count
+        sizes = {"length": line.size, "pitch": pitch, "depth": depth}
+        access, x_step = rows.access(x, 0, [line])
+        reducing = kernel.reduce_runs(kind, access, lanes).prepare(
+            x_step=x_step, step=step, **sizes, **rows.describe_rows(first)
+        )
+        launches = [self._shared_out(reducing, rows.size_of(first), x.elements)]
+        if isinstance(operation, GroupScaling):
+            finishing = kernel.finish_groups(TYPE_OF[out.dtype], lanes).prepare(
+                width=line.size // operation.groups,
+                out_sample=out.strides[0],
+                out_step=out.strides[1],
+                eps=array("d", [operation.eps]),
+                means=pitch,
+                squares=pitch,
+                **sizes,
+            )
+            return [*launches, (finishing, x.shape[0])], size
+        access, out_step = rows.access(out, 1, [line])
+        finishing = kernel.finish_runs(kind, access, lanes).prepare(
+            out_step=out_step, **sizes, **rows.describe_rows(rows.merged(second, 2))
+        )
+        return [*launches, self._shared_out(finishing, rows.size_of(second), size)], size
+
+    def _shared_out(self, launch: Launch, count: int, elements: int) -> tuple[Launch, int]:
+        chunks, arguments = rows.shared_out(count, rows.task_count(elements, self.machine), None)
+        return launch.fixing(**arguments), chunks
+
+    def work(self, inputs: Sequence[Tensor], out: Tensor, region: Region | None) -> Iterator[Work]:
+        (launches, size), (_, weight, bias, *_) = self._launches, (*inputs, None, None)
+        partial = out.new_empty(size, dtype=wide_dtype(out))
+        tensors = {"x": inputs[0], "weight": weight, "bias": bias, "partial": partial, "out": out}
+        for launch, tasks in launches:
+            yield launch, tasks, tensors
