@@ -35,6 +35,9 @@ class Branching(nn.Module):
     def forward(self, x):
         return x if x.sum() > 0 else -x
 
+def deep():
+    return nn.Sequential(*(nn.Conv2d(16, 16, 1) for _ in range(48)))
+
 def broken():
     raise OSError("no weights\\nand more words")
 
@@ -70,7 +73,18 @@ def test_table_has_the_layers_the_reasons_and_the_work(skimconv, monkeypatch, wi
     assert (status, errors) == (0, "building\n")
     assert re.search(r"stem +conv2d \+ batch_norm .*dense weight", output)
     assert re.search(r"stem .* 100% +100% +1\.1 +0\.0 +[\d.]+ +[\d.]+", output)
+    assert output.startswith("Whole call: ")
     assert "compilation" in output
+
+
+@pytest.mark.parametrize("width", [80, 200])
+def test_many_layers_are_grouped_unless_asked_for(skimconv, monkeypatch, width):
+    monkeypatch.setenv("COLUMNS", str(width))
+    arguments = "profile", "nets:deep", "1x16x4x4", "--repeats", 1
+    assert "(6 layers)" in skimconv(*arguments)[1]
+    _, output, _ = skimconv(*arguments, "--every-layer")
+    assert "(6 layers)" not in output
+    assert re.findall(r"(?m)^ *(\d+) +conv2d", output) == [str(n) for n in range(48)]
 
 
 def test_json_stays_clean_beside_a_plot(layers):

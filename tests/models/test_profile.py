@@ -59,6 +59,15 @@ def test_a_model_that_cannot_be_captured_is_one_row_that_says_why():
         report = sc.profile(Lambda(lambda x: x[x > 0]).eval(), torch.randn(1, 3, 4))
     (layer,) = report.layers
     assert "depends on the data" in layer.reason
+    assert f"Runs in PyTorch: Lambda, {layer.reason}" in report.overview()
+
+
+def test_the_overview_names_the_operation_that_stops_skipping():
+    mix = Lambda(lambda x: torch.fft.fft2(x).abs())
+    layers = OrderedDict(first=nn.Conv2d(3, 16, 3), mix=mix, last=nn.Conv2d(16, 16, 1))
+    x = torch.randn(1, 3, 12, 12)
+    report = sc.profile(ready(nn.Sequential(layers)), x, mask=torch.eye(10), repeats=1)
+    assert "Stops skipping: mix (fft_fft2) runs the layers before it in full" in str(report)
 
 
 def test_steps_appear_in_pytorchs_profiler():

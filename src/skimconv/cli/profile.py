@@ -28,6 +28,7 @@ from skimconv.cli.errors import (
 )
 from skimconv.compiler.capture.tracing import quiet
 from skimconv.compiler.structure import split
+from skimconv.models.profiling.grouping import rows_of
 from skimconv.models.profiling.report import Profile
 
 _WORDY_COLUMNS = ("Operations", "Why")
@@ -70,6 +71,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="N",
         help="the calls that each median is of (default: %(default)s)",
     )
+    parser.add_argument(
+        "--every-layer", action="store_true", help="do not group many layers by their modules"
+    )
     parser.add_argument("--json", action="store_true", help="print JSON instead of the table")
     parser.add_argument(
         "--plot", type=Path, metavar="PATH", help="save a chart of the times (.png, .pdf, .svg)"
@@ -89,9 +93,10 @@ def run(args: argparse.Namespace, console: Console) -> None:
     if args.json:
         print(report.to_json())
     else:
-        _print_tables(report, console)
+        console.print(report.overview(), markup=False, highlight=False)
+        _print_tables(report, console, args.every_layer)
     if args.plot:
-        save_plot(report.plot(), args.plot)
+        save_plot(report.plot(every_layer=args.every_layer), args.plot)
         if not args.json:
             console.print(f"Saved the plot to {args.plot}", soft_wrap=True)
 
@@ -108,17 +113,17 @@ def _measure(args: argparse.Namespace) -> Profile:
         return sc.profile(model, *inputs, repeats=args.repeats)
 
 
-def _print_tables(report: Profile, console: Console) -> None:
+def _print_tables(report: Profile, console: Console, every_layer: bool) -> None:
     """In a narrow terminal the words get a table of their own, so that no number is cut."""
+    numbers = report.table(every_layer=every_layer)
     if console.width >= _WIDTH_FOR_ONE_TABLE:
-        console.print(report)
+        console.print(numbers)
         return
     words = Table(box=box.SIMPLE_HEAD, pad_edge=False)
     for heading in "Layer", *_WORDY_COLUMNS:
         words.add_column(heading, overflow="fold")
-    for layer in report.layers:
+    for layer in rows_of(report.layers, every_layer=every_layer):
         words.add_row(layer.name, " + ".join(layer.operations), layer.reason)
-    numbers = report.table()
     numbers.columns = [each for each in numbers.columns if each.header not in _WORDY_COLUMNS]
     numbers.padding = 0
     for column in numbers.columns[1:]:

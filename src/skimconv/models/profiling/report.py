@@ -1,4 +1,4 @@
-"""What `profile` returns, as a table, as JSON and as a plot."""
+"""What `profile` returns, as text, as JSON and as a plot."""
 
 from __future__ import annotations
 
@@ -8,8 +8,12 @@ import os
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+from skimconv.models.profiling.grouping import rows_of
+from skimconv.models.profiling.overview import overview
+
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
+    from rich.console import Group
     from rich.table import Table
 
 
@@ -44,22 +48,32 @@ class Profile:
     def to_json(self) -> str:
         return json.dumps(self, default=vars, indent=2)
 
-    def table(self) -> Table:
-        """For `rich`, which also prints a `Profile` itself."""
+    def overview(self) -> str:
+        """A few lines: where the time goes, what runs in PyTorch, and what stops skipping."""
+        return overview(self)
+
+    def table(self, *, every_layer: bool = False) -> Table:
+        """For `rich`. Many layers are grouped by module, unless `every_layer` is set."""
         from rich import box
         from rich.table import Table
         from rich.text import Text
 
+        rows = rows_of(self.layers, every_layer=every_layer)
         caption = (
             f"Once, in the first call: capture {self.capture_seconds:.2f} s, "
             f"compilation and planning {self.compile_seconds:.2f} s."
         )
+        if len(rows) < len(self.layers):
+            caption += (
+                f"\n{len(self.layers)} layers are grouped by module; "
+                "every_layer=True, or --every-layer, lists them all."
+            )
         table = Table(box=box.SIMPLE_HEAD, caption=caption, caption_justify="left", pad_edge=False)
         for heading in "Layer", "Operations", "Route", "Why":
             table.add_column(heading, overflow="fold")
         for heading in "Density", "Computed", "MMAC done", "MMAC skipped", "ms", "PyTorch ms":
             table.add_column(heading, justify="right")
-        for layer in self.layers:
+        for layer in rows:
             table.add_row(
                 *map(Text, (layer.name, " + ".join(layer.operations), _how(layer), layer.reason)),
                 "" if layer.density is None else f"{layer.density:.0%}",
@@ -75,24 +89,35 @@ class Profile:
         table.add_row("Whole call", *[""] * 5, *_work(done, skipped), *times, style="bold")
         return table
 
-    __rich__ = table
+    def __rich__(self, *, every_layer: bool = False) -> Group:
+        from rich.console import Group
+        from rich.text import Text
 
-    def __str__(self) -> str:
+        return Group(Text(self.overview()), self.table(every_layer=every_layer))
+
+    def text(self, *, every_layer: bool = False) -> str:
+        """The overview and the table, as `print` shows them."""
         from rich.console import Console
 
         text = io.StringIO()
-        Console(file=text, width=240, force_jupyter=False, color_system=None).print(self.table())
+        console = Console(file=text, width=240, force_jupyter=False, color_system=None)
+        console.print(self.__rich__(every_layer=every_layer))
         return "\n".join(line.rstrip() for line in text.getvalue().splitlines() if line.strip())
 
-    def plot(self, path: str | os.PathLike[str] | None = None) -> Figure:
-        """Each layer's time beside PyTorch's, saved to `path` if one is given."""
+    __str__ = text
+
+    def plot(
+        self, path: str | os.PathLike[str] | None = None, *, every_layer: bool = False
+    ) -> Figure:
+        """Each row's time beside PyTorch's, saved to `path` if one is given."""
         try:
             from matplotlib.figure import Figure
         except ImportError as error:
             raise ImportError("plot needs Matplotlib, from skimconv's 'plot' extra") from error
-        names = [f"{layer.name} ({layer.route})" for layer in self.layers] + ["masks and copies"]
-        ours = [layer.seconds for layer in self.layers] + [self.handling_seconds]
-        dense = [layer.dense_seconds for layer in self.layers] + [0.0]
+        rows = rows_of(self.layers, every_layer=every_layer)
+        names = [f"{layer.name}: {layer.route}" for layer in rows] + ["masks and copies"]
+        ours = [layer.seconds for layer in rows] + [self.handling_seconds]
+        dense = [layer.dense_seconds for layer in rows] + [0.0]
         figure = Figure(figsize=(9, 1.5 + 0.25 * len(names)), layout="constrained")
         axes = figure.subplots()
         bars = ("skimconv", ours, self.seconds, -0.2), ("PyTorch", dense, self.dense_seconds, 0.2)
