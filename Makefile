@@ -2,8 +2,9 @@
 PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
+ZOO := $(VENV)/zoo
 
-.PHONY: help demo test test-gpu fuzz lint bench
+.PHONY: help demo test test-gpu fuzz lint bench zoo
 
 help:
 	@echo "make demo [FILE=clip.mp4] [PLOT=demo.png]   every kind of skipping beside dense PyTorch"
@@ -13,6 +14,7 @@ help:
 	@echo "make fuzz SUBJECT=models CASES=5000         random models against eager PyTorch"
 	@echo "make lint                                   ruff, mypy and import-linter"
 	@echo "make bench [W=M1] [DEVICE=cuda]             every benchmark, or one; on the CPU, or a GPU"
+	@echo "make zoo [N=yolo]                           optimize on deployed networks, or on one"
 
 demo: $(VENV)/.installed-demo
 	@$(BIN)/skimconv demo $(if $(FILE),"$(FILE)") $(if $(PLOT),--plot "$(PLOT)")
@@ -39,6 +41,9 @@ lint: $(VENV)/.installed-dev
 bench: $(VENV)/.installed-bench
 	$(BIN)/python -m benchmarks $(W) $(if $(DEVICE),--device $(DEVICE))
 
+zoo: $(ZOO)/.installed
+	$(ZOO)/bin/python -m benchmarks.zoo $(N)
+
 # pip is the last thing that venv writes, so an interrupted creation is tried again.
 $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)
@@ -46,4 +51,12 @@ $(BIN)/pip:
 # One stamp per extra. An existing environment is installed into, never rebuilt.
 $(VENV)/.installed-%: pyproject.toml constraints.txt | $(BIN)/pip
 	$(BIN)/python -m pip install --constraint constraints.txt --editable ".[$*]"
+	@touch $@
+
+$(ZOO)/bin/pip:
+	$(PYTHON) -m venv $(ZOO)
+
+# An environment of its own, since torchvision needs another PyTorch than constraints.txt names.
+$(ZOO)/.installed: pyproject.toml | $(ZOO)/bin/pip
+	$(ZOO)/bin/python -m pip install --editable ".[zoo]"
 	@touch $@

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from benchmarks.case import Trial
+from benchmarks.case import Outputs, Trial
 from benchmarks.devices import current
 
 # Of an element, or of a typical one. Rounding to bfloat16 moves a value by up to 0.4%, and
@@ -21,9 +21,13 @@ class WrongResultError(Exception):
 
 
 def check_trial(trial: Trial, drawn: Any, depth: int = 1) -> None:
-    """Run both sides once and compare every element of every output."""
+    """Run both sides once and compare them."""
     expected = (trial.expected or trial.peer)(drawn)
-    actual = trial.ours(drawn)
+    check_outputs(trial.ours(drawn), expected, depth)
+
+
+def check_outputs(actual: Outputs, expected: Outputs, depth: int = 1) -> None:
+    """Compare every element of every output."""
     if len(actual) != len(expected):
         raise WrongResultError(f"got {len(actual)} outputs, expected {len(expected)}")
     for number, (ours, theirs) in enumerate(zip(actual, expected, strict=True)):

@@ -17,10 +17,7 @@ class PeakMemory:
     """Watches this process, and so every allocator, from the moment it is made."""
 
     def __init__(self) -> None:
-        gc.collect()
-        # Freed pages that malloc has kept would be reused without showing.
-        if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
-            trim(0)
+        _release_freed_memory()
         (_PROCESS / "clear_refs").write_text("5")  # resets the high-water mark
         self._start = _accounts()
 
@@ -39,6 +36,11 @@ class PeakMemory:
         resident = sum(output.nbytes for output in outputs) - unwritten
         return max(end["VmHWM"] - self._start["VmRSS"] - code - resident, 0)
 
+    def held(self) -> int:
+        """The bytes that are still in use, less library code."""
+        _release_freed_memory()
+        return max(_accounts()["RssAnon"] - self._start["RssAnon"], 0)
+
 
 class PeakDeviceMemory:
     """Watches PyTorch's allocator on the current GPU from the moment it is made."""
@@ -52,6 +54,13 @@ class PeakDeviceMemory:
         """The peak in bytes, less `outputs`."""
         kept = self._start + sum(output.nbytes for output in outputs)
         return max(torch.cuda.max_memory_allocated() - kept, 0)
+
+
+def _release_freed_memory() -> None:
+    gc.collect()
+    # Freed pages that malloc has kept would be reused without showing.
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
 
 
 def _accounts() -> dict[str, int]:

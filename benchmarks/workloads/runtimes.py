@@ -9,32 +9,35 @@ import os
 import sys
 import time
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from importlib.util import find_spec
+from types import ModuleType
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from benchmarks.case import Layout, Trial
-from benchmarks.check import check_trial
+from benchmarks.case import Layout, Outputs
+from benchmarks.check import check_outputs
 from benchmarks.devices import current
 from benchmarks.timing import Budget, time_call
 from benchmarks.workloads.layer import random
 from benchmarks.workloads.networks import Model
 
-Peer = Callable[[], Tensor]
+Runner = Callable[[], Outputs]
 
 _HEATS = Budget(seconds=0.3, min_rounds=2, max_rounds=30)
 # Idle OpenMP workers spin for a few milliseconds before they sleep.
 _SPIN_SECONDS = 0.02
 
 
-def _in_torch(network: nn.Module, x: Tensor, memory_format: torch.memory_format) -> Peer:
+def _in_torch(network: nn.Module, x: Tensor, memory_format: torch.memory_format) -> Runner:
     network = copy.deepcopy(network).to(memory_format=memory_format)
-    return functools.partial(network, x.contiguous(memory_format=memory_format))
+    x = x.contiguous(memory_format=memory_format)
+    return lambda: (network(x),)
 
 
-def _in_onnx_runtime(exported: bytes, x: Tensor) -> Peer:
+def in_onnx_runtime(exported: bytes, inputs: Sequence[Tensor]) -> Runner:
     os.environ["ORT_DISABLE_TELEMETRY"] = "1"
     import onnxruntime
 
@@ -44,15 +47,21 @@ def _in_onnx_runtime(exported: bytes, x: Tensor) -> Peer:
     # Its workers spin during a call, as they do by default, but not on into ours.
     options.add_session_config_entry("session.force_spinning_stop", "1")
     session = onnxruntime.InferenceSession(exported, options, ["CPUExecutionProvider"])
-    return lambda: torch.from_numpy(session.run(None, {"x": x.numpy()})[0])
+    feed = {each.name: x.numpy() for each, x in zip(session.get_inputs(), inputs, strict=True)}
+    return lambda: tuple(map(torch.from_numpy, session.run(None, feed)))
 
 
-def _in_openvino(exported: bytes, x: Tensor) -> Peer:
+def import_openvino() -> ModuleType:
     # Importing OpenVINO reports to its makers, unless this package seems to be absent.
     sys.modules["openvino_telemetry"] = None
     import openvino
 
-    core = openvino.Core()
+    return openvino
+
+
+def in_openvino(model: Any, inputs: Sequence[Tensor]) -> Runner:
+    """`model` is ONNX, or OpenVINO's own."""
+    core = import_openvino().Core()
     settings = {
         "PERFORMANCE_HINT": "LATENCY",
         "INFERENCE_PRECISION_HINT": "f32",
@@ -60,25 +69,28 @@ def _in_openvino(exported: bytes, x: Tensor) -> Peer:
         "ENABLE_HYPER_THREADING": True,  # or it may use fewer threads than it is given
         "ENABLE_CPU_PINNING": False,  # it would pin the calling thread, which is ours too
     }
-    compiled = core.compile_model(core.read_model(exported), "CPU", settings)
-    return lambda: torch.from_numpy(compiled(x.numpy(), share_inputs=True, share_outputs=True)[0])
+    model = core.read_model(model) if isinstance(model, bytes) else model
+    compiled, feed = core.compile_model(model, "CPU", settings), [x.numpy() for x in inputs]
+    return lambda: tuple(
+        map(torch.from_numpy, compiled(feed, share_inputs=True, share_outputs=True).to_tuple())
+    )
 
 
-_RUNTIMES = {
-    "ONNX Runtime": ("onnxruntime", _in_onnx_runtime),
-    "OpenVINO": ("openvino", _in_openvino),
+RUNTIMES = {
+    "ONNX Runtime": ("onnxruntime", in_onnx_runtime),
+    "OpenVINO": ("openvino", in_openvino),
 }
 
 
 def installed_runtimes() -> list[str]:
     """Both read the model as ONNX, which PyTorch needs the onnx package to write."""
-    return [name for name, (its, _) in _RUNTIMES.items() if find_spec(its) and find_spec("onnx")]
+    return [name for name, (its, _) in RUNTIMES.items() if find_spec(its) and find_spec("onnx")]
 
 
 def describe_peers() -> str:
     """Which peers run here, and which are missing."""
     present = installed_runtimes()
-    missing = [name for name in _RUNTIMES if name not in present]
+    missing = [name for name in RUNTIMES if name not in present]
     described = "against " + ", ".join(["Torch", *present])
     return f"{described} (missing: {', '.join(missing)})" if missing else described
 
@@ -89,22 +101,22 @@ def let_workers_sleep() -> None:
         time.sleep(_SPIN_SECONDS)
 
 
-def all_peers(model: Model) -> dict[str, Peer]:
+def all_peers(model: Model) -> dict[str, Runner]:
     """Each runs the model on one input, and has been seen to give PyTorch's result."""
     network, x = model.build(), random(model.input_shape, Layout.CONTIGUOUS, seed=0)
     peers = {"Torch channels-last": _in_torch(network, x, torch.channels_last)}
     if current().is_cpu and (runtimes := installed_runtimes()):
-        exported = _export(network, x)
-        peers |= {name: _RUNTIMES[name][1](exported, x) for name in runtimes}
+        exported = traced_onnx(network, (x,))
+        peers |= {name: RUNTIMES[name][1](exported, (x,)) for name in runtimes}
     expected = network(x)
     depth = sum(isinstance(module, nn.Conv2d) for module in network.modules())
     for peer in peers.values():
-        check_trial(Trial(ours=lambda run: (run(),), peer=lambda _: (expected,)), peer, depth)
-    return {"Torch contiguous": functools.partial(network, x), **peers}
+        check_outputs(peer(), (expected,), depth)
+    return {"Torch contiguous": lambda: (network(x),), **peers}
 
 
 @functools.lru_cache(maxsize=1)
-def best_peer(model: Model) -> Peer:
+def best_peer(model: Model) -> Runner:
     """The winner of a short race, whose times go to the log."""
     peers = all_peers(model)
     seconds = {name: _best_time(peer) for name, peer in peers.items()}
@@ -114,7 +126,7 @@ def best_peer(model: Model) -> Peer:
     return peers[ranking[0]]
 
 
-def _best_time(peer: Peer) -> float:
+def _best_time(peer: Runner) -> float:
     let_workers_sleep()
     seconds: list[float] = []
     while _HEATS.allows(len(seconds), sum(seconds)):
@@ -122,10 +134,10 @@ def _best_time(peer: Peer) -> float:
     return min(seconds)
 
 
-def _export(network: nn.Module, x: Tensor) -> bytes:
+def traced_onnx(network: nn.Module, inputs: tuple[Tensor, ...]) -> bytes:
     stream = io.BytesIO()
     # The tracing exporter is deprecated, but needs no further package and takes a second.
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", DeprecationWarning)
-        torch.onnx.export(network, (x,), stream, input_names=["x"], dynamo=False)
+        torch.onnx.export(network, inputs, stream, dynamo=False)
     return stream.getvalue()

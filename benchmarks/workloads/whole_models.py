@@ -74,7 +74,7 @@ class _WholeModel(Workload):
         return Trial(ours, self._peer, after_choosing_the_peer, writes_in_place=into_out)
 
     def _peer(self, drawn: Any) -> Outputs:
-        return (best_peer(self.model)(),)
+        return best_peer(self.model)()
 
     def _work(self, positions: Iterable[int], inputs: int, outputs: int) -> Work:
         """From the positions that each layer computes, and the elements read and written."""

@@ -1,4 +1,4 @@
-"""Deployed networks, unmodified, each from its own package, and their inputs."""
+"""Deployed networks as their own packages build them, and their inputs."""
 
 from __future__ import annotations
 
@@ -138,6 +138,7 @@ def _detr() -> nn.Module:
 
 
 def _sub_pixel_upscaler() -> nn.Module:
+    """Shi et al., 2016. No package here has it whole."""
     from monai.networks.blocks import SubpixelUpsample
 
     features = [nn.Conv2d(1, 64, 5, padding=2), nn.Tanh(), nn.Conv2d(64, 32, 3, padding=1)]

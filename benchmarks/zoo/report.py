@@ -1,0 +1,123 @@
+"""A run of the zoo as tables, as JSON and as a plot."""
+
+from __future__ import annotations
+
+import json
+import statistics
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from matplotlib.figure import Figure
+from rich import box
+from rich.console import RenderableType
+from rich.table import Column, Table
+
+from benchmarks.zoo.measure import OURS, Result
+from benchmarks.zoo.networks import NETWORKS
+from benchmarks.zoo.peers import PEERS
+from benchmarks.zoo.start_up import StartUp
+
+
+@dataclass
+class Run:
+    machine: str
+    versions: dict[str, str]
+    results: dict[str, Result] = field(default_factory=dict)
+    start_up: StartUp | None = None
+    failed: dict[str, str] = field(default_factory=dict)
+    skipped: dict[str, str] = field(default_factory=dict)
+
+
+def to_json(run: Run) -> str:
+    ratios = {key: result.ratio for key, result in run.results.items()}
+    return json.dumps({"ratios": ratios, **vars(run)}, default=vars, indent=1)
+
+
+def sections(run: Run) -> Iterator[RenderableType]:
+    yield ", ".join([run.machine, *(f"{name} {each}" for name, each in run.versions.items())])
+    if run.results:
+        yield _times(run)
+    if targets := [*_speed_targets(run), *_start_up_targets(run.start_up)]:
+        yield _table(["Target", "Measured", "Must", "Goal", "Met"], targets)
+    for key, result in run.results.items():
+        if result.not_captured:
+            yield f"{key}: {result.not_captured}"
+        yield from (f"{key}: left out {way}: {why}" for way, why in result.left_out.items())
+    yield from (f"{key}: skipped: {why}" for key, why in run.skipped.items())
+    yield from (f"{key}: FAILED: {why}" for key, why in run.failed.items())
+
+
+def _table(headings: list[str], rows: list[list[str]]) -> Table:
+    numbers = (Column(heading, justify="right") for heading in headings[1:])
+    table = Table(Column(headings[0], no_wrap=True), *numbers, box=box.SIMPLE_HEAD, pad_edge=False)
+    for row in rows:
+        table.add_row(*row)
+    return table
+
+
+def _times(run: Run) -> Table:
+    sides = OURS, *PEERS
+    rows = [
+        [
+            key,
+            *(f"{1e3 * each:.1f}" if each else "-" for each in map(result.seconds, sides)),
+            f"{result.ratio:.2f}",
+            f"{result.first_call_seconds:.1f}",
+            "no" if result.not_captured else "yes",
+        ]
+        for key, result in run.results.items()
+    ]
+    times = [f"{side} ms" for side in sides]
+    return _table(["Network", *times, "Ratio", "First call s", "Captured whole"], rows)
+
+
+def _speed_targets(run: Run) -> Iterator[list[str]]:
+    ratios = [result.ratio for key, result in run.results.items() if key in NETWORKS]
+    if not ratios:
+        return
+    is_whole = len(ratios) == len(NETWORKS)
+    over = "" if is_whole else f", of {len(ratios)} of {len(NETWORKS)} networks"
+    for name, ratio, must, goal in (
+        ("lowest ratio", min(ratios), 0.9, 1.3),
+        ("geometric mean", statistics.geometric_mean(ratios), 1.2, 2),
+    ):
+        met = _met(ratio >= must, ratio >= goal) if is_whole else "-"
+        yield [f"Z1 {name}{over}", f"{ratio:.2f}", str(must), str(goal), met]
+
+
+def _start_up_targets(start_up: StartUp | None) -> Iterator[list[str]]:
+    if start_up is None:
+        return
+    for name, seconds, must, goal in (
+        ("first call", start_up.first_call_seconds, 3, 1),
+        ("new size", start_up.new_size_seconds, 0.4, 0.05),
+        ("new size with cached kernels", start_up.cached_size_seconds, 0.4, 0.05),
+    ):
+        met = _met(seconds <= must, seconds <= goal)
+        yield [f"Z5 {name}, s", f"{seconds:.2f}", str(must), str(goal), met]
+    if start_up.held_bytes is not None:
+        yield ["Z5 held after batches 1 to 9, MB", f"{start_up.held_bytes / 1e6:.0f}", *"---"]
+
+
+def _met(must: bool, goal: bool) -> str:
+    return "goal" if goal else "must" if must else "no"
+
+
+def plot(run: Run) -> Figure:
+    """Each side's speed, where the best peer's is 1."""
+    figure = Figure(figsize=(9, 1.5 + 0.6 * len(run.results)), layout="constrained")
+    axes, results = figure.subplots(), run.results.values()
+    for number, side in enumerate([OURS, *PEERS]):
+        speeds = [
+            each.ratio * each.seconds(OURS) / (each.seconds(side) or float("nan"))
+            for each in results
+        ]
+        places = [line + 0.2 * (number - 1.5) for line in range(len(speeds))]
+        axes.barh(places, speeds, 0.2, label=side, alpha=1 if side == OURS else 0.45)
+    names = [f"{key}  ({result.ratio:.2f})" for key, result in run.results.items()]
+    axes.set_yticks(range(len(names)), names)
+    axes.axvline(1, color="grey", linewidth=0.8)
+    axes.set(xlabel="the best peer's time over each side's", ylim=(len(names) - 0.4, -0.6))
+    axes.set_title(run.machine, fontsize="medium")
+    figure.legend(loc="outside lower center", ncols=1 + len(PEERS))
+    return figure
