@@ -26,27 +26,30 @@ def check_trial(trial: Trial, drawn: Any, depth: int = 1) -> None:
     check_outputs(trial.ours(drawn), expected, depth)
 
 
-def check_outputs(actual: Outputs, expected: Outputs, depth: int = 1) -> None:
-    """Compare every element of every output."""
+def check_outputs(
+    actual: Outputs, expected: Outputs, depth: int = 1, tolerance: float | None = None
+) -> None:
+    """Compare every element. `tolerance` replaces the device's, and is meant as bfloat16's is."""
     if len(actual) != len(expected):
         raise WrongResultError(f"got {len(actual)} outputs, expected {len(expected)}")
     for number, (ours, theirs) in enumerate(zip(actual, expected, strict=True)):
-        _check_output(f"output {number}", ours.detach(), theirs.detach(), depth)
+        _check_output(f"output {number}", ours.detach(), theirs.detach(), depth, tolerance)
 
 
-def _check_output(name: str, actual: Tensor, expected: Tensor, depth: int) -> None:
+def _check_output(
+    name: str, actual: Tensor, expected: Tensor, depth: int, tolerance: float | None
+) -> None:
     if (actual.shape, actual.dtype) != (expected.shape, expected.dtype):
         raise WrongResultError(
             f"{name} is {actual.dtype} {list(actual.shape)}, "
             f"expected {expected.dtype} {list(expected.shape)}"
         )
-    is_bfloat16 = expected.dtype == torch.bfloat16
-    if is_bfloat16:
-        actual, expected = actual.float(), expected.float()
+    if expected.dtype == torch.bfloat16:
+        actual, expected, tolerance = actual.float(), expected.float(), BFLOAT16_TOLERANCE
     non_zeros = max(int(expected.count_nonzero()), 1)
     typical = float(torch.linalg.vector_norm(expected)) / math.sqrt(non_zeros)
-    if is_bfloat16:
-        allowed = BFLOAT16_TOLERANCE * expected.abs().clamp_(min=typical)
+    if tolerance:
+        allowed = tolerance * expected.abs().clamp_(min=typical)
     else:
         allowed = current().allowed_error(expected, typical, depth)
     close = (actual - expected).abs_() <= allowed  # False at a NaN

@@ -10,6 +10,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
+from rich.text import Text
 
 import skimconv as sc
 from benchmarks.case import Layout
@@ -22,6 +23,8 @@ from benchmarks.zoo.outputs import check_detections, tensors_of
 from benchmarks.zoo.peers import PEERS, laid_out, ways_to_run
 
 OURS = "skimconv"
+# Of an element, or of a typical one. DETR's decoder magnifies the rounding of its backbone.
+_TOLERANCE = 2e-3
 
 
 @dataclass(frozen=True)
@@ -53,7 +56,8 @@ def measure(network: Network, budget: Budget) -> Result:
 
     with torch.no_grad():
         expected = tensors_of(model(*inputs))
-    compare = check_detections if network.gives_detections else check_outputs
+    check_elements = functools.partial(check_outputs, tolerance=_TOLERANCE)
+    compare = check_detections if network.gives_detections else check_elements
     compare(tensors_of(first_result), expected)
     calls, left_out = {}, {}
     for layout in Layout:
@@ -71,7 +75,8 @@ def measure(network: Network, budget: Budget) -> Result:
 
 
 def described(error: Exception) -> str:
-    return f"{type(error).__name__}: {str(error).strip()}".partition("\n")[0]
+    message = Text.from_ansi(str(error).strip()).plain  # the exporter's are in colour
+    return f"{type(error).__name__}: {message}".partition("\n")[0]
 
 
 def race(

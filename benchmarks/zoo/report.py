@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import statistics
+import textwrap
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
@@ -41,7 +42,7 @@ def sections(run: Run) -> Iterator[RenderableType]:
         yield _table(["Target", "Measured", "Must", "Goal", "Met"], targets)
     for key, result in run.results.items():
         if result.not_captured:
-            yield f"{key}: {result.not_captured}"
+            yield textwrap.shorten(f"{key}: {result.not_captured}", 200)
         yield from (f"{key}: left out {way}: {why}" for way, why in result.left_out.items())
     yield from (f"{key}: skipped: {why}" for key, why in run.skipped.items())
     yield from (f"{key}: FAILED: {why}" for key, why in run.failed.items())
