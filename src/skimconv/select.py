@@ -50,7 +50,7 @@ I = TypeVar("I")  # noqa: E741
 R = TypeVar("R")
 
 # As an operator's `backend`: whichever is current when a captured graph runs.
-_CURRENT = "current"
+CURRENT = "current"
 
 
 @dataclass(eq=False)
@@ -147,12 +147,12 @@ ANY_DEVICE, TORCH = _plain_torch(is_forced=False), _plain_torch(is_forced=True)
 
 def backend_argument() -> str:
     """What a public function gives its operator."""
-    return _CURRENT if torch.compiler.is_compiling() else current_backend()
+    return CURRENT if torch.compiler.is_compiling() else current_backend()
 
 
-def selector_for(x: Tensor, backend: str = _CURRENT) -> Selector:
+def selector_for(x: Tensor, backend: str = CURRENT) -> Selector:
     """For tensors on the device of `x`."""
-    name = current_backend() if backend == _CURRENT else backend
+    name = current_backend() if backend == CURRENT else backend
     if name == "auto":
         return _automatic(x)
     check_backend(name)
