@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 
 import skimconv as sc
+from support.process import run_python
 
 ROOT = Path(__file__).parents[1]
 
@@ -63,3 +64,15 @@ sys.exit({command.module}.{command.attr}(["demo", "scan.npy"]))
     )
     assert result.stdout.startswith(str(site))
     assert "Largest difference" in result.stdout
+
+
+def test_torch_compile_finds_the_backend_by_its_name(wheel, tmp_path):
+    with zipfile.ZipFile(wheel) as archive:
+        archive.extractall(tmp_path)
+    script = """
+import sys, torch
+layer, x = torch.nn.Conv2d(3, 4, 3).requires_grad_(False), torch.randn(1, 3, 8, 8)
+torch.testing.assert_close(torch.compile(lambda x: layer(x), backend="skimconv")(x), layer(x))
+print(sys.modules["skimconv.models.compiling"].__file__)
+"""
+    assert run_python(script, PYTHONPATH=str(tmp_path)).startswith(str(tmp_path))

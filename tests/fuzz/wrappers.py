@@ -105,14 +105,10 @@ def _stream(trial):
     threshold = draw.choice([0, 0, 0.25])
     video = sc.Stream(trial.model, threshold, exact=trial.exact)
     _poison(video, frame, _NAN)
-    was_captured = None
     for is_spoiled in [*(draw.chance(0.45) for _ in range(4)), False]:
         if draw.chance(0.7):
             frame = torch.where(trial.some_pixels(), trial.noise(), frame)
         x = trial.laid_out(trial.spoiled(frame) if is_spoiled else frame)
-        # A frame whose layout ends or begins the model's capture is taken whole.
-        is_captured = video._request((x,), {}).capture is not None
-        held, was_captured = held if is_captured == was_captured else None, is_captured
         if held is not None:
             is_near = (x.double() - held.double()).abs() <= threshold
             held = torch.where(is_near.all(1, keepdim=True), held, x)

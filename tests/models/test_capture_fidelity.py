@@ -2,7 +2,7 @@
 
 import itertools
 import random
-import warnings
+import threading
 
 import numpy as np
 import pytest
@@ -87,13 +87,128 @@ def test_a_write_reaches_every_view(name, write):
 
 @pytest.mark.parametrize("write", [_written_through, _written_beside])
 @pytest.mark.parametrize("name", VIEWS_OR_COPIES)
-def test_a_write_is_captured_only_for_the_layouts_in_which_it_was_traced(name, write):
+def test_a_write_reaches_as_far_as_in_the_layout_of_each_call(name, write):
     model, (x, other) = after_a_layer(write(VIEWS_OR_COPIES[name])), both_layouts()
     video = sc.Stream(model, 0)
-    assert_same(video(x), model(x))
-    with pytest.warns(RuntimeWarning, match="copies only in some layouts"):
-        assert_same(video(other), model(other))
-    assert sc.profile(video, x, repeats=1).capture_seconds > 0
+    for each in x, other, x:
+        assert_same(video(each), model(each))
+
+
+PARTS_OF_A_MAP = {
+    "strided slice": lambda y: y[..., 1::2, :3],
+    "row": lambda y: y[1, :, -2],
+    "narrow": lambda y: y.narrow(1, 1, 2),
+    "split": lambda y: y.split([1, 2, 2], 3)[1],
+    "unbind": lambda y: y.unbind(2)[3],
+    "diagonal": lambda y: y.diagonal(1, 2, 3),
+    "permuted": lambda y: y.permute(3, 0, 2, 1)[1:3].mT[0],
+    "unfolded": lambda y: y.unfold(2, 2, 3),
+    "expanded": lambda y: y[:, :1].expand(1, 2, 1, 5, 5),
+    "empty": lambda y: y[:, :0],
+}
+WRITES = {
+    "add": lambda part: part.add_(part.flip(0)),
+    "assign": lambda part: part.copy_(part.double().cos().sum(0)),
+    "number": lambda part: part.__setitem__(..., 3),
+    "masked": lambda part: part.__setitem__(part > 0, -1.0),
+    "out": lambda part: torch.mul(part.sin(), 2, out=part),
+}
+
+
+@pytest.mark.parametrize("write", WRITES)
+@pytest.mark.parametrize("part", PARTS_OF_A_MAP)
+def test_a_write_to_a_part_reaches_views_taken_before_it(part, write):
+    def function(y):
+        earlier, copy = y[:, 1:].transpose(0, 2), y * 1
+        WRITES[write](PARTS_OF_A_MAP[part](y))
+        return y, earlier, copy
+
+    model, x = after_a_layer(function), both_layouts()[0]
+    torch.testing.assert_close(sc.optimize(model)(x), model(x))
+
+
+def _decoded(y):
+    boxes, scale = torch.empty_like(y), torch.tensor([1.0, 2.0, 3.0])
+    scale[1:] *= 2
+    boxes[..., :2] = y[..., :2] - y[..., 2:4]
+    boxes[..., 2:] = y[..., 2:] * scale
+    return boxes
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        _assigned,
+        _swapped,
+        _decoded,
+        lambda y: y.unsqueeze_(0).transpose_(1, 2).relu_(),
+        lambda y: torch.add(y, 1, out=y.new_empty(0)),
+        lambda y: y * int(torch.ones_like(y).sum()) if y.new_ones(1).type_as(y) else y,
+        lambda y: y[:, torch.tensor([True, False, True, True])],
+        lambda y: F.one_hot(y.argmax(1), 4).float(),
+        lambda y: y if torch.compiler.is_compiling() else y * 1.001,
+        lambda y: y.relu() if type(y) is torch.Tensor else y,
+    ],
+)
+def test_what_needs_real_tensors_to_be_traced_is_captured(function):
+    model = after_a_layer(function)
+    fast = sc.optimize(model)
+    for x in *both_layouts(), *both_layouts():
+        assert_same(fast(x), model(x))
+
+
+@torch.library.custom_op("skimconv_tests::positives", mutates_args=())
+def positives(x: torch.Tensor) -> torch.Tensor:
+    return x[x > 0]
+
+
+positives.register_fake(lambda x: x.new_empty(torch.library.get_ctx().new_dynamic_size()))
+
+
+def _caught(y):
+    try:
+        return y * y.max().item()
+    except Exception:  # noqa: BLE001
+        return y
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        _caught,
+        positives,
+        lambda y: y * y.flatten().tolist()[0],
+        lambda y: torch.from_numpy(np.asarray(y) * 2),
+        lambda y: torch.tensor([y.max(), y.min()]),
+        lambda y: torch.Tensor([y.max(), y.min()]),
+        lambda y: y[:, [y.argmax() % 4, y.argmin() % 4]],
+        lambda y: y[:, : y.argmax() % 3 + 1],
+        lambda y: y.narrow(1, y.argmax() % 3, 1),
+        lambda y: y.tensor_split(y.argmax()[None] % 3 + 1, 1)[0],
+        lambda y: torch.where(y > 0)[0],
+        lambda y: y.round().unique(),
+        lambda y: y.flatten().repeat_interleave(y.flatten().gt(0).long()),
+        lambda y: F.one_hot(y.abs().mul(3).long()),
+        lambda y: y if torch.equal(y, y.relu()) else -y,
+        lambda y: y + (torch.rand(()) < 2).item(),
+    ],
+)
+def test_every_way_to_read_the_data_is_seen(function):
+    model, x = after_a_layer(function), torch.randn(2, 3, 7, 7)
+    fast = sc.optimize(model)
+    with pytest.warns(RuntimeWarning, match="depends on the data"):
+        fast(torch.zeros_like(x))
+    assert torch.equal(fast(x), model(x))
+
+
+def test_a_look_at_a_mask_that_tracing_forgoes_is_captured():
+    def forward(x, mask):
+        return x if not torch.compiler.is_compiling() and mask.all() else x * mask
+
+    fast, x = sc.optimize(Lambda(forward).eval()), torch.randn(2, 3, 4)
+    for mask in torch.ones(4, dtype=torch.bool), torch.arange(4) > 1, torch.ones(2, 1, 1) > 0:
+        assert torch.equal(fast(x, mask), x * mask)
+    assert not torch.compiler.is_compiling()
 
 
 @pytest.mark.parametrize(
@@ -107,8 +222,7 @@ def test_a_write_is_captured_only_for_the_layouts_in_which_it_was_traced(name, w
 def test_a_write_counts_even_if_it_changes_nothing_at_first(alias):
     model, x = after_a_layer(lambda y: (alias(y).clamp_(max=9), y)[1]), both_layouts()[1]
     fast = sc.optimize(model)
-    with pytest.warns(RuntimeWarning, match="it writes in place beside"):
-        fast(x)
+    fast(x)
     assert_same(fast(50 * x), model(50 * x))
 
 
@@ -122,9 +236,7 @@ def test_one_channel_has_two_layouts_too(alias, outputs):
     fast, x = sc.optimize(model), torch.randn(2, 1, 7, 7)
     assert_same(fast(x), model(x))
     x = x.view(2, 7, 7, 1).permute(0, 3, 1, 2)
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", ".*copies only in some layouts")
-        assert_same(fast(x), model(x))
+    assert_same(fast(x), model(x))
 
 
 def _shuffled(y):
@@ -186,17 +298,28 @@ def test_an_operation_that_refuses_channels_last_is_not_given_it(rank, function)
     assert_same(sc.optimize(model)(x), model(x))
 
 
+def _in_another_thread(y):
+    results = []
+    worker = threading.Thread(target=lambda: results.append(y * 2))
+    worker.start()
+    worker.join()
+    return results[0]
+
+
+def _unless_compiling(function):
+    """Looks at the data, so it is traced as if for export, and then does something else."""
+    return lambda y: function(y) if torch.compiler.is_compiling() or y.isnan().any() else y
+
+
 @pytest.mark.parametrize("wrap", WRAPPERS)
 @pytest.mark.parametrize("first", [torch.randn, torch.zeros], ids=["noise", "warm-up"])
 @pytest.mark.parametrize(
     ("function", "reason"),
     [
-        (_assigned, "assigns to a tensor's data"),
-        (_swapped, "assigns to a tensor's data"),
-        (lambda y: y if torch.compiler.is_compiling() else y * 1.001, "output 0 comes out"),
-        (lambda y: y.relu() if type(y) is torch.Tensor else y, "output 0 comes out"),
-        (lambda y: y.half() if torch.compiler.is_compiling() else y, "output 0 comes out"),
-        (lambda y: (y, 1) if torch.compiler.is_compiling() else y, "returns other things"),
+        (_in_another_thread, "output 0 comes out"),
+        (_unless_compiling(lambda y: y * 1.001), "output 0 comes out"),
+        (_unless_compiling(torch.Tensor.half), "output 0 comes out"),
+        (_unless_compiling(lambda y: (y, 1)), "returns other things"),
     ],
 )
 def test_what_tracing_misses_is_a_fallback_before_any_kernel_runs(function, reason, first, wrap):
@@ -246,12 +369,12 @@ class Keeping(nn.Module):
     ],
 )
 def test_state_inside_an_attribute_is_not_frozen(state, step):
-    with pytest.warns(RuntimeWarning, match="attribute state|from call to call|Constant"):
+    with pytest.warns(RuntimeWarning, match="attribute state|from call to call|its own state"):
         sc.optimize(Keeping(state, step).eval())(torch.rand(1, 2, 3))
 
 
 def test_constant_integers_and_masks_tell_as_little_as_zeros():
-    model = Lambda(lambda x: x * (2.0 if torch.compiler.is_compiling() else 3.0)).eval()
+    model = Lambda(_unless_compiling(lambda x: x * 0)).eval()
     for dtype in torch.uint8, torch.int64, torch.bool:
         with pytest.warns(RuntimeWarning, match="comes out differently"):
             sc.optimize(model)(torch.zeros(2, 4, dtype=dtype))
@@ -265,19 +388,21 @@ def test_an_input_made_in_inference_mode_is_captured(wrap):
             assert_same(wrap(model)(x)[0], model(x)[0])
 
 
-def test_each_layout_is_checked_once():
-    seen = []
+def test_each_layout_is_traced_once_and_only_new_operations_are_checked():
+    calls = []
 
     def forward(x):
-        seen.append(type(x) is torch.Tensor)
-        return x if x.is_contiguous() or x.stride(1) == 1 else -x
+        calls.append(x.shape)
+        return x + 1 if x.is_contiguous() or x.stride(1) == 1 else -x
 
-    fast, x = sc.optimize(Lambda(forward).eval()), torch.randn(2, 3, 7, 7)
-    for each in (*both_layouts(), *both_layouts()):
-        assert torch.equal(fast(each), each)
-    assert sum(seen) == 2 * 2
-    with pytest.warns(RuntimeWarning, match="comes out differently"):
-        assert torch.equal(fast(x.mT), -x.mT)
+    model, counts = Lambda(forward).eval(), []
+    fast, (x, last) = sc.optimize(model), both_layouts()
+    for each in x, last, x, last, x[:1], x.mT:
+        expected = model(each)
+        calls.clear()
+        assert torch.equal(fast(each), expected)
+        counts.append(len(calls))
+    assert counts == [3, 1, 0, 0, 1, 3]
 
 
 def test_the_check_draws_none_of_the_callers_random_numbers():
@@ -299,10 +424,11 @@ def test_a_refused_first_call_does_not_spoil_the_capture():
     assert_same(fast(x), model(x))
 
 
-def test_pytorchs_untraced_shortcuts_pass_the_check():
+def test_attention_is_recorded_as_its_plain_operations():
     model = ready(nn.TransformerEncoderLayer(16, 2, 32, batch_first=True))
     x = torch.randn(2, 9, 16)
     assert_same(sc.optimize(model)(x), model(x))
+    assert "linear1" in [layer.name for layer in sc.profile(model, x, repeats=1).layers]
 
 
 def test_a_sparse_tensor_is_left_to_the_model():

@@ -3,11 +3,13 @@
 import argparse
 import contextlib
 import importlib
+import io
 import itertools
+import logging
 import operator
 import sys
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -26,7 +28,6 @@ from skimconv.cli.errors import (
     errors_of_reading,
     errors_of_user_code,
 )
-from skimconv.compiler.capture.tracing import quiet
 from skimconv.compiler.structure import split
 from skimconv.models.profiling.report import Profile
 
@@ -160,7 +161,7 @@ def _built(module_name: str, name: str) -> nn.Module:
 def _exported(path: Path) -> nn.Module:
     with errors_of_reading(path):
         check_has_content(path)
-        with path.open("rb") as file, quiet():  # PyTorch logs a traceback before it raises.
+        with path.open("rb") as file, _quiet():
             try:
                 model: nn.Module = torch.export.load(file).module()
             except Exception as error:
@@ -169,6 +170,19 @@ def _exported(path: Path) -> nn.Module:
                     f"PyTorch {torch.__version__} cannot load"
                 ) from error
     return model
+
+
+@contextlib.contextmanager
+def _quiet() -> Iterator[None]:
+    """PyTorch logs a traceback before it raises."""
+    before = logging.root.manager.disable
+    logging.disable(logging.CRITICAL)
+    try:
+        with warnings.catch_warnings(), contextlib.redirect_stderr(io.StringIO()):
+            warnings.simplefilter("ignore")
+            yield
+    finally:
+        logging.disable(before)
 
 
 def _random_inputs(

@@ -27,6 +27,10 @@ class Structure(NamedTuple):
         leaves = [next(remaining) if kind is Tensor else leaf for kind, leaf in self.leaves]
         return private.tree_unflatten(leaves, self.spec)
 
+    def is_same(self, other: "Structure") -> bool:
+        """Even if it holds a NaN."""
+        return (self.spec, repr(self.leaves)) == (other.spec, repr(other.leaves))
+
     def matched(self, name: str, given: object) -> list[Any]:
         """The entry of `given` for each tensor. None, or a missing key, stands for all below it."""
         count = sum(kind is Tensor for kind, _ in self.leaves)

@@ -4,6 +4,7 @@ A name that is gone cannot break importing skimconv. Where one answer is safe, o
 stands in; otherwise the first use says which name is missing.
 """
 
+import contextlib
 import functools
 import importlib
 import operator
@@ -97,6 +98,7 @@ buffers_of = _member("_buffers")
 children_of: Callable[[nn.Module], dict[str, Any]] = _member("_modules")
 forward_pre_hooks_of = _member("_forward_pre_hooks")
 forward_hooks_of = _member("_forward_hooks")
+conversion_of = _member("_apply")  # the method behind `to`, `cuda` and `half`
 state_dict_hooks_of = _member("_state_dict_hooks")
 
 # Of particular modules, and of the tools that edit them.
@@ -108,6 +110,16 @@ add_parametrized_property = _find("torch.nn.utils.parametrize", "_inject_propert
 schema_of = _member("_schema")
 unsafe_view = _find("torch", "ops.aten._unsafe_view.default")
 assert_tensor_metadata = _find("torch", "ops.aten._assert_tensor_metadata.default")
+to_copy = _find("torch", "ops.aten._to_copy.default")
+
+# For recording them. Below autograd a mode sees `conv2d` and its like whole.
+below_autograd: Callable[[], Any] = _find("torch", "_C._AutoDispatchBelowAutograd")
+without_function_modes: Callable[[], Any] = _find("torch", "_C.DisableTorchFunction")
+without_newest_mode = _find("torch.utils._python_dispatch", "_pop_mode_temporarily")
+_has_kernel = _find("torch", "_C._dispatch_has_kernel_for_dispatch_key")
+_DispatchKey = _find("torch", "_C.DispatchKey")
+CALL_OVERRIDE = "_compiled_call_impl"  # the attribute that a module calls in its own place
+own_call_of = _member("_call_impl")  # its hooks and `forward`
 
 
 class DispatchMode(_find("torch.utils._python_dispatch", "TorchDispatchMode")):  # type: ignore[misc]
@@ -119,6 +131,32 @@ class DispatchMode(_find("torch.utils._python_dispatch", "TorchDispatchMode")): 
 def has_schema(target: object) -> bool:
     """Whether a traced call is of an operator. Told publicly, so that `schema_of` can complain."""
     return hasattr(target, "overloadpacket")
+
+
+@functools.cache
+def has_kernel(target: Any, key: str) -> bool:
+    """Whether an operator has one of its own for the dispatch key of this name."""
+    try:
+        return bool(_has_kernel(target.name(), key))
+    except (RuntimeError, TypeError):  # no such key, or an operator of TorchScript's
+        return False
+
+
+def decomposed(target: Any, /, *positional: Any, **named: Any) -> Any:
+    """Calls a composite operator so that a mode sees its parts."""
+    return _member("_op_dk")(target)(_DispatchKey.CompositeImplicitAutograd, *positional, **named)
+
+
+@contextlib.contextmanager
+def claiming_to_export() -> Iterator[None]:
+    """Makes `torch.compiler.is_compiling` and `is_exporting` say yes, in every thread."""
+    flags, names = vars(torch.compiler), ("_is_compiling_flag", "_is_exporting_flag")
+    before = {name: flags[name] for name in names if name in flags}
+    flags.update(dict.fromkeys(before, True))
+    try:
+        yield
+    finally:
+        flags.update(before)
 
 
 def call_hooks_of(module: nn.Module) -> Iterator[Any]:

@@ -2,6 +2,8 @@
 
 from typing import Any
 
+from torch import nn
+
 from skimconv.compiler.graph import Graph
 from skimconv.compiler.instruction import Context
 from skimconv.compiler.masking import MaskedProgram
@@ -10,6 +12,7 @@ from skimconv.compiler.regions import exact_region
 from skimconv.core.private import eager
 from skimconv.core.problem import Mode
 from skimconv.models import outputs
+from skimconv.models.optimized import Optimized
 from skimconv.models.wrapper import Request, Wrapper, masks_and_outs
 
 
@@ -17,13 +20,13 @@ class Masked(Wrapper):
     """`model` for inference, computing only what the masked positions of its output depend on.
 
     The weights are copied now, and `model`, which must be in evaluation mode, is never changed.
-    `exact` is as for `optimize`.
+    `exact` and `strict` are as for `optimize`.
     """
 
     _mode = Mode.MASKED
 
     @eager
-    def __call__(self, *inputs: Any, mask: Any = None, out: Any = None, **named: Any) -> Any:
+    def forward(self, *inputs: Any, mask: Any = None, out: Any = None, **named: Any) -> Any:
         """The model's result where `mask` is non-zero, and elsewhere 0 or what `out` held.
 
         A mask is `[*out]`, `[N, *out]` or `[N, 1, *out]`, of any dtype. With several outputs,
@@ -31,13 +34,17 @@ class Masked(Wrapper):
         """
         return self._call(inputs, named, mask, out)
 
+    def _part(self, module: nn.Module) -> Wrapper:
+        """Nothing says what the code after it reads, so it runs in full."""
+        return Optimized._as_part(module, self._exact, self._captures.store)
+
     def _planned(self, graph: Graph, context: Context) -> Program:
         return MaskedProgram(graph, context)
 
     def _answer(self, request: Request, mask: object, out: object) -> Any:
-        inputs, _, capture, selector, watcher = request
-        if capture is None:
-            return self._answer_in_pytorch(request, mask, out)
+        inputs, _, _, outcome, selector, watcher = request
+        if (capture := outcome.capture) is None:
+            return self._answer_uncaptured(request, mask, out)
         values, structure = capture.graph.outputs, capture.trace.results
         masks, outs = masks_and_outs(structure, values, inputs, mask, out)
         program: MaskedProgram = self._program(capture, selector)

@@ -17,14 +17,14 @@ class Optimized(Wrapper):
     _mode = Mode.WHOLE
 
     @eager
-    def __call__(self, *inputs: Any, out: Any = None, **named: Any) -> Any:
+    def forward(self, *inputs: Any, out: Any = None, **named: Any) -> Any:
         """The model's result. `out` mirrors its structure, and receives it."""
         return self._call(inputs, named, None, out)
 
     def _answer(self, request: Request, mask: object, out: object) -> Any:
-        inputs, _, capture, selector, watcher = request
-        if capture is None:
-            return self._answer_in_pytorch(request, None, out)
+        inputs, _, _, outcome, selector, watcher = request
+        if (capture := outcome.capture) is None:
+            return self._answer_uncaptured(request, None, out)
         values, structure = capture.graph.outputs, capture.trace.results
         _, outs = masks_and_outs(structure, values, inputs, None, out)
         program: Program = self._program(capture, selector)
@@ -34,7 +34,7 @@ class Optimized(Wrapper):
         return structure.filled([*map(outputs.deliver, map(tensors.__getitem__, values), outs)])
 
 
-def optimize(model: nn.Module, *, exact: bool = False) -> Optimized:
+def optimize(model: nn.Module, *, exact: bool = False, strict: bool = False) -> Optimized:
     """`model` for inference: fused, with each layer on its best route and memory planned once.
 
     The weights are copied now, and `model`, which must be in evaluation mode, is never changed.
@@ -43,5 +43,6 @@ def optimize(model: nn.Module, *, exact: bool = False) -> Optimized:
     Args:
         exact: Use nothing that rounds more than a direct sum does: neither Winograd's algorithm
             nor weights with a scale folded in. It is slower.
+        strict: Raise a `RuntimeError` where any part of the model would run uncaptured.
     """
-    return Optimized(model, exact=exact)
+    return Optimized(model, exact=exact, strict=strict)

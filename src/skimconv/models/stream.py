@@ -3,23 +3,26 @@
 import math
 import numbers
 from collections.abc import Hashable, Iterable, Mapping, Sequence
+from types import MappingProxyType
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from skimconv.compiler.capture.checking import accepts, layouts_of
+from skimconv.compiler.capture.checking import accepts
 from skimconv.compiler.graph import Conv, Graph
 from skimconv.compiler.instruction import Context
 from skimconv.compiler.streaming import Held, StreamProgram
 from skimconv.compiler.structure import Structure, is_ordinary
 from skimconv.core import private
+from skimconv.core.cache import Cache
 from skimconv.core.private import eager
 from skimconv.core.problem import Mode
 from skimconv.core.region import Region
 from skimconv.models import outputs
+from skimconv.models.captures import KEPT_SIZES
 from skimconv.models.tuning import tuned_thresholds
-from skimconv.models.wrapper import Capture, Request, Wrapper, masks_and_outs
+from skimconv.models.wrapper import Request, Wrapper, masks_and_outs
 
 _FRAME_ADVICE = (
     "The model itself raised this: a Stream passes its arguments on as they are. If it takes "
@@ -29,8 +32,9 @@ _FRAME_ADVICE = (
 
 
 class _State(NamedTuple):
-    kind: tuple[Any, ...]
+    kind: Hashable  # calls of one kind continue from each other
     frames: list[Held]
+    program: StreamProgram | None = None  # the one whose values are those of these frames
 
 
 class Stream(Wrapper):
@@ -45,9 +49,15 @@ class Stream(Wrapper):
         layer_thresholds: By the names of convolutions, whose inputs are then held likewise. These
             trade accuracy for speed; `tune` finds them.
         exact: As for `optimize`.
+        strict: As for `optimize`.
     """
 
+    _settings = *Wrapper._settings, "_threshold", "_layers"
     _mode = Mode.STREAM
+    _turns = 8  # so that a head which serves several maps follows each
+    # As for a part, which follows its inputs exactly.
+    _threshold = 0.0
+    _layers: Mapping[str, float] = MappingProxyType({})
 
     def __init__(
         self,
@@ -56,18 +66,17 @@ class Stream(Wrapper):
         *,
         layer_thresholds: Mapping[str, float] | None = None,
         exact: bool = False,
+        strict: bool = False,
     ) -> None:
-        self._threshold = _checked_number("threshold", threshold)
-        super().__init__(model, exact=exact)
+        threshold = _checked_number("threshold", threshold)
+        super().__init__(model, exact=exact, strict=strict)
+        self._threshold = threshold
         self.layer_thresholds = {} if layer_thresholds is None else layer_thresholds
 
     def _start(self) -> None:
         super()._start()
         self._state: _State | None = None
-        self._accepted: dict[Hashable, bool] = {}
-
-    def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {"_threshold": self._threshold, "_layers": self._layers}
+        self._accepted: Cache[Hashable, bool] = Cache(KEPT_SIZES)
 
     @property
     def threshold(self) -> float:
@@ -90,10 +99,11 @@ class Stream(Wrapper):
         layers = {k: _checked_number(f"layer_thresholds[{k!r}]", v) for k, v in thresholds.items()}
         with self._lock:
             self._layers = layers
+            self.reset()
             self._drop_programs()
 
     @eager
-    def __call__(self, *frames: Any, out: Any = None, **named: Any) -> Any:
+    def forward(self, *frames: Any, out: Any = None, **named: Any) -> Any:
         """The model's result for the held frames. `out` mirrors its structure, and receives it."""
         return self._call(frames, named, None, out)
 
@@ -103,6 +113,8 @@ class Stream(Wrapper):
         with self._lock:
             self._order.before_freeing()
             self._state = None
+            for part in self._parts.wrappers.values() if self._parts else ():
+                part.reset()
 
     @eager
     def tune(self, frames: Iterable[Any], max_error: float) -> Mapping[str, float]:
@@ -121,31 +133,33 @@ class Stream(Wrapper):
             raise ValueError(f"frames has {len(samples)} entries, but tuning needs at least 2")
         with self._lock, torch.no_grad():
             requests = [self._request(sample, {}) for sample in samples]
-            if requests[0].capture is None:
-                raise ValueError(f"model must be captured to be tuned, but {self._failure}")
-            if any(each.capture is not requests[0].capture for each in requests):
+            if (capture := requests[0].capture) is None:
+                failure = requests[0].outcome.failure
+                raise ValueError(f"model must be captured whole to be tuned, but {failure}")
+            if any(each.size != requests[0].size for each in requests):
                 raise ValueError("frames differ in shape or dtype, but must be of one video")
-            fused = self._fused(requests[0].capture, requests[0].selector)
             video = [each.inputs for each in requests]
-            self.layer_thresholds = tuned_thresholds(*fused, video, self._threshold, max_error)
+            with private.without_autocast():
+                fused = self._fused(capture, requests[0].selector)
+                self.layer_thresholds = tuned_thresholds(*fused, video, self._threshold, max_error)
             return self.layer_thresholds
 
     def _answer(self, request: Request, mask: object, out: object) -> Any:
-        inputs, _, capture, selector, watcher = request
-        if capture is None:
+        inputs, _, _, outcome, selector, watcher = request
+        if (capture := outcome.capture) is None:
             if all(map(is_ordinary, inputs)):
-                self._state, _ = self._held(request)
+                self._state = self._held(request)[0]._replace(program=None)
                 inputs = self._as_given(self._state.frames, request)
-            return self._answer_in_pytorch(request._replace(inputs=inputs), None, out)
+            return self._answer_uncaptured(request._replace(inputs=inputs), None, out)
         values, structure = capture.graph.outputs, capture.trace.results
         _, outs = masks_and_outs(structure, values, inputs, None, out)
         program: StreamProgram = self._program(capture, selector)
         state, changes = self._held(request)
-        if changes is None:
+        if state.program is not program:
             program.restart([frame.tensor for frame in state.frames], watcher)
         else:
             program.advance({capture.graph.inputs[n]: changes[n] for n in changes}, watcher)
-        self._state = state
+        self._state = _State(state.kind, state.frames, program)
         outs = outputs.bind(program, program.tensors, outs, [None] * len(outs), inputs)
         for value, target in zip(values, outs, strict=True):
             outputs.deliver(program.tensors[value], target)
@@ -157,8 +171,8 @@ class Stream(Wrapper):
         copies = [torch.empty_like(x).copy_(frame.tensor) for x, frame in pairs]
         if all(x.is_contiguous() for x in copies):
             return copies
-        if (layouts := layouts_of(copies)) not in self._accepted:
-            self._accepted[layouts] = accepts(self._model, copies, request.arguments)
+        if (layouts := tuple(map(Tensor.stride, copies))) not in self._accepted:
+            self._accepted.put(layouts, accepts(self._model, copies, request.arguments))
         return copies if self._accepted[layouts] else [x.contiguous() for x in copies]
 
     def _in_pytorch(self, inputs: Sequence[Tensor], arguments: Structure) -> Any:
@@ -169,15 +183,15 @@ class Stream(Wrapper):
                 error.add_note(_FRAME_ADVICE)
             raise
 
-    def _held(self, request: Request) -> tuple[_State, dict[int, Region | None] | None]:
-        """The state with the frames taken in, and the changed ones by number; None for a new one.
+    def _held(self, request: Request) -> tuple[_State, dict[int, Region | None]]:
+        """The state with the frames taken in, and the changed ones by number.
 
         The caller puts the state back when all else agrees with it, so an interruption resets.
         """
         inputs, selector, kind = request.inputs, request.selector, _kind(request)
         if self._state is None or self._state.kind != kind:
             self.reset()
-            return _State(kind, [Held(x) for x in inputs]), None
+            return _State(kind, [Held(x) for x in inputs]), {}
         state, self._state = self._state, None
         found = [
             frame.follow(x, None, self._threshold, selector.region)
@@ -201,19 +215,15 @@ class Stream(Wrapper):
         return StreamProgram(graph, context, self._layers)
 
     def _drop_programs(self) -> None:
-        self.reset()
-        for capture in self._captures.values():
-            if isinstance(capture, Capture):
-                capture.programs.clear()
+        self._order.before_freeing()
+        if self._state is not None:
+            self._state = self._state._replace(program=None)
+        for capture in self._captures:
+            capture.programs.clear()
 
 
-def _kind(request: Request) -> tuple[Any, ...]:
-    """Calls of one kind continue from each other."""
-    return (
-        request.capture,
-        request.selector,
-        *((x.shape, x.dtype, x.device) for x in request.inputs),
-    )
+def _kind(request: Request) -> Hashable:
+    return request.size, request.selector, *((x.shape, x.dtype, x.device) for x in request.inputs)
 
 
 def _checked_number(name: str, number: object) -> float:

@@ -1,20 +1,15 @@
 """What `optimize`, `Masked` and `Stream` share: a snapshot of the model and its captured graphs."""
 
 import inspect
-import threading
 import time
 import warnings
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor, nn
 
-from skimconv.compiler.capture import CaptureError, RefusedInputsError
-from skimconv.compiler.capture.checking import check, layouts_of
-from skimconv.compiler.capture.lowering import lower
-from skimconv.compiler.capture.tracing import Trace, trace
+from skimconv.compiler.capture.recording import refuse_if_recording
 from skimconv.compiler.fusion import fuse
 from skimconv.compiler.graph import Graph, Value
 from skimconv.compiler.instruction import Context, Instruction
@@ -22,35 +17,17 @@ from skimconv.compiler.program import Program, Watcher
 from skimconv.compiler.store import Store
 from skimconv.compiler.structure import Structure, is_ordinary, split, split_arguments
 from skimconv.core import private
-from skimconv.core.cache import Cache, lazy
 from skimconv.core.checks import check_storage
 from skimconv.core.problem import Mode
 from skimconv.models import outputs
+from skimconv.models.captures import Capture, Captures, Outcome, gpus_of, size_of
 from skimconv.models.ordering import CallOrder
+from skimconv.models.parts import Parts
+from skimconv.models.snapshot import Snapshot
 from skimconv.nn.copying import independent_copy
 from skimconv.select import TORCH, Selector, selector_for
 
-_KEPT_CAPTURES = 8
-
-
-@dataclass(eq=False)
-class Capture:
-    trace: Trace
-    graph: Graph
-    seconds: float
-    programs: dict[Selector, Any] = field(default_factory=dict)
-    first_calls: dict[Selector, float] = field(default_factory=dict)  # their seconds
-    objections: dict[Hashable, str] = field(default_factory=dict)  # by the inputs' layouts
-
-    @lazy
-    def stand_ins(self) -> list[Tensor]:
-        """An empty tensor on each device that the graph uses."""
-        values = *self.graph.inputs, *(node.output for node in self.graph.nodes)
-        return [torch.empty(0, device=each) for each in {v.device for v in values} - {None}]
-
-    @lazy
-    def gpus(self) -> list[torch.device]:
-        return _gpus(self.stand_ins)
+W = TypeVar("W", bound="Wrapper")
 
 
 class Request(NamedTuple):
@@ -58,52 +35,72 @@ class Request(NamedTuple):
 
     inputs: list[Tensor]
     arguments: Structure
-    capture: Capture | None
+    size: Hashable
+    outcome: Outcome
     selector: Selector
     watcher: Watcher | None = None
 
+    @property
+    def capture(self) -> Capture | None:
+        return self.outcome.capture
 
-class Wrapper:
-    _exact = False  # for pickles that do not say
+
+class Wrapper(Snapshot):
+    _settings: tuple[str, ...] = "_exact", "_strict"
+    _exact = _strict = False  # for pickles that do not say
     _mode: Mode
+    _turns = 1  # how many wrappers a part gets, if one call of the model reaches it that often
+    _store_of_whole: Store | None = None  # set in the wrapper of a part
 
-    def __init__(self, model: nn.Module, *, exact: bool = False) -> None:
-        if not isinstance(exact, bool):
-            raise TypeError(f"exact is {exact!r}, but must be True or False")
-        if not isinstance(model, nn.Module):
-            advice = ": wrappers do not nest, and each includes what optimize does"
+    def __init__(self, model: nn.Module, *, exact: bool = False, strict: bool = False) -> None:
+        for name, flag in ("exact", exact), ("strict", strict):
+            if not isinstance(flag, bool):
+                raise TypeError(f"{name} is {flag!r}, but must be True or False")
+        if isinstance(model, Wrapper):
             raise TypeError(
-                f"model is a {type(model).__name__}, but must be a torch.nn.Module"
-                f"{advice if isinstance(model, Wrapper) else ''}"
+                f"model is a {type(model).__name__}, but must be the model itself: wrappers do "
+                "not nest, and each includes what optimize does"
             )
+        if not isinstance(model, nn.Module):
+            raise TypeError(f"model is a {type(model).__name__}, but must be a torch.nn.Module")
         _check_is_evaluating(model)
-        self._model, self._exact = independent_copy(model, with_hooks=True), exact
-        self._start()
+        unwrapped: dict[nn.Module, nn.Module] = {
+            each: independent_copy(each._model, with_hooks=True)
+            for each in model.modules()
+            if isinstance(each, Wrapper) and each._adds_nothing_to(exact)
+        }
+        model = independent_copy(model, with_hooks=True, replaced=unwrapped)
+        self._begin({"_model": model, "_exact": exact, "_strict": strict})
+
+    @classmethod
+    def _as_part(cls: type[W], model: nn.Module, exact: bool, store: Store) -> W:
+        """For `model` itself, which other code calls and may change."""
+        part = object.__new__(cls)
+        part._begin({"_model": model, "_exact": exact, "_store_of_whole": store})
+        return part
+
+    def _adds_nothing_to(self, exact: bool) -> bool:
+        """Whether its model may take its place, inside a model that is being wrapped."""
+        has_hooks = private.forward_pre_hooks_of(self) or private.forward_hooks_of(self)
+        return self._mode is Mode.WHOLE and exact >= self._exact and not has_hooks
 
     def _start(self) -> None:
-        self._lock = threading.RLock()
-        self._order, self._store = CallOrder(), Store()
-        self._captures: Cache[Hashable, Capture | str] = Cache(
-            _KEPT_CAPTURES, self._order.before_freeing
+        if "_order" in vars(self):
+            self._order.before_freeing()
+        self._order: CallOrder = CallOrder()
+        is_part = self._store_of_whole is not None
+        self._captures = Captures(
+            self._model,
+            Store() if self._store_of_whole is None else self._store_of_whole,
+            self._order.before_freeing,
+            is_part=is_part,
+            tries_every_size=self._strict,
         )
-        self._failure = ""  # why the latest call without a capture has none
+        self._parts: Parts | None = None
         self._has_warned = False
 
-    def __getstate__(self) -> dict[str, Any]:
-        """A copy captures the model anew."""
-        return {"_model": independent_copy(self._model, with_hooks=True), "_exact": self._exact}
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
-        self._start()
-
-    def __deepcopy__(self, memo: dict[int, Any]) -> "Wrapper":
-        """The state is a copy already, and in one of that, closures would point at the first."""
-        result = object.__new__(type(self))
-        result.__setstate__(self.__getstate__())
-        return result
-
     def _call(self, positional: Any, named: dict[str, Any], mask: object, out: object) -> Any:
+        refuse_if_recording("it calls another wrapper")
         had_grad = torch.is_grad_enabled()
         try:
             private.set_grad_enabled(False)  # in a tenth of the time of `no_grad`
@@ -114,21 +111,44 @@ class Wrapper:
 
     def _ordered_answer(self, request: Request, mask: object, out: object) -> Any:
         capture, started = request.capture, time.perf_counter()
-        gpus = capture.gpus if capture else _gpus(request.inputs)
+        gpus = capture.gpus if capture else gpus_of(request.inputs)
+        if capture is None and self._strict and not request.outcome.is_refused:
+            raise RuntimeError(
+                f"strict is True, but {type(self._model).__name__} cannot be captured whole: "
+                f"{request.outcome.failure}"
+            )
         streams = self._order.begin(gpus) if gpus else ()
         try:
             if private.is_profiling():
                 with torch.profiler.record_function(f"skimconv::{type(self).__name__}"):
-                    result = self._answer(request._replace(watcher=_labelled), mask, out)
+                    result = self._uncast_answer(request._replace(watcher=_labelled), mask, out)
             else:
-                result = self._answer(request, mask, out)
+                result = self._uncast_answer(request, mask, out)
         finally:
             self._order.end(streams)
         if capture is not None:
             capture.first_calls.setdefault(request.selector, time.perf_counter() - started)
         elif not self._has_warned:  # only now: inputs that the model refuses deserve no warning
-            self._warn()
+            self._warn(request.outcome.failure)
         return result
+
+    def _uncast_answer(self, request: Request, mask: object, out: object) -> Any:
+        """A graph has autocast's casts among its nodes."""
+        if request.capture is None or not private.is_autocasting():
+            return self._answer(request, mask, out)
+        with private.without_autocast():
+            return self._answer(request, mask, out)
+
+    def _answer_as_part(self, request: Request) -> Any:
+        """With the model's own strides, on which a `view` in the calling code may rely."""
+        results, structure = split(self._ordered_answer(request, None, None))
+        pairs = zip(results, request.outcome.strides, strict=True)
+        return structure.filled(
+            [
+                y if y.stride() == to else y.new_empty_strided(y.shape, to).copy_(y)
+                for y, to in pairs
+            ]
+        )
 
     def _program(self, capture: Capture, selector: Selector) -> Any:
         if selector not in capture.programs:
@@ -137,7 +157,7 @@ class Wrapper:
         return capture.programs[selector]
 
     def _fused(self, capture: Capture, selector: Selector) -> tuple[Graph, Context]:
-        context = Context(selector, self._mode, self._exact, self._store, capture.graph.inputs)
+        context = Context(selector, self._mode, self._exact, capture.store, capture.graph.inputs)
         return fuse(capture.graph, context), context
 
     def _planned(self, graph: Graph, context: Context) -> Program:
@@ -146,7 +166,10 @@ class Wrapper:
     def _answer(self, request: Request, mask: object, out: object) -> Any:
         raise NotImplementedError
 
-    def _request(self, positional: Any, named: dict[str, Any]) -> Request:
+    def _part(self, module: nn.Module) -> "Wrapper":
+        return self._as_part(module, self._exact, self._captures.store)
+
+    def _request(self, positional: Any, named: dict[str, Any], may_try: bool = True) -> Request:
         inputs, arguments = split_arguments(positional, named)
         if all(map(is_ordinary, inputs)):
             for number, x in enumerate(inputs):
@@ -154,63 +177,39 @@ class Wrapper:
                 inputs[number] = x.resolve_neg() if x.is_neg() else x
         else:
             arguments = arguments._replace(foreign="sparse, nested or subclassed tensor")
-        capture = self._capture(inputs, arguments)
-        on = capture.stand_ins if capture else [*{x.device: x for x in inputs}.values()]
-        return Request(inputs, arguments, capture, selector_for(on[0]) if len(on) == 1 else TORCH)
+        size = size_of(inputs, arguments)
+        outcome = self._captures.find(size, inputs, arguments, may_try)
+        on = (
+            outcome.capture.stand_ins
+            if outcome.capture
+            else [*{x.device: x for x in inputs}.values()]
+        )
+        selector = selector_for(on[0]) if len(on) == 1 else TORCH
+        return Request(inputs, arguments, size, outcome, selector)
 
-    def _capture(self, inputs: list[Tensor], arguments: Structure) -> Capture | None:
-        is_cast, captures = private.is_autocasting(), self._captures
-        key: Hashable = is_cast, arguments.foreign
-        if arguments.foreign is None:
-            key = is_cast, arguments, *[(x.shape, x.dtype, x.device) for x in inputs]
-        found = captures.get(key) or self._captured(inputs, arguments)
-        if found is not next(reversed(captures.values()), None):
-            captures.put(key, found)
-        failure = found if isinstance(found, str) else self._objection(found, inputs, arguments)
-        if isinstance(found, Capture) and not failure:
-            return found
-        self._failure = failure
-        return None
-
-    def _captured(self, inputs: list[Tensor], arguments: Structure) -> Capture | str:
-        """The capture, or why there is none."""
-        started = time.perf_counter()
-        try:
-            if private.is_autocasting():
-                raise CaptureError("autocast is on; convert the model's dtype instead")
-            with torch.inference_mode(False), torch.no_grad():
-                traced = trace(self._model, inputs, arguments)
-                graph = lower(traced, self._store)
-        except Exception as error:  # noqa: BLE001  (export raises whatever the model's code does)
-            return _reason(error)
-        return Capture(traced, graph, time.perf_counter() - started)
-
-    def _objection(self, capture: Capture, inputs: list[Tensor], arguments: Structure) -> str:
-        """Why the capture does not hold for inputs in these layouts; empty if it does."""
-        if (layouts := layouts_of(inputs)) not in capture.objections:
-            started, objection = time.perf_counter(), ""
-            try:
-                with torch.inference_mode(False), torch.no_grad():
-                    check(capture.trace, self._model, inputs, arguments)
-            except RefusedInputsError as error:
-                return str(error)
-            except Exception as error:  # noqa: BLE001  (the trace may fail where the model does not)
-                objection = _reason(error)
-            capture.objections[layouts] = objection
-            capture.seconds += time.perf_counter() - started
-        return capture.objections[layouts]
-
-    def _warn(self) -> None:
+    def _warn(self, failure: str) -> None:
         self._has_warned, name = True, type(self._model).__name__
-        message = f"{name} cannot be captured, so it runs as it is, in full: {self._failure}"
+        if summary := self._parts and self._parts.summary():
+            message = f"{name} cannot be captured whole: {failure}. {summary}"
+        else:
+            message = f"{name} cannot be captured, so it runs as it is, in full: {failure}"
         warnings.warn(message, RuntimeWarning, stacklevel=_callers_level())
 
     def _in_pytorch(self, inputs: Sequence[Tensor], arguments: Structure) -> Any:
         positional, named = arguments.filled(inputs)
         return self._model(*positional, **named)
 
-    def _answer_in_pytorch(self, request: Request, mask: object, out: object) -> Any:
-        whole = self._in_pytorch(request.inputs, request.arguments)
+    def _in_parts(self, request: Request) -> Any:
+        if request.outcome.is_refused:
+            return self._in_pytorch(request.inputs, request.arguments)
+        if self._parts is None:
+            self._parts = Parts(self._model, self._part, self._turns, self._captures.note_writes)
+        with self._parts.in_place(request.size, request.watcher):
+            return self._in_pytorch(request.inputs, request.arguments)
+
+    def _answer_uncaptured(self, request: Request, mask: object, out: object) -> Any:
+        self._captures.expect_changes()
+        whole = self._in_parts(request)
         if mask is None and out is None:
             return whole
         results, structure = split(whole)
@@ -224,21 +223,12 @@ class Wrapper:
         return structure.filled(outs)
 
 
-def _reason(error: Exception) -> str:
-    kind = "" if isinstance(error, CaptureError) else f"{type(error).__name__}: "
-    return f"{kind}{str(error).strip()}".partition("\n")[0]
-
-
 def _callers_level() -> int:
-    """Of the nearest frame that is neither ours nor that of PyTorch's compiler."""
+    """Of the nearest frame that is neither ours nor PyTorch's."""
     frame, level = inspect.currentframe(), 0
-    while frame and frame.f_globals.get("__name__", "").startswith(("skimconv.", "torch._")):
+    while frame and frame.f_globals.get("__name__", "").startswith(("skimconv.", "torch.")):
         frame, level = frame.f_back, level + 1
     return level
-
-
-def _gpus(tensors: list[Tensor]) -> list[torch.device]:
-    return [*{x.device: None for x in tensors if x.is_cuda}]
 
 
 def masks_and_outs(

@@ -6,7 +6,8 @@
 import copy
 import functools
 import operator
-from collections.abc import Callable, Sequence
+from collections import OrderedDict
+from collections.abc import Callable, Mapping, Sequence
 from types import CellType, FunctionType, MethodType
 from typing import Any, TypeVar
 
@@ -36,13 +37,39 @@ class _DetachResults(TorchFunctionMode):
         return function(*arguments, **named or {})
 
 
-def independent_copy(model: M, with_hooks: bool = False) -> M:
+class _ShareTensors(TorchFunctionMode):
+    def __torch_function__(
+        self,
+        function: Callable[..., Any],
+        types: Sequence[type],
+        arguments: Sequence[Any] = (),
+        named: dict[str, Any] | None = None,
+    ) -> Any:
+        is_copy = function is Tensor.__deepcopy__
+        return arguments[0] if is_copy else function(*arguments, **named or {})
+
+
+def copy_sharing_tensors(model: M) -> M:
+    """A copy of all but the tensors, whose functions and hooks close over the copy."""
+    memo: dict[int, Any] = {id(each): each for each in model.parameters()}
+    for module in model.modules():  # most of them are empty, and most of `deepcopy`'s time
+        tables = [each for each in vars(module).values() if type(each) is OrderedDict]
+        memo |= {id(each): OrderedDict() for each in tables if not each}
+    with _ShareTensors():
+        result = copy.deepcopy(model, memo)
+    rebind_closures(model, memo, with_hooks=True)
+    return result
+
+
+def independent_copy(
+    model: M, with_hooks: bool = False, replaced: Mapping[nn.Module, nn.Module] | None = None
+) -> M:
     """As `copy.deepcopy`, but parameters also keep their hooks, attributes and shared memory.
 
     A function that is a module's attribute closes over the copy, and so do forward hooks
-    `with_hooks`.
+    `with_hooks`. The copy has the values of `replaced` in place of its keys.
     """
-    memo: dict[int, Any] = {}
+    memo: dict[int, Any] = {id(old): new for old, new in (replaced or {}).items()}
     plain = [each for each in model.parameters() if type(each) is nn.Parameter]
     with torch.inference_mode(False), _DetachResults():
         for old in plain:

@@ -1,8 +1,12 @@
-"""The front end for PyTorch models: trace, check the trace, and lower it to a graph."""
+"""The front end for PyTorch models: record a call, check the trace, and lower it to a graph."""
 
 
 class CaptureError(Exception):
     """The model does something that a graph cannot hold."""
+
+
+class ReadsDataError(CaptureError):
+    """Its Python code learns something about the values of its inputs."""
 
 
 class RefusedInputsError(CaptureError):

@@ -1,142 +1,255 @@
-"""Which tensors share memory, where export would see otherwise than eager PyTorch does."""
+"""Builds a graph that changes nothing in place, from operations on tensors that share memory.
 
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+A tensor is known by its storage and its place in it. A write gives the view that was written a new
+node, and so each view that it was taken from. Any other view is taken again when it is next read.
+"""
+
+import operator
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
 
 import torch
-from torch import Tensor, fx
-from torch.overrides import TorchFunctionMode
+from torch import Tensor, fx, nn
+from torch.fx.node import map_aggregate
 
 from skimconv.compiler.capture import CaptureError
-from skimconv.core import private
+from skimconv.compiler.capture.operation import is_random
 
-_DROPOUTS = {"dropout", "feature_dropout", "alpha_dropout", "feature_alpha_dropout"}
-_VIEWS_OR_COPIES = {"contiguous", "reshape", "reshape_as", "flatten", "ravel", "to"}
-_DATA: Any = Tensor.data
+aten = torch.ops.aten
 
-
-class VisibleAliases(TorchFunctionMode):
-    """Makes what export leaves out of a trace appear in it, or else raises."""
-
-    def __torch_function__(
-        self,
-        function: Callable[..., Any],
-        types: Sequence[type],
-        arguments: Sequence[Any] = (),
-        named: dict[str, Any] | None = None,
-    ) -> Any:
-        if function == _DATA.__set__:
-            raise CaptureError("it assigns to a tensor's data")
-        if function == _DATA.__get__:
-            return arguments[0].detach()
-        if getattr(function, "__name__", "").partition(".")[0] == "contiguous":
-            function = torch.ops.aten.contiguous.default  # which leaves a node even if it is idle
-        if function is torch.ops.aten.contiguous.default or "memory_format" in (named or {}):
-            # Where a call returns its very input, export would give that input the call's node.
-            arguments = private.tree_map_only(Tensor, torch.ops.aten.alias.default, arguments)
-        return function(*arguments, **named or {})
+_RESHAPES = {"view", "_unsafe_view", "reshape", "flatten", "unflatten", "ravel"}
+_RESHAPES |= {"squeeze", "unsqueeze"}
+_PERMUTATIONS = {"permute", "transpose", "t", "movedim", "swapaxes", "mT", "numpy_T"}
+_SLICES = {"slice", "narrow", "chunk", "split", "split_with_sizes", "tensor_split"}
+_SCATTERS = {"select": aten.select_scatter.default, "diagonal": aten.diagonal_scatter.default}
 
 
-def idle_dropouts_to_aliases(graph: fx.Graph) -> None:
-    """A dropout that drops nothing returns its very input, but export takes that for a copy."""
-    for node in graph.nodes:
-        if _name(node).removesuffix("_") in _DROPOUTS and not all(node.args[1:3]):
-            node.target, node.args = torch.ops.aten.alias.default, node.args[:1]
+class Place(NamedTuple):
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    offset: int
+    dtype: torch.dtype
+    device: torch.device
+    signs: tuple[bool, bool]  # whether it is lazily conjugated, and negated
+
+    @classmethod
+    def of(cls, x: Tensor) -> "Place":
+        signs = x.is_conj(), x.is_neg()
+        return cls(tuple(x.shape), x.stride(), int(x.storage_offset()), x.dtype, x.device, signs)
+
+    def example(self) -> Tensor:
+        strides = (0,) * len(self.shape)
+        return torch.empty_strided(self.shape, strides, dtype=self.dtype, device=self.device)
 
 
-def layout_bets(graph: fx.Graph) -> dict[str, bool]:
-    """The nodes, by name, whose being a view or a copy decides what the model computes.
+class Step(NamedTuple):
+    """A call, with a `View` or a node for each tensor."""
 
-    That is so where one side is written in place and the other read afterwards. Each comes with
-    whether it was traced as a view.
-    """
-    owners: dict[fx.Node, fx.Node] = {}  # the first of the nodes that surely share its memory
-    kin: dict[fx.Node, list[fx.Node]] = {}  # of an owner: those that may share its memory
-    doubtful: dict[fx.Node, list[fx.Node]] = {}  # and the links through which a write may come
-    deciding: set[fx.Node] = set()
-    for node in graph.nodes:
-        for source in node.all_input_nodes:
-            deciding.update(doubtful.get(owners[source], ()))
-        viewed = _viewed(node)
-        if _name(node) in _VIEWS_OR_COPIES or (viewed is not None and _hides_its_view(node)):
-            owners[node], kin[node] = node, kin[owners[viewed or node.all_input_nodes[0]]]
-            kin[node].append(node)
-        elif viewed is not None:
-            owners[node] = owners[viewed]
-        else:
-            owners[node], kin[node] = node, [node]
-        for written in map(owners.__getitem__, _written(node)):
-            doubtful |= {each: kin[written][1:] for each in kin[written] if each is not written}
-    if hidden := sorted(map(_name, filter(_hides_its_view, deciding))):
-        raise CaptureError(
-            f"it writes in place beside {hidden[0]}, a view that is traced as a copy"
+    target: Any
+    positional: tuple[Any, ...]
+    named: dict[str, Any]
+    results: Any  # a `Place`, or a list of them
+
+    @property
+    def views(self) -> list["View"]:
+        return [each for each in leaves(self.positional, self.named) if isinstance(each, View)]
+
+
+@dataclass(eq=False)
+class Memory:
+    owner: str = ""  # what a write would change, if that is not the call's own
+    views: dict[Place, "View"] = field(default_factory=dict)
+    writes: int = 0
+
+
+@dataclass(eq=False)
+class View:
+    memory: Memory
+    place: Place
+    node: fx.Node
+    writes: int = 0  # those to its memory that `node` reflects
+    step: Step | None = None  # that took it from another view
+    number: int | None = None  # among the step's several results
+
+
+def leaves(*nested: Any) -> list[Any]:
+    found: list[Any] = []
+    map_aggregate(nested, found.append)
+    return found
+
+
+def varies(node: fx.Node) -> bool:
+    """Whether it depends on the values of the inputs, or on random numbers."""
+    return bool(node.meta["varies"])
+
+
+def has_plain_memory(x: Tensor) -> bool:
+    is_plain = type(x) is Tensor or issubclass(type(x), nn.Parameter)
+    return is_plain and x.layout == torch.strided and not (x.is_nested or x.is_quantized)
+
+
+class PureGraph:
+    def __init__(self, layer: Callable[[], str]) -> None:
+        self.graph, self._layer = fx.Graph(), layer
+        self.constants: dict[str, Tensor] = {}
+        self.memories = WeakKeyDictionary[torch.UntypedStorage, Memory]()
+
+    def add_input(self, x: Tensor) -> None:
+        self._add_root(x, self._placeholder("input", x), Memory("its inputs"))
+
+    def add_literal(self, x: Tensor) -> None:
+        """One that the call has made from Python's numbers, and may write to."""
+        self._add_root(x, self._constant(x.clone()), Memory())
+
+    def view(self, x: Tensor) -> View:
+        """A tensor that no operation has made is a constant."""
+        if not has_plain_memory(x):
+            if type(x) not in (Tensor, nn.Parameter) or x.is_nested:
+                raise CaptureError(f"it computes with a {type(x).__name__}")
+            place = Place(tuple(x.shape), (), 0, x.dtype, x.device, (False, False))
+            return View(Memory("its own state"), place, self._constant(x))
+        memory = self.memories.get(x.untyped_storage()) or Memory("its own state")
+        if (found := memory.views.get(Place.of(x))) is not None:
+            return found
+        if memory.owner != "its own state":
+            raise CaptureError("it makes a view without PyTorch's operators")
+        return self._add_root(x, self._constant(x), memory)
+
+    def varies(self, x: Tensor) -> bool:
+        memory = self.memories.get(x.untyped_storage()) if has_plain_memory(x) else None
+        return memory is not None and any(varies(each.node) for each in memory.views.values())
+
+    def read(self, view: View) -> fx.Node:
+        if view.writes != view.memory.writes:
+            assert view.step is not None
+            view.node = self._part(self.emit(view.step), view.step, view.number)
+            view.writes = view.memory.writes
+        return view.node
+
+    def emit(self, step: Step) -> fx.Node:
+        positional, named = map_aggregate(
+            (step.positional, step.named), lambda a: self.read(a) if isinstance(a, View) else a
         )
-    return {node.name: _viewed(node) is not None for node in deciding}
+        node = self.graph.call_function(step.target, tuple(positional), dict(named))
+        is_varying = is_random(node) or any(map(varies, node.all_input_nodes))
+        node.meta.update(layer=self._layer(), varies=is_varying)
+        if isinstance(step.results, Place):
+            node.meta.update(val=step.results.example(), strides=step.results.strides)
+        else:
+            node.meta["val"] = [each and each.example() for each in step.results]
+        return node
 
+    def call(self, target: Any, result: Place, *positional: Any, **named: Any) -> fx.Node:
+        return self.emit(Step(target, positional, named, result))
 
-def remove_mutations(graph: fx.Graph) -> bool:
-    """Replace in-place operations if nothing can tell: export's own way takes many seconds."""
-    order = {node: number for number, node in enumerate(graph.nodes)}
-    owners: dict[fx.Node, fx.Node] = {}
-    last_read: dict[fx.Node, int] = {}  # of each owner, through the nodes seen so far
-    replacements = {}
-    for node in graph.nodes:
-        owner = owners[node] = node if (viewed := _viewed(node)) is None else owners[viewed]
-        for written in _written(node):
-            pure = replacements[node] = _pure_form(node)
-            if pure is None or last_read[owners[written]] > order[node]:
-                return False
-        reads = [len(order)] if node.op == "placeholder" else map(order.__getitem__, node.users)
-        last_read[owner] = max([last_read.get(owner, 0), *reads])
-    for node, pure in replacements.items():
-        node.target = pure
-    return True
+    def add_results(self, step: Step, results: list[Tensor | None]) -> None:
+        """Of a step that writes nothing. A result that is known already needs no node."""
+        shared, whole = {view.memory for view in step.views}, None
+        is_single = isinstance(step.results, Place)
+        for count, x in enumerate(results):
+            if x is None:
+                continue
+            number, place = (None, step.results) if is_single else (count, step.results[count])
+            memory = self.memories.get(x.untyped_storage())
+            if memory in shared and place in memory.views:
+                continue
+            whole = whole or self.emit(step)
+            node = self._part(whole, step, number)
+            if memory in shared:
+                memory.views[place] = View(memory, place, node, memory.writes, step, number)
+            elif memory and any(whole in v.node.all_input_nodes for v in memory.views.values()):
+                memory.owner = "one of several results that share memory"
+                self._add_root(x, node, memory)
+            else:
+                self._add_root(x, node, Memory())
 
+    def write(self, view: View, node: fx.Node) -> None:
+        changed = [(view, node)]
+        while view.step is not None:
+            view, node = view.step.views[0], self._written_back(view, view.step, node)
+            changed.append((view, node))
+        view.memory.writes += 1
+        for each, value in changed:
+            each.node, each.writes = value, view.memory.writes
 
-def _name(node: fx.Node) -> str:
-    target: Any = node.target
-    return str(target.overloadpacket.__name__) if getattr(target, "namespace", "") == "aten" else ""
+    def finish(self, outputs: list[Tensor]) -> None:
+        self.graph.output([self.read(self.view(x)) for x in outputs])
+        for node in reversed(self.graph.nodes):
+            is_input = node.op == "placeholder" and node.name not in self.constants
+            if not (node.users or node.op == "output" or is_input or is_random(node)):
+                self.constants.pop(node.name, None)
+                self.graph.erase_node(node)
+        first = next(node for node in self.graph.nodes if node.op != "placeholder")
+        for node in [node for node in self.graph.nodes if node.op == "placeholder"]:
+            first.prepend(node)
 
+    def _placeholder(self, kind: str, x: Tensor) -> fx.Node:
+        node = self.graph.placeholder(kind)
+        node.target = node.name
+        example = torch.empty_strided(x.shape, (0,) * x.ndim, dtype=x.dtype, device=x.device)
+        strides = x.stride() if x.layout == torch.strided else ()
+        node.meta.update(val=example, strides=strides, varies=kind == "input")
+        return node
 
-def _viewed(node: fx.Node) -> fx.Node | None:
-    """The input whose memory the result has, in the layouts that were traced."""
-    is_declared = getattr(node.target, "is_view", False) and bool(node.all_input_nodes)
-    if is_declared and _name(node) not in _VIEWS_OR_COPIES:
-        return node.all_input_nodes[0]
-    own = _storages(node)
-    return next((each for each in node.all_input_nodes if own & _storages(each)), None)
+    def _constant(self, x: Tensor) -> fx.Node:
+        node = self._placeholder("constant", x)
+        self.constants[node.name] = x
+        return node
 
+    def _add_root(self, x: Tensor, node: fx.Node, memory: Memory) -> View:
+        self.memories[x.untyped_storage()], place = memory, Place.of(x)
+        memory.views[place] = View(memory, place, node)
+        return memory.views[place]
 
-def _hides_its_view(node: fx.Node) -> bool:
-    """Its schema promises a fresh result, though `einsum`, for one, may only permute."""
-    if not _name(node):
-        return False
-    return all(each.alias_info is None for each in private.schema_of(node.target).arguments)
+    def _part(self, whole: fx.Node, step: Step, number: int | None) -> fx.Node:
+        if number is None:
+            return whole
+        return self.call(operator.getitem, step.results[number], whole, number)
 
+    def _written_back(self, view: View, step: Step, value: fx.Node) -> fx.Node:
+        """The view that `view` was taken from, once `view` holds `value`."""
+        source, name = step.views[0], step.target.overloadpacket.__name__
+        part, whole = view.place, source.place
+        if len(step.views) > 1 or part[3:] != whole[3:] or name == "as_strided":
+            raise CaptureError(f"it writes in place through {name}")
+        if 0 in part.shape:
+            return self.read(source)
+        if name in _RESHAPES:
+            return self.call(aten.reshape.default, whole, value, list(whole.shape))
+        if name in _SCATTERS:
+            return self.call(_SCATTERS[name], whole, source, value, *step.positional[1:])
+        if name in _PERMUTATIONS:
+            axes = torch.empty(list(range(len(whole.shape))), device="meta")  # sized by number
+            order = step.target(axes, *step.positional[1:]).shape
+            back = sorted(range(len(order)), key=order.__getitem__)
+            return self.call(aten.permute.default, whole, value, back)
+        if name in _SLICES and all(whole.strides):
+            dims = [dim for dim, size in enumerate(part.shape) if size != whole.shape[dim]]
+            if not dims:
+                return value
+            stride = whole.strides[dims[0]]
+            start, gap = (part.offset - whole.offset) // stride, part.strides[dims[0]] // stride
+            bounds = dims[0], start, start + (part.shape[dims[0]] - 1) * gap + 1, gap
+            return self.call(aten.slice_scatter.default, whole, source, value, *bounds)
+        return self._put_back(view, step, value)
 
-def _storages(node: fx.Node) -> set[torch.UntypedStorage]:
-    tensors = (
-        each for each in private.tree_leaves(node.meta.get("val")) if isinstance(each, Tensor)
-    )
-    return {each.untyped_storage() for each in tensors if each.layout == torch.strided}
+    def _put_back(self, view: View, step: Step, value: fx.Node) -> fx.Node:
+        """For any view: the same step, taken of the elements' numbers, says where each belongs."""
 
+        def of_numbers(place: Place) -> Place:
+            return place._replace(dtype=torch.int64)
 
-def _written(node: fx.Node) -> Iterator[fx.Node]:
-    if private.has_schema(node.target) and (schema := private.schema_of(node.target)).is_mutable:
-        for number, argument in enumerate(schema.arguments):
-            if argument.alias_info is not None and argument.alias_info.is_write:
-                given = node.args[number : number + 1] or node.kwargs.get(argument.name)
-                yield from (each for each in private.tree_leaves(given) if each is not None)
-
-
-def _pure_form(node: Any) -> Any:
-    name, example = _name(node), node.meta.get("val")
-    if not name.endswith("_") or not isinstance(example, Tensor):
-        return None
-    overload = node.target.__name__.partition(".")[2]
-    pure = getattr(getattr(torch.ops.aten, name[:-1], None), overload, None)
-    if pure is None or torch.Tag.inplace_view in node.target.tags:
-        return None
-    positional, named = fx.node.map_arg((node.args, node.kwargs), lambda each: each.meta["val"])
-    # In place the dtype stays, whatever the operands promote to: `gt_` leaves floats.
-    return pure if pure(*positional, **named).dtype == example.dtype else None
+        source = step.views[0]
+        whole, count = of_numbers(source.place), source.place.example().numel()
+        line = whole._replace(shape=(count,), strides=(1,))
+        numbers = self.call(aten.arange.default, line, count, device=whole.device)
+        numbers = self.call(aten.reshape.default, whole, numbers, list(whole.shape))
+        results = step.results
+        step = step._replace(
+            positional=map_aggregate(step.positional, lambda a: numbers if a is source else a),
+            results=of_numbers(results) if view.number is None else [*map(of_numbers, results)],
+        )
+        chosen = self._part(self.emit(step), step, view.number)
+        return self.call(aten.put.default, source.place, source, chosen, value)

@@ -1,93 +1,73 @@
 """Compares a trace with the model itself, so that whatever tracing missed becomes a fallback."""
 
 import contextlib
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from skimconv.backends import backend
 from skimconv.compiler.capture import CaptureError, RefusedInputsError
-from skimconv.compiler.capture.tracing import Trace
+from skimconv.compiler.capture.tracing import Trace, strided_copy
 from skimconv.compiler.structure import Structure, split
-from skimconv.core import private
-from skimconv.core.layout import span
 from skimconv.nn.copying import independent_copy
 from skimconv.nn.pruning import generator_states
 
 # Both sides call the same operations, except where PyTorch has a shortcut that it does not trace.
 _SHARE_OF_DIGITS = 0.6
-_CALLS = 2  # the second shows state that no snapshot sees
 _CALLS_WITH_DRAWS = 16  # from Python's or NumPy's generator, which the model may ignore
 
 
-def layouts_of(inputs: Sequence[Tensor]) -> Hashable:
-    """One of few kinds, each of which a trace is checked for once."""
-    return tuple(map(_layout, inputs))
-
-
-def _layout(x: Tensor) -> Hashable:
-    """Even the stride of an axis of length 1 decides which layout PyTorch gives a result."""
-    strides = x.stride()
-    if span(x.shape, strides) == x.numel():
-        return strides
-    return "with gaps", *sorted(range(x.ndim), key=strides.__getitem__)
-
-
 def check(trace: Trace, model: nn.Module, inputs: Sequence[Tensor], arguments: Structure) -> None:
-    """Raise a `CaptureError` unless they agree, in plain PyTorch. Nothing given is changed."""
+    """Raise a `CaptureError` unless they agree, in plain PyTorch. Nothing given is changed.
+
+    Other values show what was computed out of the recorder's sight, and taken for a constant.
+    """
     model = independent_copy(model, with_hooks=True)
-    with backend("torch"):
-        if trace.as_written is not None:
-            with _same_random_numbers(trace):
-                _check_bets(*trace.as_written, inputs)
-        try:
-            _compare(trace, model, inputs, arguments, _CALLS)
-        except RefusedInputsError:  # a `view` refuses some layouts, which a wrapper still takes
-            if all(x.is_contiguous() for x in inputs):
-                raise
-            inputs = [x.contiguous() for x in inputs]
-            _compare(trace, model, inputs, arguments, _CALLS)
-        if any(map(_tells_little, inputs)):
-            varied = [_varied(x) if _tells_little(x) else x for x in inputs]
-            with contextlib.suppress(RefusedInputsError):
-                _compare(trace, model, varied, arguments, 1)
+    _compare(trace, model, inputs, arguments)
+    with contextlib.suppress(RefusedInputsError):
+        _compare(trace, model, [*map(_varied, inputs)], arguments)
 
 
 def accepts(model: nn.Module, inputs: Sequence[Tensor], arguments: Structure) -> bool:
     """Whether a call returns. Nothing given is changed."""
     try:
-        _eager(independent_copy(model, with_hooks=True), [*map(_copy, inputs)], arguments)
+        _eager(independent_copy(model, with_hooks=True), [*map(strided_copy, inputs)], arguments)
     except RefusedInputsError:
         return False
     return True
 
 
+def fill_caches(
+    trace: Trace, model: nn.Module, inputs: Sequence[Tensor], arguments: Structure
+) -> None:
+    """By a call of `model` itself, which leaves the inputs and the random numbers as they are."""
+    with _same_random_numbers(trace):
+        _eager(model, [*map(strided_copy, inputs)], arguments)
+
+
 def _compare(
-    trace: Trace, model: nn.Module, inputs: Sequence[Tensor], arguments: Structure, calls: int
+    trace: Trace, model: nn.Module, inputs: Sequence[Tensor], arguments: Structure
 ) -> None:
     found, generators, tolerance = None, generator_states(), _tolerance(trace)
     for call in range(_CALLS_WITH_DRAWS):
-        if call >= calls and generator_states() == generators:
+        if call and generator_states() == generators:
             break
-        copies = [_copy(x) for x in inputs]
-        versions = [private.version_of(each) for each in copies]
+        copies = [*map(strided_copy, inputs)]
         with _same_random_numbers(trace):
             expected, structure = split(_eager(model, copies, arguments))
-        if versions != [private.version_of(each) for each in copies]:
+        if not all(_agree(*pair, 0) for pair in zip(copies, inputs, strict=True)):
             raise CaptureError("it changes its inputs")
-        if (structure.spec, repr(structure.leaves)) != (
-            trace.results.spec,
-            repr(trace.results.leaves),
-        ):
+        if not structure.is_same(trace.results):
             raise CaptureError("it returns other things when it is traced")
         with _same_random_numbers(trace):
             found = trace.run(inputs) if found is None else found
         for number, pair in enumerate(zip(found, expected, strict=True)):
             if not _agree(*pair, tolerance):
-                when = "from call to call" if call else "when it is traced"
-                raise CaptureError(f"its output {number} comes out differently {when}")
+                raise CaptureError(
+                    f"its output {number} comes out differently when it is traced, or from call "
+                    "to call"
+                )
 
 
 def _eager(model: nn.Module, inputs: Sequence[Tensor], arguments: Structure) -> Any:
@@ -96,28 +76,6 @@ def _eager(model: nn.Module, inputs: Sequence[Tensor], arguments: Structure) -> 
         return model(*positional, **named)
     except Exception as error:
         raise RefusedInputsError(f"it raises {error!r}") from error
-
-
-def _check_bets(written: Trace, bets: Mapping[str, bool], inputs: Sequence[Tensor]) -> None:
-    """By memory and not by values, which a write may happen to leave as they were."""
-
-    def call(name: str, function: Callable[..., Any], /, *positional: Any, **named: Any) -> Any:
-        result = function(*positional, **named)
-        if name in bets and bets[name] != (
-            result.untyped_storage() is positional[0].untyped_storage()
-        ):
-            raise CaptureError(
-                f"it writes in place beside {name}, which copies only in some layouts"
-            )
-        return result
-
-    written.run([_copy(x) for x in inputs], call)
-
-
-def _copy(x: Tensor) -> Tensor:
-    """With the same strides, gaps included."""
-    memory = x.as_strided((span(x.shape, x.stride()),), (1,)).clone()
-    return memory.as_strided(x.shape, x.stride())
 
 
 def _same_random_numbers(trace: Trace) -> contextlib.ExitStack[Any]:
@@ -141,22 +99,23 @@ def _tolerance(trace: Trace) -> float:
     return float(max(steps, default=0) ** _SHARE_OF_DIGITS)
 
 
-def _tells_little(x: Tensor) -> bool:
-    """A warm-up with zeros would pass nearly any trace, and so would NaN."""
-    if x.is_meta or x.numel() < 2:
-        return False
-    return bool((x == x[(0,) * x.ndim]).all() or not x.isfinite().all())
-
-
 def _varied(x: Tensor) -> Tensor:
-    """Noise; but in what may be indices or a padding mask, only the last half changes."""
+    """Its own values in other places; but a warm-up with zeros or NaN would pass any trace.
+
+    Those become noise, though in what may be indices or a padding mask only the last half changes.
+    """
+    if x.is_meta or not x.numel():
+        return x
     result, generator = torch.empty_like(x, device="cpu"), torch.Generator().manual_seed(0)
-    if _is_inexact(x):
+    if (x != x[(0,) * x.ndim]).any() and x.isfinite().all():
+        result.copy_(x.roll(1))
+    elif _is_inexact(x):
         result.normal_(generator=generator)
     elif x.dtype == torch.uint8:
         result.random_(generator=generator)
     else:
-        result.copy_(x)[..., -(x.shape[-1] // 2) :] = not x.any()
+        last = torch.atleast_1d(result.copy_(x))
+        last[..., -(last.shape[-1] // 2) :] = not x.any()
     return result.to(x.device)
 
 
@@ -165,8 +124,8 @@ def _agree(found: Tensor, expected: Tensor, tolerance: float) -> bool:
         return False
     if found.is_meta or not found.numel():
         return True
-    if not _is_inexact(found):
-        return torch.equal(found, expected)
+    if (is_equal := torch.equal(found, expected)) or not _is_inexact(found):
+        return is_equal
     wide = torch.promote_types(found.dtype, torch.float32)
     found, expected = found.to(wide), expected.to(wide)
     usual = float(expected.abs().nan_to_num(0, 0, 0).div_(expected.numel()).sum())

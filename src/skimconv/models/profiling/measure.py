@@ -5,6 +5,8 @@ import statistics
 import time
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Sequence
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -15,6 +17,7 @@ from skimconv.compiler.instruction import Instruction
 from skimconv.core.private import eager
 from skimconv.models.masked import Masked
 from skimconv.models.optimized import optimize
+from skimconv.models.parts import PartCall
 from skimconv.models.profiling.report import Layer, Profile
 from skimconv.models.stream import Stream
 from skimconv.models.wrapper import Request, Wrapper
@@ -91,12 +94,19 @@ def profile(
             rewind()
             clock.timed(_OURS, wrapper._call, inputs, named, mask, out)
             rewind()
-            clock.timed(_WATCHED, wrapper._answer, watched, mask, out)
+            clock.timed(_WATCHED, wrapper._uncast_answer, watched, mask, out)
+        parts = wrapper._parts.watched if wrapper._parts else []
+        calls = [PartCall("", wrapper, request)] if request.capture else parts
         for _ in range(repeats):
             clock.timed(_DENSE, wrapper._in_pytorch, request.inputs, request.arguments)
-            if request.capture is not None:
-                request.capture.trace.run(request.inputs, clock.timed)
-        return _summary(wrapper, request, clock, mask is not None)
+            for path, _, each in calls:
+                assert each.capture is not None
+                each.capture.trace.run(each.inputs, partial(_timed_in, clock, path))
+        return _summary(wrapper, request, calls, clock, mask is not None)
+
+
+def _timed_in(clock: Clock, path: str, name: str, /, *call: Any, **named: Any) -> Any:
+    return clock.timed((path, name), *call, **named)
 
 
 def _rewinder(wrapper: Wrapper, request: Request) -> Callable[[], None]:
@@ -108,18 +118,41 @@ def _rewinder(wrapper: Wrapper, request: Request) -> Callable[[], None]:
     def rewind() -> None:
         wrapper.reset()
         if frames is not None:
-            wrapper._answer(request._replace(inputs=frames), None, None)
+            wrapper._uncast_answer(request._replace(inputs=frames), None, None)
 
     return rewind
 
 
-def _summary(wrapper: Wrapper, request: Request, clock: Clock, is_masked: bool) -> Profile:
-    capture, seconds, dense = request.capture, clock.median(_OURS), clock.median(_DENSE)
-    if capture is None:
-        name, reason = type(wrapper._model).__name__, f"not captured: {wrapper._failure}"
-        whole = Layer(name, (), "torch", reason, None, 1.0, 0, 0, seconds, dense)
-        return Profile((whole,), seconds, dense, 0.0, 0.0, 0.0)
-    program, causes = wrapper._program(capture, request.selector), {}
+def _summary(
+    wrapper: Wrapper, request: Request, calls: Sequence[PartCall], clock: Clock, is_masked: bool
+) -> Profile:
+    seconds, dense = clock.median(_OURS), clock.median(_DENSE)
+    is_whole = request.capture is not None
+    layers = [each for call in calls for each in _layers(call, clock, is_masked and is_whole)]
+    captures = {each.capture: each.selector for _, _, each in calls if each.capture}
+    capturing = sum(capture.seconds for capture in captures)
+    first = sum(capture.first_calls[selector] for capture, selector in captures.items())
+    if is_whole:
+        samples = clock.samples[_WATCHED], *(clock.samples[each] for each in clock.computed)
+        handling = statistics.median(
+            all_ - sum(each) for all_, *each in zip(*samples, strict=False)
+        )
+        return Profile(
+            tuple(layers), seconds, dense, handling, capturing, max(first - seconds, 0.0)
+        )
+    ours, theirs = (
+        sum(getattr(each, of) for each in layers) for of in ("seconds", "dense_seconds")
+    )
+    left = max(clock.median(_WATCHED if layers else _OURS) - ours, 0.0), max(dense - theirs, 0.0)
+    name, reason = type(wrapper._model).__name__, f"not captured: {request.outcome.failure}"
+    layers.append(Layer(name, (), "torch", reason, None, 1.0, 0, 0, *left))
+    return Profile(tuple(layers), seconds, dense, 0.0, capturing, max(first - ours, 0.0))
+
+
+def _layers(call: PartCall, clock: Clock, is_masked: bool) -> list[Layer]:
+    path, wrapper, request = call
+    assert request.capture is not None
+    program, causes = wrapper._program(request.capture, request.selector), {}
     if is_masked or isinstance(wrapper, Stream):
         causes = global_causes(program.graph.nodes, backward=is_masked)
     layers = []
@@ -127,12 +160,9 @@ def _summary(wrapper: Wrapper, request: Request, clock: Clock, is_masked: bool) 
         node, computed, note = each.node, clock.computed.get(each, 0.0), ""
         if computed == 1 and node.output in causes and not node.is_global:
             note = f"in full {'before' if is_masked else 'after'} {causes[node.output]}"
-        unfused = sum(clock.median(name) for name, _ in node.origins)
+        unfused = sum(clock.median((path, name)) for name, _ in node.origins)
         layers.append(described(each, computed, note, clock.median(each), unfused))
-    calls = zip(clock.samples[_WATCHED], *(clock.samples[s] for s in clock.computed), strict=False)
-    handling = statistics.median(whole - sum(parts) for whole, *parts in calls)
-    compiling = max(capture.first_calls[request.selector] - seconds, 0.0)
-    return Profile(tuple(layers), seconds, dense, handling, capture.seconds, compiling)
+    return [replace(each, name=f"{path}.{each.name}") for each in layers] if path else layers
 
 
 def global_causes(nodes: Sequence[Node], backward: bool) -> dict[Value, str]:

@@ -1,0 +1,216 @@
+"""The captured graphs of one module, by the calls that they serve."""
+
+import time
+from collections.abc import Callable, Hashable, Iterator, Set
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from skimconv.backends import backend
+from skimconv.compiler.capture import CaptureError, ReadsDataError, RefusedInputsError
+from skimconv.compiler.capture.checking import accepts, check, fill_caches
+from skimconv.compiler.capture.lowering import lower
+from skimconv.compiler.capture.state import State
+from skimconv.compiler.capture.tracing import Trace, trace
+from skimconv.compiler.graph import Graph
+from skimconv.compiler.store import Store
+from skimconv.compiler.structure import Structure
+from skimconv.core import private
+from skimconv.core.cache import Cache, lazy
+from skimconv.nn.pruning import generator_states
+from skimconv.select import Selector
+
+KEPT_SIZES = 80  # a full cache forgets an eighth at once, which must leave 64
+_KEPT_LAYOUTS = 16  # of each size
+_MOST_CHANGES = 2  # to a module between calls, each of which costs its captures
+
+
+@dataclass(eq=False)
+class Capture:
+    trace: Trace
+    graph: Graph
+    store: Store
+    seconds: float = 0.0
+    programs: dict[Selector, Any] = field(default_factory=dict)
+    first_calls: dict[Selector, float] = field(default_factory=dict)  # their seconds
+
+    @lazy
+    def stand_ins(self) -> list[Tensor]:
+        """An empty tensor on each device that the graph uses."""
+        values = *self.graph.inputs, *(node.output for node in self.graph.nodes)
+        return [torch.empty(0, device=each) for each in {v.device for v in values} - {None}]
+
+    @lazy
+    def gpus(self) -> list[torch.device]:
+        return gpus_of(self.stand_ins)
+
+
+class Outcome(NamedTuple):
+    """Of trying to capture one call."""
+
+    capture: Capture | None = None
+    strides: tuple[tuple[int, ...], ...] = ()  # of the model's own results
+    failure: str = ""
+    is_refused: bool = False  # by the model itself
+
+
+def gpus_of(tensors: list[Tensor]) -> list[torch.device]:
+    return [*{x.device: None for x in tensors if x.is_cuda}]
+
+
+def size_of(inputs: list[Tensor], arguments: Structure) -> tuple[Hashable, ...]:
+    """What calls must share to share a capture."""
+    if arguments.foreign is not None:
+        return None, arguments.foreign
+    casts = _casts(inputs) if private.is_autocasting() else None
+    return casts, arguments, *[(x.shape, x.dtype, x.device) for x in inputs]
+
+
+def _casts(inputs: list[Tensor]) -> Hashable:
+    kinds = filter(torch.amp.is_autocast_available, ["cpu", *(x.device.type for x in inputs)])
+    return (
+        *(torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind) for kind in kinds),
+    )
+
+
+class Captures:
+    def __init__(
+        self,
+        model: nn.Module,
+        store: Store,
+        before_freeing: Callable[[], None],
+        *,
+        is_part: bool,
+        tries_every_size: bool,
+    ) -> None:
+        self._model, self.store, self._before_freeing = model, store, before_freeing
+        self._is_part, self._tries_every_size = is_part, tries_every_size
+        self._sizes: Cache[Hashable, Cache[Hashable, Outcome]] = Cache(KEPT_SIZES, before_freeing)
+        # By the kind of call, whatever its sizes:
+        self._failures: Cache[Hashable, str] = Cache(KEPT_SIZES)
+        self._needs_claim: Cache[Hashable, bool] = Cache(KEPT_SIZES)
+        self._checked: Cache[Hashable, bool] = Cache(KEPT_SIZES)  # by the operations in order
+        self._state = State(model) if is_part else None
+        self._changes, self._final_failure = 0, ""
+        self.attempts = 0
+
+    def __iter__(self) -> Iterator[Capture]:
+        outcomes = (each for layouts in self._sizes.values() for each in layouts.values())
+        return (each.capture for each in outcomes if each.capture)
+
+    def find(
+        self, size: tuple[Hashable, ...], inputs: list[Tensor], arguments: Structure, may_try: bool
+    ) -> Outcome:
+        if arguments.foreign is not None:
+            return Outcome(failure=f"it is given a {arguments.foreign}")
+        if self._state is not None and self._sizes and not self._final_failure:
+            self._follow_changes(self._state)
+        if self._final_failure:
+            return Outcome(failure=self._final_failure)
+        layouts, strides = self._sizes.get(size), tuple(map(Tensor.stride, inputs))
+        if layouts is not None and layouts is not next(reversed(self._sizes.values())):
+            self._sizes.put(size, layouts)
+        if layouts is not None and (found := layouts.get(strides)):
+            return found
+        kind = *size[:2], *((x.ndim, x.dtype, x.device, x.is_contiguous()) for x in inputs)
+        if kind in self._failures or not may_try:
+            return Outcome(failure=self._failures.get(kind, "its sizes depend on the data"))
+        layouts = layouts or Cache(_KEPT_LAYOUTS, self._before_freeing)
+        found = self._attempt(kind, layouts, inputs, arguments)
+        if found.capture is not None:
+            self._sizes.put(size, layouts).put(strides, found)
+        elif not (found.is_refused or self._tries_every_size):
+            self._failures.put(kind, found.failure)
+        return found
+
+    def expect_changes(self) -> None:
+        """The model's own code is about to run, and may change what the captures rest on."""
+        if self._state is None and self._sizes:
+            self._state = State(self._model)
+
+    def note_writes(self, storages: Set[torch.UntypedStorage]) -> None:
+        """Some writes, those through `data` for one, leave no sign on a tensor."""
+        for path, storage in State(self._model).storages() if storages else ():
+            if storage in storages:
+                self._give_up(f"the model writes to its attribute {path}")
+
+    def _follow_changes(self, before: State) -> None:
+        if before.is_untouched():
+            return
+        self._state = State(self._model)
+        if (path := before.difference(self._state)) is not None:
+            self._changes += 1
+            is_final = self._changes >= _MOST_CHANGES
+            self._give_up(f"its attribute {path} changes between calls" if is_final else "")
+
+    def _give_up(self, for_good: str) -> None:
+        self._before_freeing()
+        self._sizes.clear()
+        self.store = Store()  # the last one knows constants by identity, and some have changed
+        self._final_failure = self._final_failure or for_good
+
+    def _attempt(
+        self,
+        kind: Hashable,
+        layouts: Cache[Hashable, Outcome],
+        inputs: list[Tensor],
+        arguments: Structure,
+    ) -> Outcome:
+        started, self.attempts = time.perf_counter(), self.attempts + 1
+        try:
+            with torch.inference_mode(False), torch.no_grad():
+                with backend("torch"):
+                    traced = self._checked_trace(kind, inputs, arguments)
+                others = (each.capture for each in layouts.values() if each.capture)
+                capture = next((each for each in others if each.trace.is_same(traced)), None)
+                with private.without_autocast():
+                    capture = capture or Capture(traced, lower(traced, self.store), self.store)
+        except Exception as error:  # noqa: BLE001  (the model's code may raise anything)
+            return Outcome(failure=_reason(error), is_refused=isinstance(error, RefusedInputsError))
+        if self._state is not None:
+            self._state = State(self._model)
+        capture.seconds += time.perf_counter() - started
+        return Outcome(capture, tuple(traced.strides))
+
+    def _checked_trace(self, kind: Hashable, inputs: list[Tensor], arguments: Structure) -> Trace:
+        draws = generator_states()
+        try:
+            traced = self._trace(kind, inputs, arguments)
+        except CaptureError:
+            raise
+        except Exception as error:
+            if accepts(self._model, inputs, arguments):
+                raise
+            if self._is_part or all(x.is_contiguous() for x in inputs):
+                raise RefusedInputsError(f"it raises {error!r}") from error
+            # A `view` refuses some layouts, which a wrapper still takes.
+            return self._checked_trace(kind, [x.contiguous() for x in inputs], arguments)
+        operations = tuple(node.target for node in traced.graph.nodes)
+        if operations not in self._checked or draws != generator_states():
+            check(traced, self._model, inputs, arguments)
+            self._checked.put(operations, True)
+        if traced.fills_cache:  # so that the next size finds it as the model's own would
+            fill_caches(traced, self._model, inputs, arguments)
+        return traced
+
+    def _trace(self, kind: Hashable, inputs: list[Tensor], arguments: Structure) -> Trace:
+        """Some libraries look at values, such as a mask's, unless they are being exported."""
+        given = self._model, inputs, arguments
+        if kind in self._needs_claim:
+            return trace(*given, is_part=self._is_part, claims_to_export=True)
+        try:
+            return trace(*given, is_part=self._is_part)
+        except ReadsDataError as error:
+            try:
+                traced = trace(*given, is_part=self._is_part, claims_to_export=True)
+            except Exception:  # noqa: BLE001
+                raise error from None
+        self._needs_claim.put(kind, True)
+        return traced
+
+
+def _reason(error: Exception) -> str:
+    kind = "" if isinstance(error, CaptureError) else f"{type(error).__name__}: "
+    return f"{kind}{str(error).strip()}".partition("\n")[0]

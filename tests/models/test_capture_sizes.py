@@ -1,0 +1,153 @@
+"""Many sizes, caches that a first call fills, and autocast."""
+
+import copy
+import gc
+import weakref
+
+import pytest
+import torch
+from torch import nn
+
+import skimconv as sc
+from models.networks import Lambda, assert_same, encoder, patches, pruned, ready
+
+pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
+
+WRAPPERS = [sc.optimize, sc.Masked, sc.Stream]
+
+
+def test_64_sizes_stay_warm_however_many_came_before():
+    calls = []
+    fast = sc.optimize(Lambda(lambda x: calls.append(1) or x + 1).eval())
+    for size in range(1, 82):
+        fast(torch.rand(size))
+    calls.clear()
+    for size in range(18, 82):
+        assert torch.equal(fast(torch.zeros(size)), torch.ones(size))
+    assert not calls
+
+
+def test_all_sizes_share_their_weights_and_keep_no_activation():
+    def note(module, inputs, y):
+        with torch._C.DisableTorchFunction():
+            seen.append(weakref.ref(y.untyped_storage()))
+
+    seen, layer = [], pruned(nn.Conv2d(3, 4, 1))
+    layer.register_forward_hook(note)
+    fast = sc.optimize(ready(nn.Sequential(layer, nn.BatchNorm2d(4))))
+    traces = [fast._request((torch.rand(1, 3, n, 5),), {}).capture.trace for n in (4, 6)]
+    first, second = ([*map(id, each.constants.values())] for each in traces)
+    assert first == second
+    assert len(first) == 7
+    gc.collect()
+    assert {each() for each in seen} == {None}
+
+
+class Anchored(nn.Module):
+    """Keeps a grid for the latest size, or for all sizes, or makes it anew each time."""
+
+    def __init__(self, policy):
+        super().__init__()
+        self.net, self.policy, self.shape, self.grids = encoder(1), policy, None, {}
+
+    def forward(self, x):
+        y = self.net(x)
+        if self.shape != y.shape or self.policy == "anew":
+            self.shape, self.grids = y.shape, self.grids if self.policy == "all" else {}
+        if y.shape not in self.grids:
+            self.grids[y.shape] = y.new_full(y.shape[-1:], 0.5).cumsum(0)
+        return y + self.grids[y.shape]
+
+
+@pytest.mark.parametrize("wrap", WRAPPERS)
+@pytest.mark.parametrize("policy", ["latest", "all", "anew"])
+def test_a_cache_needs_no_priming(policy, wrap):
+    model = Anchored(policy).eval()
+    fast, reference = wrap(model, strict=True), copy.deepcopy(model)
+    for width in 8, 5, 8, 11, 5:
+        x = torch.randn(1, 3, 6, width)
+        assert_same(fast(x), reference(x))
+    assert model.shape is None
+
+
+class Stateful(nn.Module):
+    def __init__(self, step):
+        super().__init__()
+        self.step, self.kept = step, None
+
+    def forward(self, x):
+        self.kept, factor = self.step(self.kept, x)
+        return x * factor
+
+
+@pytest.mark.parametrize(
+    "step",
+    [
+        lambda kept, x: (True, 2 if kept else 3),
+        lambda kept, x: (True, torch.tensor(2.0 if kept else 3.0)),
+        lambda kept, x: (x.mean() if kept is None else kept,) * 2,
+        lambda kept, x: ((kept or 0) + 1, 1 + (kept or 0) // 3),
+        lambda kept, x: (not kept, 1),
+    ],
+    ids=["first call", "first call's constant", "first input", "slow counter", "toggle"],
+)
+def test_state_that_is_no_cache_is_not_captured(step):
+    model, inputs = Stateful(step).eval(), torch.randn(5, 1, 2, 3)
+    fast = sc.optimize(model)
+    with pytest.warns(RuntimeWarning, match="changes its attribute kept"):
+        found = [fast(x) for x in inputs]
+    torch.testing.assert_close(found, [model(x) for x in inputs])
+
+
+def test_what_the_first_size_leaves_reaches_later_sizes():
+    model = Stateful(lambda kept, x: (kept or len(x),) * 2).eval()
+    fast = sc.optimize(model)
+    for x in torch.randn(2, 3), torch.randn(5, 3):
+        assert torch.equal(fast(x), model(x))
+
+
+def test_a_capture_follows_what_an_uncaptured_call_changes():
+    class Calibrated(nn.Module):
+        gain = 1.0
+
+        def forward(self, x, learn=False):
+            if learn:
+                self.gain = float(x.max())
+            return x * self.gain
+
+    model, x = Calibrated().eval(), torch.randn(2, 3)
+    fast = sc.optimize(model)
+    assert torch.equal(fast(x), x)
+    with pytest.warns(RuntimeWarning, match="depends on the data"):
+        fast(x, learn=True)
+    assert torch.equal(fast(x), x * x.max())
+
+
+def test_a_stream_holds_its_frame_through_a_change_of_layout():
+    model = ready(Lambda(lambda x, net: net(x).contiguous(), encoder(1)))
+    video, x = sc.Stream(model, 0.5), torch.rand(1, 3, 8, 8)
+    video(x)
+    assert_same(video((x + 0.1).contiguous(memory_format=torch.channels_last)), model(x))
+
+
+def _mixed(x, net):
+    y = net(x)
+    with torch.autocast("cpu", enabled=False):
+        precise = y.float() @ y.float().mT
+    return y, precise, torch.einsum("nchw,ncvw->nchv", x, x)
+
+
+@pytest.mark.parametrize("wrap", WRAPPERS)
+def test_autocast_is_captured_for_each_of_its_settings(wrap):
+    model, x = Lambda(_mixed, encoder(2)).eval().requires_grad_(), torch.randn(1, 3, 9, 9)
+    fast = wrap(model, strict=True)
+    for dtype in torch.bfloat16, None, torch.float16, torch.bfloat16:
+        with torch.autocast("cpu", dtype, enabled=dtype is not None):
+            for actual, expected in zip(fast(x), model(x), strict=True):
+                assert_same(actual, expected, 3e-2 if dtype else 1e-5)
+
+
+def test_a_mask_and_autocast_inside_the_model():
+    net, x, mask = encoder(2), torch.randn(1, 3, 12, 12), patches(1, 12, 12)
+    model = Lambda(torch.autocast("cpu")(lambda x, net: net(x)), net).eval()
+    assert_same(sc.Masked(model, strict=True)(x, mask=mask), model(x) * mask, 3e-2)
