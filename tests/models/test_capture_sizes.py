@@ -10,6 +10,8 @@ from torch import nn
 
 import skimconv as sc
 from models.networks import Lambda, assert_same, encoder, patches, pruned, ready
+from skimconv.compiler.capture.tracing import Manner, trace
+from skimconv.compiler.structure import split_arguments
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
 
@@ -27,6 +29,14 @@ def test_64_sizes_stay_warm_however_many_came_before():
     assert not calls
 
 
+def test_a_size_that_cannot_be_captured_does_not_spoil_the_others():
+    fast = sc.optimize(Lambda(lambda x: x[x > 0] if len(x) == 3 else -x).eval())
+    fast(torch.rand(2))
+    with pytest.warns(RuntimeWarning, match="depends on the data"):
+        fast(torch.rand(3))
+    assert sc.profile(fast, torch.rand(4), repeats=1).capture_seconds > 0
+
+
 def test_all_sizes_share_their_weights_and_keep_no_activation():
     def note(module, inputs, y):
         with torch._C.DisableTorchFunction():
@@ -41,6 +51,50 @@ def test_all_sizes_share_their_weights_and_keep_no_activation():
     assert len(first) == 7
     gc.collect()
     assert {each() for each in seen} == {None}
+
+
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
+@pytest.mark.parametrize("weights", [torch.contiguous_format, torch.channels_last])
+@pytest.mark.parametrize("shape", [(1, 4, 9, 7), (17, 4, 5, 5), (2, 4, 3, 40), (1, 4, 70, 80)])
+def test_a_sketch_has_the_layouts_of_a_real_call(shape, weights, layout):
+    layers = [
+        *(nn.Conv2d(4, 6, 3, padding=1), nn.Conv2d(4, 1, 1), nn.Conv2d(4, 4, 3, groups=4)),
+        *(nn.Conv2d(4, 6, (2, 1), (1, 3), (2, 0), (3, 1), groups=2), nn.BatchNorm2d(4)),
+        pruned(nn.Conv2d(4, 8, 1, stride=2)),
+    ]
+    model = Lambda(lambda x, *layers: [each(x).relu_() for each in layers], *layers)
+    x = torch.randn(shape).contiguous(memory_format=layout)
+    given = ready(model).to(memory_format=weights), *split_arguments((x,), {})
+    real, sketched = (trace(*given, Manner(may_sketch=flag)) for flag in (False, True))
+    assert real.is_same(sketched)
+    assert real.strides == sketched.strides
+
+
+def test_a_later_size_is_recorded_without_convolving():
+    fast, counts = sc.optimize(encoder(2)), []
+    for size in 8, 9:
+        with torch.profiler.profile(acc_events=True) as recording:
+            fast._request((torch.rand(1, 3, size, size),), {})
+        counts.append(sum(each.name == "aten::_convolution" for each in recording.events()))
+    assert counts[0] > counts[1] == 0
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x, conv: conv(x) * conv.weight.sum().item(),
+        lambda x, conv: 2 // conv(x).abs().ceil().long(),
+    ],
+    ids=["reads a weight", "refuses zeros"],
+)
+def test_later_sizes_use_real_values_where_they_matter(function):
+    model = ready(Lambda(function, pruned(nn.Conv2d(3, 4, 3), 0.5)))
+    fast = sc.optimize(model)
+    for size in 5, 6, 7:
+        x = torch.randn(1, 3, size, size)
+        assert_same(fast(x), model(x))
+    with pytest.raises(RuntimeError, match="Kernel size can't be greater"):
+        fast(x[..., :2].contiguous())
 
 
 class Anchored(nn.Module):

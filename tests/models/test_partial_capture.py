@@ -201,6 +201,19 @@ def test_the_code_around_a_part_cannot_tell(outer, inner):
         assert_same(fast(x), model(x))
 
 
+def _chosen(x, net):
+    return torch.cond(x.sum() > 0, torch.sin, torch.cos, (net(x),))
+
+
+@pytest.mark.parametrize("is_branching", [False, True])
+def test_a_model_may_use_the_compiler_itself(is_branching):
+    layers = _small(), torch.compile(_small(), backend="eager")
+    model = ready(Lambda(lambda x, a, b: b(_chosen(x, a) if is_branching else a(x)), *layers))
+    fast = sc.optimize(model, strict=not is_branching)
+    for x in torch.rand(1, 3, 6, 6), -torch.rand(1, 3, 6, 6):
+        assert_same(fast(x), model(x))
+
+
 def test_hooks_run_in_every_call():
     net, seen, x = nn.Sequential(_small(), _small()), [], torch.randn(1, 3, 6, 6)
     net[0].register_forward_hook(lambda _, __, y: seen.append(y))

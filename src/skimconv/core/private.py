@@ -127,6 +127,12 @@ class DispatchMode(_find("torch.utils._python_dispatch", "TorchDispatchMode")): 
     def _should_skip_dynamo(cls) -> bool:
         return False  # else the first operation imports Dynamo, which takes seconds
 
+    def __init__(self) -> None:
+        super().__init__()
+        kind = type(self)
+        if "torch._dynamo" in sys.modules and not hasattr(kind.__torch_dispatch__, "__wrapped__"):
+            kind.__torch_dispatch__ = _disable_dynamo(kind.__torch_dispatch__)
+
 
 def has_schema(target: object) -> bool:
     """Whether a traced call is of an operator. Told publicly, so that `schema_of` can complain."""
@@ -157,6 +163,12 @@ def claiming_to_export() -> Iterator[None]:
         yield
     finally:
         flags.update(before)
+
+
+def without_compiling() -> contextlib.AbstractContextManager[object]:
+    """Compiled functions run their own code meanwhile, in every thread."""
+    is_possible = "torch._dynamo" in sys.modules
+    return torch.compiler.set_stance("force_eager") if is_possible else contextlib.nullcontext()
 
 
 def call_hooks_of(module: nn.Module) -> Iterator[Any]:

@@ -1,5 +1,6 @@
 """The captured graphs of one module, by the calls that they serve."""
 
+import contextlib
 import time
 from collections.abc import Callable, Hashable, Iterator, Set
 from dataclasses import dataclass, field
@@ -13,7 +14,7 @@ from skimconv.compiler.capture import CaptureError, ReadsDataError, RefusedInput
 from skimconv.compiler.capture.checking import accepts, check, fill_caches
 from skimconv.compiler.capture.lowering import lower
 from skimconv.compiler.capture.state import State
-from skimconv.compiler.capture.tracing import Trace, trace
+from skimconv.compiler.capture.tracing import Manner, Trace, trace
 from skimconv.compiler.graph import Graph
 from skimconv.compiler.store import Store
 from skimconv.compiler.structure import Structure
@@ -90,7 +91,8 @@ class Captures:
         self._sizes: Cache[Hashable, Cache[Hashable, Outcome]] = Cache(KEPT_SIZES, before_freeing)
         # By the kind of call, whatever its sizes:
         self._failures: Cache[Hashable, str] = Cache(KEPT_SIZES)
-        self._needs_claim: Cache[Hashable, bool] = Cache(KEPT_SIZES)
+        self._successes: Cache[Hashable, bool] = Cache(KEPT_SIZES)  # worth a try at any size
+        self._manners: Cache[Hashable, Manner] = Cache(KEPT_SIZES)  # for the next size
         self._checked: Cache[Hashable, bool] = Cache(KEPT_SIZES)  # by the operations in order
         self._state = State(model) if is_part else None
         self._changes, self._final_failure = 0, ""
@@ -114,14 +116,17 @@ class Captures:
             self._sizes.put(size, layouts)
         if layouts is not None and (found := layouts.get(strides)):
             return found
-        kind = *size[:2], *((x.ndim, x.dtype, x.device, x.is_contiguous()) for x in inputs)
+        kind = *size[:2], *map(_kind_of, inputs)
         if kind in self._failures or not may_try:
             return Outcome(failure=self._failures.get(kind, "its sizes depend on the data"))
         layouts = layouts or Cache(_KEPT_LAYOUTS, self._before_freeing)
         found = self._attempt(kind, layouts, inputs, arguments)
-        if found.capture is not None:
+        if found.is_refused:
+            return found
+        if found.capture or self._tries_every_size or kind in self._successes:
+            self._successes.put(kind, True)
             self._sizes.put(size, layouts).put(strides, found)
-        elif not (found.is_refused or self._tries_every_size):
+        else:
             self._failures.put(kind, found.failure)
         return found
 
@@ -196,19 +201,25 @@ class Captures:
         return traced
 
     def _trace(self, kind: Hashable, inputs: list[Tensor], arguments: Structure) -> Trace:
-        """Some libraries look at values, such as a mask's, unless they are being exported."""
-        given = self._model, inputs, arguments
-        if kind in self._needs_claim:
-            return trace(*given, is_part=self._is_part, claims_to_export=True)
+        if (manner := self._manners.get(kind)) is not None:
+            with contextlib.suppress(Exception):
+                return trace(self._model, inputs, arguments, manner)
+        manner = Manner(self._is_part)
         try:
-            return trace(*given, is_part=self._is_part)
+            traced = trace(self._model, inputs, arguments, manner)
         except ReadsDataError as error:
+            # Some libraries look at values, such as a mask's, unless they are being exported.
+            manner = manner._replace(claims_to_export=True)
             try:
-                traced = trace(*given, is_part=self._is_part, claims_to_export=True)
+                traced = trace(self._model, inputs, arguments, manner)
             except Exception:  # noqa: BLE001
                 raise error from None
-        self._needs_claim.put(kind, True)
+        self._manners.put(kind, manner._replace(may_sketch=kind not in self._manners))
         return traced
+
+
+def _kind_of(x: Tensor) -> Hashable:
+    return x.ndim, x.dtype, x.device, x.is_contiguous(), x.numel() == 0
 
 
 def _reason(error: Exception) -> str:

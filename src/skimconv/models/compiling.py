@@ -61,7 +61,7 @@ class _Compiled:
         with self._lock, torch.no_grad():
             if (wrapper := self._wrapper({n: arguments[n] for n in self._weights})) is not None:
                 given = dict(enumerate(arguments)) | dict.fromkeys(self._weights)
-                given |= {number: given[number].item() for number in self._floats}
+                given |= {number: arguments[number].item() for number in self._floats}
                 request = wrapper._request(tuple(given.values()), {})
                 if request.capture is not None:
                     return wrapper._answer_as_part(request)

@@ -101,6 +101,7 @@ class Parts:
             for wrapper in self.wrappers.values():
                 wrapper._captures.note_writes({storage})
 
+    @private.eager
     def _call(self, path: str, module: nn.Module, positional: Any, named: dict[str, Any]) -> Any:
         run, answer = self._run, None
         if run and _is_plain_call(run) and _is_worth_it(module, positional, named):
@@ -142,8 +143,11 @@ class _Call:
 
     def __init__(self, call: Callable[..., Any], path: str, module: nn.Module) -> None:
         self._call = functools.partial(call, path, module)
+        self._module = module
 
     def __call__(self, /, *positional: Any, **named: Any) -> Any:
+        if torch.compiler.is_dynamo_compiling():
+            return private.own_call_of(self._module)(*positional, **named)
         return self._call(positional, named)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> None:

@@ -12,7 +12,6 @@ from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, fx, nn
-from torch.fx.node import map_aggregate
 
 from skimconv.compiler.capture import CaptureError
 from skimconv.compiler.capture.operation import is_random
@@ -74,9 +73,13 @@ class View:
     number: int | None = None  # among the step's several results
 
 
+def mapped(nested: Any, function: Callable[[Any], Any]) -> Any:
+    return fx.node.map_aggregate(nested, function)
+
+
 def leaves(*nested: Any) -> list[Any]:
     found: list[Any] = []
-    map_aggregate(nested, found.append)
+    mapped(nested, found.append)
     return found
 
 
@@ -129,7 +132,7 @@ class PureGraph:
         return view.node
 
     def emit(self, step: Step) -> fx.Node:
-        positional, named = map_aggregate(
+        positional, named = mapped(
             (step.positional, step.named), lambda a: self.read(a) if isinstance(a, View) else a
         )
         node = self.graph.call_function(step.target, tuple(positional), dict(named))
@@ -167,8 +170,8 @@ class PureGraph:
 
     def write(self, view: View, node: fx.Node) -> None:
         changed = [(view, node)]
-        while view.step is not None:
-            view, node = view.step.views[0], self._written_back(view, view.step, node)
+        while (step := view.step) is not None:
+            view, node = step.views[0], self._written_back(view, step, node)
             changed.append((view, node))
         view.memory.writes += 1
         for each, value in changed:
@@ -248,7 +251,7 @@ class PureGraph:
         numbers = self.call(aten.reshape.default, whole, numbers, list(whole.shape))
         results = step.results
         step = step._replace(
-            positional=map_aggregate(step.positional, lambda a: numbers if a is source else a),
+            positional=mapped(step.positional, lambda a: numbers if a is source else a),
             results=of_numbers(results) if view.number is None else [*map(of_numbers, results)],
         )
         chosen = self._part(self.emit(step), step, view.number)

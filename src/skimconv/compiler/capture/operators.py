@@ -6,10 +6,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.fx.node import map_aggregate
 
 from skimconv.compiler.capture import ReadsDataError
-from skimconv.compiler.capture.aliasing import has_plain_memory, leaves
+from skimconv.compiler.capture.aliasing import has_plain_memory, leaves, mapped
 from skimconv.core import private
 
 # These return numbers that follow from shapes and dtypes.
@@ -84,7 +83,7 @@ class Inspector(private.DispatchMode):
 
     def __init__(self, varying: Sequence[Tensor]) -> None:
         super().__init__()
-        self._varying = {x.untyped_storage() for x in varying}
+        self._varying = {x.untyped_storage() for x in varying if has_plain_memory(x)}
         self.reached: set[Any] = set()  # the operator, and those that it is made of
 
     def __torch_dispatch__(
@@ -135,7 +134,7 @@ def _is_sized_by_data(
 def _runs_on_meta(target: Any, positional: Sequence[Any], named: dict[str, Any]) -> bool:
     if not private.has_kernel(target, "Meta"):
         return False
-    positional, named = map_aggregate(
+    positional, named = mapped(
         (positional, named), lambda a: a.to("meta") if isinstance(a, Tensor) else a
     )
     try:

@@ -2,12 +2,11 @@
 
 import contextlib
 import threading
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.fx.node import map_aggregate
 from torch.overrides import TorchFunctionMode, enable_reentrant_dispatch
 
 from skimconv.compiler.capture import CaptureError, ReadsDataError, operators
@@ -18,9 +17,11 @@ from skimconv.compiler.capture.aliasing import (
     aten,
     has_plain_memory,
     leaves,
+    mapped,
     varies,
 )
 from skimconv.compiler.capture.operators import name_of, tensors_in
+from skimconv.compiler.capture.sketching import sketch
 from skimconv.core import private
 from skimconv.select import CURRENT
 
@@ -50,19 +51,33 @@ def refuse_if_recording(what: str) -> None:
 
 
 class Recorder(private.DispatchMode):
-    def __init__(self) -> None:
+    def __init__(self, may_sketch: bool) -> None:
         super().__init__()
+        self._may_sketch, self._has_sketched_weights = may_sketch, False
+        self._has_drawn = False
         self.layers = [""]  # the paths of the modules that are being called
         self.pure = PureGraph(lambda: self.layers[-1])
         self._refusal: tuple[type[CaptureError], str] | None = None
         self._failed = ""  # an operator that raised, perhaps because of the data
-        self._dtypes: dict[Hashable, torch.dtype] = {}
+        self._dtypes: dict[tuple[Any, ...], torch.dtype] = {}
 
     @contextlib.contextmanager
-    def recording(self, claims_to_export: bool) -> Iterator[None]:
+    def recording(self, inputs: Sequence[Tensor], claims_to_export: bool) -> Iterator[None]:
+        """It uses up none of the caller's random numbers."""
+        for x in inputs:
+            self.pure.add_input(x)
+        gpus = {torch.cuda.default_generators[x.device.index] for x in inputs if x.is_cuda}
+        states = {each: each.get_state() for each in (torch.default_generator, *gpus)}
         claim = private.claiming_to_export if claims_to_export else contextlib.nullcontext
         was_caching = torch.is_autocast_cache_enabled()
-        with _LOCK, claim(), private.below_autograd(), _Escapes(self), self:
+        with (
+            _LOCK,
+            private.without_compiling(),
+            claim(),
+            private.below_autograd(),
+            _Escapes(self),
+            self,
+        ):
             torch.set_autocast_cache_enabled(False)  # a cached cast would hide its weight
             _active[threading.get_ident()] = self
             try:
@@ -70,6 +85,8 @@ class Recorder(private.DispatchMode):
             finally:
                 del _active[threading.get_ident()]
                 torch.set_autocast_cache_enabled(was_caching)
+                for generator in states if self._has_drawn else ():  # another thread may have
+                    generator.set_state(states[generator])
                 if self._refusal is not None:  # which the model may have caught
                     raise self._refusal[0](self._refusal[1])
         if self._failed:
@@ -85,6 +102,10 @@ class Recorder(private.DispatchMode):
             self._refusal = self._refusal or (type(error), f"{error}{where}")
             raise
 
+    def is_unknown(self, x: Tensor) -> bool:
+        """Whether its values may be other ones when the graph runs."""
+        return self._has_sketched_weights or self.pure.varies(x)
+
     def check_may_move(self, x: Tensor) -> None:
         """Before its shape or its memory changes."""
         view = self.pure.view(x)
@@ -99,6 +120,7 @@ class Recorder(private.DispatchMode):
 
     def _record(self, target: Any, positional: tuple[Any, ...], named: dict[str, Any]) -> Any:
         name = name_of(target)
+        self._has_drawn |= torch.Tag.nondeterministic_seeded in target.tags
         if name == "lift_fresh":
             self.pure.add_literal(positional[0])
             return positional[0]
@@ -134,7 +156,7 @@ class Recorder(private.DispatchMode):
         if target.namespace == "skimconv":  # the backend is that of each later call
             given = operators.by_name(target, positional, {})
             positional = tuple(CURRENT if key == "backend" else given[key] for key in given)
-        viewed = map_aggregate(
+        viewed = mapped(
             (positional, named), lambda a: self.pure.view(a) if isinstance(a, Tensor) else a
         )
         return Step(target, viewed[0], viewed[1], None)
@@ -143,13 +165,24 @@ class Recorder(private.DispatchMode):
         self, target: Any, positional: tuple[Any, ...], named: dict[str, Any]
     ) -> tuple[Any, set[Any]]:
         """The result, and the operators that it took."""
-        varying = [*filter(self.pure.varies, tensors_in(positional, named))]
+        if self._may_sketch and (result := self._sketched(target, positional)) is not None:
+            return result, set()
+        varying = [*filter(self.is_unknown, tensors_in(positional, named))]
         inspector = operators.Inspector(varying)
         try:
             return inspector.run(target, positional, named), inspector.reached
         except Exception:
             self._failed = name_of(target) if varying else self._failed
             raise
+
+    def _sketched(self, target: Any, positional: tuple[Any, ...]) -> Tensor | None:
+        if target.namespace not in ("aten", "skimconv"):
+            raise CaptureError(f"{name_of(target)} may not be safe on made-up values")
+        if not (positional and isinstance(positional[0], Tensor)):
+            return None
+        result = sketch(target, positional, is_varying := self.pure.varies(positional[0]))
+        self._has_sketched_weights |= result is not None and not is_varying
+        return result
 
     def _in_parts(self, target: Any, positional: tuple[Any, ...], named: dict[str, Any]) -> Any:
         with enable_reentrant_dispatch(), self:
@@ -241,7 +274,7 @@ class _Escapes(TorchFunctionMode):
                 recorder.check_may_move(arguments[0])
         if read := _read_by(name, arguments, named or {}):
             with recorder.refusals():
-                if any(map(recorder.pure.varies, read)):
+                if any(map(recorder.is_unknown, read)):
                     raise ReadsDataError(f"a branch or a number depends on the data, at {name}")
             if name in _EXPOSING:  # nothing may write to the wrapper's own tensors
                 arguments = arguments[0].clone(), *arguments[1:]

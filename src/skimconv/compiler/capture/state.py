@@ -32,7 +32,7 @@ class _Marked(NamedTuple):
 
 class State:
     def __init__(self, model: nn.Module) -> None:
-        self._model, self._modules = model, set(model.modules())
+        self._model, self._own = model, set(model.modules())
         self._containers: list[Collection[object]] = []
         self._marked: list[_Marked] = []
         self._attributes = {
@@ -98,7 +98,7 @@ class State:
         if isinstance(held, (list, tuple, set, deque)):
             return held
         if isinstance(held, nn.Module):
-            return None if held in self._modules else vars(held).values()
+            return None if held in self._own else vars(held).values()
         is_code = callable(held) or isinstance(held, (ModuleType, logging.Logger))
         return None if is_code or not hasattr(held, "__dict__") else vars(held).values()
 

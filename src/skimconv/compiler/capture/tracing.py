@@ -83,30 +83,31 @@ def layer_name(node: fx.Node) -> str:
     return str(node.meta.get("layer", ""))
 
 
+class Manner(NamedTuple):
+    """Of recording."""
+
+    is_part: bool = False  # of a model whose other code may rely on more than the results' values
+    claims_to_export: bool = False
+    may_sketch: bool = False  # which is faster, but may fail where a real call does not
+
+
 def trace(
-    model: nn.Module,
-    inputs: Sequence[Tensor],
-    arguments: Structure,
-    *,
-    is_part: bool = False,
-    claims_to_export: bool = False,
+    model: nn.Module, inputs: Sequence[Tensor], arguments: Structure, manner: Manner
 ) -> Trace:
-    """Nothing given is changed. The caller of a part may rely on more than the results' values."""
-    if arguments.foreign is not None:
-        raise CaptureError(f"it is given a {arguments.foreign}")
+    """Nothing given is changed."""
     model = copy_sharing_tensors(model)
-    given, before = (model, inputs, arguments, is_part, claims_to_export), State(model)
+    given, before = (model, inputs, arguments, manner), State(model)
     first, pure = _record(*given)
     if not before.is_untouched() and (name := before.difference(filled := State(model))):
         # It has only filled a cache if that holds no data, and the next call is no different.
         # But the code around a part may read its cache, and must find that of the latest call.
         kept = next((path for path, x in filled.tensors() if pure.varies(x)), None)
-        if is_part or kept is not None or not first.is_same(_record(*given)[0]):
+        if manner.is_part or kept is not None or not first.is_same(_record(*given)[0]):
             raise CaptureError(f"a call changes its attribute {kept or name}")
         if (name := filled.difference(State(model))) is not None:
             raise CaptureError(f"a call changes its attribute {name}")
         first = first._replace(fills_cache=True)
-    if is_part and _outlives_the_call(pure):
+    if manner.is_part and _outlives_the_call(pure):
         raise CaptureError("it keeps a result outside itself")
     if isinstance(model, fx.GraphModule):
         _copy_layer_names(model.graph, first.graph)
@@ -120,26 +121,21 @@ def strided_copy(x: Tensor) -> Tensor:
 
 
 def _record(
-    model: nn.Module,
-    inputs: Sequence[Tensor],
-    arguments: Structure,
-    is_part: bool,
-    claims_to_export: bool,
+    model: nn.Module, inputs: Sequence[Tensor], arguments: Structure, manner: Manner
 ) -> tuple[Trace, PureGraph]:
-    recorder, copies = Recorder(), [*map(strided_copy, inputs)]
-    for x in copies:
-        recorder.pure.add_input(x)
+    recorder, copies = Recorder(manner.may_sketch), [*map(strided_copy, inputs)]
     positional, named = arguments.filled(copies)
     contents = [*map(id, private.tree_leaves((positional, named)))]
-    gpus = [*{x.device for x in inputs if x.is_cuda}]
-    with _naming_layers(model, recorder.layers), torch.random.fork_rng(gpus):
-        with recorder.recording(claims_to_export):
-            result = model(*positional, **named)
+    with (
+        _naming_layers(model, recorder.layers),
+        recorder.recording(copies, manner.claims_to_export),
+    ):
+        result = model(*positional, **named)
     outputs, structure = split(result)
     if structure.foreign is not None:
         raise CaptureError(f"it returns a {structure.foreign}")
     recorder.pure.finish(outputs)
-    if is_part:
+    if manner.is_part:
         if contents != [*map(id, private.tree_leaves((positional, named)))]:
             raise CaptureError("it changes its arguments")
         _check_are_apart(recorder.pure, outputs)
