@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 from markdown_it import MarkdownIt
+from torch import nn
 
 import skimconv as sc
 
@@ -71,13 +72,14 @@ def signature_of(name):
 
 
 def public_names():
-    """With the methods of the classes that are not layers."""
+    """With the methods of the classes that are not layers, but not those of every module."""
     methods = [
         f"{name}.{method}"
         for name in sc.__all__
         if inspect.isclass(member := getattr(sc, name))
         for method, _ in inspect.getmembers(member, inspect.isroutine)
         if not method.startswith("_")
+        if not (issubclass(member, nn.Module) and hasattr(nn.Module, method))
     ]
     return [*sc.__all__, *methods, *(f"nn.{name}" for name in sc.nn.__all__)]
 

@@ -56,10 +56,6 @@ class Graph(nn.Module):
         values = self.values(x)
         return [values[each] for each in self.outputs]
 
-    @property
-    def may_depend_on_layouts(self):
-        return any(step.may_copy for step in self.steps)
-
 
 def _layer(layer):
     return lambda x, layer: layer(x), layer

@@ -12,7 +12,6 @@ import torch
 import skimconv as sc
 from fuzz import operands
 from fuzz.graphs import Graph, Step, random_graph
-from skimconv.models import wrapper
 from skimconv.nn.copying import independent_copy
 
 _DTYPES = {torch.float32: 11, torch.bfloat16: 4, torch.float16: 3, torch.float64: 2}
@@ -129,23 +128,11 @@ def _conditions(draw):
     return [mock.patch.object(torch, "convolution", spreading)] if draw.chance(0.6) else []
 
 
-def _traced_once():
-    """The three wrappers would get the same trace, which takes most of a case's time."""
-    traces, trace = [], wrapper.trace
-
-    def first(*arguments):
-        if not traces:
-            traces.append(trace(*arguments))
-        return traces[0]
-
-    return mock.patch.object(wrapper, "trace", first)
-
-
 def graph(draw):
     with torch.no_grad():
         trial = Trial(draw)
     with contextlib.ExitStack() as stack:
-        for patch in _traced_once(), *_conditions(draw):
+        for patch in _conditions(draw):
             stack.enter_context(patch)
         caught = stack.enter_context(warnings.catch_warnings(record=True))
         warnings.simplefilter("always")
@@ -154,11 +141,7 @@ def graph(draw):
         for calls in _optimize, _masked, _stream:
             draw.note(calls=calls.__name__)
             calls(trial)
-    refusals = [str(each.message) for each in caught if each.category is RuntimeWarning]
-    for message in refusals:
-        assert trial.model.may_depend_on_layouts, message
-        assert "copies only in some layouts" in message, message
-    return "uncaptured graph" if refusals else None
+    assert [str(each.message) for each in caught if each.category is RuntimeWarning] == []
 
 
 @torch.no_grad()

@@ -159,6 +159,10 @@ class _Writes(private.DispatchMode):
 
     supports_higher_order_operators = True
 
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True  # else `torch.cond` fails, which compiles its branches
+
     def __init__(self, model: nn.Module, note: Callable[[torch.UntypedStorage], None]) -> None:
         super().__init__()
         self._own, self._note = {storage for _, storage in State(model).storages()}, note

@@ -15,6 +15,7 @@ from skimconv.nn.pruning import generator_states
 
 # Both sides call the same operations, except where PyTorch has a shortcut that it does not trace.
 _SHARE_OF_DIGITS = 0.6
+_CALLS = 2  # the second shows state that is hidden in an iterator, say
 _CALLS_WITH_DRAWS = 16  # from Python's or NumPy's generator, which the model may ignore
 
 
@@ -24,9 +25,11 @@ def check(trace: Trace, model: nn.Module, inputs: Sequence[Tensor], arguments: S
     Other values show what was computed out of the recorder's sight, and taken for a constant.
     """
     model = independent_copy(model, with_hooks=True)
-    _compare(trace, model, inputs, arguments)
     with contextlib.suppress(RefusedInputsError):
         _compare(trace, model, [*map(_varied, inputs)], arguments)
+        if not trace.manner.claims_to_export:  # else it may have passed by a branch that these take
+            return
+    _compare(trace, model, inputs, arguments)
 
 
 def accepts(model: nn.Module, inputs: Sequence[Tensor], arguments: Structure) -> bool:
@@ -51,7 +54,7 @@ def _compare(
 ) -> None:
     found, generators, tolerance = None, generator_states(), _tolerance(trace)
     for call in range(_CALLS_WITH_DRAWS):
-        if call and generator_states() == generators:
+        if call >= _CALLS and generator_states() == generators:
             break
         copies = [*map(strided_copy, inputs)]
         with _same_random_numbers(trace):
@@ -108,7 +111,7 @@ def _varied(x: Tensor) -> Tensor:
         return x
     result, generator = torch.empty_like(x, device="cpu"), torch.Generator().manual_seed(0)
     if (x != x[(0,) * x.ndim]).any() and x.isfinite().all():
-        result.copy_(x.roll(1))
+        result.copy_(x.roll(1) * 0.875 if _is_inexact(x) else x.roll(1))  # another mean too
     elif _is_inexact(x):
         result.normal_(generator=generator)
     elif x.dtype == torch.uint8:

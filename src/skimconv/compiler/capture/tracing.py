@@ -25,11 +25,20 @@ def _called(name: str, function: Callable[..., Any], /, *positional: Any, **name
     return function(*positional, **named)
 
 
+class Manner(NamedTuple):
+    """Of recording."""
+
+    is_part: bool = False  # of a model whose other code may rely on more than the results' values
+    claims_to_export: bool = False
+    may_sketch: bool = False  # which is faster, but may fail where a real call does not
+
+
 class Trace(NamedTuple):
     graph: fx.Graph
     constants: dict[str, Any]  # by the names of their placeholders; the others are the inputs
     results: Structure
     strides: Sequence[tuple[int, ...]] = ()  # of the model's own results
+    manner: Manner = Manner()
     fills_cache: bool = False
 
     def run(self, inputs: Sequence[Tensor], call: Callable[..., Any] = _called) -> list[Tensor]:
@@ -83,14 +92,6 @@ def layer_name(node: fx.Node) -> str:
     return str(node.meta.get("layer", ""))
 
 
-class Manner(NamedTuple):
-    """Of recording."""
-
-    is_part: bool = False  # of a model whose other code may rely on more than the results' values
-    claims_to_export: bool = False
-    may_sketch: bool = False  # which is faster, but may fail where a real call does not
-
-
 def trace(
     model: nn.Module, inputs: Sequence[Tensor], arguments: Structure, manner: Manner
 ) -> Trace:
@@ -140,7 +141,8 @@ def _record(
             raise CaptureError("it changes its arguments")
         _check_are_apart(recorder.pure, outputs)
     strides = [x.stride() for x in outputs]
-    return Trace(recorder.pure.graph, recorder.pure.constants, structure, strides), recorder.pure
+    pure = recorder.pure
+    return Trace(pure.graph, pure.constants, structure, strides, manner), pure
 
 
 def _check_are_apart(pure: PureGraph, outputs: list[Tensor]) -> None:
