@@ -120,6 +120,8 @@ def _called(call: operations.Operator) -> Callable[..., Any]:
     rank = _CHANNELS_LAST_RANKS.get(name) if space in ("aten", "skimconv") else 0
 
     def function(*inputs: Any) -> Any:
+        if name.endswith("_scatter"):  # which would copy all the memory around a view
+            inputs = inputs[0].clone(), *inputs[1:]
         if rank is not None:
             inputs = tuple(x if x.ndim == rank else x.contiguous() for x in inputs)
         positional, named = map_aggregate(

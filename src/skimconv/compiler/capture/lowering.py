@@ -9,7 +9,7 @@ from torch import Tensor, fx
 from skimconv.compiler.capture import CaptureError, formulas, norms, views, windowed
 from skimconv.compiler.capture.building import GraphBuilder
 from skimconv.compiler.capture.operation import ANY_STRIDES, Operation, Seen, is_random
-from skimconv.compiler.capture.operators import as_operator
+from skimconv.compiler.capture.unknown import as_operator
 from skimconv.compiler.capture.tracing import Trace, layer_name
 from skimconv.compiler.graph import Graph, Value
 from skimconv.compiler.store import Store
@@ -40,8 +40,6 @@ class _Lowering:
         elif traced.op == "output":
             results: Any = traced.args[0]
             self.g.graph.outputs += [self._result(each) for each in results]
-        elif traced.op == "get_attr":
-            raise CaptureError("it has a block of its own for control flow, autocast or gradients")
         elif traced.target is not private.assert_tensor_metadata:
             nodes, operation = self.g.graph.nodes, self._operation(traced)
             before, self.g.name = len(nodes), layer_name(traced) or traced.name
@@ -52,10 +50,6 @@ class _Lowering:
     def _operation(self, traced: fx.Node) -> Operation:
         positional, named = fx.node.map_arg((traced.args, traced.kwargs), self._known.__getitem__)
         example = traced.meta.get("val")
-        for leaf in example if isinstance(example, (list, tuple)) else [example]:
-            numbers = leaf.shape if isinstance(leaf, Tensor) else [leaf]
-            if any(isinstance(each, (torch.SymInt, torch.SymFloat)) for each in numbers):
-                raise CaptureError(f"a size or a number at {traced.name} depends on the data")
         return Operation(traced.target, positional, dict(named), example, traced)
 
     def _input(self, traced: fx.Node) -> Any:
