@@ -20,6 +20,7 @@ from skimconv.backends.adapters import (
     Everywhere,
     InPieces,
     LastResort,
+    OneByOne,
     Padded,
 )
 from skimconv.backends.autotune import TimedChoice
@@ -27,6 +28,8 @@ from skimconv.backends.llvm import (
     blocks,
     conv,
     depthwise,
+    lines,
+    matrix,
     matvec,
     normalise,
     pointwise,
@@ -34,6 +37,7 @@ from skimconv.backends.llvm import (
     pruned,
     resample,
     scatter,
+    separable,
     winograd,
 )
 from skimconv.backends.llvm.conv.gradients import DirectGradients
@@ -104,6 +108,8 @@ def _cpu(is_forced: bool) -> Selector:
     forward = within_windows + _also(ChannelsLast, [winograd.Winograd4.using(plain)])
     gradients: list[Algorithm] = [DirectGradients.using(forward), depthwise.DepthwiseGradients]
     convolutions = forward + _also(Padded, gradients)
+    convolutions += [matrix.MatrixProduct, separable.DepthwiseLines]
+    convolutions += [lines.FewInputs, lines.FewOutputs]
     sparse_forward: list[Algorithm] = [pruned.PrunedTiles, scatter.Scatter]
     sparse_forward += [matvec.MatVec, matvec.ExpandingMatVec]
     sparse_gradients = [
@@ -113,6 +119,7 @@ def _cpu(is_forced: bool) -> Selector:
     others += _pools(_also(InPieces, [pool.PoolLines]))
     others += [pointwise.Elementwise, resample.Resample, blocks.MoveBlocks]
     others += [normalise.AlongRows, normalise.AcrossRows]
+    others += [matrix.FormulaAndMatrix, separable.Separable]
     if is_forced:
         others += [LastResort(apply.Whole), LastResort(apply.OnChunks)]
     else:
@@ -120,7 +127,12 @@ def _cpu(is_forced: bool) -> Selector:
         convolutions += [*_torch_convolutions(conv.Direct, LlvmRegion), dense.Linear]
         convolutions = _also(Densified, convolutions, pruned.densify)
         others += [*_pools([torch_pool.NativePool]), apply.Whole, apply.OnChunks]
-    return Selector(convolutions + others, LlvmRegion, [LlvmNeighbours], is_forced)
+    return Selector(
+        [*convolutions, *others, OneByOne.using(convolutions + others)],
+        LlvmRegion,
+        [LlvmNeighbours],
+        is_forced,
+    )
 
 
 @functools.cache

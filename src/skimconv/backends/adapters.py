@@ -24,6 +24,7 @@ from skimconv.core.problem import (
     Conv,
     ConvGradients,
     ConvInputs,
+    Fused,
     GradientInputs,
     Gradients,
     Mode,
@@ -305,6 +306,32 @@ class LastResort:
 
     def estimate(self, problem: object, machine: Machine) -> Cost | None:
         return (cost := self._inner.estimate(problem, machine)) and cost.plus(_AGES)
+
+
+class OneByOne(Plan[Fused, Sequence[Any], Tensor]):
+    """The parts of a fused problem, for tensors whose strides its own kernel does not take."""
+
+    name, solves, route, reason = "one_by_one", Fused, "gather", "dense weight"
+
+    @staticmethod
+    def estimate(problem: Fused, machine: Machine, *_: object) -> Cost:
+        return Cost.flat(_AGES)
+
+    def __init__(self, problem: Fused, machine: Machine, algorithms: Sequence[Algorithm]) -> None:
+        super().__init__(problem, machine)
+        self._choices: list[Choice[Any, Tensor]] = [
+            Choice(part, machine, algorithms) for part in problem.parts
+        ]
+
+    def run(self, inputs: Sequence[Any], out: Tensor | None, region: Region | None) -> Tensor:
+        assert out is not None
+        y = None
+        for part, choice, own in zip(self.problem.parts, self._choices, inputs, strict=True):
+            shape, strides, dtype = part.out
+            is_last = choice is self._choices[-1]
+            target = out if is_last else out.new_empty_strided(shape, strides, dtype=dtype)
+            y = choice.run(own if y is None else own._replace(x=y), target, region)
+        return out
 
 
 class AsPool(Plan[Apply, Sequence[Tensor], Tensor]):

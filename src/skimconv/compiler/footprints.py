@@ -5,7 +5,7 @@ from typing import TypeAlias
 
 import numpy as np
 
-from skimconv.compiler.graph import Convolution, Hold, Node, Slice
+from skimconv.compiler.graph import Convolution, Hold, InTurn, Node, Slice
 from skimconv.core import operations
 from skimconv.geometry import Axis, windows
 from skimconv.geometry.windows import Ranges, Windows
@@ -25,6 +25,11 @@ def footprint(node: Node, number: int) -> Footprint:
         return Reach.ALL
     sizes = [*zip(x.shape[2:], y.shape[2:], strict=False)]
     match operation:
+        case InTurn((first, *others)):
+            is_local = all(_is_pointwise(each) for each in others)
+            if number >= len(first.inputs):
+                return Reach.PIXEL if is_local else Reach.ALL
+            return footprint(first, number) if is_local else Reach.ALL
         case Convolution():
             return Reach.PIXEL if number else windows.of_convolution(operation.geometry)
         case operations.Pooled():
@@ -42,6 +47,12 @@ def footprint(node: Node, number: int) -> Footprint:
             return tuple(Ranges(old, at, at) for (old, _), at in zip(sizes, kept, strict=True))
     is_local = isinstance(operation, (Hold, Slice)) or operations.is_per_pixel(operation)
     return Reach.PIXEL if is_local and x.mask_shape == y.mask_shape else Reach.ALL
+
+
+def _is_pointwise(node: Node) -> bool:
+    assert isinstance(node.operation, Convolution)
+    axes = node.operation.geometry.axes
+    return all((a.kernel, a.stride, a.before, a.input) == (1, 1, 0, a.output) for a in axes)
 
 
 def is_global(node: Node) -> bool:

@@ -8,6 +8,8 @@ from torch import Tensor
 from skimconv.compiler.folding import folded
 from skimconv.compiler.graph import Convolution, Graph, Node, Value
 from skimconv.compiler.instruction import Context
+from skimconv.compiler.sequences import with_sequences
+from skimconv.core.problem import Mode
 from skimconv.core.activation import IDENTITY, Activation
 from skimconv.core.operations import Formula, Padding
 
@@ -30,7 +32,9 @@ def fuse(graph: Graph, context: Context) -> Graph:
     fusion = _Fusion(replace(graph, derivations=[*graph.derivations]), context)
     for node in graph.nodes:
         fusion.add(node)
-    return fusion.graph.with_nodes([*fusion.producers.values()])
+    graph = fusion.graph.with_nodes([*fusion.producers.values()])
+    # A stream holds the inputs of single convolutions.
+    return graph if context.mode is Mode.STREAM else with_sequences(graph, context)
 
 
 class _Fusion:

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field, replace
-from typing import TypeAlias
+from typing import TypeAlias, TypeVar
 
 import torch
 from torch import Tensor
@@ -17,6 +17,8 @@ from skimconv.core.layout import TensorSpec, dense_spec, spec_of
 from skimconv.core.operations import Operation
 from skimconv.geometry import Geometry
 from skimconv.operands.pruned import PrunedWeight
+
+T = TypeVar("T")
 
 
 @dataclass(eq=False)
@@ -100,6 +102,13 @@ class Convolution:
 
 
 @dataclass(frozen=True)
+class InTurn:
+    """Each part gives the next one's first input. The node's inputs are all their others."""
+
+    parts: tuple[Node, ...]
+
+
+@dataclass(frozen=True)
 class Hold:
     """Passes a pixel on only when it has moved by more than `threshold`."""
 
@@ -133,11 +142,33 @@ View: TypeAlias = Rearrange | Slice | Reshape
 
 @dataclass(eq=False)
 class Node:
-    operation: Operation | Convolution | Hold | View
+    operation: Operation | Convolution | InTurn | Hold | View
     inputs: list[Value]
     output: Value
     name: str = ""  # of the user's layer
     origins: list[tuple[str, str]] = field(default_factory=list)  # traced nodes: name, operation
+
+    @property
+    def parts(self) -> tuple[Node, ...]:
+        return self.operation.parts if isinstance(self.operation, InTurn) else (self,)
+
+    @property
+    def is_convolution(self) -> bool:
+        """Or ends in one."""
+        return isinstance(self.operation, (Convolution, InTurn))
+
+    @property
+    def has_residual(self) -> bool:
+        """As its last input, which must have the strides of its result."""
+        return self.is_convolution and len(self.parts[-1].inputs) > 1
+
+    def by_part(self, inputs: Sequence[T], between: Callable[[Value], T]) -> list[list[T]]:
+        """From an entry for each of its inputs, those of each part."""
+        remaining, (first, *others) = iter(inputs), self.parts
+        found = [[next(remaining) for _ in first.inputs]]
+        return found + [
+            [between(n.inputs[0]), *(next(remaining) for _ in n.inputs[1:])] for n in others
+        ]
 
 
 @dataclass

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from skimconv.backends.torch.functions import function_of
-from skimconv.compiler.graph import Convolution, Hold, Node, Value, View, viewed
+from skimconv.compiler.graph import Convolution, Hold, InTurn, Node, Value, View, viewed
 from skimconv.compiler.store import Store
 from skimconv.core import problem
 from skimconv.core.cache import Cache, lazy
@@ -43,7 +43,7 @@ class Context(NamedTuple):
     def fills(self, node: Node) -> bool:
         """Whether its result is written into a buffer, where a region leaves the rest as it is."""
         operation, has_regions = node.operation, self.mode is not Mode.WHOLE
-        if isinstance(operation, Convolution):
+        if node.is_convolution:
             return self.selector.has_kernels or has_regions
         if isinstance(operation, Hold | View):
             return False
@@ -60,17 +60,24 @@ class Context(NamedTuple):
         is_fresh: bool = False,
     ) -> Choice[Any, Any]:
         """For inputs and a result with these specs; by default all maps are channels-last."""
-        operation = node.operation
         inputs = inputs or [x.spec(channels_last=True) for x in node.inputs]
-        x = inputs[0]
-        out = out or node.output.spec(len(x.shape) > 2 and x.is_channels_last)
-        if not isinstance(operation, Convolution):
-            assert not isinstance(operation, Hold | View)
-            return self.selector.choice(Apply(operation, (*inputs,), out))
+        out = out or node.output.spec(len(inputs[0].shape) > 2 and inputs[0].is_channels_last)
+        if len(node.parts) == 1:
+            return self.selector.choice(self._problem(node, inputs, out, is_fresh))
+        specs = node.by_part(inputs, lambda x: x.spec(channels_last=True))
+        outs = [*(each[0] for each in specs[1:]), out]
+        return self.selector.choice(problem.Fused((*map(self._problem, node.parts, specs, outs),)))
+
+    def _problem(
+        self, node: Node, inputs: Sequence[TensorSpec], out: TensorSpec, is_fresh: bool = False
+    ) -> Apply | problem.Conv:
+        if not isinstance(operation := node.operation, Convolution):
+            assert not isinstance(operation, InTurn | Hold | View)
+            return Apply(operation, (*inputs,), out)
         weight, is_pruned = operation.weights.weight, self.is_pruned(operation)
         is_whole = self.mode is Mode.MASKED and node.inputs[0] in self.given
-        conv = problem.Conv(
-            x,
+        return problem.Conv(
+            inputs[0],
             dense_spec(weight.shape, False, weight.dtype),
             out,
             operation.geometry,
@@ -81,7 +88,6 @@ class Context(NamedTuple):
             Mode.WHOLE if is_whole else self.mode,
             self.exact,
         )
-        return self.selector.choice(conv)
 
 
 class Instruction:
@@ -140,7 +146,13 @@ class Instruction:
         return found
 
     def _operands(self, inputs: Sequence[Tensor]) -> Any:
-        if not isinstance(conv := self.node.operation, Convolution):
+        node = self.node
+        if len(node.parts) == 1:
+            return self._operands_of(node, inputs)
+        return [*map(self._operands_of, node.parts, node.by_part(inputs, lambda _: None))]
+
+    def _operands_of(self, node: Node, inputs: Sequence[Any]) -> Any:
+        if not isinstance(conv := node.operation, Convolution):
             return inputs
         weights, residual = conv.weights, inputs[1] if len(inputs) > 1 else None
         if not self._context.is_pruned(conv):
@@ -151,10 +163,9 @@ class Instruction:
         return ConvInputs(inputs[0], values, weights.bias, pattern, residual, weights.packed)
 
     def _is_residual_apart(self, out: Tensor | None, inputs: Sequence[Tensor]) -> bool:
-        """A convolution's must have the strides of its buffer."""
-        if len(inputs) < 2 or out is None or not isinstance(self.node.operation, Convolution):
+        if out is None or not self.node.has_residual:
             return False
-        axes = zip(out.shape, out.stride(), inputs[1].stride(), strict=True)
+        axes = zip(out.shape, out.stride(), inputs[-1].stride(), strict=True)
         return any(size > 1 and own != other for size, own, other in axes)
 
     def __call__(self, region: Region | None, out: Any, *inputs: Any) -> Any:
@@ -163,10 +174,10 @@ class Instruction:
         if self._is_residual_apart(out, inputs):
             copy = out.new_empty_strided(out.shape, out.stride())
             if region is None:
-                copy.copy_(inputs[1])
+                copy.copy_(inputs[-1])
             else:
-                region.copy(inputs[1], copy)
-            inputs = inputs[0], copy
+                region.copy(inputs[-1], copy)
+            inputs = *inputs[:-1], copy
         operands, region = self._operands(inputs), region if self.fills else None
         choice, out = self._choice(out, inputs), None if type(out) is TensorSpec else out
         self.plan, self.region = choice.choose(operands, out, region)
@@ -177,8 +188,8 @@ class Instruction:
         before: Sequence[Link] | None = []
         if self._is_residual_apart(out, inputs):
             copy = out.new_empty_strided(out.shape, out.stride())
-            copying = Apply(COPY, (spec_of(inputs[1]),), spec_of(copy))
-            before = self._context.selector.choice(copying).whole.launches(inputs[1:], copy)
-            inputs = inputs[0], copy
+            copying = Apply(COPY, (spec_of(inputs[-1]),), spec_of(copy))
+            before = self._context.selector.choice(copying).whole.launches(inputs[-1:], copy)
+            inputs = *inputs[:-1], copy
         own = self._choice(out, inputs).whole.launches(self._operands(inputs), out)
         return None if before is None or own is None else [*before, *own]

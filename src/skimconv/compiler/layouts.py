@@ -56,12 +56,7 @@ class Layouts:
         self._producers: dict[Value, Node] = {}
         self._embedded: set[Value] = set()
         # A convolution and its residual must have the same strides.
-        self._tied = {
-            value
-            for node, _ in graph.convolutions()
-            if len(node.inputs) > 1
-            for value in (node.inputs[1], node.output)
-        }
+        self._tied = {x for n in graph.nodes if n.has_residual for x in (n.inputs[-1], n.output)}
         # The outputs that a kernel can write straight into the caller's tensor.
         self.direct: set[Value] = set()
         nodes = [each for node in graph.nodes for each in self._placed(node)]
@@ -105,7 +100,7 @@ class Layouts:
                 axis = None
             elif not isinstance(operation, (*_FOLLOWERS, Slice)):
                 axis = 1 if self._prefers_planar(node) is False else None
-            for x in node.inputs[: 1 if isinstance(operation, Convolution) else None]:
+            for x in node.inputs[: -1 if node.has_residual else None]:
                 if axis is not None and axis < len(x.shape) and x.shape[axis] > 1:
                     wanted.setdefault(x, axis)
         return wanted
@@ -114,9 +109,9 @@ class Layouts:
         """The axes of its result, from the outermost to the innermost."""
         y, operation = node.output, node.operation
         first, last = [*range(len(y.shape))], [0, *range(2, len(y.shape)), 1]
-        if isinstance(operation, Convolution) and self._context.mode is Mode.WHOLE:
-            if len(node.inputs) > 1:
-                residual = self.places.get(node.inputs[1])
+        if node.is_convolution and self._context.mode is Mode.WHOLE:
+            if node.has_residual:
+                residual = self.places.get(node.inputs[-1])
                 return (
                     first
                     if residual and residual.like.stride(1) > 1 == residual.like.stride(-1)
@@ -151,7 +146,9 @@ class Layouts:
             self.free.add(node)
         elif self._context.fills(node):
             self.filling.add(node)
-            keeps_the_rest = mode is Mode.MASKED and isinstance(operation, (Convolution, Formula))
+            keeps_the_rest = mode is Mode.MASKED and (
+                node.is_convolution or isinstance(operation, Formula)
+            )
             if y in self._outputs and self._uses[y] == 1 and (mode is Mode.WHOLE or keeps_the_rest):
                 self.direct.add(y)
                 return [node]

@@ -9,7 +9,7 @@ import enum
 import math
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Generic, NamedTuple, TypeAlias, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, NamedTuple, TypeAlias, TypeVar
 
 import torch
 from torch import Tensor
@@ -90,6 +90,11 @@ class Conv(Problem[ConvInputs, Tensor]):
     @property
     def is_depthwise(self) -> bool:
         return self.geometry.groups == self.x.shape[1] > 1
+
+    @property
+    def has_fixed_weights(self) -> bool:
+        """Plans may then keep what they derive from them in the inputs' `packed`."""
+        return self.mode is not Mode.CALL
 
     @property
     def is_zero_padded(self) -> bool:
@@ -223,6 +228,20 @@ class Apply(Problem[Sequence[Tensor], Tensor]):
     def elements(self) -> int:
         """That are read or written."""
         return self.out.elements + sum(each.elements for each in self.inputs)
+
+
+@dataclass(frozen=True)
+class Fused(Problem[Sequence[Any], Tensor]):
+    """Problems of which each gives the first input of the next, and that nothing else reads.
+
+    Its plans take the inputs of each part; a later part's first is None.
+    """
+
+    parts: tuple[Conv | Apply, ...]
+
+    @property
+    def out(self) -> TensorSpec:
+        return self.parts[-1].out
 
 
 class Move(enum.Enum):

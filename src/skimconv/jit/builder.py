@@ -73,8 +73,9 @@ class Builder:
         return seat.get()
 
     def _argument(self, name: str, kind: Kind, element: Type) -> Value:
-        self.parameters.append(Parameter(name, kind, element))
-        return self._words[len(Header) + len(self.parameters) - 1]
+        if (parameter := Parameter(name, kind, element)) not in self.parameters:
+            self.parameters.append(parameter)
+        return self._words[len(Header) + self.parameters.index(parameter)]
 
     def integer(self, name: str) -> Value:
         """An argument: a 64-bit integer."""

@@ -30,6 +30,10 @@ class Cpu(NamedTuple):
     def converts_float16(self) -> bool:
         return self.is_arm or self.has("f16c")
 
+    def masks(self, element: Type) -> bool:
+        """Whether one instruction loads or stores some of a vector's lanes."""
+        return self.has("avx512bw") or (self.has("avx2") and element.size >= 4)
+
     def has(self, feature: str) -> bool:
         return f"+{feature}," in self.features + ","
 

@@ -7,9 +7,19 @@ from skimconv.core.activation import Activation
 from skimconv.jit.types import F32, I32
 from skimconv.jit.values import Operand, Value, fma, intrinsic, where
 
-_ROUNDER = 1.5 * 2**23  # adding it rounds a float32 to an integer, which its low bits then hold
-# Formula 7.1.26 of Abramowitz and Stegun, whose error is below 1.5e-7.
-_ERF_P, _ERF_A = 0.3275911, (0.254829592, -0.284496736, 1.421413741, -1.453152027, 1.061405429)
+_ROUNDER = 1.5 * 2**23 + 127  # a sum with it is whole, and its low bits are a float32's exponent
+_LOG2_E = 1 / math.log(2)
+# Minimax fits: 2^f for |f| <= 1/2 to 1e-7 of it; and log2(Phi(-a)), so that GELU is right to 1e-7.
+_EXP2 = 1, 0.693147004, 0.240222424, 0.0555073358, 0.00967151858, 0.00132647436
+_LOG2_TAIL = (
+    -1,
+    -1.15113378,
+    -0.458971024,
+    -0.0531561375,
+    0.00792235974,
+    -7.22887227e-4,
+    2.79811811e-5,
+)
 
 
 def activate(x: Value, activation: Activation) -> Value:
@@ -25,18 +35,19 @@ def activate(x: Value, activation: Activation) -> Value:
         case "hardswish":
             return x * _clamp(fma(x, 1 / 6, 0.5), 0.0, 1.0)
         case "sigmoid":
-            return 1.0 / (1.0 + _exp(-x))
+            return 1.0 / _one_plus_exp2(x * -_LOG2_E)
         case "silu":
-            return x / (1.0 + _exp(-x))
+            return x / _one_plus_exp2(x * -_LOG2_E)
         case "tanh":
             near_zero = x * polynomial(x * x, (1, -1 / 3, 2 / 15, -17 / 315))
-            return where(x * x < 0.03, near_zero, 1.0 - 2.0 / (1.0 + _exp(x + x)))
+            return where(x * x < 0.03, near_zero, 1.0 - 2.0 / _one_plus_exp2(x * (2 * _LOG2_E)))
         case "gelu_tanh":
-            return x / (1.0 + _exp(x * fma(x * x, 0.044715, 1.0) * -math.sqrt(8 / math.pi)))
+            slope = -math.sqrt(8 / math.pi) * _LOG2_E
+            return x / _one_plus_exp2(x * fma(x * x, 0.044715 * slope, slope))
         case "gelu":
-            t = 1.0 / fma(intrinsic("fabs", x), _ERF_P / math.sqrt(2), 1.0)
-            tail = t * polynomial(t, [a / 2 for a in _ERF_A]) * _exp(x * x * -0.5)
-            return x * where(x < 0.0, tail, 1.0 - tail)
+            size = _clamp(intrinsic("fabs", x), -math.inf, 12.0)
+            series, power = _exp2(polynomial(size, _LOG2_TAIL))
+            return fma(series * power, size * -1.0, _clamp(x, 0.0, math.inf))
 
 
 def _clamp(x: Value, low: float, high: float) -> Value:
@@ -52,21 +63,12 @@ def polynomial(x: Value, coefficients: Sequence[float]) -> Value:
     return fma(x, total, float(coefficients[0]))
 
 
-def reduced_exp(x: Value) -> tuple[Value, Value]:
-    """exp(r), and n in the low bits of an integer, for x = r + n ln(2) and |r| <= ln(2) / 2."""
+def _exp2(x: Value) -> tuple[Value, Value]:
+    """Two factors, for x from -126 to 128."""
     assert x.type * 1 == F32
-    shifted = fma(x, 1 / math.log(2), _ROUNDER)
-    n = shifted - _ROUNDER
-    r = fma(n, 0.693359375 - math.log(2), fma(n, -0.693359375, x))  # ln(2) in two parts
-    return polynomial(r, [1 / math.factorial(k) for k in range(7)]), shifted.view(I32)
+    shifted = x + _ROUNDER
+    return polynomial(x - (shifted - _ROUNDER), _EXP2), (shifted.view(I32) << 23).view(F32)
 
 
-def power_of_two(n: Value) -> Value:
-    return ((n + 127) << 23).view(F32)
-
-
-def _exp(x: Value) -> Value:
-    """Far out it gives 0 or infinity, never a subnormal."""
-    series, n = reduced_exp(_clamp(x, -60.0, 88.0))
-    result = series * power_of_two(n)
-    return where(x < -60.0, 0.0, where(x > 88.0, math.inf, result))
+def _one_plus_exp2(x: Value) -> Value:
+    return fma(*_exp2(_clamp(x, -64.0, 128.0)), 1.0)

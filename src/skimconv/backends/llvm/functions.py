@@ -5,22 +5,28 @@ from collections.abc import Callable, Sequence
 
 import torch
 
-from skimconv.backends.llvm.activation import activate, polynomial, power_of_two, reduced_exp
+from skimconv.backends.llvm.activation import activate, polynomial
 from skimconv.core.activation import Activation
 from skimconv.core.operations import Formula
 from skimconv.jit.memory import narrow, widen
 from skimconv.jit.types import F32, I32, TYPE_OF
 from skimconv.jit.values import Value, fma, intrinsic, where
 
+_ROUNDER = 1.5 * 2**23 + 254  # a sum with it is whole, and its low bits are two exponents
 _ROOT_OF_A_HALF = 0x3F3504F3
 
 
 def exp(x: Value) -> Value:
     """Over the whole range, subnormal results included."""
     is_nothing = x < -104.0
-    series, n = reduced_exp(where(is_nothing, 0.0, where(x > 89.0, 89.0, x)))
-    half = ((n & 0xFFFF) + 256 & 0xFFFF) >> 1
-    return where(is_nothing, 0.0, series * power_of_two(half - 128) * power_of_two(n - half + 128))
+    x = where(is_nothing, 0.0, where(x > 89.0, 89.0, x))
+    shifted = fma(x, 1 / math.log(2), _ROUNDER)
+    n = shifted - _ROUNDER
+    rest = fma(n, 0.693359375 - math.log(2), fma(n, -0.693359375, x))  # ln(2) in two parts
+    series = polynomial(rest, [1 / math.factorial(k) for k in range(7)])
+    both = shifted.view(I32) & 0x1FF  # 2^n as two factors, each of which is a normal number
+    first, second = ((each << 23).view(F32) for each in (both >> 1, both - (both >> 1)))
+    return where(is_nothing, 0.0, series * first * second)
 
 
 def log(x: Value) -> Value:

@@ -1,6 +1,7 @@
 """The register tile that the convolution kernels share: a sum of outer products."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 from skimconv.backends.llvm.activation import activate
 from skimconv.core.activation import Activation
@@ -9,7 +10,10 @@ from skimconv.jit.memory import Pointer
 from skimconv.jit.types import Type
 from skimconv.jit.values import Value
 
-_UNROLL = 4
+
+def unrolled(element: Type) -> int:
+    """Widening 16-bit floats takes the last free register, and unrolling would then spill."""
+    return 4 if element.size > 2 else 1
 
 
 class Accumulators:
@@ -44,12 +48,21 @@ class Accumulators:
             for total, column in zip(sums, columns, strict=True):
                 total.add_product(value, column)
 
-    def add_products(self, sources: Sequence[Pointer], count: Value, panel: Pointer) -> None:
-        """Add `count` adjacent channels of each source times the rows of `panel`."""
-        # Widening 16-bit floats takes the last free register, and unrolling would then spill.
-        unroll = _UNROLL if sources[0].element.size > 2 else 1
+    def add_products(
+        self,
+        sources: Sequence[Pointer],
+        count: Value,
+        panel: Pointer,
+        meanwhile: Callable[[], None] = lambda: None,
+    ) -> None:
+        """Add `count` adjacent channels of each source times the rows of `panel`.
+
+        `meanwhile` is emitted once for every `unrolled` channels.
+        """
+        unroll = unrolled(sources[0].element)
         with self._b.span(0, count - (unroll - 1), unroll) as first:
             starts, rows = [each + first for each in sources], panel + first * self.width
+            meanwhile()
             for step in range(unroll):
                 self.add_outer_product([each + step for each in starts], rows + step * self.width)
         if unroll > 1:
@@ -84,14 +97,31 @@ class Accumulators:
             self.store_row(row, target)
         return rows
 
+    def _adjacent(self, row: Pointer, columns: Value, stride: Value) -> Iterator[list[Any]]:
+        """Use with `for`: where vectors can move a row, the flags of each, or None for all lanes."""
+        b = self._b
+        with b.when((columns == self.width) & (stride == 1)):
+            yield [None] * self._vectors
+        if b.target.cpu.masks(row.element):
+            with b.when((columns != self.width) & (stride == 1)):
+                starts = range(0, self.width, self.lanes)
+                yield [b.first_lanes(columns - start, self.lanes) for start in starts]
+
+    def _is_apart(self, row: Pointer, columns: Value, stride: Value) -> Value:
+        has_masks = self._b.target.cpu.masks(row.element)
+        return stride != 1 if has_masks else (stride != 1) | (columns != self.width)
+
     def add_from(self, sources: Sequence[Pointer], columns: Value, stride: Value) -> None:
         """Add to each row its source's first `columns`, which lie `stride` apart."""
         b, stack = self._b, self._b.stack(sources[0].element.widened, self.width)
-        is_whole = (columns == self.width) & (stride == 1)
-        with b.when(is_whole):
-            for row, source in enumerate(sources):
-                self._add_to_row(row, source)
-        with b.when(~is_whole):
+        for flags in self._adjacent(sources[0], columns, stride):
+            for sums, source in zip(self._rows, sources, strict=True):
+                for v, (total, own) in enumerate(zip(sums, flags, strict=True)):
+                    at = v * self.lanes
+                    total += (
+                        source.load(at, self.lanes) if own is None else source.load_where(at, own)
+                    )  # noqa: PLW2901
+        with b.when(self._is_apart(sources[0], columns, stride)):
             clear(b, stack, self.width)
             for row, source in enumerate(sources):
                 with b.loop(columns) as column:
@@ -106,11 +136,11 @@ class Accumulators:
     def store_columns(self, targets: Sequence[Pointer], columns: Value, stride: Value) -> None:
         """Write each row's first `columns`, `stride` apart. Where targets agree the first wins."""
         b, backwards = self._b, list(enumerate(targets))[::-1]
-        is_whole = (columns == self.width) & (stride == 1)
-        with b.when(is_whole):
+        for flags in self._adjacent(targets[0], columns, stride):
             for row, target in backwards:
-                self.store_row(row, target)
-        with b.when(~is_whole):
+                for v, total in enumerate(self._rows[row]):
+                    target.store(v * self.lanes, total, flags[v])
+        with b.when(self._is_apart(targets[0], columns, stride)):
             spilled = self._spilled(targets[0].element)
             with b.loop(columns) as column:
                 for row, target in backwards:

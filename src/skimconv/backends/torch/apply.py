@@ -10,7 +10,7 @@ from skimconv.backends.torch.functions import function_of
 from skimconv.backends.torch.region import chunks, read, write
 from skimconv.core.cache import lazy
 from skimconv.core.machine import Machine
-from skimconv.core.operations import Formula, Pooled, is_per_pixel
+from skimconv.core.operations import Formula, GroupScaling, Pooled, is_per_pixel
 from skimconv.core.plan import Cost, Plan
 from skimconv.core.problem import Apply
 from skimconv.core.region import Region
@@ -22,6 +22,7 @@ _ROWS_SLOWNESS = 2.5  # gathering and scattering rows costs more than most funct
 def _seconds(problem: Apply, machine: Machine) -> float:
     operation = problem.operation
     steps = max(len({*operation.steps()}), 1) if isinstance(operation, Formula) else 1
+    steps = 8 if isinstance(operation, GroupScaling) else steps
     return steps * (_CALL_SECONDS + machine.seconds(_ELEMENT_CYCLES * problem.elements))
 
 

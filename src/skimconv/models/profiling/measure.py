@@ -202,15 +202,14 @@ def described(
     instruction: Instruction, computed: float, note: str, seconds: float, dense: float
 ) -> Layer:
     node, route, density, whole, done = instruction.node, instruction.route, None, 0, 0
-    if isinstance(conv := node.operation, Convolution):
+    convs = [part.operation for part in node.parts if isinstance(part.operation, Convolution)]
+    sizes = [math.prod(conv.weights.weight.shape) for conv in convs]
+    for conv, size in zip(convs, sizes, strict=True):
         geometry, kept = conv.geometry, conv.weights.nonzeros
         narrow = geometry.input_shape if geometry.transposed else geometry.output_shape
-        positions, size = (
-            node.output.shape[0] * math.prod(narrow),
-            math.prod(conv.weights.weight.shape),
-        )
-        density, whole = kept / size, positions * size
-        done = round(computed * (positions * kept if route == "pruned" else whole))
+        positions = node.output.shape[0] * math.prod(narrow)
+        density, whole = (density or 0) + kept / sum(sizes), whole + positions * size
+        done += round(computed * positions * (kept if route == "pruned" else size))
     plan = instruction.usual_plan
     reason = _reason(instruction, density)
     return Layer(

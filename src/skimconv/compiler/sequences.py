@@ -1,0 +1,41 @@
+"""Joins nodes that one kernel can do in turn while their results stay in cache."""
+
+from skimconv.compiler.graph import Convolution, Graph, InTurn, Node, Value
+from skimconv.compiler.instruction import Context
+from skimconv.core.operations import Formula
+
+_MOST_PARTS = 3
+
+
+def with_sequences(graph: Graph, context: Context) -> Graph:
+    """A joined node takes the place of its last part."""
+    uses, nodes = graph.uses(), {node.output: node for node in graph.nodes}
+    followers: dict[Value, Node] = {
+        node.inputs[0]: node
+        for node, _ in graph.convolutions()
+        if uses[node.inputs[0]] == 1 and node.inputs[0] not in node.inputs[1:]
+    }
+    for first in graph.nodes:
+        if nodes.get(first.output) is not first or not isinstance(
+            first.operation, (Convolution, Formula)
+        ):
+            continue
+        parts, best, most_saved = [first], None, 0.0
+        while len(parts) < _MOST_PARTS and parts[-1].output in followers:
+            parts.append(followers[parts[-1].output])
+            together = context.choice(joined := _joined(parts)).seconds
+            saved = sum(context.choice(each).seconds for each in parts) - together
+            if saved > most_saved:
+                best, most_saved = joined, saved
+        if best is not None:
+            for part in best.parts[:-1]:
+                del nodes[part.output]
+            nodes[best.output] = best
+    return graph.with_nodes([*nodes.values()])
+
+
+def _joined(parts: list[Node]) -> Node:
+    inputs = parts[0].inputs + [x for part in parts[1:] for x in part.inputs[1:]]
+    name = next(part.name for part in parts if isinstance(part.operation, Convolution))
+    origins = [each for part in parts for each in part.origins]
+    return Node(InTurn((*parts,)), inputs, parts[-1].output, name, origins)
