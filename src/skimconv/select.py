@@ -41,9 +41,10 @@ from skimconv.backends.llvm import (
     winograd,
 )
 from skimconv.backends.llvm.conv.gradients import DirectGradients
+from skimconv.backends.llvm.pointwise.transposing import ChannelsLast, Transposing
 from skimconv.backends.llvm.region import LlvmRegion
 from skimconv.backends.llvm.sparse import LlvmNeighbours
-from skimconv.backends.llvm.transpose import ChannelsLast
+from skimconv.backends.llvm.winograd.blocked import BlockedWinograd2, BlockedWinograd4
 from skimconv.backends.torch import apply, dense, unfolded
 from skimconv.backends.torch import blocks as torch_blocks
 from skimconv.backends.torch import pool as torch_pool
@@ -109,7 +110,7 @@ def _cpu(is_forced: bool) -> Selector:
     gradients: list[Algorithm] = [DirectGradients.using(forward), depthwise.DepthwiseGradients]
     convolutions = forward + _also(Padded, gradients)
     convolutions += [matrix.MatrixProduct, separable.DepthwiseLines]
-    convolutions += [lines.FewInputs, lines.FewOutputs]
+    convolutions += [lines.FewInputs, lines.FewOutputs, BlockedWinograd2, BlockedWinograd4]
     sparse_forward: list[Algorithm] = [pruned.PrunedTiles, scatter.Scatter]
     sparse_forward += [matvec.MatVec, matvec.ExpandingMatVec]
     sparse_gradients = [
@@ -117,7 +118,8 @@ def _cpu(is_forced: bool) -> Selector:
     ]
     others = _also(Padded, sparse_forward + sparse_gradients)
     others += _pools(_also(InPieces, [pool.PoolLines]))
-    others += [pointwise.Elementwise, resample.Resample, blocks.MoveBlocks]
+    others += [pointwise.Elementwise, Transposing, blocks.MoveBlocks]
+    others += [resample.Resample, resample.ResamplePlanes]
     others += [normalise.AlongRows, normalise.AcrossRows]
     others += [matrix.FormulaAndMatrix, separable.Separable]
     if is_forced:

@@ -9,9 +9,9 @@ from skimconv.compiler.folding import folded
 from skimconv.compiler.graph import Convolution, Graph, Node, Value
 from skimconv.compiler.instruction import Context
 from skimconv.compiler.sequences import with_sequences
-from skimconv.core.problem import Mode
 from skimconv.core.activation import IDENTITY, Activation
 from skimconv.core.operations import Formula, Padding
+from skimconv.core.problem import Mode
 
 _MOST_INPUTS, _MOST_STEPS = 8, 32  # of a formula, which then keeps its values in registers
 _NO_SHIFT = -0.0  # which, unlike 0, keeps the sign of a zero

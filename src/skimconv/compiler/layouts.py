@@ -12,7 +12,6 @@ import torch
 from torch import Tensor
 
 from skimconv.compiler.graph import (
-    Convolution,
     Graph,
     Node,
     Rearrange,

@@ -178,6 +178,11 @@ class Value:
             f"shufflevector {self.typed}, {second}, <{len(lanes)} x i32> <{picks}>",
         )
 
+    def permuted(self, lanes: Value) -> Value:
+        """Each lane takes the one that `lanes` names. On x86, LLVM makes that one instruction."""
+        picked = [f"extractelement {self.typed}, {lanes[n].typed}" for n in range(self.type.lanes)]
+        return vector_of([self.emit(self.type * 1, each) for each in picked])
+
     def expanded(self, flags: Value) -> Value:
         """The first lanes, spread over those that are flagged, with zeros between. For AVX-512."""
         kind = self.type

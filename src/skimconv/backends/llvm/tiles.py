@@ -120,7 +120,7 @@ class Accumulators:
                     at = v * self.lanes
                     total += (
                         source.load(at, self.lanes) if own is None else source.load_where(at, own)
-                    )  # noqa: PLW2901
+                    )
         with b.when(self._is_apart(sources[0], columns, stride)):
             clear(b, stack, self.width)
             for row, source in enumerate(sources):

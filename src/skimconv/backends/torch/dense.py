@@ -40,6 +40,7 @@ _PRODUCT_WEIGHT_CYCLES = 1.1  # for each 16-bit weight of a matrix product
 # For each element copied: into oneDNN's blocks, into patches, and from channels-last and back.
 _REORDER_CYCLES, _UNFOLD_CYCLES, _TRANSPOSE_CYCLES = 2.2, 3.7, 6.3
 _TRANSPOSED_SLOWNESS = 2.3
+_IN_MODEL_SLOWNESS = 1.5  # where it breaks a chain, and its weights and fresh results are cold
 _X_SLOWNESS, _WEIGHT_SLOWNESS = 1.1, 1.3  # of the gradients
 _USUAL_DEPTHWISE_SLOWNESS, _DEPTHWISE_SLOWNESS = 2.0, 5.0  # of a weight's: 3 x 3, and any other
 _MOST_UNFOLDED_ELEMENTS = 20480
@@ -111,6 +112,8 @@ def cost(conv: Conv, machine: Machine, summing: float | None = None) -> Cost:
     """With the epilogue, the mask and the copy into `out`. `summing` replaces `seconds`."""
     passes = conv.has_residual + (conv.activation != IDENTITY)
     computing = (summing or seconds(conv, machine)) + passes * _pass(conv.out.elements, machine)
+    if conv.has_fixed_weights and conv.x.dtype == torch.float32:
+        computing *= _IN_MODEL_SLOWNESS
     masked = computing + masking(conv, machine)
     if conv.mode is Mode.MASKED:
         masked += _CALL_SECONDS + _pass(conv.x.elements, machine, _MASK_CYCLES)

@@ -73,6 +73,9 @@ def _formula(g: GraphBuilder, operation: Operation) -> _Found | None:
         return _binary(g, operation)
     if name in ("to", "_to_copy", "type_as") and isinstance(operation.positional[0], Seen):
         return COPY, operation.positional[:1]
+    if name in ("addcmul", "addcdiv") and given["value"] == 1:
+        operands = _operands(g, operation.result, operation.positional[:3], is_rounded=False)
+        return _of("add", 0, _of(name[-3:], 1, 2)), operands
     if (x := operation.only_float()) is None:
         return None
     if name in _UNARY:
@@ -137,12 +140,12 @@ def _binary(g: GraphBuilder, operation: Operation) -> _Found | None:
     operands = [given["self"], given["other"]][:: -1 if operation.name == "rsub" else 1]
     # On the CPU, PyTorch first rounds a summand to the tensor's dtype.
     is_rounded = step not in ("mul", "div") and result.is_on_cpu
-    return _of(step, 0, 1), [
-        x
-        if isinstance(x, Seen)
-        else g.derived(_operand, x, result.dtype, result.device, is_rounded)
-        for x in operands
-    ]
+    return _of(step, 0, 1), _operands(g, result, operands, is_rounded)
+
+
+def _operands(g: GraphBuilder, result: Value, given: Sequence[Any], is_rounded: bool) -> list[Any]:
+    settings = result.dtype, result.device, is_rounded
+    return [x if isinstance(x, Seen) else g.derived(_operand, x, *settings) for x in given]
 
 
 def _operand(constant: Any, dtype: torch.dtype, device: torch.device, is_rounded: bool) -> Tensor:

@@ -9,8 +9,8 @@ from torch import Tensor, fx
 from skimconv.compiler.capture import CaptureError, formulas, norms, views, windowed
 from skimconv.compiler.capture.building import GraphBuilder
 from skimconv.compiler.capture.operation import ANY_STRIDES, Operation, Seen, is_random
-from skimconv.compiler.capture.unknown import as_operator
 from skimconv.compiler.capture.tracing import Trace, layer_name
+from skimconv.compiler.capture.unknown import as_operator
 from skimconv.compiler.graph import Graph, Value
 from skimconv.compiler.store import Store
 from skimconv.core import private

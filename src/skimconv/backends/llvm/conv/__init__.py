@@ -1,5 +1,6 @@
 """Direct convolution and its transpose: any rank, groups and padding, at any pixels."""
 
+import math
 from collections.abc import Iterator
 
 from torch import Tensor
@@ -14,6 +15,7 @@ from skimconv.core.machine import Machine
 from skimconv.core.plan import Cost
 from skimconv.core.problem import Conv, ConvInputs, Mode
 from skimconv.core.region import Region
+from skimconv.geometry import Geometry
 from skimconv.jit.types import TYPE_OF
 
 _STEP_SLOWNESS, _PLANAR_SLOWNESS, _WIDENING_SLOWNESS = 1.4, 1.5, 1.8
@@ -22,6 +24,7 @@ _TAP_CYCLES, _PANEL_TAP_CYCLES = 3.5, 4.8
 # For each element: to read it, and to store it with its channels adjacent or apart.
 _READ_CYCLES, _STORE_CYCLES, _PLANAR_STORE_CYCLES = 2.0, 1.7, 3.9
 _PACK_CYCLES, _KEPT_CYCLES = 1.4, 0.9  # for each weight
+_MOST_COUNTED_TAPS = 16
 
 
 def product_cycles(conv: Conv, machine: Machine) -> float:
@@ -50,7 +53,17 @@ def row_cycles(conv: Conv, machine: Machine) -> float:
     panels = tiling.tiling(machine, conv.x.dtype, geometry.groups, conv.out.shape[1], 0).panels
     products = product_cycles(conv, machine) * (_PLANAR_SLOWNESS if conv.x.is_planar else 1)
     taps = conv.positions * geometry.taps * (_TAP_CYCLES + _PANEL_TAP_CYCLES * panels)
-    return products + taps + memory_cycles(conv)
+    return (products + taps) * _met_share(geometry) + memory_cycles(conv)
+
+
+def _met_share(geometry: Geometry) -> float:
+    """Of the taps, those that a tile does not skip. That matters where they lie far apart."""
+    axes = geometry.untransposed_axes if geometry.padding_mode == "zeros" else ()
+    return math.prod(
+        sum(len(axis.outputs_inside(tap)) for tap in range(axis.kernel)) / axis.kernel / axis.output
+        for axis in axes
+        if axis.dilation > 2 and axis.kernel <= _MOST_COUNTED_TAPS and axis.output
+    )
 
 
 class Direct(KernelPlan):

@@ -7,9 +7,10 @@ from torch import Tensor
 
 from skimconv.backends.adapters import ByAdjoint
 from skimconv.backends.llvm import conv as direct
-from skimconv.backends.llvm import plan, tiling, transpose
+from skimconv.backends.llvm import plan, tiling
 from skimconv.backends.llvm.conv.gradient_kernels import pair_walk, weight_gradient
 from skimconv.backends.llvm.panels import describe_weight
+from skimconv.backends.llvm.pointwise.transposing import channels_last
 from skimconv.backends.llvm.taps import LINE, describe_phase, zero_row
 from skimconv.backends.torch.dense import bias_gradient
 from skimconv.core import memory
@@ -157,7 +158,7 @@ class DirectGradients(ByAdjoint):
         uses = conv.products / conv.x.elements * (1 if region is None else region.share or 0)
         is_wide = x.shape[1] >= _FEWEST_COPIED_CHANNELS
         if conv.x.is_planar and is_wide and uses >= _FEWEST_COPIED_USES:
-            x = transpose.channels_last(x)
+            x = channels_last(x)
         if (spec := spec_of(x)) not in self._reductions:
             self._reductions[spec] = self._prepare_reductions(spec)
         tiled, phases = self._reductions[spec]

@@ -56,7 +56,7 @@ def _stage(b: Builder, source: Pointer, target: Pointer) -> None:
             target.store(channel * pitch + at, source.load(channel * channel_step + at, lanes))
     with b.when(in_squares):
         for at, _ in b.cover(width, [side]):
-            for channel, _ in b.cover(inputs, [side]):  # noqa: PLW2901
+            for channel, _ in b.cover(inputs, [side]):
                 square = transposed(
                     [source.load((at + n) * step + channel, side) for n in range(side)]
                 )

@@ -60,10 +60,10 @@ class _Work:
         )
         is_long = count * (depth + matrix.outputs) * size > threads * l2 // 2
         fetches_rows = is_long and matrix.elements * size <= l2 // 4
-        fitting = max(
-            (self._machine.l1_bytes // 4 if fetches_rows else l2 // 4) // (height * depth * size), 1
-        )
-        fitting = fitting if fetches_rows else max(fitting, 8)
+        # Rows come back from L3 far more gently than weights, so the weights pass only once.
+        room = l2 // 4 if is_prepared else 2 * l2
+        room = self._machine.l1_bytes // 4 if fetches_rows else room
+        fitting = max(room // (height * depth * size), 1 if fetches_rows else 8)
         sharers = min(threads, most) if self._by_rows(count) else 1
         block = ceil_div(tiles, sharers * ceil_div(tiles, sharers * fitting))
         blocks = ceil_div(tiles, block)

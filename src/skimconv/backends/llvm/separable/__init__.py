@@ -24,6 +24,7 @@ from skimconv.jit.tables import table
 from skimconv.jit.types import TYPE_OF
 
 _MOST_KERNEL, _MOST_STRIDE, _MOST_DILATION = 7, 2, 4
+_MOST_GROUP = 8  # channels; wider ones fill a vector by themselves
 _TAP_CYCLES, _MOVE_CYCLES = 0.8, 4.0  # for each vector
 _PRODUCT_SLOWNESS = 1.15
 _MOST_BANDS = 4  # for each thread
@@ -44,7 +45,9 @@ class _Block(NamedTuple):
         conv, x, out = self.depthwise, self.parts[0].x, self.parts[-1].out
         geometry, last = conv.geometry, conv.geometry.axes[-1]
         return (
-            conv.is_depthwise
+            geometry.groups > 1
+            and machine.lanes(x.dtype) % conv.weight.shape[1] == 0
+            and conv.weight.shape[1] <= (_MOST_GROUP if machine.vector_bytes > 16 else 1)
             and conv.x.shape[1] == conv.out.shape[1] >= machine.lanes(x.dtype)
             and (geometry.rank, geometry.transposed, conv.nonzeros) == (2, False, None)
             and conv.is_zero_padded
@@ -81,7 +84,7 @@ class _Block(NamedTuple):
         (batch, channels, _, width), down = conv.out.shape, conv.geometry.axes[0]
         lanes, pixels = machine.lanes(conv.x.dtype), self.pixels(machine)
         vectors = batch * down.output * (width + -width % pixels) * ceil_div(channels, lanes)
-        cycles = vectors * (_TAP_CYCLES * conv.geometry.taps + _MOVE_CYCLES)
+        cycles = vectors * (_TAP_CYCLES * conv.geometry.taps * conv.weight.shape[1] + _MOVE_CYCLES)
         lines = down.input + (bands - 1) * max(down.window - down.stride, 0), down.output
         for each, count in zip((self.expand, self.project), lines, strict=True):
             if each is not None:
@@ -114,7 +117,13 @@ class _Prepared:
         expand, project = (
             each and each.shape for each in map(self._matrices.get, ("expand", "project"))
         )
-        window = Window(block.pixels(machine), *along[2:], max(along.after, 0), conv.activation)
+        window = Window(
+            block.pixels(machine),
+            *along[2:],
+            max(along.after, 0),
+            conv.weight.shape[1],
+            conv.activation,
+        )
         (bands, parts), pitch = block.split(machine), ceil_div(channels, lanes) * lanes
         self._tasks, self._has_expand = x.shape[0] * bands * parts, expand is not None
         strides = {
@@ -152,7 +161,10 @@ class _Prepared:
         own, ends = inputs[self._has_expand], {"expand": inputs[0], "project": inputs[-1]}
         assert own.packed is not None
         if "by taps" not in own.packed:
-            weight = own.weight.flatten(1).T
+            channels, group = own.weight.shape[:2]
+            numbers = torch.arange(channels, device="cpu")
+            by_turns = own.weight[numbers, (numbers ^ numbers[:group, None]) % group]
+            weight = by_turns.permute(2, 0, 3, 1).flatten(0, 2)
             bias = weight.new_zeros(weight.shape[1]) if own.bias is None else own.bias
             own.packed["by taps"] = (
                 torch.cat([weight, bias[None]]).to(wide_dtype(weight)).contiguous()
@@ -163,7 +175,7 @@ class _Prepared:
 
 
 class DepthwiseLines(KernelPlan):
-    name, route, reason = "depthwise_lines", "depthwise", "one input channel in each group"
+    name, route, reason = "depthwise_lines", "depthwise", "few channels in each group"
     skips, prefers_planar = False, False
 
     @staticmethod
@@ -184,7 +196,9 @@ def _block(problem: Fused) -> _Block | None:
     convs = [each for each in problem.parts if isinstance(each, Conv)]
     if len(convs) < len(problem.parts) or convs[0].mode is not Mode.WHOLE:
         return None
-    padded = [None] * convs[0].is_depthwise + convs + [None] * convs[-1].is_depthwise
+    padded = (
+        [None] * (convs[0].geometry.groups > 1) + convs + [None] * (convs[-1].geometry.groups > 1)
+    )
     return _Block(*padded) if len(padded) == 3 and padded[1] else None  # type: ignore[arg-type]
 
 

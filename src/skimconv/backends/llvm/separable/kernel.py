@@ -6,7 +6,11 @@
         project the line from scratch
 
 So the wide maps in between never leave L2. Channels are adjacent, and at least a vector of them. A
-last tile or vector is moved back to overlap the one before. Weights are [tap, then bias][channel].
+last tile or vector is moved back to overlap the one before.
+
+A group may also be a few channels, a power of two. In turn t, each lane then takes the input whose
+number differs from its own in the bits of t. Weights are [kernel row][turn][tap][channel], and then
+the biases.
 """
 
 from typing import NamedTuple
@@ -18,7 +22,7 @@ from skimconv.core.activation import Activation
 from skimconv.jit.builder import Builder
 from skimconv.jit.kernel import kernel
 from skimconv.jit.memory import Pointer
-from skimconv.jit.types import I64, Type
+from skimconv.jit.types import I32, I64, Type
 from skimconv.jit.values import Value, maximum, minimum, where
 
 
@@ -31,6 +35,7 @@ class Window(NamedTuple):
     dilation: int
     before: int
     after: int
+    group: int  # channels
     activation: Activation
 
 
@@ -79,7 +84,7 @@ def _depthwise_line(
     channels: tuple[Value, Value],
 ) -> None:
     """`rows` are the address of the line under each kernel row, and the range of those inside."""
-    P, KERNEL, STRIDE, DILATION, BEFORE, AFTER, ACTIVATION = WINDOW
+    P, KERNEL, STRIDE, DILATION, BEFORE, AFTER, GROUP, ACTIVATION = WINDOW
     element, (lines, *inside) = source.start.element, rows
     lanes, weights = b.lanes(element), b.pointer("weights", element.widened)
     width, out_width, count, height = b.integers("width out_width channels kernel_height")
@@ -90,9 +95,10 @@ def _depthwise_line(
     with b.span(0, out_width, P) as start, b.span(*channels, lanes) as first:
         left, channel = minimum(start, out_width - P), minimum(first, channels[1] - lanes)
         origin, own = left * STRIDE - BEFORE, weights + channel
-        sums = [b.variable(own.load(height * KERNEL * count, lanes)) for _ in range(P)]
-        with b.span(*inside) as row:
-            taps = [own.load((row * KERNEL + tap) * count, lanes) for tap in range(KERNEL)]
+        sums = [b.variable(own.load(height * KERNEL * GROUP * count, lanes)) for _ in range(P)]
+        with b.span(*inside) as row, b.loop(GROUP) as turn:
+            first_tap = (row * GROUP + turn) * KERNEL
+            taps = [own.load((first_tap + tap) * count, lanes) for tap in range(KERNEL)]
             place, done = Pointer.at(lines[row], element) + (origin * source.pixel + channel), 0
             for at in sorted({p * STRIDE + t * DILATION for p in range(P) for t in range(KERNEL)}):
                 place, done = (place + source.pixel * (at - done)).opaque(), at
@@ -102,6 +108,8 @@ def _depthwise_line(
                 if at >= SPAN - AFTER:
                     address = where(origin + at < width, address, zeros)
                 value = Pointer.at(address, element).load(0, lanes)
+                if GROUP > 1:
+                    value = value.permuted(b.constant(I32, range(lanes)) ^ turn.to(I32))
                 for tap, weight in enumerate(taps):
                     pixel, rest = divmod(at - tap * DILATION, STRIDE)
                     if not rest and 0 <= pixel < P:

@@ -6,6 +6,9 @@ where it errs half as much as at the usual ±1 and ±2.
 """
 
 from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
 
 from skimconv.jit.values import Value, fma
 
@@ -24,15 +27,19 @@ def inputs(d: Sequence[Value]) -> list[Value]:
     return [first, *middle, last]
 
 
-def weights(g: Sequence[Value], side: int) -> list[Value]:
+def weights(g: Sequence[Any], side: int) -> list[Any]:
     if side == 2:
         ends = g[0] + g[2]
         return [g[0], (ends + g[1]) * 0.5, (ends - g[1]) * 0.5, g[2]]
     middle = [
-        fma(g[1], point, fma(g[2], point * point, g[0])) / (2 * point**2 * (point**2 - other))
+        (g[0] + g[2] * point**2 + g[1] * point) / (2 * point**2 * (point**2 - other))
         for point, other in ((_A, _BB), (-_A, _BB), (_B, _AA), (-_B, _AA))
     ]
     return [g[0] / (_AA * _BB), *middle, g[2]]
+
+
+def weight_matrix(side: int) -> np.ndarray:
+    return np.stack(weights([*np.eye(3)], side))
 
 
 def outputs(m: Sequence[Value]) -> list[Value]:
