@@ -145,7 +145,7 @@ class Instruction:
             self._choices.put(key, found)
         return found
 
-    def _operands(self, inputs: Sequence[Tensor]) -> Any:
+    def _operands(self, inputs: Sequence[Any]) -> Any:
         node = self.node
         if len(node.parts) == 1:
             return self._operands_of(node, inputs)

@@ -3,6 +3,7 @@
 Where they cannot, a copy joins the graph. Layouts are worked out on tensors without memory.
 """
 
+import math
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
@@ -106,29 +107,29 @@ class Layouts:
 
     def _order(self, node: Node) -> list[int]:
         """The axes of its result, from the outermost to the innermost."""
-        y, operation = node.output, node.operation
+        y, operation, is_whole = node.output, node.operation, self._context.mode is Mode.WHOLE
         first, last = [*range(len(y.shape))], [0, *range(2, len(y.shape)), 1]
-        if node.is_convolution and self._context.mode is Mode.WHOLE:
-            if node.has_residual:
-                residual = self.places.get(node.inputs[-1])
-                return (
-                    first
-                    if residual and residual.like.stride(1) > 1 == residual.like.stride(-1)
-                    else last
-                )
-            return first if self._prefers_planar(node) and y not in self._wanted else last
+        if node.is_convolution and is_whole:
+            return first if self._is_planar(node) else last
         if not isinstance(operation, _FOLLOWERS):
             return last
-        order = (
-            last if len(first) > 3 or (y.is_map and self._context.mode is not Mode.WHOLE) else first
-        )
+        joined = operation.dim if isinstance(operation, Concatenation) else None
+        long = [dim for dim in first if y.shape[dim] > 1 and dim != joined]
         for x in node.inputs:
             if x in self.places and len(x.shape) == len(first):
-                like = self.places[x].like
-                if all(like.stride(d) and x.shape[d] > 1 for d in first if y.shape[d] > 1):
-                    order = sorted(first, key=like.stride().__getitem__, reverse=True)
-                    break
-        return self._as_wanted(y, order)
+                strides = self.places[x].like.stride()
+                if all(strides[dim] and x.shape[dim] > 1 for dim in long):
+                    steps: list[float] = [*strides]
+                    if joined is not None and x.shape[joined] == 1:
+                        steps[joined] = math.inf  # a stack
+                    return self._as_wanted(y, sorted(first, key=lambda dim: -steps[dim]))
+        return self._as_wanted(y, last if len(first) > 3 or (y.is_map and not is_whole) else first)
+
+    def _is_planar(self, conv: Node) -> bool:
+        if not conv.has_residual:
+            return bool(self._prefers_planar(conv)) and conv.output not in self._wanted
+        residual = self.places.get(conv.inputs[-1])
+        return residual is not None and residual.like.stride(1) > 1 == residual.like.stride(-1)
 
     def _as_wanted(self, value: Value, order: list[int]) -> list[int]:
         return sorted(order, key=lambda dim: dim == self._wanted.get(value))

@@ -98,7 +98,7 @@ class Accumulators:
         return rows
 
     def _adjacent(self, row: Pointer, columns: Value, stride: Value) -> Iterator[list[Any]]:
-        """Use with `for`: where vectors can move a row, the flags of each, or None for all lanes."""
+        """Use with `for`: where vectors can move a row, each one's flags, or None for all lanes."""
         b = self._b
         with b.when((columns == self.width) & (stride == 1)):
             yield [None] * self._vectors
@@ -118,9 +118,9 @@ class Accumulators:
             for sums, source in zip(self._rows, sources, strict=True):
                 for v, (total, own) in enumerate(zip(sums, flags, strict=True)):
                     at = v * self.lanes
-                    total += (
-                        source.load(at, self.lanes) if own is None else source.load_where(at, own)
-                    )
+                    is_whole = own is None
+                    value = source.load(at, self.lanes) if is_whole else source.load_where(at, own)
+                    total.set(total + value)
         with b.when(self._is_apart(sources[0], columns, stride)):
             clear(b, stack, self.width)
             for row, source in enumerate(sources):

@@ -75,7 +75,7 @@ def _axis_table(axis: Axis, transposed: bool, strides: tuple[int, int, int]) -> 
     if transposed:
         sources, rest = np.divmod(at + axis.before - taps * axis.dilation, axis.stride)
     else:
-        sources, rest = at * axis.stride + taps * axis.dilation - axis.before, 0
+        sources, rest = at * axis.stride + taps * axis.dilation - axis.before, 0 * at
     is_met = (sources >= 0) & (sources < axis.input) & (rest == 0)
     order = np.argsort(~is_met, axis=1, kind="stable")
     sources = np.take_along_axis(sources, order, 1)
@@ -92,14 +92,14 @@ def _describe_lines(
     for dim in range(geometry.rank, 1, -1):
         axis = geometry.axes[dim - 2]
         tables.append(_axis_table(axis, geometry.transposed, (x.strides[dim], slots, taps)))
-        axes.append([axis.output, out.strides[dim], start, tables[-1].shape[1]])
+        axes.append([axis.output, out.strides[dim], start, tables[-1].size // axis.output])
         start, slots = start + tables[-1].size, slots * min(axis.window, axis.input)
         taps *= axis.kernel
     pitch = (ceil_div(max(length, left + x.shape[-1]), lanes) | 1) * lanes
     lines, products = math.prod(out.mask_shape[:-1]), conv.products + 16 * out.elements
     chunk = ceil_div(lines, min(tiling.task_count(products, machine.threads), 4 * machine.threads))
     return ceil_div(lines, chunk), {
-        "axes": table(axes or [0]),
+        "axes": table(axes),
         "taps": table(np.concatenate([each.ravel() for each in tables])),
         "rank": len(axes),
         "lines": lines,

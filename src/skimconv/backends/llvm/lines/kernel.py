@@ -16,7 +16,7 @@ from typing import NamedTuple
 
 from skimconv.backends.llvm.activation import activate
 from skimconv.backends.llvm.matrix.product import Product, Shape
-from skimconv.backends.llvm.rows import Access, Line, Piece, pieces
+from skimconv.backends.llvm.rows import Access, Line, pieces
 from skimconv.backends.llvm.tiles import Accumulators, clear
 from skimconv.backends.llvm.transpose import transposed
 from skimconv.core.activation import Activation
@@ -163,14 +163,13 @@ def few_outputs(
                 with b.loop(inputs) as channel:
                     scalars = [own + channel * ROWS + r for r in range(ROWS)]
                     sums.add_outer_product(scalars, source + channel * pitch)
-            for r in range(ROWS):
-                sums.store_row(r, results + r * WIDTH)
+            for n in range(ROWS):
+                sums.store_row(n, results + n * WIDTH)
             with b.loop(height) as r:
                 row, bias = (
                     start + first * out_pixel + (top + r) * out_channel,
                     block[all_taps * inputs * ROWS + r],
                 )
-                piece: Piece
                 for piece in pieces(b, left, left + width, lanes):
                     value = results.load(r * WIDTH + piece.at - left, lanes) + bias
                     value = value + residual.load(row, piece) if RESIDUAL else value

@@ -44,7 +44,7 @@ class Matrix(NamedTuple):
 
     @classmethod
     def of(cls, conv: Conv, machine: Machine, rows: int, tiles: Sequence[Tile] = ()) -> "Matrix":
-        """For `rows` at a time. A tile may be a row or two short, where that divides them better."""
+        """For `rows` at a time. A tile may be shorter, where that divides them better."""
         lanes, outputs = machine.lanes(conv.x.dtype), conv.out.shape[1]
         depth, vectors, found = conv.weight.elements // outputs, ceil_div(outputs, lanes), []
         for most, wide in tiles or machine.tiles_for(conv.x.dtype):
@@ -146,7 +146,7 @@ class Product:
         residuals: Sequence[Pointer] = (),
         fetches: bool = True,
     ) -> None:
-        """`multiply` adds the products with a panel's weights. Where targets agree the first wins."""
+        """`multiply` adds the products with a panel's weights. Of equal targets the first wins."""
         b, (rows, most), first = self._b, self._shape.tile, self._first_output(panel)
         targets, residuals = ([each + first for each in given] for given in (targets, residuals))
         packed, one = self.weights(panel), b.constant(I64, 1)

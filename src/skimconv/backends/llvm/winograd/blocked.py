@@ -34,7 +34,7 @@ _WEIGHT_CYCLES = 1.0  # for each that comes from memory, beside the products
 
 def _starts(axis: Axis, side: int) -> np.ndarray:
     at = np.arange(axis.output)
-    return at[at // axis.dilation % side == 0]
+    return np.flatnonzero(at // axis.dilation % side == 0)
 
 
 class _Blocking(NamedTuple):
