@@ -11,7 +11,7 @@ import torch
 
 import skimconv as sc
 from fuzz import operands
-from fuzz.graphs import Graph, Step, random_graph
+from fuzz.graphs import Graph, Step, random_graph, takes
 from skimconv.nn.copying import independent_copy
 
 _DTYPES = {torch.float32: 11, torch.bfloat16: 4, torch.float16: 3, torch.float64: 2}
@@ -36,6 +36,23 @@ class Trial:
         draw.note(dtype=self.dtype, shape=self.shape, exact=self.exact)
         self.model = random_graph(draw, self.noise())
         self._precise = independent_copy(self.model).double()
+        self._shapes = [self.shape]
+        if draw.chance(0.4):
+            spatial = [size + draw.choice([0, -4, 1, 8, 12]) for size in spatial]
+            self.shape = draw.choice([1, 2, 4]), self.shape[1], *spatial
+            if (
+                min(spatial) > 0
+                and self.shape not in self._shapes
+                and takes(self.model, self.noise())
+            ):
+                self._shapes += [self.shape, self._shapes[0]]
+
+    def sizes(self):
+        """Its shape changes, if the model takes another, and then changes back."""
+        for shape in self._shapes:
+            self.shape = shape
+            self.draw.note(shape=shape)
+            yield
 
     def noise(self):
         return torch.randn(self.shape).to(self.dtype)
@@ -71,8 +88,7 @@ def _poison(wrapped, x, byte):
             buffer.untyped_storage().fill_(byte)
 
 
-def _optimize(trial):
-    fast = sc.optimize(trial.model, exact=trial.exact)
+def _optimize(trial, fast):
     if trial.draw.chance(0.5):
         fast(trial.spoiled(trial.noise()))
     for _ in range(2):  # the second call replays the first one's launches
@@ -80,9 +96,8 @@ def _optimize(trial):
         trial.check(fast(x), x)
 
 
-def _masked(trial):
-    draw, part = trial.draw, sc.Masked(trial.model, exact=trial.exact)
-    examples = trial.model(trial.noise())
+def _masked(trial, part):
+    draw, examples = trial.draw, trial.model(trial.noise())
     for _ in range(2):
         x, kept, found = trial.laid_out(trial.noise()), draw.choice([0, 7]), []
         masks = [
@@ -99,10 +114,8 @@ def _masked(trial):
         torch.testing.assert_close(*found, rtol=0, atol=0)
 
 
-def _stream(trial):
-    draw, frame, held = trial.draw, trial.noise(), None
-    threshold = draw.choice([0, 0, 0.25])
-    video = sc.Stream(trial.model, threshold, exact=trial.exact)
+def _stream(trial, video):
+    draw, frame, held, threshold = trial.draw, trial.noise(), None, video.threshold
     _poison(video, frame, _NAN)
     for is_spoiled in [*(draw.chance(0.45) for _ in range(4)), False]:
         if draw.chance(0.7):
@@ -138,9 +151,12 @@ def graph(draw):
         warnings.simplefilter("always")
         stack.enter_context(torch.inference_mode(draw.chance(0.3)))
         stack.enter_context(torch.no_grad())
-        for calls in _optimize, _masked, _stream:
+        stream = functools.partial(sc.Stream, threshold=draw.choice([0, 0, 0.25]))
+        for calls, wrap in (_optimize, sc.optimize), (_masked, sc.Masked), (_stream, stream):
             draw.note(calls=calls.__name__)
-            calls(trial)
+            wrapped = wrap(trial.model, exact=trial.exact)
+            for _ in trial.sizes():
+                calls(trial, wrapped)
     assert [str(each.message) for each in caught if each.category is RuntimeWarning] == []
 
 
