@@ -128,6 +128,6 @@ def test_kept_panels_serve_every_region_and_are_packed_once(wrapper, llvm, set_t
             with mock.patch.object(Launch, "__call__", watched):
                 y = wrapped(x, mask=mask) if wrapper is sc.Masked else wrapped(x)
             assert_close(y, model(x) * mask if wrapper is sc.Masked else model(x))
-    # One for each phase. The first layer may be packed for each of Winograd's squares too.
-    assert 6 <= reads[0] <= reads[0] + reads[1] <= 8
+    # One for each phase but the 1 x 1 layer's. The first may be packed for both of Winograd's too.
+    assert 5 <= reads[0] <= reads[0] + reads[1] <= 7
     assert reads[2] == 0

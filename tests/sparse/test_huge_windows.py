@@ -70,7 +70,7 @@ def test_a_huge_pruned_kernel_costs_its_non_zeros(backend):
 def test_scratch_follows_the_sites_and_a_large_table_is_not_kept(llvm):
     x = listed([1, 3, 2], [(0, 0), (7, 200), (299, 299)], (300, 300))
     neighbours._small_windows.cache_clear()
-    with mock.patch.object(kernel, "_scratch", wraps=kernel._scratch) as scratch:
+    with mock.patch.object(kernel, "scratch_for", wraps=kernel.scratch_for) as scratch:
         assert sc.max_pool(x, 300).features.tolist() == [[3]]
     assert max(call.args[1] for call in scratch.call_args_list) < 2**20
     assert neighbours._small_windows.cache_info().currsize == 0

@@ -47,5 +47,5 @@ def guarded_scratch():
 
     methods = {"__init__": prepare_with_canaries, "__call__": launch_and_check}
     with mock.patch.multiple(kernel.Launch, **methods):
-        with mock.patch.object(kernel, "_scratch", allocate_filled):
+        with mock.patch.object(kernel, "scratch_for", allocate_filled):
             yield

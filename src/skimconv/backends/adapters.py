@@ -57,10 +57,13 @@ class Adapter(Plan[Conv | ConvGradients, Any, Any]):
 
     @classmethod
     def _inner(cls, problem: Conv | ConvGradients, machine: Machine) -> tuple[Any, float] | None:
-        if isinstance(problem, Conv):
-            return cls.adapted(problem, machine)
-        found = cls.adapted(problem.conv, machine)
-        return found and (ConvGradients(found[0], problem.wanted), 2 * found[1])
+        conv = problem if isinstance(problem, Conv) else problem.conv
+        if (key := (cls, machine)) not in conv.adapted:  # which every inner algorithm asks for
+            conv.adapted[key] = cls.adapted(conv, machine)
+        if (found := conv.adapted[key]) is None or conv is problem:
+            return found
+        assert isinstance(problem, ConvGradients)
+        return ConvGradients(found[0], problem.wanted), 2 * found[1]
 
     @classmethod
     def estimate(

@@ -119,7 +119,8 @@ class Choice(Generic[I, R]):
         self, problem: Problem[I, R], machine: Machine, algorithms: Iterable[Algorithm]
     ) -> None:
         self.problem, self.machine = problem, machine
-        found = ((each, estimate(each, problem, machine)) for each in algorithms)
+        asked = (each for each in algorithms if isinstance(problem, each.solves))
+        found = ((each, each.estimate(problem, machine)) for each in asked)
         self.costs = {each: cost for each, cost in found if cost is not None}
         self._plans: dict[Algorithm, Plan[Any, I, R]] = {}
 

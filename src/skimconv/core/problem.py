@@ -111,6 +111,11 @@ class Conv(Problem[ConvInputs, Tensor]):
         return self.positions * self.weight.elements
 
     @lazy
+    def adapted(self) -> dict[Hashable, tuple[Conv, float] | None]:
+        """What adapters have made of it."""
+        return {}
+
+    @lazy
     def kind(self) -> Hashable:
         """Sizes within a factor of two count as one, so that varying inputs are seldom timed."""
         windows = tuple(axis[2:5] for axis in self.geometry.axes)

@@ -11,8 +11,9 @@ from torch import Tensor
 
 from skimconv.jit import threads
 from skimconv.jit.builder import Builder
-from skimconv.jit.kernel import Launch, kernel, new_scratch
+from skimconv.jit.kernel import Launch, Scratch, kernel, scratch_for
 from skimconv.jit.memory import Pointer
+from skimconv.jit.threads import Header
 from skimconv.jit.types import I8, I64
 
 Link: TypeAlias = tuple[Launch, int]  # with every argument fixed, and its tasks
@@ -39,15 +40,18 @@ class _Link(NamedTuple):
 
 
 class _Layout:
-    """The scratch, arguments and seats of all links for one size of team.
+    """The arguments and seats of all links for one size of team.
 
     Its words hold addresses of one another, so it is replaced whole or not at all.
     """
 
     def __init__(self, links: Sequence[_Link], team: int, barrier: int) -> None:
         self.team = team
-        self._scratch = new_scratch(team, max(link.launch.scratch_bytes for link in links))
-        parts = [launch.words(tasks, self._scratch) for launch, tasks, _ in links]
+        self._scratch_bytes = max(link.launch.scratch_bytes for link in links)
+        scratch = scratch_for(team, self._scratch_bytes)
+        parts = [launch.words(tasks, scratch) for launch, tasks, _ in links]
+        self._starts: list[int] = []
+        self._scratch_words = scratch[2:]
         self._words = array("q", [0]) * sum(len(part) + threads.seat_words(team) for part in parts)
         start, done, addresses = self._words.buffer_info()[0], 0, array("q")
         self._moving: list[tuple[int, int, int]] = []
@@ -57,19 +61,30 @@ class _Layout:
             memoryview(self._words)[done : done + len(part)] = part
             addresses.extend([launch.address, address])
             self._moving += [(done + launch.place_of(name), *at) for name, at in moving.items()]
+            self._starts.append(done)
             done += len(part)
         self._unused_words = self._words[:]
         self._launch = chain().prepare(links=addresses, count=len(links), barrier=barrier)
 
     def run(self, addresses: Sequence[int]) -> None:
+        scratch = scratch_for(self.team, self._scratch_bytes)
+        if scratch[2:] != self._scratch_words:
+            self._move_to(scratch)
         memoryview(self._words)[:] = self._unused_words  # frees the seats, in place
         for place, number, offset in self._moving:
             self._words[place] = addresses[number] + offset
         self._launch(self.team)
 
+    def _move_to(self, scratch: Scratch) -> None:
+        self._scratch_words = 0, 0
+        for start in self._starts:
+            self._unused_words[start + Header.SCRATCH] = scratch.address
+            self._unused_words[start + Header.SCRATCH_BYTES_PER_THREAD] = scratch.bytes_per_thread
+        self._scratch_words = scratch[2:]
+
 
 class Chain:
-    """It has scratch and arguments of its own, so only one thread may call it at a time.
+    """It has arguments of its own, so only one thread may call it at a time.
 
     Each call gives the addresses of tensors that take the place of the `stand_ins`.
     """

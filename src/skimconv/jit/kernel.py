@@ -48,7 +48,7 @@ def new_scratch(team: int, size: int) -> Scratch:
     return Scratch(team, memory, -(-memory.ctypes.data // CACHE_LINE) * CACHE_LINE, size)
 
 
-def _scratch(team: int, size: int) -> Scratch:
+def scratch_for(team: int, size: int) -> Scratch:
     """Kept between launches, so that each thread finds its part mapped and in its own cache."""
     kept = _local.scratch
     if kept is not None and team <= kept.team and size <= kept.bytes_per_thread:
@@ -129,7 +129,7 @@ class Launch:
         if tasks == 0:
             return
         team = min(tasks, threads.count()) if tasks > 1 else 1
-        scratch = _scratch(team, self.scratch_bytes)
+        scratch = scratch_for(team, self.scratch_bytes)
         words = self.words(tasks, scratch)
         for name, index in self._open.items():
             value = arguments[name]  # `word_of`, with its commonest cases spared the call

@@ -22,7 +22,7 @@ _SLICE_SHARE = 3 / 8  # of L2, for a slice's tiles; twice that where they stream
 
 
 class Entries(NamedTuple):
-    """The non-zeros that a phase uses."""
+    """The non-zeros that a phase uses, by ascending output."""
 
     order: Integers  # their places among the values
     outputs: Integers
@@ -42,6 +42,8 @@ def entries_of(pattern: Pattern, geometry: Geometry, phase: Phase) -> Entries:
     in_phase = ((shifts >= 0) & (off_phase == 0)).all(1)
     order = np.flatnonzero(in_phase[taps])
     outputs, inputs = (second, first) if geometry.transposed else (first, second)
+    if (np.diff(outputs.take(order)) < 0).any():
+        order = order[np.argsort(outputs[order], kind="stable")]
     renumbered = np.cumsum(in_phase) - 1
     return Entries(order, outputs[order], inputs[order], renumbered[taps[order]], shifts[in_phase])
 
@@ -92,22 +94,26 @@ def pack(
     work = np.cumsum(np.bincount(entries.outputs, minlength=outputs) + 8)
     cuts = np.unique([0, *np.searchsorted(work, work[-1] * np.arange(1, slices) / slices), outputs])
     slice_of = np.repeat(np.arange(len(cuts) - 1), np.diff(cuts))
-    place = slice_of[entries.outputs] * blocks + entries.inputs // block
-    key = place * outputs + entries.outputs
-    order = np.argsort(key, kind="stable")
-    key, place = key[order], place[order]
+    block_of, in_block = np.divmod(np.arange(inputs), block)
+    place = (slice_of * blocks).take(entries.outputs) + block_of.take(entries.inputs)
+    # Entries ascend by output, and NumPy sorts narrow integers in linear time.
+    order = np.argsort(place.astype(np.min_scalar_type(len(cuts) * blocks)), kind="stable")
+    key = (place * outputs + entries.outputs).take(order)
     slice_starts = np.arange(len(cuts)) * blocks
-    first_entries = np.searchsorted(place, slice_starts)
-    visit_keys = _visits(key, place, first_entries, slice_starts, slice_of)
+    first_entries = np.searchsorted(key, slice_starts * outputs)
+    is_new = np.append(True, key[1:] != key[:-1])[:count]
+    visit_keys = _visits(key, is_new, first_entries, slice_starts, slice_of)
     visit_places, visit_outputs = np.divmod(visit_keys, outputs)
     block_ends = np.flatnonzero(np.diff(visit_places, append=-1)) + 1
     block_places = visit_places[block_ends - 1]
     first_inputs = block_places % blocks * block
-    places, visit_starts = entries.order[order], np.searchsorted(key, visit_keys)
+    places, visit_starts = entries.order.take(order), np.searchsorted(key, visit_keys)
     in_slice = visit_outputs - cuts[visit_places // blocks]
     visits = np.stack([visit_starts, in_slice, np.append(places, 0)[visit_starts]], 1)
-    are_adjacent = bool(((np.diff(places) == 1) | (np.diff(key) != 0)).all())
-    offsets = entries.inputs % block * len(slots.patch) + slots.of_taps[entries.taps]
+    are_adjacent = bool(((np.diff(places) == 1) | is_new[1:]).all())
+    offsets = (in_block * channel_bytes).take(entries.inputs)
+    if len(slots.of_taps) > 1 or slots.of_taps.any():
+        offsets += (slots.of_taps * machine.vector_bytes).take(entries.taps)
     channels = np.minimum(inputs - first_inputs, block)
     tables = {
         "slices": table(
@@ -117,7 +123,7 @@ def pack(
             np.stack([first_inputs, channels, np.append(0, block_ends)[:-1], block_ends], 1)
         ),
         "visits": _int32(np.vstack([visits, [[count, 0, 0]] * VISITS_AHEAD])),
-        "offsets": _int32(offsets[order] * machine.vector_bytes),
+        "offsets": _int32(offsets.take(order)),
         "order": _int32(places),
         "patches": block * len(slots.patch) * lanes,
         "held": int(np.diff(cuts).max()) * len(slots.tile) * lanes,
@@ -127,13 +133,15 @@ def pack(
 
 
 def _visits(
-    keys: Integers, places: Integers, firsts: Integers, starts: Integers, slice_of: Integers
+    keys: Integers, is_new: Any, firsts: Integers, starts: Integers, slice_of: Integers
 ) -> Integers:
     """The distinct sorted `keys`, and every channel's in its slice's first and last used block."""
-    is_used, padded = firsts[:-1] < firsts[1:], np.append(places, 0)
-    ends = np.where(is_used, padded[np.stack([firsts[:-1], firsts[1:] - 1])], starts[:-1])
+    is_used, padded = firsts[:-1] < firsts[1:], np.append(keys, 0)
+    places = padded[np.stack([firsts[:-1], firsts[1:] - 1])] // len(slice_of)
+    ends = np.where(is_used, places, starts[:-1])
     every_channel = ends[:, slice_of] * len(slice_of) + np.arange(len(slice_of))
-    return np.union1d(keys[np.diff(keys, append=-1) != 0], every_channel)
+    merged = np.sort(np.append(keys[is_new], every_channel), kind="stable")  # of sorted runs
+    return merged[np.diff(merged, append=-1) != 0]
 
 
 def _int32(numbers: Integers) -> torch.Tensor:
