@@ -17,7 +17,6 @@ _KINDS = {
     "pool": "pooling",
     "resample": "resampling",
     "norm": "normalisation",
-    "view": "views",
     "hold": "held frames",
     "torch": "PyTorch",
 }
