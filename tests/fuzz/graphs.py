@@ -341,7 +341,7 @@ def split(draw, x):
     return _one_of(
         draw,
         lambda x: x.chunk(2, dim)[-1],
-        lambda x: operator.mul(*x.chunk(2, dim)),
+        lambda x: math.prod(x.chunk(2, dim)),
         lambda x: torch.cat(x.split(5, dim)[::-1], dim),
         lambda x: torch.cat([*x.chunk(3, dim), x.chunk(3, dim)[-1].relu()], dim),
         lambda x: x.select(dim, -1).unsqueeze(dim).expand_as(x) + x,

@@ -40,7 +40,12 @@ def preferring(*names):
             named = {
                 each: cost for each, cost in self.costs.items() if parts_of(each.name) & {*names}
             }
-            if named and all(cost.whole == math.inf > cost.fixed for cost in named.values()):
+            if named and all(cost.fixed == math.inf > cost.whole for cost in named.values()):
+                others = {
+                    each: cost._replace(whole=math.inf) for each, cost in self.costs.items()
+                }  # for the calls with a region
+                named = others | named
+            elif named and all(cost.whole == math.inf > cost.fixed for cost in named.values()):
                 others = {
                     each: cost._replace(fixed=math.inf) for each, cost in self.costs.items()
                 }  # for the calls without a region
