@@ -3,6 +3,7 @@
 import copy
 import gc
 import weakref
+from unittest import mock
 
 import pytest
 import torch
@@ -10,8 +11,10 @@ from torch import nn
 
 import skimconv as sc
 from models.networks import Lambda, assert_same, encoder, patches, pruned, ready
+from skimconv.compiler import store
 from skimconv.compiler.capture.tracing import Manner, trace
 from skimconv.compiler.structure import split_arguments
+from skimconv.models import captures
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
 
@@ -160,6 +163,65 @@ def test_what_the_first_size_leaves_reaches_later_sizes():
         assert torch.equal(fast(x), model(x))
 
 
+@pytest.mark.parametrize("wrap", WRAPPERS)
+def test_what_a_later_size_leaves_reaches_earlier_sizes(wrap):
+    model = Stateful(lambda longest, x: (max(longest or 0, len(x)),) * 2).eval()
+    fast = wrap(model, strict=True)
+    for size in 2, 5, 2, 7, 5, 2:
+        x = torch.randn(size, 3)
+        assert torch.equal(fast(x), model(x))
+
+
+def test_a_cache_that_each_size_refills_leaves_the_others_warm():
+    fast = sc.optimize(Anchored("latest").eval())
+    for width in 8, 5, 11, 8, 5, 11:
+        fast(torch.randn(1, 3, 6, width))
+    assert fast._captures.attempts == 3
+
+
+def test_the_default_dtype_is_followed():
+    model = Lambda(lambda x: x + torch.ones(3)).eval()
+    fast, x = sc.optimize(model), torch.randn(2, 3)
+    fast(x)
+    torch.set_default_dtype(torch.float64)
+    try:
+        torch.testing.assert_close(fast(x), model(x))
+    finally:
+        torch.set_default_dtype(torch.float32)
+
+
+def _arena_bytes(wrapped):
+    return len(wrapped._captures.store._arenas[torch.device("cpu")])
+
+
+def test_the_arena_shrinks_once_a_large_size_is_forgotten():
+    model = encoder(2)
+    with mock.patch.object(captures, "KEPT_SIZES", 2):
+        fast = sc.optimize(model)
+    fast(torch.randn(1, 3, 64, 64))
+    large = _arena_bytes(fast)
+    for width in 4, 5, 6, 5:
+        gc.collect()
+        x = torch.randn(1, 3, 4, width)
+        assert_same(fast(x), model(x))
+    assert _arena_bytes(fast) < large / 20
+
+
+def test_a_size_that_memory_does_not_hold_spoils_no_other():
+    def limited(device, size):
+        if size > 1 << 16:
+            raise MemoryError
+        return new_arena(device, size)
+
+    model, x, new_arena = encoder(2), torch.randn(1, 3, 4, 4), store.new_arena
+    fast = sc.optimize(model)
+    fast(x)
+    with mock.patch.object(store, "new_arena", limited):
+        with pytest.raises(MemoryError):
+            fast(torch.randn(1, 3, 64, 64))
+        assert_same(fast(x), model(x))
+
+
 def test_a_capture_follows_what_an_uncaptured_call_changes():
     class Calibrated(nn.Module):
         gain = 1.0
@@ -188,7 +250,8 @@ def _mixed(x, net):
     y = net(x)
     with torch.autocast("cpu", enabled=False):
         precise = y.float() @ y.float().mT
-    return y, precise, torch.einsum("nchw,ncvw->nchv", x, x)
+    of_two_dtypes = torch.einsum("nchw,dw->nchd", y, x[0, 0, :, : y.shape[-1]])
+    return y, precise, torch.einsum("nchw,ncvw->nchv", x, x), of_two_dtypes
 
 
 @pytest.mark.parametrize("wrap", WRAPPERS)

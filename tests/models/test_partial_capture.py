@@ -228,3 +228,19 @@ def test_a_single_layer_is_captured_only_if_it_is_large():
     fast = sc.optimize(branching(lambda x, conv: conv(x), nn.Conv2d(32, 32, 3)))
     assert not captured_layers(fast, torch.randn(1, 32, 5, 5))
     assert len(captured_layers(fast, torch.randn(1, 32, 40, 40))) == 1
+
+
+def test_a_new_part_shares_no_weights_that_have_since_changed():
+    def function(x, net):
+        if x.sum() < 0:
+            return net(x)
+        net[0][0].weight.mul_(2)
+        return net[0](x)
+
+    first = nn.Sequential(nn.Conv2d(3, 4, 3), nn.BatchNorm2d(4))
+    model = ready(Lambda(function, nn.Sequential(first, nn.Conv2d(4, 4, 1))))
+    fast, x = sc.optimize(model), torch.rand(1, 3, 8, 8)
+    with pytest.warns(RuntimeWarning, match="Captured: layers.0"):
+        fast(-x)
+    for _ in range(2):
+        assert_same(fast(x), model(x))

@@ -110,3 +110,22 @@ def test_a_stream_inside_a_wrapped_model_still_holds_its_frame():
     with pytest.warns(RuntimeWarning, match="it calls another wrapper, in backbone"):
         fast(X)
     assert_same(fast(X + 0.5), plain(X))
+
+
+@each_wrapper
+def test_a_checkpoint_may_be_assigned_to_a_model_without_memory(wrap):
+    plain, source = network(), network()
+    wrapped = wrap(network().to("meta"))
+    plain.load_state_dict(source.state_dict())
+    wrapped.load_state_dict(source.state_dict(), assign=True)
+    source.head.weight.data.zero_()
+    assert_same(wrapped(X), plain(X))
+
+
+@each_wrapper
+def test_a_setting_that_its_model_would_never_see_is_refused(wrap):
+    wrapped = wrap(network().backbone)
+    with pytest.raises(AttributeError, match="out_channels is an attribute of the Sequential"):
+        wrapped.out_channels = [4]
+    wrapped.strides = [2]
+    assert (wrapped.out_channels, wrapped.strides) == ([8], [2])

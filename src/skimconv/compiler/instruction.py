@@ -181,6 +181,10 @@ class Instruction:
         operands, region = self._operands(inputs), region if self.fills else None
         choice, out = self._choice(out, inputs), None if type(out) is TensorSpec else out
         self.plan, self.region = choice.choose(operands, out, region)
+        if out is None and isinstance(choice.problem, Apply) and not self.plan.allocates:
+            # It has no buffer, because only these inputs' strides favour a kernel.
+            shape, strides, dtype = choice.problem.out
+            out = inputs[0].new_empty_strided(shape, strides, dtype=dtype)
         return self.plan.run(operands, out, self.region)
 
     def launches(self, out: Tensor, *inputs: Tensor) -> Sequence[Link] | None:

@@ -185,4 +185,4 @@ class Program:
             return tensor
         memory = self._arenas.get(tensor.device)
         is_view = memory is not None and tensor.untyped_storage() is memory.untyped_storage()
-        return tensor.clone() if is_view else tensor.resolve_neg()
+        return tensor.clone() if is_view else tensor.resolve_conj().resolve_neg()

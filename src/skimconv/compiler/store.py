@@ -3,15 +3,17 @@
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from typing import Any, Protocol, TypeVar
-from weakref import WeakSet, WeakValueDictionary
+from weakref import WeakKeyDictionary, WeakValueDictionary
 
 import torch
 from torch import Tensor
 
 from skimconv.compiler.graph import Graph, Weights
-from skimconv.core import memory
+from skimconv.core import memory, private
 
 R = TypeVar("R")
+
+_MOST_SLACK = 2  # how many times larger an arena may stay than any tenant needs
 
 
 @dataclass(eq=False)
@@ -30,13 +32,13 @@ class Store:
     def __init__(self) -> None:
         self._derived: WeakValueDictionary[Hashable, _Derived] = WeakValueDictionary()
         self._arenas: dict[torch.device, Tensor] = {}
-        self._tenants: WeakSet[Tenant] = WeakSet()
+        self._needs: WeakKeyDictionary[Tenant, dict[torch.device, int]] = WeakKeyDictionary()
 
     def derived(
         self, graph: Graph, function: Callable[..., R], *positional: Any, **named: Any
     ) -> R:
         """The very result of an earlier call with the very same tensors, while its graph lives."""
-        key = function, _key(positional), _key([*named.items()])
+        key = function, _key(positional), _key([*named.items()]), torch.get_default_dtype()
         if (found := self._derived.get(key)) is None:
             found = self._derived[key] = _Derived(
                 (positional, named), function(*positional, **named)
@@ -46,13 +48,17 @@ class Store:
         return result
 
     def arena(self, tenant: Tenant, device: torch.device, size: int) -> Tensor:
-        """At least `size` bytes. All tenants leave a smaller one, so that it is freed."""
-        if device not in self._arenas or len(self._arenas[device]) < size:
-            for each in self._tenants:
+        """At least `size` bytes. All tenants leave one that does not fit, so that it is freed."""
+        most = max([size, *(each.get(device, 0) for each in self._needs.values())])
+        if (
+            device not in self._arenas
+            or not most <= len(self._arenas[device]) <= _MOST_SLACK * most
+        ):
+            for each in self._needs:
                 each.leave_arena()
             self._arenas.pop(device, None)
-            self._arenas[device] = new_arena(device, size)
-        self._tenants.add(tenant)
+            self._arenas[device] = new_arena(device, most)
+        self._needs.setdefault(tenant, {})[device] = size  # only now, since memory may run out
         return self._arenas[device]
 
 
@@ -64,6 +70,8 @@ def new_arena(device: torch.device, size: int) -> Tensor:
 
 
 def _key(argument: object) -> Hashable:
+    if isinstance(argument, Tensor) and not argument.is_inference():
+        return id(argument), private.version_of(argument)  # code around a part may write to it
     if isinstance(argument, (Tensor, Weights)):
         return id(argument)
     if isinstance(argument, (list, tuple)):

@@ -15,7 +15,7 @@ from skimconv.compiler.capture import CaptureError, ReadsDataError, RefusedInput
 from skimconv.compiler.capture.checking import accepts, check, fill_caches
 from skimconv.compiler.capture.lowering import lower
 from skimconv.compiler.capture.state import State
-from skimconv.compiler.capture.tracing import Manner, Trace, trace
+from skimconv.compiler.capture.tracing import Manner, Trace, still_holds, trace
 from skimconv.compiler.graph import Graph
 from skimconv.compiler.store import Store
 from skimconv.compiler.structure import Structure
@@ -66,8 +66,12 @@ def size_of(inputs: list[Tensor], arguments: Structure) -> tuple[Hashable, ...]:
     """What calls must share to share a capture."""
     if arguments.foreign is not None:
         return None, arguments.foreign
-    casts = _casts(inputs) if private.is_autocasting() else None
-    return casts, arguments, *[(x.shape, x.dtype, x.device) for x in inputs]
+    return _dtypes(inputs), arguments, *[(x.shape, x.dtype, x.device) for x in inputs]
+
+
+def _dtypes(inputs: list[Tensor]) -> Hashable:
+    """The caller's settings that decide them."""
+    return torch.get_default_dtype(), _casts(inputs) if private.is_autocasting() else None
 
 
 def _casts(inputs: list[Tensor]) -> Hashable:
@@ -95,6 +99,7 @@ class Captures:
         self._successes: Cache[Hashable, bool] = Cache(KEPT_SIZES)  # worth a try at any size
         self._manners: Cache[Hashable, Manner] = Cache(KEPT_SIZES)  # for the next size
         self._checked: Cache[Hashable, bool] = Cache(KEPT_SIZES)  # by the operations in order
+        self._latest: dict[Hashable, tuple[Trace, Structure]] = {}  # by `_dtypes`
         self._state = State(model) if is_part else None
         self._changes, self._final_failure = 0, ""
         self.attempts = 0
@@ -154,6 +159,7 @@ class Captures:
     def _give_up(self, for_good: str) -> None:
         self._before_freeing()
         self._sizes.clear()
+        self._latest.clear()
         self.store = Store()  # the last one knows constants by identity, and some have changed
         self._final_failure = self._final_failure or for_good
 
@@ -199,6 +205,11 @@ class Captures:
             self._checked.put(operations, True)
         if traced.fills_cache:  # so that the next size finds it as the model's own would
             fill_caches(traced, self._model, inputs, arguments)
+            # What one size leaves behind may change others, as the greatest length so far would.
+            latest = self._latest.get(_dtypes(inputs))
+            if latest is not None and not still_holds(*latest, self._model):
+                self._give_up("")
+        self._latest[_dtypes(inputs)] = traced, arguments
         return traced
 
     def _trace(self, kind: Hashable, inputs: list[Tensor], arguments: Structure) -> Trace:

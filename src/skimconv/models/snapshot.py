@@ -58,6 +58,16 @@ class Snapshot(nn.Module):
             return found.detach().clone() if isinstance(found, Tensor) else copy.deepcopy(found)
         raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        """Else it would read back a setting that its model never got."""
+        is_own = name.startswith("_") or name in vars(self) or hasattr(type(self), name)
+        if not is_own and hasattr(self._model, name):
+            raise AttributeError(
+                f"{name} is an attribute of the {type(self._model).__name__} that was copied when "
+                "it was wrapped: set it on the model, and wrap that again"
+            )
+        super().__setattr__(name, value)
+
     def extra_repr(self) -> str:
         return type(self._model).__name__
 
@@ -96,8 +106,10 @@ class Snapshot(nn.Module):
         own = {k.removeprefix(prefix): v for k, v in state_dict.items() if k.startswith(prefix)}
         if prefix and not own:  # saved when wrappers were no modules, and so had no keys
             return
+        assigns = local_metadata.get("assign_to_params_buffers", False)
         with self._changing():
-            missing, unexpected = self._model.load_state_dict(own, strict=False)
+            own = copy.deepcopy(own) if assigns else own
+            missing, unexpected = self._model.load_state_dict(own, strict=False, assign=assigns)
         missing_keys += [prefix + key for key in missing]
         unexpected_keys += [prefix + key for key in unexpected]
 

@@ -38,6 +38,7 @@ _READING |= {"data_ptr", "const_data_ptr", "untyped_storage", "storage", "__redu
 _READING |= {"__repr__", "__format__", "apply_", "map_", "map2_"}
 _FROM_LISTS = {"tensor", "as_tensor", "asarray", "new_tensor", "new"}
 _DATA: Any = Tensor.data
+_NEEDS_CASTS = object()  # in place of a result: without autocast, its operands' dtypes differ
 
 _LOCK = threading.RLock()  # PyTorch keeps some of what a mode sets for the whole process
 _active: dict[int, "Recorder"] = {}  # by thread
@@ -133,7 +134,9 @@ class Recorder(private.DispatchMode):
         if written := operators.written_by(target, positional, named):
             return self._write(target, positional, named, written)
         step = self._step(target, positional, named)
-        result, reached = self._run(target, positional, named)
+        result, reached = self._run(target, positional, named, may_need_casts=True)
+        if result is _NEEDS_CASTS:
+            return self._in_parts(target, positional, named)
         results = list(result) if isinstance(result, (tuple, list)) else [result]
         if not (tensors := tensors_in(result)):
             return result
@@ -162,7 +165,11 @@ class Recorder(private.DispatchMode):
         return Step(target, viewed[0], viewed[1], None)
 
     def _run(
-        self, target: Any, positional: tuple[Any, ...], named: dict[str, Any]
+        self,
+        target: Any,
+        positional: tuple[Any, ...],
+        named: dict[str, Any],
+        may_need_casts: bool = False,
     ) -> tuple[Any, set[Any]]:
         """The result, and the operators that it took."""
         if self._may_sketch and (result := self._sketched(target, positional)) is not None:
@@ -172,6 +179,9 @@ class Recorder(private.DispatchMode):
         try:
             return inspector.run(target, positional, named), inspector.reached
         except Exception:
+            devices = {x.device for x in tensors_in(positional, named) if may_need_casts}
+            if any(_is_cast_inside(target, inspector.reached, each) for each in devices):
+                return _NEEDS_CASTS, inspector.reached
             self._failed = name_of(target) if varying else self._failed
             raise
 

@@ -115,6 +115,25 @@ def trace(
     return first
 
 
+def still_holds(earlier: Trace, arguments: Structure, model: nn.Module) -> bool:
+    """Whether the call that `earlier` recorded would do the same now. Nothing given is changed."""
+    placeholders = earlier.graph.find_nodes(op="placeholder")
+    inputs = [_ones_for(node) for node in placeholders if node.name not in earlier.constants]
+    for may_sketch in True, False:
+        with contextlib.suppress(Exception):  # the model's code may raise anything
+            manner = earlier.manner._replace(may_sketch=may_sketch)
+            return earlier.is_same(
+                _record(copy_sharing_tensors(model), inputs, arguments, manner)[0]
+            )
+    return False
+
+
+def _ones_for(node: fx.Node) -> Tensor:
+    example: Tensor = node.meta["val"]
+    layout = example.shape, node.meta["strides"]
+    return example.new_ones(span(*layout)).as_strided(*layout)
+
+
 def strided_copy(x: Tensor) -> Tensor:
     """With the same strides, gaps included."""
     memory = x.detach().as_strided((span(x.shape, x.stride()),), (1,)).clone()

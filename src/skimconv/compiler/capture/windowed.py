@@ -145,7 +145,8 @@ def _pad(g: GraphBuilder, operation: Operation, x: Seen) -> Seen | None:
         return None
     if mode != "zeros" and len(before) > 3:
         return None
-    inputs = [g.value(x), g.number(given["value"] or 0, result)]
+    on_host = replace(result, device=torch.device("cpu"))  # where PyTorch reads it without waiting
+    inputs = [g.value(x), g.number(given["value"] or 0, on_host)]
     return Seen(g.add(Padding(tuple(before), mode), inputs, result))
 
 

@@ -1,0 +1,77 @@
+"""Views, concatenations and other operations between convolutions, in unusual combinations."""
+
+import pytest
+import torch
+from torch import cat, nn
+from torch.nn import functional as F
+
+import skimconv as sc
+from models.networks import Lambda, assert_same, ready
+from support.algorithms import preferring
+
+pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
+
+each_wrapper = pytest.mark.parametrize("wrap", [sc.optimize, sc.Masked, sc.Stream])
+
+
+def shared_parts(x, y, conv):
+    z = conv(y)
+    lists = [y, z], [y, z, x], [z, y], [y, y], [cat([y, z], 1), y]
+    return [*(cat(each, 1).relu() for each in lists), cat([y, z], 0), cat([y.mT, z], 3)]
+
+
+def slices_as_residuals(x, y, conv):
+    z = cat([y, conv(y)], 1)
+    return [conv(x) + z[:, 4:12], conv(y) + z[:, ::2], conv(x) + y[:1].expand_as(y)]
+
+
+def partial_writes(x, y, conv):
+    y[:, 0], y[0, :, 2], y[:, 4:6] = y[:, 1], 1, x[0, 0, 0, 0]
+    y[..., ::2] *= 2
+    y.mT[:, :, 1] += x[:, :, 0]
+    return [conv(y), y]
+
+
+def repeated_elements(x, y, conv):
+    z = y[:, :, :1].expand_as(y)
+    return [conv(z), F.max_pool2d(z, 2), F.group_norm(z, 2), z.softmax(2), z.reshape(2, -1)]
+
+
+def without_axes_or_elements(x, y, conv):
+    means, empty = torch.stack([y.mean(), x.mean()]), y[:, :0]
+    return [means, y * x.mean().double(), cat([empty, y], 1), empty.sum(1), conv(y[:0])]
+
+
+def conjugated(x, y, conv):
+    return [torch.view_as_real(torch.complex(x, y).conj().clone())]
+
+
+@each_wrapper
+@pytest.mark.parametrize("name", ["auto", "torch"])
+@pytest.mark.parametrize(
+    "function",
+    [
+        *(shared_parts, slices_as_residuals, partial_writes, repeated_elements),
+        *(without_axes_or_elements, conjugated),
+    ],
+)
+def test_results_are_the_models(function, name, wrap):
+    layers = nn.Conv2d(8, 8, 3, padding=1), nn.Conv2d(8, 8, 1)
+    model = ready(Lambda(lambda x, first, conv: function(x, first(x), conv), *layers))
+    wrapped, x = wrap(model), torch.randn(2, 8, 10, 10)
+    for _ in range(2):
+        x[:, :, 2:4, 3:5] += 1
+        with sc.backend(name):
+            torch.testing.assert_close(wrapped(x), model(x), rtol=1e-4, atol=1e-4)
+
+
+@each_wrapper
+def test_padding_reads_no_number_from_the_device(wrap):
+    model = Lambda(lambda x: F.pad(x, (1, 2), value=0.5)).eval()
+    assert wrap(model)(torch.empty(1, 2, 3, 4, device="meta")).shape == (1, 2, 3, 7)
+
+
+def test_a_kernel_that_only_the_given_strides_allow_gets_a_buffer():
+    model, x = Lambda(lambda x: (x + x.mT).flip(0)).eval(), torch.randn(1, 3, 32, 32)
+    with preferring("transposing", "torch"):
+        assert_same(sc.optimize(model)(x), model(x))
