@@ -7,7 +7,6 @@ from torch.nn import functional as F
 
 import skimconv as sc
 from models.networks import Lambda, assert_same, ready
-from support.algorithms import preferring
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
 
@@ -72,6 +71,16 @@ def test_padding_reads_no_number_from_the_device(wrap):
 
 
 def test_a_kernel_that_only_the_given_strides_allow_gets_a_buffer():
-    model, x = Lambda(lambda x: (x + x.mT).flip(0)).eval(), torch.randn(1, 3, 32, 32)
-    with preferring("transposing", "torch"):
-        assert_same(sc.optimize(model)(x), model(x))
+    """The reduced axes are adjacent here, but would not be in a channels-last map."""
+    model, x = Lambda(lambda x: x.mean((1, 2)).tanh()).eval(), torch.randn(2, 3, 9, 16)
+    assert_same(sc.optimize(model)(x), model(x))
+
+
+@pytest.mark.parametrize("padding", [0, 1])
+def test_a_formula_without_a_kernel_does_not_take_the_next_layers_region(padding, llvm):
+    def function(x, conv):
+        return conv((x.double() + x.bfloat16()).float())
+
+    model, x = ready(Lambda(function, nn.Conv2d(4, 4, 3, padding=padding))), torch.randn(1, 4, 9, 9)
+    mask = torch.eye(7 + 2 * padding, dtype=torch.bool)
+    assert_same(sc.Masked(model)(x, mask=mask), model(x) * mask)

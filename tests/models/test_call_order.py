@@ -1,10 +1,13 @@
 """The order of calls on GPU streams, with stand-ins for those."""
 
+import weakref
 from unittest import mock
 
 import pytest
 import torch
 
+import skimconv as sc
+from models.networks import encoder
 from skimconv.models.ordering import CallOrder
 
 GPU = torch.device("cuda", 0)
@@ -42,3 +45,15 @@ def test_a_cuda_graph_captures_no_event(cuda, call):
     cuda.is_current_stream_capturing.return_value = True
     call(order, second)
     assert not second.method_calls
+
+
+@pytest.mark.parametrize("is_in_a_graph", [False, True])
+def test_a_cuda_graph_keeps_the_arena_that_a_larger_size_replaces(is_in_a_graph):
+    fast, x = sc.optimize(encoder(2)), torch.randn(1, 3, 8, 8)
+    capture = fast._request((x,), {}).capture
+    capture.gpus = [GPU]
+    with mock.patch.object(CallOrder, "begin", return_value=[] if is_in_a_graph else [mock.Mock()]):
+        fast(x)
+    arena = weakref.ref(capture.store._arenas[x.device])
+    fast(x.repeat(1, 1, 2, 2))
+    assert (arena() is not None) == is_in_a_graph

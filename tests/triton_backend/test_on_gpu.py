@@ -68,6 +68,7 @@ def test_a_graph_of_masked_is_replayed_on_other_masks(name, no_default_device):
             part(x, mask=mask)
         with torch.cuda.graph(graph):
             y = part(x, mask=mask)
+        part(x.repeat(1, 1, 2, 2))  # needs a larger arena
     for share in 0.02, 1, 0.4:
         x.normal_()
         mask.copy_(torch.rand(mask.shape) < share)

@@ -29,7 +29,9 @@ class Tenant(Protocol):
 class Store:
     """Constants with their packed forms, and the arena. Its programs take turns."""
 
-    def __init__(self) -> None:
+    def __init__(self, before_freeing: Callable[[], None] = lambda: None) -> None:
+        self._before_freeing = before_freeing
+        self._pinned: set[Tensor] = set()
         self._derived: WeakValueDictionary[Hashable, _Derived] = WeakValueDictionary()
         self._arenas: dict[torch.device, Tensor] = {}
         self._needs: WeakKeyDictionary[Tenant, dict[torch.device, int]] = WeakKeyDictionary()
@@ -54,12 +56,17 @@ class Store:
             device not in self._arenas
             or not most <= len(self._arenas[device]) <= _MOST_SLACK * most
         ):
+            self._before_freeing()
             for each in self._needs:
                 each.leave_arena()
             self._arenas.pop(device, None)
             self._arenas[device] = new_arena(device, most)
         self._needs.setdefault(tenant, {})[device] = size  # only now, since memory may run out
         return self._arenas[device]
+
+    def pin_arenas(self) -> None:
+        """The present ones are not freed, since a CUDA graph has their addresses."""
+        self._pinned.update(self._arenas.values())
 
 
 def new_arena(device: torch.device, size: int) -> Tensor:

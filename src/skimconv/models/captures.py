@@ -160,7 +160,8 @@ class Captures:
         self._before_freeing()
         self._sizes.clear()
         self._latest.clear()
-        self.store = Store()  # the last one knows constants by identity, and some have changed
+        # The last one knows constants by identity, and some have changed.
+        self.store = Store(self._before_freeing)
         self._final_failure = self._final_failure or for_good
 
     def _attempt(

@@ -13,7 +13,10 @@ class CallOrder:
         self._streams: set[torch.cuda.Stream] = set()
 
     def begin(self, devices: Iterable[torch.device]) -> list[torch.cuda.Stream]:
-        """The current streams, which now wait for the last call. Pass them to `end`."""
+        """The current streams, which now wait for the last call. Pass them to `end`.
+
+        There are none while a CUDA graph is captured.
+        """
         if torch.cuda.is_current_stream_capturing():
             return []
         streams = [torch.cuda.current_stream(device) for device in devices]

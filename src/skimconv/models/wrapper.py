@@ -91,7 +91,7 @@ class Wrapper(Snapshot):
         is_part = self._store_of_whole is not None
         self._captures = Captures(
             self._model,
-            Store() if self._store_of_whole is None else self._store_of_whole,
+            self._store_of_whole or Store(self._order.before_freeing),
             self._order.before_freeing,
             is_part=is_part,
             tries_every_size=self._strict,
@@ -127,6 +127,8 @@ class Wrapper(Snapshot):
         finally:
             self._order.end(streams)
         if capture is not None:
+            if gpus and not streams:
+                capture.store.pin_arenas()
             capture.first_calls.setdefault(request.selector, time.perf_counter() - started)
         elif not self._has_warned:  # only now: inputs that the model refuses deserve no warning
             self._warn(request.outcome.failure)
