@@ -84,3 +84,12 @@ def test_a_formula_without_a_kernel_does_not_take_the_next_layers_region(padding
     model, x = ready(Lambda(function, nn.Conv2d(4, 4, 3, padding=padding))), torch.randn(1, 4, 9, 9)
     mask = torch.eye(7 + 2 * padding, dtype=torch.bool)
     assert_same(sc.Masked(model)(x, mask=mask), model(x) * mask)
+
+
+@pytest.mark.parametrize("stride", [1, 2])
+def test_a_separable_block_at_the_input_computes_its_halo(stride):
+    layers = nn.Conv2d(16, 64, 1), nn.Conv2d(64, 64, 3, stride, 1, groups=64), nn.Conv2d(64, 16, 1)
+    model = ready(nn.Sequential(*layers))
+    x = torch.randn(1, 16, 32, 32).contiguous(memory_format=torch.channels_last)
+    mask = torch.eye(32 // stride, dtype=torch.bool)
+    assert_same(sc.Masked(model)(x, mask=mask), model(x) * mask)

@@ -26,7 +26,7 @@ def footprint(node: Node, number: int) -> Footprint:
     sizes = [*zip(x.shape[2:], y.shape[2:], strict=False)]
     match operation:
         case InTurn((first, *others)):
-            is_local = all(_is_pointwise(each) for each in others)
+            is_local = all(is_pointwise(each) for each in others)
             if number >= len(first.inputs):
                 return Reach.PIXEL if is_local else Reach.ALL
             return footprint(first, number) if is_local else Reach.ALL
@@ -49,7 +49,7 @@ def footprint(node: Node, number: int) -> Footprint:
     return Reach.PIXEL if is_local and x.mask_shape == y.mask_shape else Reach.ALL
 
 
-def _is_pointwise(node: Node) -> bool:
+def is_pointwise(node: Node) -> bool:
     assert isinstance(node.operation, Convolution)
     axes = node.operation.geometry.axes
     return all((a.kernel, a.stride, a.before, a.input) == (1, 1, 0, a.output) for a in axes)

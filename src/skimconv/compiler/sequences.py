@@ -1,9 +1,11 @@
 """Joins nodes that one kernel can do in turn while their results stay in cache."""
 
 from skimconv.backends.adapters import OneByOne
+from skimconv.compiler.footprints import is_pointwise
 from skimconv.compiler.graph import Convolution, Graph, InTurn, Node, Value
 from skimconv.compiler.instruction import Context
 from skimconv.core.operations import Formula
+from skimconv.core.problem import Mode
 
 _MOST_PARTS = 3
 
@@ -24,9 +26,10 @@ def with_sequences(graph: Graph, context: Context) -> Graph:
         parts, best, most_saved = [first], None, 0.0
         while len(parts) < _MOST_PARTS and parts[-1].output in followers:
             parts.append(followers[parts[-1].output])
+            if context.mode is not Mode.WHOLE and not is_pointwise(parts[-1]):
+                break  # since all parts get one region
             together = context.choice(joined := _joined(parts))
             saved = sum(context.choice(each).seconds for each in parts) - together.seconds
-            # Without a kernel of its own, every part would get the last one's region.
             if saved > most_saved and not isinstance(together.whole, OneByOne):
                 best, most_saved = joined, saved
         if best is not None:
