@@ -93,3 +93,9 @@ def test_a_separable_block_at_the_input_computes_its_halo(stride):
     x = torch.randn(1, 16, 32, 32).contiguous(memory_format=torch.channels_last)
     mask = torch.eye(32 // stride, dtype=torch.bool)
     assert_same(sc.Masked(model)(x, mask=mask), model(x) * mask)
+
+
+@pytest.mark.interpreted
+def test_bounds_that_cross_give_the_upper_one(backend):
+    model, x = Lambda(lambda x: x.clamp(1, -1)).eval(), torch.randn(1, 2, 3, 4)
+    assert torch.equal(sc.optimize(model)(x), model(x))

@@ -109,8 +109,8 @@ def _activation(name: str, numbers: list[Any]) -> Activation | None:
     if name not in bounds or any(each is not None and math.isnan(each) for each in numbers):
         return None
     low, high = bounds[name]
-    found = -math.inf if low is None else low, math.inf if high is None else high
-    return Activation("clamp", tuple(map(float, found)))
+    low, high = -math.inf if low is None else low, math.inf if high is None else high
+    return Activation("clamp", (float(min(low, high)), float(high)))  # if they cross, `high` wins
 
 
 def _with_numbers(name: str, x: Seen, numbers: list[Any]) -> _Found | None:
