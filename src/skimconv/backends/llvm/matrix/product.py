@@ -158,8 +158,9 @@ class Product:
                     each.prefetch(at, write=True)
                 for each in residuals:
                     each.prefetch(at)
-            sums = Accumulators(b, self._dtype, rows, vectors, initial=[packed] * rows)
+            sums = Accumulators(b, self._dtype, rows, vectors)
             multiply(sums, packed + width)
+            sums.add(packed)  # last, or a large bias would round every partial sum
             columns = minimum(self._outputs - first, width)
             if residuals:
                 sums.add_from(residuals, columns, one)
