@@ -25,7 +25,7 @@ def test_new_masks_and_sizes_build_nothing_after_warm_up(lay_out):
         y = layer.run(x, weight, bias, mask=random_mask(batch, height, width, share=share))
         y.backward(y.detach())
 
-    for name, share in itertools.product(["direct", "winograd_2x2"], [0.02, 1]):
+    for name, share in itertools.product(["direct", "winograd_2x2"], [0.02, 0.8, 1]):
         for names in (name,), (f"channels_last({name})", name):  # any of which a size may choose
             with forcing(*names):
                 step(2, 32, 32, share)

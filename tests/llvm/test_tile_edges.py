@@ -168,4 +168,4 @@ def test_the_channels_last_copy_around_a_square_of_vectors():
     with kernels_launched() as names:
         for channels, pixels in itertools.product(around(lanes, 2 * lanes)[1:], repeat=2):
             check_forward(case((pixels,), (3,), channels, padding=1), torch.Tensor.contiguous)
-    assert "transpose" in names
+    assert "transposing" in names
