@@ -85,7 +85,7 @@ class Matrix(NamedTuple):
         assert kept is not None
         if key not in kept:
             weight, bias, width = inputs.weight.flatten(1), inputs.bias, self.shape.tile.vectors
-            kept[key] = packed = weight.new_empty(self.elements, dtype=wide_dtype(weight))
+            packed = weight.new_empty(self.elements, dtype=wide_dtype(weight))
             bias = weight.new_zeros(self.outputs) if bias is None else bias
             if missing := -self.outputs % self.lanes:
                 weight, bias = F.pad(weight, (0, 0, 0, missing)), F.pad(bias, (0, missing))
@@ -95,6 +95,7 @@ class Matrix(NamedTuple):
                 panels = panels.view(-1, 1 + self.depth, columns := vectors * self.lanes)
                 panels[:, 0] = bias[own].view(-1, columns)
                 panels[:, 1:] = weight[own].reshape(-1, columns, self.depth).mT
+            kept[key] = packed  # only now, or an interrupt would leave it half filled
         return kept[key]
 
 
