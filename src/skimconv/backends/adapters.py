@@ -330,7 +330,9 @@ class OneByOne(Plan[Fused, Sequence[Any], Tensor]):
             shape, strides, dtype = part.out
             is_last = choice is self._choices[-1]
             target = out if is_last else out.new_empty_strided(shape, strides, dtype=dtype)
-            y = choice.run(own if y is None else own._replace(x=y), target, region)
+            # The region is the result's, and an earlier part may be needed beyond it.
+            operands = own if y is None else own._replace(x=y)
+            y = choice.run(operands, target, region if is_last else None)
         return out
 
 

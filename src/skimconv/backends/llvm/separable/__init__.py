@@ -194,7 +194,7 @@ class DepthwiseLines(KernelPlan):
 
 def _block(problem: Fused) -> _Block | None:
     convs = [each for each in problem.parts if isinstance(each, Conv)]
-    if len(convs) < len(problem.parts) or convs[0].mode is not Mode.WHOLE:
+    if len(convs) < len(problem.parts) or any(each.mode is not Mode.WHOLE for each in convs):
         return None
     padded = (
         [None] * (convs[0].geometry.groups > 1) + convs + [None] * (convs[-1].geometry.groups > 1)
