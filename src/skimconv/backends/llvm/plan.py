@@ -72,9 +72,13 @@ class KernelPlan(Launches[Conv, ConvInputs]):
 
 
 class ApplyPlan(Launches[Apply, Sequence[Tensor]]):
-    """It is always given `out`."""
-
     solves = Apply
+
+    def fresh(self, inputs: Sequence[Tensor], region: Region | None) -> Tensor:
+        """For a node that has no buffer, since in the usual layout PyTorch would compute it."""
+        assert region is None
+        shape, strides, dtype = self.problem.out
+        return inputs[0].new_empty_strided(shape, strides, dtype=dtype)
 
 
 class PhaseLaunch:
