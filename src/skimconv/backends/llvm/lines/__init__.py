@@ -28,6 +28,7 @@ from skimconv.jit.types import TYPE_OF
 
 _MOST_INPUTS, _MOST_OUTPUTS = 8, 12
 _MOST_STEP, _MOST_TAPS, _LONGEST_AXIS = 16, 1024, 1 << 16
+_MOST_ENTRIES = 1 << 20  # of the table of an axis: its outputs by its taps
 _MOST_STAGED = 4  # times L2
 _MOST_PIXELS = 14  # of a tile, which all have one address register
 _LINE_CYCLES, _TAP_CYCLES = 150.0, 12.0  # to find a line's taps; and for a tile to start on one
@@ -54,6 +55,7 @@ def _applies(conv: Conv, machine: Machine) -> bool:
             0 <= axis.before <= axis.window and axis.output <= _LONGEST_AXIS
             for axis in geometry.axes
         )
+        and all(axis.output * axis.kernel <= _MOST_ENTRIES for axis in geometry.axes[:-1])
         and _slots(geometry) * line * wide_bytes(conv.x.dtype) <= _MOST_STAGED * machine.l2_bytes
     )
 

@@ -27,6 +27,7 @@ _MOST_TAPS = 1024  # of a window, which one lane adds up
 _MOST_OVERLAP = 256  # taps for each input; beyond it, pooling axis by axis is far faster
 _SCALAR_TAP_CYCLES, _LINE_CYCLES = 4.0, 100.0
 _LONGEST_AXIS = 1 << 20  # whose tables are a few times its size
+_MOST_ENTRIES = 4 * _LONGEST_AXIS  # of the table of one axis's windows
 
 
 class _Recipe(NamedTuple):
@@ -52,6 +53,8 @@ def _unchecked_recipe(problem: Apply) -> _Recipe | None:
         return None
     match operation:
         case operations.Pooled(pooling, average):
+            if any(a.output * a.windows().count.max() > _MOST_ENTRIES for a in pooling.axes):
+                return None
             mode, axes = "average" if average else "max", [*map(pooling_taps, pooling.axes)]
             if pooling.divisor is not None:
                 for number, axis in enumerate(axes):
