@@ -86,3 +86,8 @@ def test_a_stream_holds_small_changes_and_forgets_nan():
     moved = x + 0.05
     moved[0, 34, 8] += 1  # in the second tile of channels
     assert_same(video(moved), model(torch.cat([x[..., :8], moved[..., 8:]], 2)))
+
+
+def test_a_rounding_that_the_model_spells_out_is_kept():
+    model, x = ready(Lambda(lambda x: x.bfloat16().float().relu())), torch.randn(1, 2, 16)
+    assert torch.equal(sc.optimize(model)(x), model(x))

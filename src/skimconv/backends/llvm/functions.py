@@ -42,6 +42,11 @@ def log(x: Value) -> Value:
     return where((x > 0.0) & (x < math.inf), result, special)
 
 
+def _pow(x: Value, power: Value) -> Value:
+    """`power` is no integer, so of the negative numbers only infinity has one."""
+    return exp(log(where(x == -math.inf, math.inf, x)) * power)
+
+
 def _softplus(x: Value, threshold: Value) -> Value:
     small = exp(x)
     one_more = small + 1.0
@@ -88,7 +93,7 @@ _EXACT: dict[str, Callable[..., Value]] = {
 _FLOAT32_ONLY: dict[str, Callable[..., Value]] = {
     "exp": exp,
     "log": log,
-    "pow": lambda x, power: exp(log(x) * power),  # which is no integer
+    "pow": _pow,
     "softplus": _softplus,
     "elu": _elu,
     "mish": _mish,

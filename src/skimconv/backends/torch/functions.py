@@ -29,7 +29,7 @@ _CHANNELS_LAST_RANKS |= {"max_pool3d": 5, "max_pool3d_with_indices": 5}
 _STEPS: dict[str, Callable[..., Tensor]] = {
     "affine": lambda x, scale, shift: torch.addcmul(shift, x, scale),
     "prelu": lambda x, slopes: torch.where(x < 0, x * slopes, x),
-    "softplus": lambda x, threshold: torch.where(x > threshold, x, x.exp().log1p()),
+    "softplus": lambda x, threshold: torch.where(x > threshold, x, -F.logsigmoid(-x)),
     "elu": lambda x, factor: torch.where(x > 0, x, x.expm1() * factor),
     "mish": F.mish,
 }

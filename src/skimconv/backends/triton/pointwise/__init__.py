@@ -98,6 +98,9 @@ class Affine(Plan[Apply, Sequence[Tensor], Tensor]):
         formula, inputs, out = problem.operation, problem.inputs, problem.out
         if len(out.shape) < 3 or not isinstance(formula, Formula) or not (parts := _parts(formula)):
             return None
+        roundings = (each.step for each in formula.steps() if isinstance(each.step, torch.dtype))
+        if any(torch.promote_types(each, out.dtype) != each for each in roundings):
+            return None  # which the kernel would leave out, though the result could show it
         wide, per_channel = torch.promote_types(out.dtype, torch.float32), [1] * len(out.shape)
         per_channel[1] = out.shape[1]
         maps, vectors = ([inputs[n] for n in ns if n is not None] for ns in (parts[:2], parts[2:5]))
