@@ -158,17 +158,20 @@ class BlockedWinograd2(KernelPlan):
         assert kept is not None
         if key not in kept:
             (outputs, channels), one = weight.shape[:2], transforms.weight_matrix(self.side)
-            both = torch.from_numpy(np.kron(one, one)).float()
+            # A user's setting for products may round float32 to 8 bits, which this would magnify.
+            precision = torch.backends.mkldnn.matmul.fp32_precision  # type: ignore[attr-defined]
+            real = torch.float32 if precision in ("none", "ieee") else torch.float64
+            both = torch.from_numpy(np.kron(one, one)).to(real)
             starts = [min(start, outputs - width) for start in range(0, outputs, width)]
             packed = both.new_zeros(len(starts) * len(both) * channels * width + outputs)
             for start, panel in zip(
                 starts, packed[:-outputs].view(len(starts), len(both), -1), strict=True
             ):
-                taps = weight[start : start + width].float().permute(2, 3, 1, 0).reshape(9, -1)
+                taps = weight[start : start + width].to(real).permute(2, 3, 1, 0).reshape(9, -1)
                 torch.mm(both, taps, out=panel)
             if inputs.bias is not None:
                 packed[-outputs:] = inputs.bias
-            kept[key] = packed
+            kept[key] = packed.float()
         return kept[key]
 
     def work(self, inputs: ConvInputs, out: Tensor, region: Region | None) -> Iterator[Work]:
