@@ -5,6 +5,7 @@ CPU, which keeps results repeatable, and by timing on a GPU.
 """
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
@@ -152,7 +153,7 @@ def _gpu(is_forced: bool) -> Selector:
         Padded, [pruned.Pruned, pruned.PrunedGradients.using([pruned.Pruned])]
     )
     others += _pools(_also(InPieces, [pool.PoolBoxes]))
-    others += [pointwise.Affine, blocks.MoveBlocks, LastResort(apply.Whole)]
+    others += [pointwise.Affine, blocks.MoveBlocks, LastResort(apply.Whole, math.inf)]
     if is_forced:
         return Selector(convolutions + others, TritonRegion, [TritonNeighbours], True, lambda: GPU)
     convolutions += _torch_convolutions(conv.Direct, TritonRegion)

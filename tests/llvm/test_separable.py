@@ -82,9 +82,10 @@ def test_with_one_neighbour(parts):
 
 
 @pytest.mark.parametrize("stride", [1, 2])
-def test_parts_one_by_one_compute_what_a_region_of_the_last_reads(stride):
-    layers = block(depthwise((9, 9), 16, stride=stride))
-    check_convolutions(OneByOne.using([Direct]), layers, torch.float32, share=0.2)
+def test_parts_one_by_one(stride):
+    check_convolutions(
+        OneByOne.using([Direct]), block(depthwise((9, 9), 16, stride=stride)), torch.float32
+    )
 
 
 @pytest.mark.parametrize("stride", [1, 2])

@@ -221,13 +221,7 @@ def checked_call(name, lay_out):
     return chains.call_count, [each for each in apart if each.route != "view"]
 
 
+@pytest.mark.parametrize("lay_out", [channels_last, torch.Tensor.contiguous])
 @pytest.mark.parametrize("name", BLOCKS)
-def test_a_block_is_one_chain_of_our_kernels(name):
-    assert checked_call(name, channels_last) == (1, [])
-
-
-@pytest.mark.parametrize("name", BLOCKS)
-def test_a_block_runs_nothing_in_pytorch_on_a_planar_input(name):
-    """A fused kernel that cannot take the caller's layout leaves the chain, but only for Python."""
-    _, apart = checked_call(name, torch.Tensor.contiguous)
-    assert {each.plan.name for each in apart} <= {"one_by_one"}
+def test_a_block_is_one_chain_of_our_kernels(name, lay_out):
+    assert checked_call(name, lay_out) == (1, [])

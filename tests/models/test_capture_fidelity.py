@@ -13,6 +13,7 @@ from torch.nn import functional as F
 import skimconv as sc
 from models.networks import Lambda, assert_same, encoder, ready
 from support.kernels import kernels_launched
+from support.process import run_python
 from support.tensors import channels_last
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
@@ -179,9 +180,6 @@ def _caught(y):
         positives,
         lambda y: y * y.flatten().tolist()[0],
         lambda y: torch.from_numpy(np.asarray(y) * 2),
-        lambda y: torch.tensor([y.max(), y.min()]),
-        lambda y: torch.Tensor([y.max(), y.min()]),
-        lambda y: y[:, [y.argmax() % 4, y.argmin() % 4]],
         lambda y: y[:, : y.argmax() % 3 + 1],
         lambda y: y.narrow(1, y.argmax() % 3, 1),
         lambda y: y.tensor_split(y.argmax()[None] % 3 + 1, 1)[0],
@@ -199,6 +197,25 @@ def test_every_way_to_read_the_data_is_seen(function):
     with pytest.warns(RuntimeWarning, match="depends on the data"):
         fast(torch.zeros_like(x))
     assert torch.equal(fast(x), model(x))
+
+
+def test_so_is_a_list_of_tensors_that_pytorch_reads():
+    """In a new process: once any test has patched `Tensor.__getitem__`, PyTorch refuses these."""
+    printed = run_python("""
+        import torch, skimconv as sc
+        from models.networks import Lambda
+
+        for function in [
+            lambda y: torch.tensor([y.max(), y.min()]),
+            lambda y: torch.Tensor([y.max(), y.min()]),
+            lambda y: y[:, [y.argmax() % 4, y.argmin() % 4]],
+        ]:
+            try:
+                sc.optimize(Lambda(function).eval(), strict=True)(torch.zeros(2, 4, 7))
+            except RuntimeError as error:
+                print(error)
+    """)
+    assert printed.count("depends on the data") == 3
 
 
 def test_a_look_at_a_mask_that_tracing_forgoes_is_captured():

@@ -201,7 +201,8 @@ def test_optimize_fuses_an_activation(activation):
     model, x = nn.Sequential(thin(nn.Linear(41, 23)), activation).eval(), integers(2, 41)
     with by_matvec() as names:
         y = sc.optimize(model)(x)
-    assert names == {"matvec"}
+    assert names - {"elementwise"} == {"matvec"}  # beside the copy of the result
+    assert sc.profile(model, x, repeats=1).layers[0].operations[1:]
     torch.testing.assert_close(y, model(x))
 
 

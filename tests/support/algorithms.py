@@ -50,11 +50,6 @@ def preferring(*names):
                     each: cost._replace(fixed=math.inf) for each, cost in self.costs.items()
                 }  # for the calls without a region
                 named = others | named
-            elif named and all(cost.fixed == math.inf for cost in named.values()):
-                others = {
-                    each: cost._replace(whole=math.inf) for each, cost in self.costs.items()
-                }  # for the calls with one
-                named = others | named
             self.costs = named or self.costs
 
     narrowed = {

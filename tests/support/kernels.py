@@ -5,6 +5,7 @@ from unittest import mock
 
 import torch
 
+from skimconv.jit.chain import Chain
 from skimconv.jit.kernel import Kernel, Launch, kernel
 from skimconv.jit.types import I64
 
@@ -49,5 +50,14 @@ def kernels_launched():
         names.add(self._variant.title.partition("(")[0])
         original(self, tasks, **arguments)
 
-    with mock.patch.object(Launch, "__call__", record):
+    def record_links(self, *addresses):
+        names.update(link.launch._variant.title.partition("(")[0] for link in self.links)
+        run_chain(self, *addresses)
+        names.discard("chain")
+
+    run_chain = Chain.__call__
+    with (
+        mock.patch.object(Launch, "__call__", record),
+        mock.patch.object(Chain, "__call__", record_links),
+    ):
         yield names

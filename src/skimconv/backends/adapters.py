@@ -58,9 +58,10 @@ class Adapter(Plan[Conv | ConvGradients, Any, Any]):
     @classmethod
     def _inner(cls, problem: Conv | ConvGradients, machine: Machine) -> tuple[Any, float] | None:
         conv = problem if isinstance(problem, Conv) else problem.conv
-        if (key := (cls, machine)) not in conv.adapted:  # which every inner algorithm asks for
-            conv.adapted[key] = cls.adapted(conv, machine)
-        if (found := conv.adapted[key]) is None or conv is problem:
+        known, key = conv.adapted, (cls, machine)
+        if key not in known:  # which every inner algorithm asks for
+            known[key] = cls.adapted(conv, machine)
+        if (found := known[key]) is None or conv is problem:
             return found
         assert isinstance(problem, ConvGradients)
         return ConvGradients(found[0], problem.wanted), 2 * found[1]
@@ -301,14 +302,15 @@ class ByAdjoint(Plan[ConvGradients, GradientInputs, Gradients]):
 
 
 class LastResort:
-    """For a forced backend: an algorithm of PyTorch's, only where no kernel applies."""
+    """An algorithm of PyTorch's, only where no kernel applies. An endless one is never timed."""
 
-    def __init__(self, inner: Algorithm) -> None:
+    def __init__(self, inner: Algorithm, seconds: float = _AGES) -> None:
+        self._seconds = seconds
         self._inner, self.name, self.solves = inner, inner.name, inner.solves
         self.prepare = inner.prepare
 
     def estimate(self, problem: object, machine: Machine) -> Cost | None:
-        return (cost := self._inner.estimate(problem, machine)) and cost.plus(_AGES)
+        return (cost := self._inner.estimate(problem, machine)) and cost.plus(self._seconds)
 
 
 class OneByOne(Plan[Fused, Sequence[Any], Tensor]):
@@ -326,17 +328,23 @@ class OneByOne(Plan[Fused, Sequence[Any], Tensor]):
             Choice(part, machine, algorithms) for part in problem.parts
         ]
 
+    def _steps(self, inputs: Sequence[Any], out: Tensor) -> Iterator[tuple[Any, Any, Tensor]]:
+        """Each part's choice, inputs and result."""
+        y, last = None, self._choices[-1]
+        for part, choice, own in zip(self.problem.parts, self._choices, inputs, strict=True):
+            operands = own if y is None else own._replace(x=y)
+            y = out if choice is last else memory.empty(out, part.out.shape, True, part.out.dtype)
+            yield choice, operands, y
+
     def run(self, inputs: Sequence[Any], out: Tensor | None, region: Region | None) -> Tensor:
         assert out is not None
-        y = None
-        for part, choice, own in zip(self.problem.parts, self._choices, inputs, strict=True):
-            shape, strides, dtype = part.out
-            is_last = choice is self._choices[-1]
-            target = out if is_last else out.new_empty_strided(shape, strides, dtype=dtype)
-            # The region is the result's, and an earlier part may be needed beyond it.
-            operands = own if y is None else own._replace(x=y)
-            y = choice.run(operands, target, region if is_last else None)
+        for choice, operands, y in self._steps(inputs, out):
+            choice.run(operands, y, region)
         return out
+
+    def launches(self, inputs: Sequence[Any], out: Tensor) -> Sequence[Link] | None:
+        parts = [choice.whole.launches(own, y) for choice, own, y in self._steps(inputs, out)]
+        return None if None in parts else [link for each in parts for link in each]
 
 
 class AsPool(Plan[Apply, Sequence[Tensor], Tensor]):

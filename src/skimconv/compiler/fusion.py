@@ -126,10 +126,8 @@ class _Fusion:
 def _scaling(step: object, constants: list[Tensor | None], size: int) -> tuple[Tensor, ...] | None:
     """A scale and a shift for each channel. None among the `constants` is what they apply to."""
     other, *rest = [each for each in constants if each is not None]
-    other, is_first = (
-        other.to(torch.promote_types(other.dtype, torch.float32)),
-        constants[0] is None,
-    )
+    other = other.to(torch.promote_types(other.dtype, torch.float32))
+    is_first = constants[0] is None
     found: tuple[Tensor | float, ...]
     if step == "affine" and is_first:
         found = other, rest[0]

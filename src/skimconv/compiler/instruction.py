@@ -35,10 +35,8 @@ class Context(NamedTuple):
     def is_pruned(self, conv: Convolution) -> bool:
         shape, groups = conv.weights.weight.shape, conv.geometry.groups
         is_sparse = 0 < conv.weights.nonzeros <= _MOST_PRUNED_DENSITY * math.prod(shape)
-        is_depthwise = groups > 1 and (
-            shape[0] == groups if conv.geometry.transposed else shape[1] == 1
-        )
-        return is_sparse and self.selector.has_kernels and not is_depthwise
+        inputs = shape[0] if conv.geometry.transposed else shape[1] * groups
+        return is_sparse and self.selector.has_kernels and not groups == inputs > 1
 
     def fills(self, node: Node) -> bool:
         """Whether its result is written into a buffer, where a region leaves the rest as it is."""
@@ -106,34 +104,24 @@ class Instruction:
     @property
     def usual_plan(self) -> Plan[Any, Any, Any] | None:
         """That of the latest call; before any, the one for whole channels-last maps."""
-        if (
-            self.plan is None
-            and self._function is None
-            and not isinstance(self.node.operation, Hold)
-        ):
-            return self._context.choice(self.node).whole
-        return self.plan
+        has_none = self._function is not None or isinstance(self.node.operation, Hold)
+        return None if has_none else self.plan or self._context.choice(self.node).whole
 
     @property
     def route(self) -> str:
-        if (plan := self.usual_plan) is None:
-            operation = self.node.operation
-            return (
-                "hold"
-                if isinstance(operation, Hold)
-                else "view"
-                if isinstance(operation, View)
-                else "torch"
-            )
-        return plan.route if self.fills or self._context.selector.has_kernels else "torch"
+        if isinstance(self.node.operation, Hold | View):
+            return "hold" if isinstance(self.node.operation, Hold) else "view"
+        plan, is_ours = self.usual_plan, self.fills or self._context.selector.has_kernels
+        return plan.route if plan is not None and is_ours else "torch"
 
     @lazy
     def _function(self) -> Callable[..., Any] | None:
         node = self.node
         if isinstance(node.operation, View):
             return functools.partial(viewed, node)
-        is_call = isinstance(node.operation, Operator) and not self.fills
-        return function_of(node.operation, ()) if is_call else None  # type: ignore[arg-type]
+        if isinstance(node.operation, Operator) and not self.fills:
+            return function_of(node.operation, node.output.shape)
+        return None
 
     def _choice(self, out: Any, inputs: Sequence[Tensor]) -> Choice[Any, Any]:
         is_buffer = isinstance(out, Tensor)
@@ -155,11 +143,9 @@ class Instruction:
         if not isinstance(conv := node.operation, Convolution):
             return inputs
         weights, residual = conv.weights, inputs[1] if len(inputs) > 1 else None
-        if not self._context.is_pruned(conv):
-            return ConvInputs(
-                inputs[0], weights.dense, weights.bias, None, residual, weights.packed
-            )
-        values, pattern = weights.pruned.values, weights.pruned.pattern
+        is_pruned = self._context.is_pruned(conv)
+        values = weights.pruned.values if is_pruned else weights.dense
+        pattern = weights.pruned.pattern if is_pruned else None
         return ConvInputs(inputs[0], values, weights.bias, pattern, residual, weights.packed)
 
     def _is_residual_apart(self, out: Tensor | None, inputs: Sequence[Tensor]) -> bool:
@@ -181,10 +167,6 @@ class Instruction:
         operands, region = self._operands(inputs), region if self.fills else None
         choice, out = self._choice(out, inputs), None if type(out) is TensorSpec else out
         self.plan, self.region = choice.choose(operands, out, region)
-        if out is None and isinstance(choice.problem, Apply) and not self.plan.allocates:
-            # It has no buffer, because only these inputs' strides favour a kernel.
-            shape, strides, dtype = choice.problem.out
-            out = inputs[0].new_empty_strided(shape, strides, dtype=dtype)
         return self.plan.run(operands, out, self.region)
 
     def launches(self, out: Tensor, *inputs: Tensor) -> Sequence[Link] | None:

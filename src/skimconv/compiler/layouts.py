@@ -199,10 +199,8 @@ class Layouts:
             return [node]
         (owner, whole), parts = self.places[y], []
         for x in node.inputs:
-            place, start = (
-                Place(owner, whole.narrow(dim, start, x.shape[dim])),
-                start + x.shape[dim],
-            )
+            place = Place(owner, whole.narrow(dim, start, x.shape[dim]))
+            start = start + x.shape[dim]
             if not self._embed(x, place):
                 copies.append(Node(COPY, [x], replace(x, constant=None), node.name, node.origins))
                 self.places[x := copies[-1].output] = place

@@ -25,10 +25,10 @@ Watcher: TypeAlias = Callable[..., Any]
 class _Run:
     """Instructions that follow one another, and fill memory that exists before the first."""
 
-    def __init__(self, instructions: list[Instruction], buffers: Mapping[Value, Tensor]) -> None:
-        self._instructions, self._buffers = instructions, buffers
+    def __init__(self, instructions: list[Instruction], lasting: Mapping[Value, Tensor]) -> None:
+        self._instructions, self._lasting = instructions, lasting
         values = (x for each in instructions for x in (each.node.output, *each.node.inputs))
-        self.loose = [*dict.fromkeys(x for x in values if x not in buffers)]
+        self.loose = [*dict.fromkeys(x for x in values if x not in lasting)]
         self._steps: Cache[Hashable, list[Chain | Instruction]] = Cache(8)
 
     def steps(self, machine: object, loose: list[Tensor]) -> list[Chain | Instruction]:
@@ -38,7 +38,7 @@ class _Run:
 
     def _chained(self, loose: list[Tensor]) -> list[Chain | Instruction]:
         stand_ins = [x.new_empty_strided(x.shape, x.stride()) for x in loose]
-        tensors = {**self._buffers, **dict(zip(self.loose, stand_ins, strict=True))}
+        tensors = {**self._lasting, **dict(zip(self.loose, stand_ins, strict=True))}
         links = {
             each: each.launches(*(tensors[x] for x in (each.node.output, *each.node.inputs))) or ()
             for each in self._instructions

@@ -19,9 +19,8 @@ def with_sequences(graph: Graph, context: Context) -> Graph:
         if uses[node.inputs[0]] == 1 and node.inputs[0] not in node.inputs[1:]
     }
     for first in graph.nodes:
-        if nodes.get(first.output) is not first or not isinstance(
-            first.operation, (Convolution, Formula)
-        ):
+        is_joined = nodes.get(first.output) is not first
+        if is_joined or not isinstance(first.operation, (Convolution, Formula)):
             continue
         parts, best, most_saved = [first], None, 0.0
         while len(parts) < _MOST_PARTS and parts[-1].output in followers:

@@ -32,6 +32,10 @@ class Cost(NamedTuple):
     def flat(cls, seconds: float) -> Cost:
         return cls(seconds, seconds, 0.0)
 
+    def without_regions(self) -> Cost:
+        """For a plan that must never be given one."""
+        return self._replace(fixed=math.inf)
+
     def plus(self, seconds: float) -> Cost:
         return Cost(self.whole + seconds, self.fixed + seconds, self.variable)
 

@@ -111,7 +111,7 @@ class Conv(Problem[ConvInputs, Tensor]):
         return self.positions * self.weight.elements
 
     @lazy
-    def adapted(self) -> dict[Hashable, tuple[Conv, float] | None]:
+    def adapted(self) -> dict[object, tuple[Conv, float] | None]:
         """What adapters have made of it."""
         return {}
 
@@ -239,7 +239,8 @@ class Apply(Problem[Sequence[Tensor], Tensor]):
 class Fused(Problem[Sequence[Any], Tensor]):
     """Problems of which each gives the first input of the next, and that nothing else reads.
 
-    Its plans take the inputs of each part; a later part's first is None.
+    Its plans take the inputs of each part; a later part's first is None. A region is given only
+    where all later parts are pointwise, so it is that of every part.
     """
 
     parts: tuple[Conv | Apply, ...]

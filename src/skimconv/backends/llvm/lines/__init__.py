@@ -68,7 +68,7 @@ def _cost(conv: Conv, machine: Machine, line_cycles: float) -> Cost:
     staging = x.elements * again * (_STAGE_CYCLES if x.strides[-1] == 1 else each)
     lines = math.prod(conv.out.mask_shape[:-1])
     cycles = staging + lines * (_LINE_CYCLES + line_cycles * _SLOWNESS * 2 / machine.fma_per_cycle)
-    return plan.cost(conv, machine, cycles, direct.weight_cycles(conv))._replace(fixed=math.inf)
+    return plan.cost(conv, machine, cycles, direct.weight_cycles(conv)).without_regions()
 
 
 def _axis_table(axis: Axis, transposed: bool, strides: tuple[int, int, int]) -> np.ndarray:

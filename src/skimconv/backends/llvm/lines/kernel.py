@@ -72,11 +72,9 @@ def _lines(b: Builder, DTYPE: Type) -> Iterator[tuple[Value, _Met]]:
     x, axes, taps = b.pointer("x", DTYPE), b.pointer("axes", I64), b.pointer("taps", I64)
     rank, lines, chunk, x_sample, out_sample = b.integers("rank lines chunk x_sample out_sample")
     slots, slot_size, left = b.integers("slots slot_size left")
-    staged, held, entries = (
-        b.scratch("staged", DTYPE.widened),
-        b.scratch("held", I64),
-        b.scratch("entries", I64),
-    )
+    staged = b.scratch("staged", DTYPE.widened)
+    held = b.scratch("held", I64)
+    entries = b.scratch("entries", I64)
     is_ready = b.variable(0)
     with b.tasks() as task, b.span(task * chunk, minimum(task * chunk + chunk, lines)) as line:
         with b.when(is_ready == 0):
@@ -166,10 +164,8 @@ def few_outputs(
             for n in range(ROWS):
                 sums.store_row(n, results + n * WIDTH)
             with b.loop(height) as r:
-                row, bias = (
-                    start + first * out_pixel + (top + r) * out_channel,
-                    block[all_taps * inputs * ROWS + r],
-                )
+                row = start + first * out_pixel + (top + r) * out_channel
+                bias = block[all_taps * inputs * ROWS + r]
                 for piece in pieces(b, left, left + width, lanes):
                     value = results.load(r * WIDTH + piece.at - left, lanes) + bias
                     value = value + residual.load(row, piece) if RESIDUAL else value

@@ -149,11 +149,9 @@ def finish_groups(b: Builder, WIDE: Type, LANES: int) -> None:
     with b.tasks() as sample:
         source, target = partial + sample * runs * 3 * pitch, out + sample * out_sample
         with b.span(0, length, LANES) as at:
-            origin, total, square = (
-                source.load(at, LANES).to(F64),
-                b.variable(zero),
-                b.variable(zero),
-            )
+            origin = source.load(at, LANES).to(F64)
+            total = b.variable(zero)
+            square = b.variable(zero)
             with b.loop(runs) as run:
                 pivot, own, own_square = (
                     source.load((run * 3 + part) * pitch + at, LANES).to(F64) for part in range(3)

@@ -1,6 +1,5 @@
 """Formulas and copies whose result has another innermost axis than their inputs."""
 
-import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
@@ -57,7 +56,7 @@ class Transposing(ApplyPlan):
             problem, machine
         ):
             return None
-        return Cost(plain.whole * _SHARE, math.inf, 0)
+        return Cost.flat(plain.whole * _SHARE).without_regions()
 
     @lazy
     def _launch(self) -> tuple[Launch, int]:

@@ -141,7 +141,7 @@ def _visits(
     ends = np.where(is_used, places, starts[:-1])
     every_channel = ends[:, slice_of] * len(slice_of) + np.arange(len(slice_of))
     merged = np.sort(np.append(keys[is_new], every_channel), kind="stable")  # of sorted runs
-    return merged[np.diff(merged, append=-1) != 0]
+    return merged.take(np.flatnonzero(np.diff(merged, append=-1)))
 
 
 def _int32(numbers: Integers) -> torch.Tensor:

@@ -1,6 +1,5 @@
 """A model's depthwise convolutions, alone or with their 1 x 1 neighbours."""
 
-import math
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -96,7 +95,7 @@ class _Block(NamedTuple):
             cycles *= ceil_div(tasks, machine.threads) * machine.threads / tasks
             cycles *= ceil_div(down.output, bands) * bands / down.output
         once = sum(map(direct.weight_cycles, self.parts))
-        return plan.cost(conv, machine, cycles, once)._replace(fixed=math.inf)
+        return plan.cost(conv, machine, cycles, once).without_regions()
 
     def held_bytes(self) -> int:
         """That a thread goes through for each line."""

@@ -88,10 +88,8 @@ def _depthwise_line(
     element, (lines, *inside) = source.start.element, rows
     lanes, weights = b.lanes(element), b.pointer("weights", element.widened)
     width, out_width, count, height = b.integers("width out_width channels kernel_height")
-    zeros, SPAN = (
-        b.pointer("zeros", element).address,
-        (P - 1) * STRIDE + (KERNEL - 1) * DILATION + 1,
-    )
+    zeros = b.pointer("zeros", element).address
+    SPAN = (P - 1) * STRIDE + (KERNEL - 1) * DILATION + 1
     with b.span(0, out_width, P) as start, b.span(*channels, lanes) as first:
         left, channel = minimum(start, out_width - P), minimum(first, channels[1] - lanes)
         origin, own = left * STRIDE - BEFORE, weights + channel
@@ -144,10 +142,8 @@ def separable(
         with b.span(band * out_height // bands, (band + 1) * out_height // bands) as y:
             origin, first, last = y * stride - top, b.variable(kernel_height), b.variable(-1)
             if EXPAND is not None:
-                expanding, needed = (
-                    Product(b, "expand", DTYPE, EXPAND),
-                    minimum(origin + window, height),
-                )
+                expanding = Product(b, "expand", DTYPE, EXPAND)
+                needed = minimum(origin + window, height)
                 with b.span(maximum(expanded, origin), needed) as line:
                     into = ring.at(line % window), ring.pixel
                     _multiply_line(

@@ -98,25 +98,21 @@ class BlockedWinograd2(KernelPlan):
         streaming = _WEIGHT_CYCLES * out.shape[1]
         each = x.shape[1] * (max(multiplying, streaming) + min(multiplying, streaming) / 4)
         cycles = products * (each + moves / machine.lanes(x.dtype)) + direct.memory_cycles(problem)
-        return plan.cost(problem, machine, cycles)._replace(fixed=math.inf)
+        return plan.cost(problem, machine, cycles).without_regions()
 
     @lazy
     def _prepared(self) -> tuple[_Blocking, Launch]:
         conv, machine, products = self.problem, self.machine, (self.side + 2) ** 2
-        made, (down, across), lanes = (
-            _Blocking.of(conv, machine, self.side),
-            conv.geometry.axes,
-            machine.lanes(conv.x.dtype),
-        )
+        made = _Blocking.of(conv, machine, self.side)
+        down, across = conv.geometry.axes
+        lanes = machine.lanes(conv.x.dtype)
         inputs, outputs, width = conv.x.shape[1], conv.out.shape[1], made.tile.vectors * lanes
         tops, lefts = _starts(down, self.side), _starts(across, self.side)
         tiles = ceil_div(made.block_squares, made.tile.rows)
         # Odd numbers of cache lines spread rows and products over the cache's sets.
         pitch = (ceil_div(inputs, 16) | 1) * 16
-        patch_pitch, total_pitch = (
-            (made.block_squares | 1) * pitch,
-            tiles * made.tile.rows * width + 16,
-        )
+        patch_pitch = (made.block_squares | 1) * pitch
+        total_pitch = tiles * made.tile.rows * width + 16
         maps = {
             f"{name}_{key}": number
             for name, (shape, strides, _) in (("x", conv.x), ("out", conv.out))

@@ -32,11 +32,9 @@ def winograd_blocked(
     WIDE, lanes, PATCH = DTYPE.widened, b.lanes(DTYPE), SIDE + 2
     WIDTH, PRODUCTS = TILE.vectors * lanes, PATCH**2
     x, out, residual = (b.pointer(name, DTYPE) for name in ("x", "out", "residual"))
-    weights, tops, lefts = (
-        b.pointer("weights", WIDE),
-        b.pointer("tops", I64),
-        b.pointer("lefts", I64),
-    )
+    weights = b.pointer("weights", WIDE)
+    tops = b.pointer("tops", I64)
+    lefts = b.pointer("lefts", I64)
     down, across, squares, block_squares = b.integers("down across squares block_squares")
     inputs, outputs, panels, slabs, pace = b.integers("inputs outputs panels slabs pace")
     gaps, befores = b.integers("line_gap pixel_gap"), b.integers("top left")
@@ -75,10 +73,8 @@ def winograd_blocked(
         with b.loop(count) as square:
             locate(addresses, first + square, x, "x", PATCH, zeros)
             for channel, _ in b.cover(inputs, [lanes]):
-                place, patch = (
-                    patches + (square * pitch + channel),
-                    functools.partial(load, channel),
-                )
+                place = patches + (square * pitch + channel)
+                patch = functools.partial(load, channel)
                 for n, value in transforms.along_both_axes(transforms.inputs, PATCH, patch):
                     place.store(n * patch_pitch, value)
 
@@ -95,10 +91,8 @@ def winograd_blocked(
                     sums.store_row(r, totals + (product * total_pitch + (top + r) * WIDTH))
 
     def finish(panel: Value, first: Value, count: Value) -> None:
-        start, biases = (
-            minimum(panel * WIDTH, outputs - WIDTH),
-            weights + panels * PRODUCTS * inputs * WIDTH,
-        )
+        start = minimum(panel * WIDTH, outputs - WIDTH)
+        biases = weights + panels * PRODUCTS * inputs * WIDTH
         with b.loop(count) as square:
             locate(addresses, first + square, out, "out", SIDE, dump)
             if RESIDUAL:
