@@ -22,7 +22,7 @@ _SLICE_SHARE = 3 / 8  # of L2, for a slice's tiles; twice that where they stream
 
 
 class Entries(NamedTuple):
-    """The non-zeros that a phase uses, by ascending output."""
+    """The non-zeros that a phase uses, by output and then by input."""
 
     order: Integers  # their places among the values
     outputs: Integers
@@ -42,10 +42,14 @@ def entries_of(pattern: Pattern, geometry: Geometry, phase: Phase) -> Entries:
     in_phase = ((shifts >= 0) & (off_phase == 0)).all(1)
     order = np.flatnonzero(in_phase[taps])
     outputs, inputs = (second, first) if geometry.transposed else (first, second)
-    if (np.diff(outputs.take(order)) < 0).any():
-        order = order[np.argsort(outputs[order], kind="stable")]
+    pairs = (outputs * (inputs.max(initial=0) + 1) + inputs).take(order)
+    if (pairs[1:] < pairs[:-1]).any():
+        order = order[np.argsort(pairs, kind="stable")]
     renumbered = np.cumsum(in_phase) - 1
-    return Entries(order, outputs[order], inputs[order], renumbered[taps[order]], shifts[in_phase])
+    found = order, outputs.take(order), inputs.take(order), renumbered.take(taps.take(order))
+    is_small = max(len(flat), *pattern.shape[:2]) * geometry.groups < 2**31
+    order, outputs, inputs, taps = (each.astype(np.int32) if is_small else each for each in found)
+    return Entries(order, outputs, inputs, taps, shifts[in_phase])
 
 
 def _distinct(numbers: Integers, limit: int) -> tuple[Integers, Integers]:
@@ -91,27 +95,38 @@ def pack(
     blocks = ceil_div(inputs, block)
 
     # Slices are level in non-zeros, and in copying, which costs an output channel a few more.
-    work = np.cumsum(np.bincount(entries.outputs, minlength=outputs) + 8)
+    numbers = np.arange(1, outputs + 1, dtype=entries.outputs.dtype)
+    work = np.searchsorted(entries.outputs, numbers) + np.int64(8) * numbers
     cuts = np.unique([0, *np.searchsorted(work, work[-1] * np.arange(1, slices) / slices), outputs])
     slice_of = np.repeat(np.arange(len(cuts) - 1), np.diff(cuts))
-    block_of, in_block = np.divmod(np.arange(inputs), block)
-    place = (slice_of * blocks).take(entries.outputs) + block_of.take(entries.inputs)
-    # Entries ascend by output, and NumPy sorts narrow integers in linear time.
-    order = np.argsort(place.astype(np.min_scalar_type(len(cuts) * blocks)), kind="stable")
-    key = (place * outputs + entries.outputs).take(order)
-    slice_starts = np.arange(len(cuts)) * blocks
-    first_entries = np.searchsorted(key, slice_starts * outputs)
-    is_new = np.append(True, key[1:] != key[:-1])[:count]
-    visit_keys = _visits(key, is_new, first_entries, slice_starts, slice_of)
+    block_of, slice_starts = entries.inputs // block, np.arange(len(cuts)) * blocks
+
+    # An output's entries in one block follow one another, so only those runs are sorted.
+    is_new = (block_of[1:] != block_of[:-1]) | (entries.outputs[1:] != entries.outputs[:-1])
+    sources = np.flatnonzero(np.append(count > 0, is_new))
+    lengths, of_runs = np.diff(sources, append=count), entries.outputs[sources]
+    keys = (slice_of[of_runs] * blocks + block_of[sources]) * outputs + of_runs
+    narrow = np.min_scalar_type(len(cuts) * blocks)  # which NumPy sorts in linear time
+    ranks = np.argsort((keys // outputs).astype(narrow), kind="stable")
+    keys, sources, lengths = keys[ranks], sources[ranks], lengths[ranks]
+    targets = np.append(0, np.cumsum(lengths))
+    order = np.repeat(sources - targets[:-1], lengths)
+    order += np.arange(count)
+
+    first_runs = np.searchsorted(keys, slice_starts * outputs)
+    first_entries, visit_keys = (
+        targets[first_runs],
+        _visits(keys, first_runs, slice_starts, slice_of),
+    )
     visit_places, visit_outputs = np.divmod(visit_keys, outputs)
     block_ends = np.flatnonzero(np.diff(visit_places, append=-1)) + 1
     block_places = visit_places[block_ends - 1]
     first_inputs = block_places % blocks * block
-    places, visit_starts = entries.order.take(order), np.searchsorted(key, visit_keys)
+    places, visit_starts = entries.order.take(order), targets[np.searchsorted(keys, visit_keys)]
     in_slice = visit_outputs - cuts[visit_places // blocks]
     visits = np.stack([visit_starts, in_slice, np.append(places, 0)[visit_starts]], 1)
-    are_adjacent = bool(((np.diff(places) == 1) | is_new[1:]).all())
-    offsets = (in_block * channel_bytes).take(entries.inputs)
+    are_adjacent = bool(((np.diff(entries.order) == 1) | is_new).all())
+    offsets = (entries.inputs - block_of * block) * np.int64(channel_bytes)
     if len(slots.of_taps) > 1 or slots.of_taps.any():
         offsets += (slots.of_taps * machine.vector_bytes).take(entries.taps)
     channels = np.minimum(inputs - first_inputs, block)
@@ -132,15 +147,13 @@ def pack(
     return Packing(tables, len(cuts) - 1, are_adjacent)
 
 
-def _visits(
-    keys: Integers, is_new: Any, firsts: Integers, starts: Integers, slice_of: Integers
-) -> Integers:
-    """The distinct sorted `keys`, and every channel's in its slice's first and last used block."""
+def _visits(keys: Integers, firsts: Integers, starts: Integers, slice_of: Integers) -> Integers:
+    """The sorted `keys`, and every channel's in its slice's first and last used block."""
     is_used, padded = firsts[:-1] < firsts[1:], np.append(keys, 0)
     places = padded[np.stack([firsts[:-1], firsts[1:] - 1])] // len(slice_of)
     ends = np.where(is_used, places, starts[:-1])
     every_channel = ends[:, slice_of] * len(slice_of) + np.arange(len(slice_of))
-    merged = np.sort(np.append(keys[is_new], every_channel), kind="stable")  # of sorted runs
+    merged = np.sort(np.append(keys, every_channel), kind="stable")  # of sorted runs
     return merged.take(np.flatnonzero(np.diff(merged, append=-1)))
 
 
