@@ -98,6 +98,7 @@ class Captures:
         self._failures: Cache[Hashable, str] = Cache(KEPT_SIZES)
         self._successes: Cache[Hashable, bool] = Cache(KEPT_SIZES)  # worth a try at any size
         self._manners: Cache[Hashable, Manner] = Cache(KEPT_SIZES)  # for the next size
+        self._general: Cache[Hashable, Trace] = Cache(KEPT_SIZES)  # that serve every size
         self._checked: Cache[Hashable, bool] = Cache(KEPT_SIZES)  # by the operations in order
         self._latest: dict[Hashable, tuple[Trace, Structure]] = {}  # by `_dtypes`
         self._state = State(model) if is_part else None
@@ -159,6 +160,7 @@ class Captures:
     def _give_up(self, for_good: str) -> None:
         self._before_freeing()
         self._sizes.clear()
+        self._general.clear()
         self._latest.clear()
         # The last one knows constants by identity, and some have changed.
         self.store = Store(self._before_freeing)
@@ -188,6 +190,9 @@ class Captures:
         return Outcome(capture, tuple(traced.strides))
 
     def _checked_trace(self, kind: Hashable, inputs: list[Tensor], arguments: Structure) -> Trace:
+        if (general := self._general.get(kind)) is not None:
+            with contextlib.suppress(Exception):  # the model then raises its own
+                return general.resized(inputs)
         draws = generator_states()
         try:
             traced = self._trace(kind, inputs, arguments)
@@ -211,6 +216,8 @@ class Captures:
             if latest is not None and not still_holds(*latest, self._model):
                 self._give_up("")
         self._latest[_dtypes(inputs)] = traced, arguments
+        if traced.is_general and draws == generator_states():
+            self._general.put(kind, traced)
         return traced
 
     def _trace(self, kind: Hashable, inputs: list[Tensor], arguments: Structure) -> Trace:

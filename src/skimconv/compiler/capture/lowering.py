@@ -23,15 +23,15 @@ _OF_ONE_FLOAT = norms.RULES | windowed.RULES
 
 
 def lower(trace: Trace, store: Store) -> Graph:
-    lowering = _Lowering(trace.constants, store)
+    lowering = _Lowering(trace, store)
     for traced in trace.graph.nodes:
         lowering.add(traced)
     return lowering.g.graph.with_nodes(lowering.g.graph.nodes)
 
 
 class _Lowering:
-    def __init__(self, constants: dict[str, Any], store: Store) -> None:
-        self.g, self._constants = GraphBuilder(store), constants
+    def __init__(self, trace: Trace, store: Store) -> None:
+        self.g, self._trace, self._constants = GraphBuilder(store), trace, trace.constants
         self._known: dict[fx.Node, Any] = {}  # what is `Seen`, a list of that, or a constant
 
     def add(self, traced: fx.Node) -> None:
@@ -49,13 +49,13 @@ class _Lowering:
 
     def _operation(self, traced: fx.Node) -> Operation:
         positional, named = fx.node.map_arg((traced.args, traced.kwargs), self._known.__getitem__)
-        example = traced.meta.get("val")
+        example = self._trace.example(traced)
         return Operation(traced.target, positional, dict(named), example, traced)
 
     def _input(self, traced: fx.Node) -> Any:
         if traced.name in self._constants:
             return self.g.derived(Tensor.detach, self._constants[traced.name])
-        self.g.graph.inputs.append(Value.like(traced.meta["val"]))
+        self.g.graph.inputs.append(Value.like(self._trace.example(traced)))
         return Seen(self.g.graph.inputs[-1])
 
     def _result(self, traced: fx.Node) -> Value:

@@ -11,6 +11,7 @@ from torch.overrides import TorchFunctionMode, enable_reentrant_dispatch
 
 from skimconv.compiler.capture import CaptureError, ReadsDataError, operators
 from skimconv.compiler.capture.aliasing import (
+    Memory,
     Place,
     PureGraph,
     Step,
@@ -20,6 +21,7 @@ from skimconv.compiler.capture.aliasing import (
     mapped,
     varies,
 )
+from skimconv.compiler.capture.generality import is_blind_call, is_blind_operator
 from skimconv.compiler.capture.operators import name_of, tensors_in
 from skimconv.compiler.capture.sketching import sketch
 from skimconv.core import private
@@ -56,6 +58,8 @@ class Recorder(private.DispatchMode):
         super().__init__()
         self._may_sketch, self._has_sketched_weights = may_sketch, False
         self._has_drawn = False
+        self.is_general = True  # whether all that it has seen would be the same at other sizes
+        self._flattened: set[Memory] = set()  # which is shared at some sizes only
         self.layers = [""]  # the paths of the modules that are being called
         self.pure = PureGraph(lambda: self.layers[-1])
         self._refusal: tuple[type[CaptureError], str] | None = None
@@ -122,6 +126,8 @@ class Recorder(private.DispatchMode):
     def _record(self, target: Any, positional: tuple[Any, ...], named: dict[str, Any]) -> Any:
         name = name_of(target)
         self._has_drawn |= torch.Tag.nondeterministic_seeded in target.tags
+        if self.is_general and any(map(self.pure.varies, tensors_in(positional, named))):
+            self.is_general = is_blind_operator(name)
         if name == "lift_fresh":
             self.pure.add_literal(positional[0])
             return positional[0]
@@ -153,6 +159,8 @@ class Recorder(private.DispatchMode):
             step = Step(aten.full.default, (list(result.shape), fill), kind, None)
         step = step._replace(results=places[0] if isinstance(result, Tensor) else places)
         self.pure.add_results(step, results)
+        if name == "flatten":
+            self._flattened |= {self.pure.view(x).memory for x in (positional[0], result)}
         return result
 
     def _step(self, target: Any, positional: tuple[Any, ...], named: dict[str, Any]) -> Step:
@@ -204,6 +212,7 @@ class Recorder(private.DispatchMode):
         """It is refused before it happens, since the model's tensors are the wrapper's own."""
         x, name, views = written[0], name_of(target), [*map(self.pure.view, written)]
         moves, pure_form = torch.Tag.inplace_view in target.tags, operators.pure_form(target)
+        self.is_general &= views[0].memory not in self._flattened
         if moves:
             self.check_may_move(x)
         elif owners := [view.memory.owner for view in views if view.memory.owner]:
@@ -277,6 +286,10 @@ class _Escapes(TorchFunctionMode):
         named: dict[str, Any] | None = None,
     ) -> Any:
         name, recorder = getattr(function, "__name__", ""), self._recorder
+        if recorder.is_general and not is_blind_call(function, arguments, named or {}):
+            with recorder.refusals():
+                given = tensors_in(arguments, named)
+                recorder.is_general = not any(map(recorder.pure.varies, given))
         if function == _DATA.__get__:
             return arguments[0].detach()
         if function == _DATA.__set__:

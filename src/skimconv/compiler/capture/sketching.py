@@ -12,7 +12,8 @@ import torch
 from torch import Tensor, nn
 
 from skimconv.compiler.capture.aliasing import aten, has_plain_memory
-from skimconv.compiler.capture.operators import tensors_in
+from skimconv.compiler.capture.generality import ELEMENTWISE
+from skimconv.compiler.capture.operators import name_of, tensors_in
 from skimconv.core.layout import strides_of
 
 
@@ -22,6 +23,19 @@ def sketch(target: Any, positional: Sequence[Any], is_varying: bool) -> Tensor |
     if rule is None or not all(map(_is_plain, tensors_in(positional))):
         return None
     return rule(*positional)
+
+
+def stand_in(target: Any, positional: Sequence[Any], named: dict[str, Any]) -> Tensor:
+    """Any tensor of the result's shape and dtype, for an operator that has run at other sizes."""
+    x, *others = tensors_in(positional)
+    name, is_alike = name_of(target), all((y.shape, y.dtype) == (x.shape, x.dtype) for y in others)
+    if x.is_floating_point() and not named:
+        if name in ELEMENTWISE or (name == "add" and is_alike):
+            return x
+        if (found := sketch(target, positional, is_varying=True)) is not None:
+            return found
+    result: Tensor = target(*positional, **named)
+    return result
 
 
 def _is_plain(x: Tensor) -> bool:

@@ -4,16 +4,19 @@ import contextlib
 import gc
 import itertools
 from collections import defaultdict, deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, fx, nn
 
 from skimconv.compiler.capture import CaptureError
-from skimconv.compiler.capture.aliasing import PureGraph, leaves, varies
+from skimconv.compiler.capture.aliasing import Place, PureGraph, leaves, varies
+from skimconv.compiler.capture.generality import is_blind_operator
 from skimconv.compiler.capture.operation import ANY_STRIDES, is_random
+from skimconv.compiler.capture.operators import name_of
 from skimconv.compiler.capture.recording import Recorder
+from skimconv.compiler.capture.sketching import stand_in
 from skimconv.compiler.capture.state import State, are_equal
 from skimconv.compiler.structure import Structure, split
 from skimconv.core import private
@@ -40,6 +43,32 @@ class Trace(NamedTuple):
     strides: Sequence[tuple[int, ...]] = ()  # of the model's own results
     manner: Manner = Manner()
     fills_cache: bool = False
+    is_general: bool = False  # whether it holds for inputs of all sizes
+    examples: Mapping[fx.Node, Any] = {}  # of results, where they differ from those recorded
+
+    def example(self, node: fx.Node) -> Any:
+        return self.examples[node] if node in self.examples else node.meta.get("val")
+
+    def resized(self, inputs: Sequence[Tensor]) -> "Trace":
+        """A general trace for inputs of other sizes, without calling the model."""
+        remaining, known, examples = iter(inputs), dict[fx.Node, Tensor](), {}
+        *nodes, _ = self.graph.nodes
+        last_users = {each: node for node in nodes for each in node.all_input_nodes}
+        for node in nodes:
+            if not varies(node):
+                constant, like = self.constants.get(node.name), node.meta["val"]
+                known[node] = like.new_empty(like.shape) if constant is None else constant
+                continue
+            if node.op == "placeholder":
+                known[node] = node.meta["val"].new_zeros(next(remaining).shape)
+            else:
+                positional, named = fx.node.map_arg((node.args, node.kwargs), known.__getitem__)
+                known[node] = stand_in(node.target, positional, named)
+            examples[node] = Place.of(known[node]).example()
+            for each in node.all_input_nodes:
+                if last_users[each] is node:
+                    del known[each]
+        return self._replace(examples=examples)
 
     def run(self, inputs: Sequence[Tensor], call: Callable[..., Any] = _called) -> list[Tensor]:
         """In PyTorch. `call` gets each node's name, its operation and the arguments."""
@@ -107,7 +136,7 @@ def trace(
             raise CaptureError(f"a call changes its attribute {kept or name}")
         if (name := filled.difference(State(model))) is not None:
             raise CaptureError(f"a call changes its attribute {name}")
-        first = first._replace(fills_cache=True)
+        first = first._replace(fills_cache=True, is_general=False)
     if manner.is_part and _outlives_the_call(pure):
         raise CaptureError("it keeps a result outside itself")
     if isinstance(model, fx.GraphModule):
@@ -160,8 +189,15 @@ def _record(
             raise CaptureError("it changes its arguments")
         _check_are_apart(recorder.pure, outputs)
     strides = [x.stride() for x in outputs]
-    pure = recorder.pure
-    return Trace(pure.graph, pure.constants, structure, strides, manner), pure
+    pure, is_general = recorder.pure, recorder.is_general and not manner.is_part
+    # A write may have left further operators, with the sizes among their arguments.
+    targets = [
+        node.target for node in pure.graph.nodes if node.op == "call_function" and varies(node)
+    ]
+    is_general &= all(
+        private.has_schema(each) and is_blind_operator(name_of(each)) for each in targets
+    )
+    return Trace(pure.graph, pure.constants, structure, strides, manner, False, is_general), pure
 
 
 def _check_are_apart(pure: PureGraph, outputs: list[Tensor]) -> None:

@@ -48,8 +48,8 @@ def entries_of(pattern: Pattern, geometry: Geometry, phase: Phase) -> Entries:
     renumbered = np.cumsum(in_phase) - 1
     found = order, outputs.take(order), inputs.take(order), renumbered.take(taps.take(order))
     is_small = max(len(flat), *pattern.shape[:2]) * geometry.groups < 2**31
-    order, outputs, inputs, taps = (each.astype(np.int32) if is_small else each for each in found)
-    return Entries(order, outputs, inputs, taps, shifts[in_phase])
+    narrow: list[Any] = [each.astype(np.int32) if is_small else each for each in found]
+    return Entries._make([*narrow, shifts[in_phase]])
 
 
 def _distinct(numbers: Integers, limit: int) -> tuple[Integers, Integers]:

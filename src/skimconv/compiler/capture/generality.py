@@ -1,0 +1,41 @@
+"""Tells whether a recording holds for all sizes, because the model never learnt any."""
+
+from collections.abc import Sequence
+from typing import Any
+
+# Of functions and of operators. Each leaves the same operators, with the same other arguments,
+# whatever the sizes, and each but `flatten` always copies or never does.
+ELEMENTWISE = {"relu", "relu6", "hardtanh", "leaky_relu", "elu", "gelu", "silu", "mish"}
+ELEMENTWISE |= {"sigmoid", "hardsigmoid", "hardswish", "tanh", "dropout"}
+_BLIND = {*ELEMENTWISE, "add", "sub", "mul", "iadd", "linear", "cat", "flatten", "mean"}
+_BLIND |= {"prelu", "softmax", "batch_norm"}
+_BLIND |= {"interpolate", "upsample_linear1d", "upsample_bilinear2d", "upsample_trilinear3d"}
+_BLIND |= {
+    f"{name}{rank}d"
+    for name in (
+        "conv",
+        "conv_transpose",
+        "max_pool",
+        "avg_pool",
+        "adaptive_avg_pool",
+        "upsample_nearest",
+    )
+    for rank in (1, 2, 3)
+}
+_ABOUT_NO_SIZE = {"dim", "ndim", "dtype", "device", "is_floating_point"}
+
+
+def is_blind_operator(name: str) -> bool:
+    return name.rstrip("_") in _BLIND
+
+
+def is_blind_call(function: Any, arguments: Sequence[Any], named: dict[str, Any]) -> bool:
+    """Of a function or a property that the model's code uses."""
+    name = getattr(function, "__name__", "")
+    name = getattr(function.__self__, "__name__", "") if name == "__get__" else name.strip("_")
+    if name == "interpolate":  # these would turn the input's sizes into arguments
+        return not named.get("recompute_scale_factor") and named.get("mode") != "area"
+    if name.startswith("adaptive"):
+        sizes = arguments[1] if arguments[1:] else named.get("output_size")
+        return name in _BLIND and (isinstance(sizes, int) or None not in (sizes or ()))
+    return name in _BLIND or name in _ABOUT_NO_SIZE
