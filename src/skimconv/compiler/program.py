@@ -8,12 +8,13 @@ import torch
 from torch import Tensor
 
 from skimconv.compiler import arena
-from skimconv.compiler.graph import Convolution, Graph, Value
+from skimconv.compiler.graph import Convolution, Graph, Node, Value
 from skimconv.compiler.instruction import Context, Instruction
 from skimconv.compiler.layouts import Layouts
 from skimconv.compiler.store import new_arena
 from skimconv.core import private
 from skimconv.core.cache import Cache, lazy
+from skimconv.core.memory import without_collections
 from skimconv.core.problem import Mode
 from skimconv.core.region import Region
 from skimconv.jit.chain import Chain
@@ -36,6 +37,7 @@ class _Run:
         key = machine, *map(Tensor.stride, loose)
         return self._steps.get(key) or self._steps.put(key, self._chained(loose))
 
+    @without_collections()
     def _chained(self, loose: list[Tensor]) -> list[Chain | Instruction]:
         stand_ins = [x.new_empty_strided(x.shape, x.stride()) for x in loose]
         tensors = {**self._lasting, **dict(zip(self.loose, stand_ins, strict=True))}
@@ -71,7 +73,7 @@ class Program:
             if node.output in self.direct
             and isinstance(node.operation, Convolution)
             and len(node.inputs) == 1
-            and not self._is_chained(node.output, context.choice(node).whole.allocates)
+            and not (self._is_chained(node.output) and self._ends_a_chain(node))
         }
         kept = self.graph.uses() if context.mode is Mode.STREAM else {*self.graph.outputs}
         owners = {value: place.owner for value, place in self._places.items()}
@@ -79,8 +81,11 @@ class Program:
         last = arena.last_reads([each.node for each in self.instructions], kept)
         self._released = dict(zip(self.instructions, last, strict=True))
 
-    def _is_chained(self, value: Value, allocates: bool = False) -> bool:
-        return self.context.mode is Mode.WHOLE and value.is_on_cpu and not allocates
+    def _is_chained(self, value: Value) -> bool:
+        return self.context.mode is Mode.WHOLE and value.is_on_cpu
+
+    def _ends_a_chain(self, conv: Node) -> bool:
+        return conv.inputs[0] in self._places and not self.context.choice(conv).whole.allocates
 
     @lazy
     def _arenas(self) -> dict[torch.device, Tensor]:

@@ -1,7 +1,6 @@
 """The captured graphs of one module, by the calls that they serve."""
 
 import contextlib
-import gc
 import time
 from collections.abc import Callable, Hashable, Iterator, Set
 from dataclasses import dataclass, field
@@ -21,6 +20,7 @@ from skimconv.compiler.store import Store
 from skimconv.compiler.structure import Structure
 from skimconv.core import private
 from skimconv.core.cache import Cache, lazy
+from skimconv.core.memory import without_collections
 from skimconv.nn.pruning import generator_states
 from skimconv.select import Selector
 
@@ -175,7 +175,7 @@ class Captures:
     ) -> Outcome:
         started, self.attempts = time.perf_counter(), self.attempts + 1
         try:
-            with torch.inference_mode(False), torch.no_grad(), _without_collections():
+            with torch.inference_mode(False), torch.no_grad(), without_collections():
                 with backend("torch"):
                     traced = self._checked_trace(kind, inputs, arguments)
                 others = (each.capture for each in layouts.values() if each.capture)
@@ -236,18 +236,6 @@ class Captures:
                 raise error from None
         self._manners.put(kind, manner._replace(may_sketch=kind not in self._manners))
         return traced
-
-
-@contextlib.contextmanager
-def _without_collections() -> Iterator[None]:
-    """A capture's many passing objects would set off a full one, which takes longer than it."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
 
 
 def _kind_of(x: Tensor) -> Hashable:

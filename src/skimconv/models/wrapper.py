@@ -18,6 +18,7 @@ from skimconv.compiler.store import Store
 from skimconv.compiler.structure import Structure, is_ordinary, split, split_arguments
 from skimconv.core import private
 from skimconv.core.checks import check_storage
+from skimconv.core.memory import without_collections
 from skimconv.core.problem import Mode
 from skimconv.models import outputs
 from skimconv.models.captures import Capture, Captures, Outcome, gpus_of, size_of
@@ -154,7 +155,7 @@ class Wrapper(Snapshot):
 
     def _program(self, capture: Capture, selector: Selector) -> Any:
         if selector not in capture.programs:
-            with torch.inference_mode(False):
+            with torch.inference_mode(False), without_collections():
                 capture.programs[selector] = self._planned(*self._fused(capture, selector))
         return capture.programs[selector]
 

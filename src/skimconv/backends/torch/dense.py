@@ -112,7 +112,7 @@ def cost(conv: Conv, machine: Machine, summing: float | None = None) -> Cost:
     """With the epilogue, the mask and the copy into `out`. `summing` replaces `seconds`."""
     passes = conv.has_residual + (conv.activation != IDENTITY)
     computing = (summing or seconds(conv, machine)) + passes * _pass(conv.out.elements, machine)
-    if conv.has_fixed_weights and conv.x.dtype == torch.float32:
+    if conv.has_fixed_weights and conv.is_into and conv.x.dtype == torch.float32:
         computing *= _IN_MODEL_SLOWNESS
     masked = computing + masking(conv, machine)
     if conv.mode is Mode.MASKED:
