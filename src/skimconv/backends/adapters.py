@@ -40,7 +40,6 @@ from skimconv.operands.pruned import PrunedWeight
 _CALL_SECONDS = 30e-6  # of one more step before the kernel
 _COPY_CYCLES = 2.5  # for each element
 _CLEAR_CYCLES, _PLACE_CYCLES = 1.5, 3.0  # for each element of a dense weight, and each non-zero
-_MOST_KEPT_DENSE = 1 << 26  # elements of a pruned weight in a model
 _AGES = 1e3  # seconds
 _MOST_PIECES = 64  # of a pooling, since each may read the whole input where windows are dilated
 
@@ -124,8 +123,7 @@ class Densified(Adapter):
     def adapted(conv: Conv, machine: Machine) -> tuple[Conv, float] | None:
         if conv.nonzeros is None:
             return None
-        is_kept = conv.mode is not Mode.CALL and conv.weight.elements <= _MOST_KEPT_DENSE
-        if not is_kept and is_huge(conv.weight.shape, conv.nonzeros, conv.geometry):
+        if conv.mode is Mode.CALL and is_huge(conv.weight.shape, conv.nonzeros, conv.geometry):
             return None
         cycles = _CLEAR_CYCLES * conv.weight.elements + _PLACE_CYCLES * conv.nonzeros
         if conv.weight.elements > 1 << 22:  # it goes through fresh pages and main memory

@@ -97,11 +97,12 @@ class _Fusion:
             if not step.is_exact and y.dtype == torch.float64:
                 return None
             merged.operation = replace(conv, activation=step)
-        elif len(first.inputs) > 1 or not others:
+            return merged  # which every algorithm takes, PyTorch's in place
+        if len(first.inputs) > 1 or not others:
             return None
-        elif all(x.constant is not None for x in others):
+        if all(x.constant is not None for x in others):
             return None if self._context.exact else self._scaled(merged, second, y)
-        elif formula in _SUMS and (others[0].shape, others[0].dtype) == (y.shape, y.dtype):
+        if formula in _SUMS and (others[0].shape, others[0].dtype) == (y.shape, y.dtype):
             merged.inputs = first.inputs + others
         else:
             return None

@@ -1,5 +1,6 @@
 """Rules for the operations that read a window of their input. Each gives None if it cannot."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -20,6 +21,7 @@ from skimconv.operands.pruned import PrunedWeight
 from skimconv.ops.conv.rules import checked_shapes
 from skimconv.ops.pool.rules import checked_pooling, sliding_windows
 
+_MOST_PRUNED_ELEMENTS = 1 << 26  # a plan might densify a larger one, so it stays with its operator
 _MOST_LINEAR_DENSITY = 0.3  # on a GPU, above it nothing of ours beats PyTorch's matrix product
 _METHODS = {
     "nearest_exact": "nearest-exact",
@@ -74,6 +76,8 @@ def _conv(g: GraphBuilder, operation: Operation, x: Seen) -> Seen | None:
         return None
     if (weight := settings.get("weight")) is not None:
         weights = g.derived(_dense_weights, weight, settings["bias"], 0)
+    elif math.prod(settings["shape"]) > _MOST_PRUNED_ELEMENTS:
+        return None
     else:
         parts = (settings[each] for each in ("values", "positions", "shape", "bias"))
         weights = g.derived(_pruned_weights, *parts)
