@@ -178,11 +178,17 @@ def test_products_in_many_batches(problem, route, monkeypatch):
     problem.check_gradients()
 
 
+@pytest.fixture(scope="module")
+def patterns():
+    """Without the data it skips before `route` is set up, which expects a call."""
+    with np.load(data_file("pruned/resnet50_3x3.npz")) as file:
+        yield file
+
+
 @pytest.mark.parametrize("route", ["tiled"], indirect=True)
 @pytest.mark.parametrize(("stage", "side"), [(1, 56), (4, 7)])
-def test_real_patterns(stage, side, route):
-    with np.load(data_file("pruned/resnet50_3x3.npz")) as patterns:
-        kept = torch.from_numpy(patterns[f"90/layer{stage}.1.conv2"])
+def test_real_patterns(stage, side, patterns, route):
+    kept = torch.from_numpy(patterns[f"90/layer{stage}.1.conv2"])
     x, dense = integers(1, kept.shape[1], side, side), integers(*kept.shape) * kept
     y = sc.conv(x, sc.PrunedWeight.from_dense(dense), padding=1)
     assert_exact(y, reference.conv(x, dense, padding=1))
