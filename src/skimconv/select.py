@@ -16,10 +16,8 @@ from torch import Tensor
 from skimconv.backends import check_backend, current_backend, triton
 from skimconv.backends.adapters import (
     AroundOutliers,
-    AsPool,
     Densified,
     Everywhere,
-    InPieces,
     LastResort,
     OneByOne,
     Padded,
@@ -46,6 +44,7 @@ from skimconv.backends.llvm.pointwise.transposing import ChannelsLast, Transposi
 from skimconv.backends.llvm.region import LlvmRegion
 from skimconv.backends.llvm.sparse import LlvmNeighbours
 from skimconv.backends.llvm.winograd.blocked import BlockedWinograd2, BlockedWinograd4
+from skimconv.backends.pool_adapters import AsPool, InPieces
 from skimconv.backends.torch import apply, dense, unfolded
 from skimconv.backends.torch import blocks as torch_blocks
 from skimconv.backends.torch import pool as torch_pool

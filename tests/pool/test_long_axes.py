@@ -9,7 +9,7 @@ from torch import nn
 
 import skimconv as sc
 from pool.checks import CHECKS
-from skimconv.backends import adapters
+from skimconv.backends import pool_adapters
 from skimconv.backends.llvm.pool import passes
 from skimconv.backends.torch import pool as torch_pool
 from skimconv.geometry import AdaptiveAxis, Pooling, SlidingAxis
@@ -32,7 +32,7 @@ CUT = {
 def short_pieces(monkeypatch):
     monkeypatch.setattr(torch_pool, "_LONGEST_WHOLE", 8)
     monkeypatch.setattr(torch_pool, "_FEWEST_LINES", 10**6)
-    monkeypatch.setattr(adapters, "_MOST_PIECES", 6)
+    monkeypatch.setattr(pool_adapters, "_MOST_PIECES", 6)
     with preferring("in_pieces"):
         yield
 
