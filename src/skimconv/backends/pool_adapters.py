@@ -13,11 +13,7 @@ from skimconv.core import memory, operations
 from skimconv.core.checks import check_pooled_axes
 from skimconv.core.machine import Machine
 from skimconv.core.plan import Algorithm, Cost, Plan, estimate
-from skimconv.core.problem import (
-    Apply,
-    Pool,
-    Pooled,
-)
+from skimconv.core.problem import Apply, Pool, Pooled
 from skimconv.core.region import Region
 
 _MOST_PIECES = 64  # since each may read the whole input where windows are dilated
