@@ -110,9 +110,13 @@ class InTurn:
 
 @dataclass(frozen=True)
 class Hold:
-    """Passes a pixel on only when it has moved by more than `threshold`."""
+    """Passes a pixel on only when one of its channels has moved by more than `threshold`.
+
+    A relative one takes the root mean square of all channels' moves, over that of the sample's map.
+    """
 
     threshold: float
+    is_relative: bool = False
 
 
 @dataclass(frozen=True)

@@ -1,14 +1,14 @@
 """Keeps every value of a graph from frame to frame, and recomputes what a change reaches."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from skimconv.backends.torch.region import TorchRegion
-from skimconv.compiler.graph import Convolution, Graph, Hold, Node, Value
+from skimconv.backends.torch.region import TorchRegion, follow_relative
+from skimconv.compiler.graph import Graph, Hold, Node, Value
+from skimconv.compiler.holds import with_holds
 from skimconv.compiler.instruction import Context
 from skimconv.compiler.program import Program, Watcher
 from skimconv.compiler.regions import crossings, exact_region, is_empty, union, widened
@@ -17,22 +17,12 @@ from skimconv.core.operations import Operator
 from skimconv.core.region import Region
 
 
-def with_holds(graph: Graph, thresholds: Mapping[str, float]) -> Graph:
-    """A hold before each call of the named convolutions."""
-    nodes: list[Node] = []
-    for node in graph.nodes:
-        if isinstance(node.operation, Convolution) and node.name in thresholds:
-            x, held = node.inputs[0], replace(node.inputs[0])
-            nodes.append(Node(Hold(thresholds[node.name]), [x], held, node.name))
-            nodes.append(replace(node, inputs=[held, *node.inputs[1:]]))
-        else:
-            nodes.append(node)
-    return replace(graph, nodes=nodes)
-
-
 class StreamProgram(Program):
-    def __init__(self, graph: Graph, context: Context, thresholds: Mapping[str, float]) -> None:
-        super().__init__(with_holds(graph, thresholds), context)
+    def __init__(
+        self, graph: Graph, context: Context, thresholds: Mapping[str, float], tolerance: float = 0
+    ) -> None:
+        super().__init__(with_holds(graph, thresholds, tolerance), context)
+        self.computed: dict[Node, Region | None] = {}
         self._kind = context.selector.region
         instructions = {each.node: each for each in self.instructions}
         self._forward = [
@@ -45,6 +35,7 @@ class StreamProgram(Program):
     def restart(self, frames: Sequence[Tensor], watcher: Watcher | None) -> None:
         """Compute everything. Later changes to `frames` are made in place."""
         self.tensors = tensors = self.start(frames)
+        self.computed = dict.fromkeys(self.graph.nodes)
         for instruction in self.instructions:
             node = instruction.node
             if isinstance(node.operation, Hold):
@@ -55,6 +46,7 @@ class StreamProgram(Program):
 
     def advance(self, changed: dict[Value, Region | None], watcher: Watcher | None) -> None:
         """`changed` has the inputs that did, and gains the values that follow."""
+        self.computed = {}
         for node, inputs, instruction in self._forward:
             regions = [each(changed[each.input]) for each in inputs if each.input in changed]
             operation = node.operation
@@ -62,9 +54,12 @@ class StreamProgram(Program):
                 regions = [None]
             if not regions or is_empty(region := union(regions)):
                 continue
+            self.computed[node] = region
             if isinstance(operation, Hold):
                 x, held = self.tensors[node.inputs[0]], self._held[node]
-                has_moved, region = held.follow(x, region, operation.threshold, self._kind)
+                has_moved, region = held.follow(
+                    x, region, operation.threshold, self._kind, operation.is_relative
+                )
                 if not has_moved:
                     continue
             elif instruction is not None:
@@ -82,7 +77,12 @@ class Held:
         self.tensor.copy_(first)
 
     def follow(
-        self, x: Tensor, within: Region | None, threshold: float, kind: type[Region]
+        self,
+        x: Tensor,
+        within: Region | None,
+        threshold: float,
+        kind: type[Region],
+        is_relative: bool = False,
     ) -> tuple[bool, Region | None]:
         """Whether anything changed, and where. Outside `within`, `x` is as it last was."""
         if not self._value.is_map:
@@ -90,5 +90,6 @@ class Held:
             self.tensor.copy_(x)
             return has_changed, None
         follow = (kind if self._value.suits_kernels else TorchRegion).follow
+        follow = follow_relative if is_relative else follow
         changed = exact_region(follow(x, within, self.tensor, threshold), kind)
         return not is_empty(changed), widened(changed)

@@ -67,6 +67,7 @@ class GroupScaling:
 
     groups: int
     eps: float
+    as_moments: bool = False  # the means and then the deviations instead
 
 
 @dataclass(frozen=True)

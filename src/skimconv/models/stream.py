@@ -1,5 +1,6 @@
 """`Stream`."""
 
+import copy
 import math
 import numbers
 from collections.abc import Hashable, Iterable, Mapping, Sequence
@@ -37,6 +38,12 @@ class _State(NamedTuple):
     program: StreamProgram | None = None  # the one whose values are those of these frames
 
 
+class Recomputed(NamedTuple):
+    name: str  # of a convolution
+    multiply_adds: int  # for its whole output
+    flags: Tensor  # [N, 1, *spatial] of its output
+
+
 class Stream(Wrapper):
     """`model` for video, recomputing only what has changed since the last frame.
 
@@ -48,15 +55,18 @@ class Stream(Wrapper):
         threshold: In the units of the frames.
         layer_thresholds: By the names of convolutions, whose inputs are then held likewise. These
             trade accuracy for speed; `tune` finds them.
+        tolerance: Inside the model, a pixel of a feature map is held until it has moved, as a root
+            mean square over its channels, by more than this share of the map's own. That too
+            trades accuracy for speed; `sweep` shows how.
         exact: As for `optimize`.
         strict: As for `optimize`.
     """
 
-    _settings = *Wrapper._settings, "_threshold", "_layers"
+    _settings = *Wrapper._settings, "_threshold", "_layers", "_tolerance"
     _mode = Mode.STREAM
     _turns = 8  # so that a head which serves several maps follows each
     # As for a part, which follows its inputs exactly.
-    _threshold = 0.0
+    _threshold = _tolerance = 0.0
     _layers: Mapping[str, float] = MappingProxyType({})
 
     def __init__(
@@ -65,12 +75,14 @@ class Stream(Wrapper):
         threshold: float = 0.02,
         *,
         layer_thresholds: Mapping[str, float] | None = None,
+        tolerance: float = 0.0,
         exact: bool = False,
         strict: bool = False,
     ) -> None:
         threshold = _checked_number("threshold", threshold)
+        tolerance = _checked_number("tolerance", tolerance)
         super().__init__(model, exact=exact, strict=strict)
-        self._threshold = threshold
+        self._threshold, self._tolerance = threshold, tolerance
         self.layer_thresholds = {} if layer_thresholds is None else layer_thresholds
 
     def _start(self) -> None:
@@ -85,6 +97,20 @@ class Stream(Wrapper):
     @threshold.setter
     def threshold(self, threshold: float) -> None:
         self._threshold = _checked_number("threshold", threshold)
+
+    @property
+    def tolerance(self) -> float:
+        """Assigning to it resets the stream."""
+        return self._tolerance
+
+    @tolerance.setter
+    def tolerance(self, tolerance: float) -> None:
+        with self._lock:
+            self._tolerance = _checked_number("tolerance", tolerance)
+            self.reset()
+            self._drop_programs()
+            for part in self._parts.wrappers.values() if self._parts else ():
+                part.tolerance = tolerance
 
     @property
     def layer_thresholds(self) -> Mapping[str, float]:
@@ -115,6 +141,30 @@ class Stream(Wrapper):
             self._state = None
             for part in self._parts.wrappers.values() if self._parts else ():
                 part.reset()
+
+    @eager
+    def fork(self) -> "Stream":
+        """A stream for another camera, with these settings and no held frames."""
+        return copy.deepcopy(self)
+
+    def _recomputed(self) -> list[Recomputed]:
+        """For each captured convolution, what the latest call had to compute."""
+        parts = self._parts.wrappers.values() if self._parts else ()
+        found = [each for part in parts for each in part._recomputed()]
+        if self._state is None or (program := self._state.program) is None:
+            return found
+        for node, conv in program.graph.convolutions():
+            shape, region = node.output.mask_shape, program.computed.get(node)
+            flags = torch.full(shape, node in program.computed) if region is None else region.flags
+            narrow = (node.inputs[0] if conv.geometry.transposed else node.output).mask_shape
+            products = math.prod(narrow) * math.prod(conv.weights.weight.shape)
+            found.append(Recomputed(node.name, products, flags))
+        return found
+
+    def _part(self, module: nn.Module) -> Wrapper:
+        part = self._as_part(module, self._exact, self._captures.store)
+        part._tolerance = self._tolerance
+        return part
 
     @eager
     def tune(self, frames: Iterable[Any], max_error: float) -> Mapping[str, float]:
@@ -212,7 +262,7 @@ class Stream(Wrapper):
                 f"layer_thresholds names {unknown}, but the model's convolutions are {names}"
             )
         self._drop_programs()  # each holds every activation, so only the latest is kept
-        return StreamProgram(graph, context, self._layers)
+        return StreamProgram(graph, context, self._layers, self._tolerance)
 
     def _drop_programs(self) -> None:
         self._order.before_freeing()

@@ -88,8 +88,10 @@ def _group_scaling(
     groups, dims = x.to(weight.dtype).unflatten(1, (norm.groups, -1)), [*range(2, x.ndim + 1)]
     variance, mean = (each[..., None] for each in torch.var_mean(groups, dims, correction=0))
     scale = weight.view(norm.groups, -1) * (variance + norm.eps).rsqrt()
-    both = torch.cat([scale, bias.view(norm.groups, -1) - mean * scale], 1)
-    return both.view(len(x), -1, *[1] * (x.ndim - 2))
+    halves = [scale, bias.view(norm.groups, -1) - mean * scale]
+    if norm.as_moments:
+        halves = [each.expand_as(scale) for each in (mean, (variance + norm.eps).sqrt())]
+    return torch.cat(halves, 1).view(len(x), -1, *[1] * (x.ndim - 2))
 
 
 def _interpolated(interpolation: operations.Interpolation, x: Tensor) -> Tensor:

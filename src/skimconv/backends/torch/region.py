@@ -68,6 +68,16 @@ class TorchRegion(Region):
         return changed
 
 
+def follow_relative(x: Tensor, within: Region | None, held: Tensor, tolerance: float) -> Tensor:
+    """As `Region.follow`, by root mean squares. Every pixel is compared, since the scale moves."""
+    new, old = (each.to(wide_dtype(x)) for each in (x, held))
+    energies = new.square().mean(1, keepdim=True).nan_to_num(0, 0)
+    limit = tolerance**2 * energies.mean([*range(1, x.ndim)], keepdim=True).nan_to_num(0, 0)
+    changed = ~((new - old).square().mean(1, keepdim=True) <= limit)
+    torch.where(changed, x, held, out=held)
+    return changed
+
+
 # A sample and a coordinate on each spatial axis, as tensors that broadcast together.
 Place: TypeAlias = Sequence[Tensor]
 

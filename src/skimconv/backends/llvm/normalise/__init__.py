@@ -138,7 +138,8 @@ class AcrossRows(ApplyPlan):
         )
         launches = [self._shared_out(reducing, rows.size_of(first), x.elements)]
         if isinstance(operation, GroupScaling):
-            finishing = kernel.finish_groups(TYPE_OF[out.dtype], lanes).prepare(
+            variant = kernel.finish_groups(TYPE_OF[out.dtype], lanes, operation.as_moments)
+            finishing = variant.prepare(
                 width=line.size // operation.groups,
                 out_sample=out.strides[0],
                 out_step=out.strides[1],

@@ -139,7 +139,7 @@ def finish_runs(b: Builder, KIND: str, OUT: Access, LANES: int) -> None:
 
 
 @kernel
-def finish_groups(b: Builder, WIDE: Type, LANES: int) -> None:
+def finish_groups(b: Builder, WIDE: Type, LANES: int, AS_MOMENTS: bool) -> None:
     """From each sample's "moments" to group norm's scales and shifts. A task is a sample."""
     partial, weight, bias, out = (b.pointer(n, WIDE) for n in ("partial", "weight", "bias", "out"))
     length, pitch, depth, width = b.integers("length pitch depth width")
@@ -171,6 +171,6 @@ def finish_groups(b: Builder, WIDE: Type, LANES: int) -> None:
             spread = intrinsic("sqrt", maximum(0.0, variance / width.to(F64)) + eps)
             with b.span(first, first + width) as channel:
                 scale = weight[channel].to(F64) / spread
-                target[channel * out_step] = scale.to(WIDE)
                 shift = bias[channel].to(F64) - mean * scale
-                target[(length + channel) * out_step] = shift.to(WIDE)
+                for half, value in enumerate((mean, spread) if AS_MOMENTS else (scale, shift)):
+                    target[(length * half + channel) * out_step] = value.to(WIDE)

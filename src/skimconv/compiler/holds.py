@@ -1,0 +1,98 @@
+"""Decides where a stream holds values until they have moved."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+import torch
+
+from skimconv.compiler.graph import Convolution, Graph, Hold, Node, Slice, Value, View
+from skimconv.core.operations import Concatenation, Formula, GroupScaling, Operator
+
+
+def with_holds(graph: Graph, thresholds: Mapping[str, float], tolerance: float) -> Graph:
+    """`thresholds` are for the inputs of the named convolutions."""
+    graph = _with_tolerance(graph, tolerance) if tolerance else graph
+    nodes: list[Node] = []
+    for node in graph.nodes:
+        if isinstance(node.operation, Convolution) and node.name in thresholds:
+            x, held = node.inputs[0], replace(node.inputs[0])
+            nodes.append(Node(Hold(thresholds[node.name]), [x], held, node.name))
+            nodes.append(replace(node, inputs=[held, *node.inputs[1:]]))
+        else:
+            nodes.append(node)
+    return replace(graph, nodes=nodes)
+
+
+def _with_tolerance(graph: Graph, tolerance: float) -> Graph:
+    """The held value takes the place of the computed one, for all that read it."""
+    held, hold, nodes = _worth_holding(graph), Hold(tolerance, is_relative=True), list[Node]()
+    for node in graph.nodes:
+        if isinstance(node.operation, GroupScaling):
+            nodes += _with_held_moments(node, hold)
+        elif node.output in held:
+            nodes += _held(node, hold)
+        else:
+            nodes.append(node)
+    return replace(graph, nodes=nodes)
+
+
+def _held(node: Node, hold: Hold) -> list[Node]:
+    new = replace(node.output)
+    return [replace(node, output=new), Node(hold, [new], node.output, node.name)]
+
+
+def _worth_holding(graph: Graph) -> set[Value]:
+    """The feature maps that convolutions read, and the gates that scale whole maps."""
+    producers, features, found = {n.output: n for n in graph.nodes}, set[Value](), set[Value]()
+    for node in graph.nodes:
+        if node.is_convolution or not features.isdisjoint(node.inputs):
+            features.add(node.output)
+        read = node.inputs[:1] if node.is_convolution else []
+        if isinstance(node.operation, Formula) and node.output.is_map:
+            read = [x for x in node.inputs if x.is_map and x.shape[2:] != node.output.shape[2:]]
+        for x in features.intersection(read):
+            sources = _sources(x, producers)
+            # What PyTorch returns, such as attention's heads, may have its channels on any axis.
+            is_plain = all(
+                n.output.is_map and not isinstance(n.operation, Operator) for n in sources
+            )
+            found.update([n.output for n in sources] if is_plain else [x])
+    return {x for x in found & features if x.suits_kernels}
+
+
+def _sources(value: Value, producers: Mapping[Value, Node]) -> set[Node]:
+    """The nodes that compute its elements."""
+    found, seen, pending = set[Node](), {value}, [value]
+    while pending:
+        if (node := producers.get(pending.pop())) is None:
+            continue
+        if isinstance(node.operation, View | Concatenation):
+            pending += {*node.inputs} - seen
+            seen.update(node.inputs)
+        else:
+            found.add(node)
+    return found
+
+
+def _with_held_moments(node: Node, hold: Hold) -> list[Node]:
+    """Means and deviations are both in the map's units, which scales and shifts are not."""
+    assert isinstance(node.operation, GroupScaling)
+    (batch, both, *ones), moments = node.output.shape, replace(node.output)
+    mean, deviation, scale, shift = (
+        replace(moments, shape=(batch, both // 2, *ones)) for _ in range(4)
+    )
+    weight, bias = (
+        Value.holding(x.constant.view(1, -1, *ones))
+        for x in node.inputs[1:]
+        if isinstance(x.constant, torch.Tensor)
+    )
+    measuring = replace(node, operation=replace(node.operation, as_moments=True), output=moments)
+    shifted = Formula.of("sub", 0, Formula.of("mul", 1, 2))
+    return [
+        *_held(measuring, hold),
+        Node(Slice(1, 0), [moments], mean, node.name),
+        Node(Slice(1, both // 2), [moments], deviation, node.name),
+        Node(Formula.of("div", 0, 1), [weight, deviation], scale, node.name),
+        Node(shifted, [bias, mean, scale], shift, node.name),
+        Node(Concatenation(1), [scale, shift], node.output, node.name),
+    ]
