@@ -85,6 +85,11 @@ class Selector:
             found = self._choices.put(key, self.policy(problem, machine, algorithms))
         return found
 
+    @property
+    def chains_regions(self) -> bool:
+        """Whether a model's regions can be worked out inside its chain."""
+        return self.region is LlvmRegion
+
     def neighbour_map(self, entries: int) -> type[NeighbourMap]:
         *preferred, last = self.neighbour_maps
         return next((each for each in preferred if each.fits(entries)), last)
@@ -110,7 +115,8 @@ def _cpu(is_forced: bool) -> Selector:
     gradients: list[Algorithm] = [DirectGradients.using(forward), depthwise.DepthwiseGradients]
     convolutions = forward + _also(Padded, gradients)
     convolutions += [matrix.MatrixProduct, separable.DepthwiseLines]
-    convolutions += [lines.FewInputs, lines.FewOutputs, BlockedWinograd2, BlockedWinograd4]
+    convolutions += [lines.FewInputs, lines.FewOutputs, BlockedWinograd2]
+    convolutions.append(BlockedWinograd4.using(plain))
     sparse_forward: list[Algorithm] = [pruned.PrunedTiles, scatter.Scatter]
     sparse_forward += [matvec.MatVec, matvec.ExpandingMatVec]
     sparse_gradients = [

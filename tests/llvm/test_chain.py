@@ -1,27 +1,96 @@
 """A chain of launches, apart from the models that record one."""
 
+from array import array
 from unittest import mock
 
 import pytest
 import torch
 
-from skimconv.jit import chain, threads
+from skimconv.jit import threads
+from skimconv.jit.builder import Builder
+from skimconv.jit.chain import Chain
+from skimconv.jit.kernel import kernel
+from skimconv.jit.links import Branch, Call, Counted, Deferred, Option
+from skimconv.jit.types import I64
+from skimconv.jit.walk import level_bounds
 from support.kernels import new_kernel
 
+NO_ADDRESSES = array("q")
+add = new_kernel()
 
-@pytest.mark.parametrize("earlier_teams", [[], [3]], ids=["first call", "new team"])
-def test_a_chain_survives_an_interrupt_while_it_is_laid_out(earlier_teams, set_threads):
-    if (pool := threads.pool()) is None or not pool.barrier:
-        pytest.skip("needs OpenMP's barrier")
-    add, numbers = new_kernel(), torch.zeros(7, dtype=torch.int64)
-    run = chain.Chain([(add(amount).prepare(numbers=numbers), 7) for amount in (1, 10)])
-    for team in earlier_teams:
-        set_threads(team)
-        run()
-    set_threads(2)
-    with mock.patch.object(chain, "chain", side_effect=KeyboardInterrupt):
+
+def adding(amount, numbers):
+    return add(amount).prepare(numbers=numbers), len(numbers)
+
+
+def zeros(count):
+    return torch.zeros(count, dtype=torch.int64)
+
+
+@pytest.mark.parametrize("has_barrier", [True, False])
+def test_every_task_of_every_link_runs_once_with_any_team(has_barrier, set_threads):
+    numbers, pool = zeros(7), threads.pool()
+    run = Chain([[adding(amount, numbers) for amount in (1, 10, 1, 10, 1)]])
+    pool = pool if has_barrier or pool is None else pool._replace(barrier=0)
+    with mock.patch.object(threads, "pool", lambda: pool):
+        for team in 3, 1, 2:
+            set_threads(team)
+            run(NO_ADDRESSES)
+    assert numbers.tolist() == [69] * 7
+
+
+def test_sections_run_apart_and_stand_ins_move():
+    stand_in, first, second = zeros(3), zeros(3), zeros(3)
+    run = Chain([[adding(1, stand_in)], [], [adding(10, stand_in[1:])]], [stand_in])
+    run(array("q", [first.data_ptr()]), range(2))
+    run(array("q", [second.data_ptr()]), range(1, 3))
+    assert [each.tolist() for each in (stand_in, first, second)] == [[0] * 3, [1] * 3, [0, 10, 10]]
+
+
+def test_a_branch_takes_the_quickest_option_that_applies_and_makes_no_other():
+    counter, numbers, taken, made = zeros(1), zeros(1), torch.zeros(2).double(), []
+
+    def option(amount, *cost):
+        return Option([Deferred(lambda: made.append(amount) or [adding(amount, numbers)])], *cost)
+
+    options = [option(1, 0.0, [(counter, 1.0)]), option(10, 5.0), option(100, 0.0, (), 9)]
+    run = Chain([[Branch(counter, options, taken), adding(1000, numbers)]])
+    for count, added, note in (0, 0, [0, 0]), (4, 1, [1, 4]), (6, 10, [2, 5]), (3, 1, [1, 3]):
+        counter.fill_(count), numbers.zero_()
+        run(NO_ADDRESSES)
+        assert (numbers.item(), taken.tolist()) == (1000 + added, note)
+    assert made == [1, 10]
+
+
+@kernel
+def report(b: Builder):
+    found, (count, bound) = b.pointer("found", I64), b.integers("count bound")
+    with b.tasks():
+        found[0], found[1] = count, bound
+
+
+def test_a_counted_link_gets_its_count_and_the_split_of_one_little_larger():
+    counter, found, most = zeros(1), zeros(2), 70_001
+    counted = Counted(counter, most, lambda bound: (1, {"bound": bound}), "count")
+    run = Chain([[(report().prepare(found=found), counted)]])
+    for count in {0, most, *(bound + n for bound in level_bounds(most)[:-1] for n in (0, 1))}:
+        counter.fill_(count), found.zero_()
+        run(NO_ADDRESSES)
+        assert found[0] == count <= found[1] <= min(count * 17 / 16, most)
+
+
+def test_a_chain_survives_an_interrupt_in_python():
+    numbers, interrupts = zeros(7), [KeyboardInterrupt] * 2
+
+    def interrupt():
+        if interrupts:
+            raise interrupts.pop()
+
+    deferred = Deferred(lambda: interrupt() or [adding(10, numbers)])
+    run = Chain([[adding(1, numbers), deferred, Call(lambda: numbers.mul_(2))]])
+    for _ in range(2):
         with pytest.raises(KeyboardInterrupt):
-            run()
+            run(NO_ADDRESSES)
     numbers.zero_()
-    run()
-    assert numbers.tolist() == [11] * 7
+    run(NO_ADDRESSES)
+    assert numbers.tolist() == [22] * 7

@@ -64,7 +64,7 @@ def test_inner_layers_run_as_one_chain(warm):
     with mock.patch.object(Chain, "__call__", autospec=True, side_effect=Chain.__call__) as called:
         assert_close(fast(inputs[0]), expected[0])
     assert called.call_count == 1
-    assert len(called.call_args.args[0].links) >= 3
+    assert len(called.call_args.args[0].launches) >= 3
 
 
 def test_a_chain_follows_the_number_of_threads(warm, set_threads):

@@ -51,9 +51,8 @@ def kernels_launched():
         original(self, tasks, **arguments)
 
     def record_links(self, *addresses):
-        names.update(link.launch._variant.title.partition("(")[0] for link in self.links)
         run_chain(self, *addresses)
-        names.discard("chain")
+        names.update(each._variant.title.partition("(")[0] for each in self.launches)
 
     run_chain = Chain.__call__
     with (

@@ -28,7 +28,7 @@ from skimconv.core.problem import (
 )
 from skimconv.core.region import Growth, Region
 from skimconv.geometry.windows import of_convolution
-from skimconv.jit.chain import Link
+from skimconv.jit.links import Link
 from skimconv.operands.pattern import Pattern
 from skimconv.operands.pruned import PrunedWeight
 
@@ -75,7 +75,10 @@ class Adapter(Plan[Conv | ConvGradients, Any, Any]):
         self.inner = plan = inner.prepare(found[0], machine)
         self.route, self.reason = plan.route, plan.reason
         self.skips, self.prefers_planar = plan.skips, plan.prefers_planar
-        self.allocates = plan.allocates
+        self.allocates, self.mixes = plan.allocates, plan.mixes
+
+    def terms(self, inputs: Any, region: Region) -> Sequence[tuple[Region, float]]:
+        return self.inner.terms(inputs, region)
 
     def share(self, inputs: Any, region: Region) -> float:
         return self.inner.share(inputs, region)
@@ -133,7 +136,7 @@ class Densified(Adapter):
         densify: Callable[[Tensor, Pattern], Tensor] = _to_dense,
     ) -> None:
         super().__init__(problem, machine, inner)
-        self._densify = densify
+        self._densify, self.spills = densify, self.inner.spills
 
     def _dense(self, inputs: Any) -> Any:
         packed = getattr(inputs, "packed", None)
@@ -150,8 +153,10 @@ class Densified(Adapter):
             return result
         return result[0], result[1].take(inputs.pattern.positions), result[2]
 
-    def launches(self, inputs: Any, out: Tensor) -> Sequence[Link] | None:
-        return self.inner.launches(self._dense(inputs), out)
+    def launches(
+        self, inputs: Any, out: Tensor, region: Region | None = None
+    ) -> Sequence[Link] | None:
+        return self.inner.launches(self._dense(inputs), out, region)
 
 
 class Everywhere(Plan[Conv, ConvInputs, Tensor]):
@@ -182,7 +187,7 @@ class AroundOutliers(dense.Dense):
     left to a direct algorithm.
     """
 
-    name = "torch_around_outliers"
+    name, mixes = "torch_around_outliers", False
 
     @staticmethod
     def estimate(problem: Conv, machine: Machine, *_: object) -> Cost | None:
@@ -309,6 +314,7 @@ class OneByOne(Plan[Fused, Sequence[Any], Tensor]):
     """The parts of a fused problem, for tensors whose strides its own kernel does not take."""
 
     name, solves, route, reason = "one_by_one", Fused, "gather", "dense weight"
+    mixes = True
 
     @staticmethod
     def estimate(problem: Fused, machine: Machine, *_: object) -> Cost:
@@ -334,6 +340,10 @@ class OneByOne(Plan[Fused, Sequence[Any], Tensor]):
             choice.run(operands, y, region)
         return out
 
-    def launches(self, inputs: Sequence[Any], out: Tensor) -> Sequence[Link] | None:
+    def launches(
+        self, inputs: Sequence[Any], out: Tensor, region: Region | None = None
+    ) -> Sequence[Link] | None:
+        if region is not None:
+            return None
         parts = [choice.whole.launches(own, y) for choice, own, y in self._steps(inputs, out)]
         return None if None in parts else [link for each in parts for link in each]

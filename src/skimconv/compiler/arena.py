@@ -20,18 +20,23 @@ def size_of(value: Value) -> int:
 
 
 def offsets(
-    nodes: Sequence[Node], owners: Mapping[Value, Value], kept: Collection[Value]
+    nodes: Sequence[Node],
+    owners: Mapping[Value, Value],
+    kept: Collection[Value],
+    is_for_good: bool = False,
 ) -> dict[Value, int]:
     """In bytes, for each of the `owners`, in whose memory the other values lie.
 
     The largest go first, each to the lowest place that is free, so the same few stay in cache.
+    The `kept` ones live to the end, and with `is_for_good` into the next call.
     """
     lives: dict[Value, range] = {}
     for time, node in enumerate(nodes):
         for value in filter(owners.__contains__, (*node.inputs, node.output)):
             life = lives.get(owners[value], range(time, time))
             lives[owners[value]] = range(
-                life.start, max(life.stop, len(nodes) if value in kept else time + 1)
+                0 if is_for_good and value in kept else life.start,
+                max(life.stop, len(nodes) if value in kept else time + 1),
             )
     taken: list[tuple[int, int, range, Value]] = []
     for owner in sorted(lives, key=size_of, reverse=True):

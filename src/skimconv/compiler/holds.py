@@ -14,7 +14,11 @@ def with_holds(graph: Graph, thresholds: Mapping[str, float], tolerance: float) 
     graph = _with_tolerance(graph, tolerance) if tolerance else graph
     nodes: list[Node] = []
     for node in graph.nodes:
-        if isinstance(node.operation, Convolution) and node.name in thresholds:
+        if (
+            isinstance(node.operation, Convolution)
+            and node.name in thresholds
+            and node.inputs[0].suits_kernels
+        ):
             x, held = node.inputs[0], replace(node.inputs[0])
             nodes.append(Node(Hold(thresholds[node.name]), [x], held, node.name))
             nodes.append(replace(node, inputs=[held, *node.inputs[1:]]))

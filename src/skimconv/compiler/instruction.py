@@ -17,7 +17,7 @@ from skimconv.core.operations import COPY, Operator, is_per_pixel
 from skimconv.core.plan import Choice, Plan
 from skimconv.core.problem import Apply, ConvInputs, Mode
 from skimconv.core.region import Region
-from skimconv.jit.chain import Link
+from skimconv.jit.links import Link
 from skimconv.select import Selector
 
 _MOST_PRUNED_DENSITY = 0.6  # above it no shape gains, so the pattern is not even built
@@ -44,7 +44,7 @@ class Context(NamedTuple):
         if node.is_convolution:
             return self.selector.has_kernels or has_regions
         if isinstance(operation, Hold | View):
-            return False
+            return isinstance(operation, Hold) and self.selector.chains_regions
         can_gather = has_regions and self.selector.region.counts_on_host
         if can_gather and node.output.is_map and is_per_pixel(operation):
             return True
@@ -99,13 +99,19 @@ class Instruction:
         self._choices: Cache[Hashable, Choice[Any, Any]] = Cache(16)
         # Of the latest call, unless it left nothing to choose.
         self.plan: Plan[Any, Any, Any] | None = None
-        self.region: Region | None = None
+        self.computed: Region | None = None  # unless that was all
 
     @property
     def usual_plan(self) -> Plan[Any, Any, Any] | None:
         """That of the latest call; before any, the one for whole channels-last maps."""
         has_none = self._function is not None or isinstance(self.node.operation, Hold)
         return None if has_none else self.plan or self._context.choice(self.node).whole
+
+    @property
+    def estimated_seconds(self) -> float:
+        """For whole channels-last maps. Those of PyTorch's operators and of holds do not count."""
+        is_known = self._function is None and not isinstance(self.node.operation, Hold | Operator)
+        return self._context.choice(self.node).seconds if is_known else 0.0
 
     @property
     def route(self) -> str:
@@ -133,7 +139,10 @@ class Instruction:
             self._choices.put(key, found)
         return found
 
-    def _operands(self, inputs: Sequence[Any]) -> Any:
+    def choice_for(self, out: Tensor, inputs: Sequence[Tensor]) -> Choice[Any, Any]:
+        return self._choice(out, [*inputs[:-1], out] if self.node.has_residual else inputs)
+
+    def operands(self, inputs: Sequence[Any]) -> Any:
         node = self.node
         if len(node.parts) == 1:
             return self._operands_of(node, inputs)
@@ -164,18 +173,29 @@ class Instruction:
             else:
                 region.copy(inputs[-1], copy)
             inputs = *inputs[:-1], copy
-        operands, region = self._operands(inputs), region if self.fills else None
+        operands, region = self.operands(inputs), region if self.fills else None
         choice, out = self._choice(out, inputs), None if type(out) is TensorSpec else out
-        self.plan, self.region = choice.choose(operands, out, region)
-        return self.plan.run(operands, out, self.region)
+        self.plan, region = choice.choose(operands, out, region)
+        self.computed = region if self.plan.skips else None
+        return self.plan.run(operands, out, region)
 
-    def launches(self, out: Tensor, *inputs: Tensor) -> Sequence[Link] | None:
-        """A call without a region on these very tensors, if it is nothing but launches."""
+    def launches(
+        self,
+        out: Tensor,
+        *inputs: Tensor,
+        plan: Plan[Any, Any, Any] | None = None,
+        region: Region | None = None,
+    ) -> Sequence[Link] | None:
+        """A call on these very tensors, if it is nothing but launches; by default a whole one."""
         before: Sequence[Link] | None = []
+        plan = plan or self.choice_for(out, inputs).whole
         if self._is_residual_apart(out, inputs):
             copy = out.new_empty_strided(out.shape, out.stride())
-            copying = Apply(COPY, (spec_of(inputs[-1]),), spec_of(copy))
-            before = self._context.selector.choice(copying).whole.launches(inputs[-1:], copy)
+            copying = self._context.selector.choice(
+                Apply(COPY, (spec_of(inputs[-1]),), spec_of(copy))
+            )
+            copier = copying.whole if region is None else copying.plan_of(copying.best_at(0))
+            before = copier.launches(inputs[-1:], copy, region)
             inputs = *inputs[:-1], copy
-        own = self._choice(out, inputs).whole.launches(self._operands(inputs), out)
+        own = plan.launches(self.operands(inputs), out, region)
         return None if before is None or own is None else [*before, *own]

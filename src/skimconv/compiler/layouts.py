@@ -14,6 +14,7 @@ from torch import Tensor
 
 from skimconv.compiler.graph import (
     Graph,
+    Hold,
     Node,
     Rearrange,
     Reshape,
@@ -83,9 +84,8 @@ class Layouts:
         return replace(graph, nodes=nodes)
 
     def _prefers_planar(self, node: Node) -> bool | None:
-        return (
-            self._context.choice(node).whole.prefers_planar if self._context.fills(node) else None
-        )
+        has_plan = self._context.fills(node) and not isinstance(node.operation, Hold)
+        return self._context.choice(node).whole.prefers_planar if has_plan else None
 
     def _wanted_axes(self, nodes: Sequence[Node]) -> dict[Value, int]:
         """The axis of a value whose elements a later node likes to have adjacent."""
@@ -146,16 +146,21 @@ class Layouts:
             self.free.add(node)
         elif self._context.fills(node):
             self.filling.add(node)
-            keeps_the_rest = mode is Mode.MASKED and (
-                node.is_convolution or isinstance(operation, Formula)
-            )
-            if y in self._outputs and self._uses[y] == 1 and (mode is Mode.WHOLE or keeps_the_rest):
+            is_last = y in self._outputs and self._uses[y] == 1
+            if is_last and (
+                mode is Mode.WHOLE or (mode is Mode.MASKED and self._keeps_the_rest(node))
+            ):
                 self.direct.add(y)
                 return [node]
         else:
             return [node]
         self._own(node, _dense(y, self._order(node)))
         return [node]
+
+    def _keeps_the_rest(self, node: Node) -> bool:
+        """Whether its best plan writes nothing beyond a region."""
+        is_exact = node.is_convolution or isinstance(node.operation, Formula)
+        return is_exact and not self._context.choice(node).whole.spills
 
     def _placed_view(self, node: Node) -> list[Node]:
         (x,), y, nodes = node.inputs, node.output, []

@@ -1,36 +1,126 @@
 """Computes only what some positions of a graph's outputs depend on."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
+from typing import Any
 
+from torch import Tensor
+
+from skimconv.backends.llvm.region.chained import ChainedRegion
+from skimconv.compiler.chaining import RegionChain, joined
+from skimconv.compiler.footprints import Move, computed_inputs, crossing, grains_of, regrained
 from skimconv.compiler.graph import Graph, Value
 from skimconv.compiler.instruction import Context
-from skimconv.compiler.program import Program
-from skimconv.compiler.regions import crossings, is_empty, union, widened
+from skimconv.compiler.program import Program, Watcher
+from skimconv.compiler.regions import Crossing, crossings, is_empty, of_pixels, union, widened
+from skimconv.core.cache import Cache, lazy
 from skimconv.core.region import Region
+
+_KEPT_LAYOUTS = 4
+# Beside a whole program's time: that of a pixel in a region, and of a whole map in this program.
+_REGION_SLOWNESS, _MAP_SLOWNESS = 1.15, 1.1
 
 
 class MaskedProgram(Program):
+    """Python takes the regions from node to node."""
+
     def __init__(self, graph: Graph, context: Context) -> None:
         super().__init__(graph, context)
-        self._backward = [
-            (node, crossings(node, context.selector.region, backward=True))
-            for node in self.graph.nodes[::-1]
-        ]
+        self.grains = grains_of(self.graph, self.direct)
 
-    def needed(self, marked: Sequence[Region | None]) -> dict[Value, Region | None]:
-        """The region of each value that those of the outputs depend on. A direct one's is exact."""
+    def into_grain(self, output: Value) -> list[Move]:
+        """From its mask."""
+        return regrained(output.mask_shape, self.grains[output]) if output.is_map else []
+
+    @lazy
+    def _crossings(self) -> tuple[list[Crossing], list[list[tuple[Value, Crossing]]]]:
+        kind = self.context.selector.region
+        of_masks = [Crossing(self.into_grain(y), kind) for y in self.graph.outputs]
+        return of_masks, [crossings(n, self.grains, kind, back=True) for n in self.graph.nodes]
+
+    def run_masked(
+        self, tensors: dict[Value, Any], marked: Sequence[Region | None], watcher: Watcher | None
+    ) -> bool:
+        """False if it has done nothing, since a whole program would be quicker."""
+        (of_masks, of_nodes), regions = self._crossings, dict[Value, Region | None]()
         asked: dict[Value, list[Region | None]] = defaultdict(list)
-        for value, region in zip(self.graph.outputs, marked, strict=True):
+        for y, region, cross in zip(self.graph.outputs, marked, of_masks, strict=True):
             if not is_empty(region):
-                asked[value].append(region if value.is_map else None)
-        regions: dict[Value, Region | None] = dict.fromkeys(self.graph.inputs)
-        for node, inputs in self._backward:
-            if node.output not in asked:
-                continue
-            region = union(asked.pop(node.output))
-            regions[node.output] = region if node.output in self.direct else widened(region)
-            for crossing in inputs:
-                if crossing.input not in regions:  # the graph's inputs are there in full
-                    asked[crossing.input].append(crossing(region))
-        return regions
+                asked[y].append(region if y in self.direct else cross(region))
+        for node, inputs in zip(self.graph.nodes[::-1], of_nodes[::-1], strict=True):
+            if (y := node.output) in asked:
+                region = union(asked.pop(y))
+                regions[y] = of_pixels(region if y in self.direct else widened(region), y)
+                for x, cross in inputs:
+                    if x not in self.graph.inputs:
+                        asked[x].append(cross(region))
+        self.run(tensors, regions, watcher)
+        return True
+
+
+class ChainedMaskedProgram(MaskedProgram):
+    def __init__(self, graph: Graph, context: Context) -> None:
+        super().__init__(graph, context)
+        self._chains: Cache[Hashable, _MaskedChain] = Cache(_KEPT_LAYOUTS)
+
+    def leave_arena(self) -> None:
+        super().leave_arena()
+        self._chains.clear()
+
+    def run_masked(
+        self, tensors: dict[Value, Any], marked: Sequence[Region | None], watcher: Watcher | None
+    ) -> bool:
+        given = (tensors[x].stride() for x in (*self.graph.inputs, *self.direct))
+        key = self.context.selector.machine(), *given
+        chain = self._chains.obtain(key, lambda: _MaskedChain(self))
+        try:
+            return chain.run_masked(tensors, marked, watcher)
+        finally:
+            chain.forget_tensors()
+
+
+class _MaskedChain(RegionChain):
+    """First all regions, from the outputs back; then the instructions."""
+
+    def __init__(self, program: MaskedProgram) -> None:
+        super().__init__(program)
+        graph, grains, regions = program.graph, program.grains, dict[Value, ChainedRegion]()
+        asked: dict[Value, list[tuple[ChainedRegion, Sequence[Move]]]] = defaultdict(list)
+        self._masks = []
+        for y in graph.outputs:
+            self._masks.append(
+                mask := self.recorder.blank(y.mask_shape if y.is_map else grains.get(y, [1]))
+            )
+            mask.recount()
+            if y in grains:
+                asked[y].append((mask, program.into_grain(y)))
+        for node in graph.nodes[::-1]:
+            if node.output not in asked:  # which happens to the parts of a constant
+                asked[node.output].append((self.recorder.blank(grains[node.output]), []))
+            regions[node.output] = region = joined(asked.pop(node.output))
+            for number in computed_inputs(node):
+                asked[node.inputs[number]].append((region, crossing(node, number, grains, True)))
+        split = self.end_section()
+        for each in program.instructions:
+            self.add(each, regions[each.node.output])
+        self.finish()
+        self._finding, self._computing = range(split), range(split, len(self._sections))
+        seconds: dict[ChainedRegion, float] = defaultdict(float)
+        for each in program.instructions:
+            seconds[regions[each.node.output]] += each.estimated_seconds
+        self._seconds = [(r, _REGION_SLOWNESS / r.flags.numel(), s) for r, s in seconds.items()]
+        self._whole_seconds = sum(seconds.values()) + program.delivery_seconds
+
+    def run_masked(
+        self, tensors: dict[Value, Any], marked: Sequence[Region | None], watcher: Watcher | None
+    ) -> bool:
+        self.start(tensors)
+        for mask, region in zip(self._masks, marked, strict=True):
+            flags: Tensor = mask.flags
+            flags.fill_(True) if region is None else flags.copy_(region.flags)
+        self.run(self._finding, None)
+        needed = sum(min(each.count * share, 1) * whole for each, share, whole in self._seconds)
+        if needed * _MAP_SLOWNESS > self._whole_seconds:
+            return False
+        self.run(self._computing, watcher)
+        return True

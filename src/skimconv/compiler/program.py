@@ -1,6 +1,9 @@
 """The executor under all three wrappers."""
 
+import functools
 import itertools
+import math
+from array import array
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, TypeAlias
 
@@ -8,7 +11,7 @@ import torch
 from torch import Tensor
 
 from skimconv.compiler import arena
-from skimconv.compiler.graph import Convolution, Graph, Node, Value
+from skimconv.compiler.graph import Convolution, Graph, Hold, Node, Value
 from skimconv.compiler.instruction import Context, Instruction
 from skimconv.compiler.layouts import Layouts
 from skimconv.compiler.store import new_arena
@@ -19,8 +22,10 @@ from skimconv.core.problem import Mode
 from skimconv.core.region import Region
 from skimconv.jit.chain import Chain
 
-# Stands in for an instruction's call, to time or to label it.
-Watcher: TypeAlias = Callable[..., Any]
+# Makes an instruction's call, which it is given too, to time or to label it.
+Watcher: TypeAlias = Callable[[Instruction, Callable[[], Any]], Any]
+
+_COPY_CYCLES = 2.5  # for each element
 
 
 class _Run:
@@ -48,7 +53,7 @@ class _Run:
         steps: list[Chain | Instruction] = []
         for is_chained, run in itertools.groupby(links, lambda each: bool(links[each])):
             if is_chained:
-                steps.append(Chain([link for each in run for link in links[each]], stand_ins))
+                steps.append(Chain([[link for each in run for link in links[each]]], stand_ins))
             else:
                 steps += run
         return steps
@@ -74,12 +79,44 @@ class Program:
             and isinstance(node.operation, Convolution)
             and len(node.inputs) == 1
             and not (self._is_chained(node.output) and self._ends_a_chain(node))
+            and not (context.mode is Mode.MASKED and context.selector.chains_regions)
         }
-        kept = self.graph.uses() if context.mode is Mode.STREAM else {*self.graph.outputs}
+        is_stream = context.mode is Mode.STREAM
+        kept = self._kept_by_stream() if is_stream else {*self.graph.outputs}
         owners = {value: place.owner for value, place in self._places.items()}
-        self._offsets = arena.offsets(nodes, owners, kept)
+        self._offsets = arena.offsets(nodes, owners, kept, is_stream)
         last = arena.last_reads([each.node for each in self.instructions], kept)
         self._released = dict(zip(self.instructions, last, strict=True))
+
+    def _kept_by_stream(self) -> set[Value]:
+        """All but the new values that a chain's hold compares at once, which it alone reads."""
+        uses, filled = (
+            self.graph.uses(),
+            {each.node.output for each in self.instructions if each.fills},
+        )
+        holds = (
+            n for n in self.graph.nodes if isinstance(n.operation, Hold) and n.output in filled
+        )
+        return uses.keys() - {x for n in holds if uses[x := n.inputs[0]] == 1 and x in filled}
+
+    @lazy
+    def delivery_seconds(self) -> float:
+        """To copy all outputs."""
+        elements = sum(math.prod(each.shape) for each in self.graph.outputs)
+        return self.context.selector.machine().seconds(_COPY_CYCLES * elements)
+
+    @lazy
+    def _released_until(self) -> dict[Instruction, list[Value]]:
+        found, pending = {}, list[Value]()
+        for each, released in self._released.items():
+            pending += (x for x in released if x not in self._places and x.constant is None)
+            if not each.fills:
+                found[each], pending = pending, []
+        return found
+
+    def released_until(self, instruction: Instruction) -> list[Value]:
+        """For one with a loose result: the loose values last read since the one before it."""
+        return self._released_until[instruction]
 
     def _is_chained(self, value: Value) -> bool:
         return self.context.mode is Mode.WHOLE and value.is_on_cpu
@@ -160,7 +197,7 @@ class Program:
 
     def _execute_run(self, run: _Run, tensors: dict[Value, Any]) -> None:
         loose = [tensors[value] for value in run.loose]
-        addresses = [*map(Tensor.data_ptr, loose)]
+        addresses = array("q", map(Tensor.data_ptr, loose))
         for step in run.steps(self.context.selector.machine(), loose):
             if isinstance(step, Chain):
                 step(addresses)
@@ -178,7 +215,10 @@ class Program:
         if region is not None and fills and region.share == 0:
             return
         operands = region, tensors[node.output] if fills else None, *map(tensors.get, node.inputs)
-        result = instruction(*operands) if watcher is None else watcher(instruction, *operands)
+        if watcher is None:
+            result = instruction(*operands)
+        else:
+            result = watcher(instruction, functools.partial(instruction, *operands))
         if isinstance(result, Tensor):
             tensors[node.output] = result if fills else self._apart(result)
         else:

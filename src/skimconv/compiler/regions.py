@@ -1,17 +1,19 @@
-"""How regions, the pixels of a map that are needed or have changed, cross a node.
+"""How regions cross a node where Python takes them from each to the next, as on a GPU.
 
-None stands for all pixels. A region whose count stays on the device never passes for empty or for
-full; its kernels leave early by themselves.
+None stands for all positions. A region whose count stays on the device never passes for empty or
+for full; its kernels leave early by themselves.
 """
 
 import functools
+import itertools
+import math
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 from torch import Tensor
 
-from skimconv.compiler.footprints import Reach, footprint
-from skimconv.compiler.graph import Node
+from skimconv.compiler.footprints import Flat, Move, Shape, Spread, computed_inputs, crossing
+from skimconv.compiler.graph import Node, Value
 from skimconv.core.region import Region
 
 _NEARLY_FULL = 0.95  # from here on, listing and growing cost as much as they save
@@ -31,6 +33,12 @@ def widened(region: Region | None) -> Region | None:
     return None if region is None or (region.share or 0) >= _NEARLY_FULL else region
 
 
+def of_pixels(region: Region | None, value: Value) -> Region | None:
+    """As plans take it."""
+    is_mask = region is not None and value.is_map and region.flags.shape == value.mask_shape
+    return region if is_mask else None
+
+
 def union(regions: Sequence[Region | None]) -> Region | None:
     parts = {id(each): each for each in regions if each is not None}
     if None in regions:
@@ -41,25 +49,36 @@ def union(regions: Sequence[Region | None]) -> Region | None:
     return widened(type(first)(functools.reduce(operator.or_, (e.flags for e in parts.values()))))
 
 
-class Crossing:
-    """Takes a region from one of a node's inputs to its output, or `backward`."""
+def _function(move: Move, kind: type[Region]) -> Callable[[Tensor], Tensor]:
+    if isinstance(move, Flat):
+        return lambda flags: flags if flags.shape == move.shape else flags.view(move.shape)
+    if not isinstance(move, Spread):
+        return lambda flags: flags.permute(move.order).contiguous()
+    axes = zip(move.shape, move.spans, strict=True)
+    moved = [*itertools.dropwhile(lambda axis: axis[1].is_identity(axis[0]), axes)]
+    sizes = [size for size, _ in moved]
+    shape = math.prod(move.shape) // math.prod(sizes), 1, *sizes
+    growth = kind.growth(shape, [spans for _, spans in moved])
+    return lambda flags: growth(flags.view(shape)).view(move.target)
 
-    def __init__(self, node: Node, number: int, kind: type[Region], backward: bool) -> None:
-        self.input, reach = node.inputs[number], footprint(node, number)
-        self._is_global, self._growth = reach is Reach.ALL, None
-        if not isinstance(reach, Reach):
-            spans = [axis.readers() if backward else axis.windows() for axis in reach]
-            self._growth = kind.growth((node.output if backward else self.input).mask_shape, spans)
+
+class Crossing:
+    def __init__(self, moves: Sequence[Move], kind: type[Region]) -> None:
+        self._is_global = any(isinstance(m, Spread) and math.prod(m.target) == 1 for m in moves)
+        self._functions = [] if self._is_global else [_function(each, kind) for each in moves]
 
     def __call__(self, region: Region | None) -> Region | None:
         if self._is_global or (region := widened(region)) is None:
             return None
-        if self._growth is None or (flags := self._growth(region.flags)) is region.flags:
-            return region
-        return widened(type(region)(flags))
+        flags = region.flags
+        for function in self._functions:
+            flags = function(flags)
+        return region if flags is region.flags else widened(type(region)(flags))
 
 
-def crossings(node: Node, kind: type[Region], backward: bool) -> list[Crossing]:
+def crossings(
+    node: Node, grains: Mapping[Value, Shape], kind: type[Region], back: bool
+) -> list[tuple[Value, Crossing]]:
     """For the inputs that are not constant."""
-    numbers = [number for number, x in enumerate(node.inputs) if x.constant is None]
-    return [Crossing(node, number, kind, backward) for number in numbers]
+    numbers = computed_inputs(node)
+    return [(node.inputs[n], Crossing(crossing(node, n, grains, back), kind)) for n in numbers]

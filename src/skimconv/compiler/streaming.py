@@ -1,95 +1,243 @@
 """Keeps every value of a graph from frame to frame, and recomputes what a change reaches."""
 
+import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from skimconv.backends.llvm.region.chained import ChainedRegion
+from skimconv.backends.llvm.region.hold import Holder
 from skimconv.backends.torch.region import TorchRegion, follow_relative
+from skimconv.compiler.branches import Step, Way
+from skimconv.compiler.chaining import RegionChain, joined
+from skimconv.compiler.footprints import Flat, computed_inputs, crossing, grains_of, regrained
 from skimconv.compiler.graph import Graph, Hold, Node, Value
 from skimconv.compiler.holds import with_holds
 from skimconv.compiler.instruction import Context
 from skimconv.compiler.program import Program, Watcher
-from skimconv.compiler.regions import crossings, exact_region, is_empty, union, widened
+from skimconv.compiler.regions import crossings, exact_region, is_empty, of_pixels, union, widened
 from skimconv.core import memory
-from skimconv.core.operations import Operator
+from skimconv.core.cache import lazy
+from skimconv.core.operations import GroupScaling, Operator, Reduction
 from skimconv.core.region import Region
+from skimconv.jit.links import Branch, Option
+
+_FEW_CHANNELS = 4  # which first layers take in either layout
+_HOLD_CYCLES = 1.5  # for each element
+
+
+def stream_program(
+    graph: Graph, context: Context, thresholds: Mapping[str, float], tolerance: float = 0.0
+) -> "StreamProgram":
+    kind = ChainedStreamProgram if context.selector.chains_regions else StreamProgram
+    return kind(with_holds(graph, thresholds, tolerance), context)
+
+
+def _is_random(node: Node) -> bool:
+    """It is drawn for every frame."""
+    return isinstance(node.operation, Operator) and node.operation.is_random
 
 
 class StreamProgram(Program):
-    def __init__(
-        self, graph: Graph, context: Context, thresholds: Mapping[str, float], tolerance: float = 0
-    ) -> None:
-        super().__init__(with_holds(graph, thresholds, tolerance), context)
-        self.computed: dict[Node, Region | None] = {}
-        self._kind = context.selector.region
+    """Python takes the regions from node to node."""
+
+    load = 0.0  # the estimated time of the latest `advance` over a whole program's, if it is known
+
+    def __init__(self, graph: Graph, context: Context) -> None:
+        super().__init__(graph, context)
+        self.grains, self._kind = grains_of(self.graph), context.selector.region
+        self._held: dict[Node, Held] = {}
+        self._computed: dict[Node, Region | None] = {}
+        self.tensors: dict[Value, Any] = {}
+
+    @lazy
+    def _forward(self) -> list[Any]:
         instructions = {each.node: each for each in self.instructions}
-        self._forward = [
-            (node, crossings(node, self._kind, backward=False), instructions.get(node))
+        return [
+            (node, crossings(node, self.grains, self._kind, back=False), instructions.get(node))
             for node in self.graph.nodes
         ]
-        self._held: dict[Node, Held] = {}
-        self.tensors: dict[Value, Any] = {}
 
     def restart(self, frames: Sequence[Tensor], watcher: Watcher | None) -> None:
         """Compute everything. Later changes to `frames` are made in place."""
         self.tensors = tensors = self.start(frames)
-        self.computed = dict.fromkeys(self.graph.nodes)
+        self._computed = dict.fromkeys(self.graph.nodes)
         for instruction in self.instructions:
             node = instruction.node
             if isinstance(node.operation, Hold):
-                self._held[node] = Held(tensors[node.inputs[0]])
+                self._held[node] = Held(tensors[node.inputs[0]], is_frame=False)
                 tensors[node.output] = self._held[node].tensor
             else:
                 self.execute(instruction, tensors, None, watcher)
 
-    def advance(self, changed: dict[Value, Region | None], watcher: Watcher | None) -> None:
-        """`changed` has the inputs that did, and gains the values that follow."""
-        self.computed = {}
+    def advance(self, changes: Mapping[int, Region | None], watcher: Watcher | None) -> None:
+        """`changes` are by the numbers of the inputs that have any."""
+        changed = {self.graph.inputs[n]: widened(region) for n, region in changes.items()}
+        self._computed = {}
         for node, inputs, instruction in self._forward:
-            regions = [each(changed[each.input]) for each in inputs if each.input in changed]
-            operation = node.operation
-            if isinstance(operation, Operator) and operation.is_random:  # drawn for every frame
-                regions = [None]
+            regions = [cross(changed[x]) for x, cross in inputs if x in changed]
+            regions = [None] if _is_random(node) else regions
             if not regions or is_empty(region := union(regions)):
                 continue
-            self.computed[node] = region
-            if isinstance(operation, Hold):
+            self._computed[node] = region
+            if isinstance(hold := node.operation, Hold):
                 x, held = self.tensors[node.inputs[0]], self._held[node]
-                has_moved, region = held.follow(
-                    x, region, operation.threshold, self._kind, operation.is_relative
-                )
+                has_moved, region = held.follow(x, region, hold, self._kind)
                 if not has_moved:
                     continue
             elif instruction is not None:
-                self.execute(instruction, self.tensors, region, watcher)
+                self.execute(instruction, self.tensors, of_pixels(region, node.output), watcher)
             changed[node.output] = region
+
+    def recomputed(self, conv: Node) -> Tensor | bool:
+        """The flags of what the latest call had to compute, or whether that is all."""
+        region = self._computed.get(conv)
+        return conv in self._computed if region is None else region.flags
+
+
+class ChainedStreamProgram(StreamProgram):
+    @lazy
+    def _chain(self) -> "_StreamChain":
+        return _StreamChain(self)
+
+    def restart(self, frames: Sequence[Tensor], watcher: Watcher | None) -> None:
+        if (layouts := [x.stride() for x in frames]) != vars(self).setdefault("_layouts", layouts):
+            vars(self).pop("_chain", None)
+        self._layouts, self.tensors = layouts, self.start(frames)
+        self._chain.step(self.tensors, None, watcher)
+
+    def advance(self, changes: Mapping[int, Region | None], watcher: Watcher | None) -> None:
+        self._chain.step(self.tensors, changes, watcher)
+        self.load = self._chain.load
+        if self._chain.is_overdue:
+            self._chain.step(self.tensors, None, watcher)
+
+    def recomputed(self, conv: Node) -> Tensor | bool:
+        region = self._chain.computed[conv]
+        return region.count > 0 and region.flags
+
+
+class _StreamChain(RegionChain):
+    def __init__(self, program: StreamProgram) -> None:
+        super().__init__(program)
+        graph, grains, recorder = program.graph, program.grains, self.recorder
+        self._overdue, self._always = recorder.total(), recorder.new_counter(1)
+        self._inputs = [recorder.blank(grains[x]) for x in graph.inputs]
+        self._is_random = any(map(_is_random, graph.nodes))
+        self._changed = dict(zip(graph.inputs, self._inputs, strict=True))
+        self.computed: dict[Node, ChainedRegion] = {}
+        for each in self._inputs:
+            each.recount()
+        instructions = {each.node: each for each in program.instructions}
+        for node in graph.nodes:
+            numbers, y = computed_inputs(node), node.output
+            crossed = [
+                (self._changed[node.inputs[n]], crossing(node, n, grains, False)) for n in numbers
+            ]
+            if _is_random(node) or not crossed:
+                cause = recorder.whether(self._always if _is_random(node) else recorder.forced)
+                crossed = [(cause, [*regrained((1,) * len(grains[y]), grains[y]), Flat(grains[y])])]
+            self._changed[y] = self.computed[node] = region = joined(crossed)
+            if node in instructions:
+                self.add(instructions[node], region, self._own_links(node, region))
+        self.finish()
+        self._whole_seconds = sum(each.estimated_seconds for each in program.instructions)
+
+    def _own_links(self, node: Node, region: ChainedRegion) -> Any:
+        """For the nodes that keep more than their result."""
+        operation, x = node.operation, node.inputs[0] if node.inputs else node.output
+        if isinstance(operation, Hold):
+            holder = Holder(region.alone(), operation.threshold, operation.is_relative)
+            self._changed[node.output] = holder.changed
+            return functools.partial(self._record_hold, holder, region)
+        is_pooling = isinstance(operation, Reduction | GroupScaling) and x in self._program.buffers
+        if is_pooling and x.is_map and self._changed[x].flags.shape == x.mask_shape:
+            return functools.partial(self._record_sums, self._changed[x].alone())
+        return None
+
+    def _record_hold(
+        self, holder: Holder, region: ChainedRegion, step: Step, taken: Tensor
+    ) -> list[Way]:
+        machine = self._program.context.selector.machine()
+        links = self.recorder.recorded(
+            lambda: holder.record(step.inputs[0], step.out, self._overdue, machine)
+        )
+        rate = machine.seconds(_HOLD_CYCLES * step.out.shape[1])
+        option = Option(links, 0.0, [(region.counted(), rate)])
+        self.recorder.links.append(Branch(region.counted(), [option], taken))
+        return [Way(None, False)]
+
+    def _record_sums(self, changed: ChainedRegion, step: Step, taken: Tensor) -> list[Way]:
+        choice = step.instruction.choice_for(step.out, step.inputs)
+        if (links := choice.whole.updates(step.inputs, step.out, changed)) is None:
+            return []
+        option = Option(links, 0.0, [(changed.counted(), choice.seconds / changed.flags.numel())])
+        self.recorder.links.append(Branch(changed.counted(), [option], taken))
+        return [Way(choice.whole, True)]
+
+    def step(
+        self,
+        tensors: dict[Value, Any],
+        changes: Mapping[int, Region | None] | None,
+        watcher: Watcher | None,
+    ) -> None:
+        """With None, everything has changed, and nothing is held."""
+        self.start(tensors)
+        if changes is not None and not changes and not self._is_random:
+            return
+        self.recorder.forced.fill_(changes is None)
+        for number, own in enumerate(self._inputs):
+            if changes is not None and (region := changes.get(number)) is not None:
+                own.flags.copy_(region.flags)
+            else:
+                own.flags.fill_(changes is None or number in changes)
+        self.run(range(len(self._sections)), watcher)
+
+    @property
+    def is_overdue(self) -> bool:
+        """Whether a map has faded so much that a pixel held earlier is now too far off."""
+        return bool(self._overdue.item())
+
+    @property
+    def load(self) -> float:
+        spent = self.estimated_seconds + self._program.delivery_seconds
+        return spent / self._whole_seconds if self._whole_seconds else 0.0
 
 
 class Held:
     """A tensor without spatial axes has no pixels, and is followed exactly."""
 
-    def __init__(self, first: Tensor) -> None:
-        self._value = Value.like(first)
+    def __init__(self, first: Tensor, is_frame: bool = True) -> None:
+        self._value = value = Value.like(first)
+        is_narrow = is_frame and value.is_map and first.is_cpu and first.shape[1] <= _FEW_CHANNELS
+        is_last = value.is_map and not (is_narrow and first.is_contiguous())
         with torch.inference_mode(False):
-            self.tensor = memory.empty(first, first.shape, self._value.is_map)
+            self.tensor = memory.empty(first, first.shape, is_last)
         self.tensor.copy_(first)
 
     def follow(
-        self,
-        x: Tensor,
-        within: Region | None,
-        threshold: float,
-        kind: type[Region],
-        is_relative: bool = False,
+        self, x: Tensor, within: Region | None, hold: Hold, kind: type[Region]
     ) -> tuple[bool, Region | None]:
         """Whether anything changed, and where. Outside `within`, `x` is as it last was."""
         if not self._value.is_map:
             has_changed = not kind.counts_on_host or x.is_meta or not torch.equal(x, self.tensor)
             self.tensor.copy_(x)
             return has_changed, None
-        follow = (kind if self._value.suits_kernels else TorchRegion).follow
-        follow = follow_relative if is_relative else follow
-        changed = exact_region(follow(x, within, self.tensor, threshold), kind)
-        return not is_empty(changed), widened(changed)
+        if hold.is_relative:
+            flags = follow_relative(x, self.tensor, hold.threshold)
+        else:
+            own = kind if self._value.suits_kernels else TorchRegion
+            flags = own.follow(x, within, self.tensor, hold.threshold)
+        changed = exact_region(flags, kind)
+        return not is_empty(changed), changed
+
+
+def changes_of(
+    frames: Sequence[Held], inputs: Sequence[Tensor], threshold: float, kind: type[Region]
+) -> dict[int, Region | None]:
+    """Takes the inputs in. Those that changed, by number."""
+    pairs = zip(frames, inputs, strict=True)
+    found = [frame.follow(x, None, Hold(threshold), kind) for frame, x in pairs]
+    return {n: region for n, (has_changed, region) in enumerate(found) if has_changed}

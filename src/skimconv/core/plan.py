@@ -14,7 +14,7 @@ from skimconv.core.problem import Problem
 from skimconv.core.region import Region
 
 if TYPE_CHECKING:
-    from skimconv.jit.chain import Link
+    from skimconv.jit.links import Link
 
 P = TypeVar("P")
 I = TypeVar("I")  # noqa: E741
@@ -66,6 +66,8 @@ class Plan(Generic[P, I, R]):
     solves: ClassVar[type | tuple[type, ...]]
     route, reason = "torch", ""  # for profiles
     skips = True  # whether it computes only the region
+    spills = False  # whether a model may give it a region all the same, which it writes beyond
+    mixes = False  # whether an input outside an output's window can spoil that output
     allocates = False  # whether it makes a result of its own, so that `out` costs a copy
     prefers_planar: bool | None = None  # maps, or else channels-last; None if either will do
 
@@ -88,13 +90,26 @@ class Plan(Generic[P, I, R]):
         """
         raise NotImplementedError
 
-    def launches(self, inputs: I, out: Tensor) -> Sequence[Link] | None:
-        """A whole `run` on these very tensors, to join a model's chain; None if it takes Python."""
+    def launches(
+        self, inputs: I, out: Tensor, region: Region | None = None
+    ) -> Sequence[Link] | None:
+        """A `run` on these very tensors, to join a model's chain; None if it takes Python.
+
+        A region is one of that chain's.
+        """
         return None
 
+    def updates(self, inputs: I, out: Tensor, changed: Region) -> Sequence[Link] | None:
+        """Launches that keep partial results, and renew those of the `changed` input pixels."""
+        return None
+
+    def terms(self, inputs: I, region: Region) -> Sequence[tuple[Region, float]]:
+        """Up to two kinds of its own units of work, each with its weight."""
+        return [(region, 1.0)]
+
     def share(self, inputs: I, region: Region) -> float:
-        """Of its own units of work, which are never fewer than the region's pixels."""
-        return region.share or 0.0
+        """Of its work, which is never less than that of the region's pixels."""
+        return sum(weight * (units.share or 0.0) for units, weight in self.terms(inputs, region))
 
 
 class _Composed:
@@ -142,6 +157,10 @@ class Choice(Generic[I, R]):
     def whole(self) -> Plan[Any, I, R]:
         """The plan that is estimated best without a region."""
         return self.plan_of(min(self.costs, key=lambda each: self.costs[each].whole))
+
+    def best_at(self, share: float) -> Algorithm:
+        """For a region, were its pixels the units of work."""
+        return min(self.costs, key=lambda each: self.costs[each].at(share))
 
     @lazy
     def _rivals(self) -> list[tuple[Algorithm, Cost]]:

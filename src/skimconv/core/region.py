@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable, Sequence
-from typing import ClassVar, TypeAlias
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from typing import TYPE_CHECKING, ClassVar, TypeAlias
 
 from torch import Tensor
 
 from skimconv.core.cache import lazy
 from skimconv.core.layout import rows_of
 from skimconv.geometry import Phase, Spans
+
+if TYPE_CHECKING:
+    from skimconv.jit.links import Link
 
 # From contiguous flags to those of another map; to themselves if each position reads only its own.
 Growth: TypeAlias = Callable[[Tensor], Tensor]
@@ -50,6 +53,10 @@ class Region(ABC):
         """Those that are rows of `phase`, in its numbering."""
         flags = rows_of(self.flags, phase)
         return self if flags is self.flags else type(self)(flags)
+
+    def among_own(self, links: Iterable[Link]) -> list[Link]:
+        """For a region of a chain: with the links that it needs for them, as they are made."""
+        raise NotImplementedError
 
     @abstractmethod
     def listed(self) -> Tensor:

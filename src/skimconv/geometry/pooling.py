@@ -18,6 +18,18 @@ class Spans(NamedTuple):
     count: Integers  # type: ignore[assignment]
     step: int
 
+    @classmethod
+    def identity(cls, size: int) -> Spans:
+        return cls(np.arange(size), np.ones(size, np.int64), 1)
+
+    @classmethod
+    def tiles(cls, size: int, width: int) -> Spans:
+        starts = np.arange(0, size, width)
+        return cls(starts, np.minimum(size - starts, width), 1)
+
+    def is_identity(self, sources: int) -> bool:
+        return np.array_equal(self.first, np.arange(sources)) and bool((self.count == 1).all())
+
 
 class SlidingAxis(NamedTuple):
     """Windows of one size at a stride. With `ceil_mode` the last may pass the padding's end."""

@@ -45,13 +45,13 @@ class Builder:
         self.code = Code(target)
         self.parameters: list[Parameter] = []
         self._words = Pointer(self.code, I64, "%arguments")
-        self._team, self._seats = self._header(Header.TEAM), self._header(Header.SEATS)
-        self._seat = self._claim_seat()
-        self._scratch = Pointer.at(self._header(Header.SCRATCH), I8) + (
-            self._seat * self._header(Header.SCRATCH_BYTES_PER_THREAD)
+        self._team, self._seats = self.header(Header.TEAM), self.header(Header.SEATS)
+        self.seat = self._claim_seat()
+        self._scratch = Pointer.at(self.header(Header.SCRATCH), I8) + (
+            self.seat * self.header(Header.SCRATCH_BYTES_PER_THREAD)
         )
 
-    def _header(self, word: Header) -> Value:
+    def header(self, word: Header) -> Value:
         return self._words[word.value]
 
     def _take(self, seat: Value, word: int) -> Value:
@@ -63,7 +63,7 @@ class Builder:
         Where OpenMP numbers its threads, each gets the same seat in every launch. Otherwise they
         draw tickets, so that no seat is tried twice.
         """
-        seat, function = self.variable(0), Pointer.at(self._header(Header.THREAD_NUMBER), I8)
+        seat, function = self.variable(0), Pointer.at(self.header(Header.THREAD_NUMBER), I8)
         with self.when(function.is_given):
             number = Value(self.code, I32, self.code.define(f"call i32 {function.name}()"))
             seat.set(number.to(I64) % self._team)
@@ -177,7 +177,7 @@ class Builder:
         Who gets a task differs from run to run, so no result may depend on it. A thread's tasks
         need not ascend, and it may get none. Use it once in a kernel: tasks are taken for good.
         """
-        count, team, seat = self._header(Header.TASKS), self._team, self.variable(self._seat)
+        count, team, seat = self.header(Header.TASKS), self._team, self.variable(self.seat)
         with self.repeat() as runs:
             first, stop = (seat * count // team, (seat + 1) * count // team)
             with self.repeat() as loop:

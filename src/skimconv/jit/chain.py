@@ -3,111 +3,141 @@
 A small layer takes no longer than Python needs to launch it, and the other threads would idle.
 """
 
+import struct
 from array import array
 from collections.abc import Sequence
-from typing import NamedTuple, TypeAlias
 
 from torch import Tensor
 
+from skimconv.core.cache import Cache
 from skimconv.jit import threads
-from skimconv.jit.builder import Builder
-from skimconv.jit.kernel import Launch, Scratch, kernel, scratch_for
-from skimconv.jit.memory import Pointer
+from skimconv.jit.kernel import Launch, scratch_for
+from skimconv.jit.links import Branch, Call, Counted, Deferred, Link
+from skimconv.jit.tables import Table, linked, table, word_of
+from skimconv.jit.target import current_target
 from skimconv.jit.threads import Header
-from skimconv.jit.types import I8, I64
+from skimconv.jit.walk import MOST_WORDS, Record, level_bounds, walk
 
-Link: TypeAlias = tuple[Launch, int]  # with every argument fixed, and its tasks
-
-
-@kernel
-def chain(b: Builder) -> None:
-    """`links` has the address of each kernel and of its arguments.
-
-    It takes no tasks itself: every thread calls every link, and so meets every barrier.
-    """
-    links, count, barrier = b.pointer("links", I64), b.integer("count"), b.pointer("barrier", I8)
-    with b.loop(count) as link:
-        function, arguments = (Pointer.at(links[link * 2 + n], I8) for n in (0, 1))
-        b.code.do(f"call void {function.name}(ptr {arguments.name})")
-        with b.when(barrier.is_given):
-            b.code.do(f"call void {barrier.name}()")
-
-
-class _Link(NamedTuple):
-    launch: Launch
-    tasks: int
-    moving: dict[str, tuple[int, int]]  # arguments, each with its tensor's number and a byte offset
-
-
-class _Layout:
-    """The arguments and seats of all links for one size of team.
-
-    Its words hold addresses of one another, so it is replaced whole or not at all.
-    """
-
-    def __init__(self, links: Sequence[_Link], team: int, barrier: int) -> None:
-        self.team = team
-        self._scratch_bytes = max(link.launch.scratch_bytes for link in links)
-        scratch = scratch_for(team, self._scratch_bytes)
-        parts = [launch.words(tasks, scratch) for launch, tasks, _ in links]
-        self._starts: list[int] = []
-        self._scratch_words = scratch[2:]
-        self._words = array("q", [0]) * sum(len(part) + threads.seat_words(team) for part in parts)
-        start, done, addresses = self._words.buffer_info()[0], 0, array("q")
-        self._moving: list[tuple[int, int, int]] = []
-        for (launch, _, moving), part in zip(links, parts, strict=True):
-            address = start + done * part.itemsize
-            threads.add_seats(part, team, address)
-            memoryview(self._words)[done : done + len(part)] = part
-            addresses.extend([launch.address, address])
-            self._moving += [(done + launch.place_of(name), *at) for name, at in moving.items()]
-            self._starts.append(done)
-            done += len(part)
-        self._unused_words = self._words[:]
-        self._launch = chain().prepare(links=addresses, count=len(links), barrier=barrier)
-
-    def run(self, addresses: Sequence[int]) -> None:
-        scratch = scratch_for(self.team, self._scratch_bytes)
-        if scratch[2:] != self._scratch_words:
-            self._move_to(scratch)
-        memoryview(self._words)[:] = self._unused_words  # frees the seats, in place
-        for place, number, offset in self._moving:
-            self._words[place] = addresses[number] + offset
-        self._launch(self.team)
-
-    def _move_to(self, scratch: Scratch) -> None:
-        self._scratch_words = 0, 0
-        for start in self._starts:
-            self._unused_words[start + Header.SCRATCH] = scratch.address
-            self._unused_words[start + Header.SCRATCH_BYTES_PER_THREAD] = scratch.bytes_per_thread
-        self._scratch_words = scratch[2:]
+_walks: Cache[object, Launch] = Cache(8)
 
 
 class Chain:
-    """It has arguments of its own, so only one thread may call it at a time.
+    """Sections of links. Only one thread may call it at a time.
 
-    Each call gives the addresses of tensors that take the place of the `stand_ins`.
+    Each call gives the addresses of the tensors that take the places of the stand-ins.
     """
 
-    def __init__(self, links: Sequence[Link], stand_ins: Sequence[Tensor] = ()) -> None:
-        numbers = {each.data_ptr(): number for number, each in enumerate(stand_ins)}
-        self.links = []
-        for launch, tasks in links:
-            moving = {
-                name: (numbers[start], tensor.data_ptr() - start)
-                for name, tensor in launch.tensors().items()
-                if (start := tensor.untyped_storage().data_ptr()) in numbers
-            }
-            self.links.append(_Link(launch.opening(moving) if moving else launch, tasks, moving))
-        self._layout: _Layout | None = None
+    def __init__(
+        self, sections: Sequence[Sequence[Link]], stand_ins: Sequence[Tensor] = ()
+    ) -> None:
+        self.launches: list[Launch] = []  # of all links so far
+        self._kept: list[object] = []  # all that a record has the address of
+        self._pauses: dict[int, tuple[Table, Call | Deferred]] = {}
+        self._scratch_bytes, self._reached = 0, table([0])
+        self._numbers = {each.data_ptr(): number for number, each in enumerate(stand_ins)}
+        self._heads = [self._record(Record.JUMP, 0)]
+        for links in sections[::-1]:
+            first = self._records(links, word_of(self._heads[-1]))
+            self._heads.append(self._record(Record.JUMP, first))
+        self._heads.reverse()
+        self._numbers.clear()
 
-    def __call__(self, addresses: Sequence[int] = ()) -> None:
+    def stand_in(self, number: int, like: Tensor) -> Tensor:
+        """For deferred links. Its memory is never touched."""
+        self._kept.append(result := like.new_empty_strided(like.shape, like.stride()))
+        self._numbers[result.data_ptr()] = number
+        return result
+
+    def __call__(self, addresses: "array[int]", sections: range | None = None) -> None:
+        """A `Call` may change the `addresses`."""
+        sections = range(len(self._heads) - 1) if sections is None else sections
+        at, last = word_of(self._heads[sections.start]), word_of(self._heads[sections.stop])
+        while at != last:
+            if at not in self._pauses:
+                at = self._walk(at, last, addresses)
+                continue
+            record, pause = self._pauses[at]
+            if isinstance(pause, Call):
+                pause.function()
+                at = record[1]
+            else:
+                first = self._records(pause.make(), record[1])
+                record[0:2] = array("q", [Record.JUMP, first])
+                del self._pauses[at]
+
+    def _walk(self, first: int, last: int, addresses: "array[int]") -> int:
         team, pool = threads.count(), threads.pool()
         barrier = pool.barrier if team > 1 and pool is not None else 0
-        if len(self.links) == 1 or (team > 1 and not barrier):
-            for launch, tasks, moving in self.links:
-                launch(tasks, **{name: addresses[n] + at for name, (n, at) in moving.items()})
-            return
-        if self._layout is None or self._layout.team != team:
-            self._layout = _Layout(self.links, team, barrier)
-        self._layout.run(addresses)
+        launch = _walks.obtain(current_target(), lambda: walk().prepare())
+        launch.on(
+            scratch_for(team, self._scratch_bytes),
+            team,
+            team,
+            {
+                "first": first,
+                "last": last,
+                "addresses": addresses,
+                "barrier": barrier,
+                "is_single": int(team > 1 and not barrier),
+                "seats": array("q", bytes(16 * threads.seat_words(team))),
+                "reached": self._reached,
+            },
+        )
+        reached: int = self._reached[0]
+        return reached
+
+    def _record(self, kind: Record, following: int, *words: int | Table) -> Table:
+        self._kept.append(record := linked([kind.value, following, *words]))
+        return record
+
+    def _records(self, links: Sequence[Link], following: int) -> int:
+        """The address of the first."""
+        for link in links[::-1]:
+            if isinstance(link, Call | Deferred):
+                record = self._record(Record.PAUSE, following)
+                self._pauses[word_of(record)] = record, link
+            elif isinstance(link, Branch):
+                record = self._branch(link, following)
+            elif link[1] == 0:
+                continue
+            else:
+                record = self._launch(*link, following)
+            following = word_of(record)
+        return following
+
+    def _branch(self, branch: Branch, following: int) -> Table:
+        words: list[int] = []
+        for links, seconds, terms, least in branch.options:
+            words += self._records(links, following), least, _bits(seconds)
+            for counter, rate in [*terms, *[(branch.counter, 0.0)] * (2 - len(terms))]:
+                words += word_of(counter), _bits(rate)
+        self._kept.append(branch)
+        fields = word_of(branch.counter), table(words), len(branch.options), word_of(branch.taken)
+        return self._record(Record.BRANCH, following, *fields)
+
+    def _launch(self, launch: Launch, tasks: int | Counted, following: int) -> Table:
+        moving = {
+            name: (self._numbers[start], tensor.data_ptr() - start)
+            for name, tensor in launch.tensors().items()
+            if (start := tensor.untyped_storage().data_ptr()) in self._numbers
+        }
+        self.launches.append(launch := launch.opening(moving) if moving else launch)
+        self._scratch_bytes = max(self._scratch_bytes, launch.scratch_bytes)
+        words = table(launch.words(0 if isinstance(tasks, Counted) else tasks))
+        assert len(words) < MOST_WORDS
+        places = table([(launch.place_of(name), *at) for name, at in moving.items()])
+        fields: list[int | Table] = [launch.address, words, len(words), places, len(moving)]
+        fields += self._counted(launch, tasks) if isinstance(tasks, Counted) else [0] * 4
+        return self._record(Record.LAUNCH, following, *fields)
+
+    def _counted(self, launch: Launch, counted: Counted) -> list[int | Table]:
+        splits = [*map(counted.split, level_bounds(counted.most))]
+        count = launch.place_of(counted.name) if counted.name else MOST_WORDS - 1
+        places = [count, Header.TASKS, *map(launch.place_of, splits[0][1])]
+        levels = table([(tasks, *arguments.values()) for tasks, arguments in splits])
+        self._kept.append(counted.counter)
+        return [word_of(counted.counter), table(places), len(places) - 1, levels]
+
+
+def _bits(number: float) -> int:
+    return int(struct.unpack("q", struct.pack("d", number))[0])

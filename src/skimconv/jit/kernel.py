@@ -129,8 +129,11 @@ class Launch:
         if tasks == 0:
             return
         team = min(tasks, threads.count()) if tasks > 1 else 1
-        scratch = scratch_for(team, self.scratch_bytes)
-        words = self.words(tasks, scratch)
+        self.on(scratch_for(team, self.scratch_bytes), team, tasks, arguments)
+
+    def on(self, scratch: Scratch, team: int, tasks: int, arguments: dict[str, Any]) -> None:
+        words = self.words(tasks)
+        words[_SCRATCH], words[_PITCH] = scratch.address, scratch.bytes_per_thread
         for name, index in self._open.items():
             value = arguments[name]  # `word_of`, with its commonest cases spared the call
             if type(value) is Tensor:
@@ -145,12 +148,10 @@ class Launch:
     def address(self) -> int:
         return self._variant.code.kernel
 
-    def words(self, tasks: int, scratch: Scratch) -> "array[int]":
-        """The header and the fixed arguments of one launch, for `threads.add_seats` to complete."""
+    def words(self, tasks: int) -> "array[int]":
+        """The header and the fixed arguments, without scratch and seats."""
         words = self._words[:]
         words[_TASKS] = tasks
-        words[_SCRATCH] = scratch.address
-        words[_PITCH] = scratch.bytes_per_thread
         return words
 
     def _show_plan(self, tasks: int, team: int, arguments: dict[str, Any]) -> None:

@@ -121,11 +121,11 @@ def seat_words(team: int) -> int:
     return (team + 1) * SEAT_WORDS
 
 
-def add_seats(words: array[int], team: int, address: int = 0) -> int:
-    """Complete a launch's arguments, and say where they lie: here, or copied to `address`."""
+def _add_seats(words: array[int], team: int) -> int:
+    """Complete a launch's arguments, and say where they lie."""
     arguments, shared = len(words), pool()
     words.frombytes(_SEAT * (team + 1))
-    address = address or words.buffer_info()[0]
+    address = words.buffer_info()[0]
     words[_TEAM], words[_SEATS] = team, address + arguments * words.itemsize
     words[_THREAD_NUMBER] = shared.thread_number if team > 1 and shared is not None else 0
     return address
@@ -136,7 +136,7 @@ def run(code: Loaded, words: array[int], team: int) -> None:
 
     `words` are its arguments, which gain the threads' seats and serve this one launch.
     """
-    address, shared = add_seats(words, team), pool()
+    address, shared = _add_seats(words, team), pool()
     if team > 1 and shared is not None:
         shared.run(code, address, team)
     else:

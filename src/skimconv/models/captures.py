@@ -35,7 +35,7 @@ class Capture:
     graph: Graph
     store: Store
     seconds: float = 0.0
-    programs: dict[Selector, Any] = field(default_factory=dict)
+    programs: dict[Hashable, Any] = field(default_factory=dict)
     first_calls: dict[Selector, float] = field(default_factory=dict)  # their seconds
 
     @lazy

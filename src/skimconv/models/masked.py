@@ -6,14 +6,16 @@ from torch import nn
 
 from skimconv.compiler.graph import Graph
 from skimconv.compiler.instruction import Context
-from skimconv.compiler.masking import MaskedProgram
+from skimconv.compiler.masking import ChainedMaskedProgram, MaskedProgram
 from skimconv.compiler.program import Program
-from skimconv.compiler.regions import exact_region
+from skimconv.compiler.regions import exact_region, is_empty
 from skimconv.core.private import eager
 from skimconv.core.problem import Mode
 from skimconv.models import outputs
 from skimconv.models.optimized import Optimized
 from skimconv.models.wrapper import Request, Wrapper, masks_and_outs
+
+_SIZES_WITH_REGIONS = 8
 
 
 class Masked(Wrapper):
@@ -38,22 +40,42 @@ class Masked(Wrapper):
         """Nothing says what the code after it reads, so it runs in full."""
         return Optimized._as_part(module, self._exact, self._captures.store)
 
+    def _start(self) -> None:
+        super()._start()
+        self._recent: list[MaskedProgram] = []
+
     def _planned(self, graph: Graph, context: Context) -> Program:
-        return MaskedProgram(graph, context)
+        if context.mode is Mode.WHOLE:
+            return Program(graph, context)
+        kind = ChainedMaskedProgram if context.selector.chains_regions else MaskedProgram
+        return kind(graph, context)
 
     def _answer(self, request: Request, mask: object, out: object) -> Any:
         inputs, _, _, outcome, selector, watcher = request
         if (capture := outcome.capture) is None:
             return self._answer_uncaptured(request, mask, out)
         values, structure = capture.graph.outputs, capture.trace.results
-        masks, outs = masks_and_outs(structure, values, inputs, mask, out)
-        program: MaskedProgram = self._program(capture, selector)
-        tensors = program.start(inputs)
+        masks, given = masks_and_outs(structure, values, inputs, mask, out)
         marked = [exact_region(flags, selector.region) for flags in masks]
-        outs = outputs.bind(program, tensors, outs, marked, inputs)
-        regions = program.needed(marked)
-        program.run(tensors, regions, watcher)
-        for number, value in enumerate(values):
-            if value in regions:
-                outs[number] = outputs.deliver(tensors[value], outs[number], marked[number])
+        if not any(marked):
+            return structure.filled(self._whole(request, inputs, given))
+        program: MaskedProgram = self._program(capture, selector, Mode.MASKED)
+        self._note_use(program)
+        tensors = program.start(inputs)
+        outs = outputs.bind(program, tensors, given, marked, inputs)
+        if program.run_masked(tensors, marked, watcher):
+            results = [tensors.get(value) for value in values]
+        else:
+            unmasked = [None if region else y for y, region in zip(outs, marked, strict=True)]
+            results = [*self._whole(request, inputs, unmasked)]
+        for number, (result, region) in enumerate(zip(results, marked, strict=True)):
+            if result is not None and not is_empty(region):
+                outs[number] = outputs.deliver(result, outs[number], region)
         return structure.filled(outs)
+
+    def _note_use(self, program: MaskedProgram) -> None:
+        """The flags of a program's regions lie outside the arena, so only a few keep theirs."""
+        if program not in self._recent:
+            self._recent.append(program)
+            if len(self._recent) > _SIZES_WITH_REGIONS:
+                self._recent.pop(0).leave_arena()

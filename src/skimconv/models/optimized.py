@@ -4,10 +4,8 @@ from typing import Any
 
 from torch import nn
 
-from skimconv.compiler.program import Program
 from skimconv.core.private import eager
 from skimconv.core.problem import Mode
-from skimconv.models import outputs
 from skimconv.models.wrapper import Request, Wrapper, masks_and_outs
 
 
@@ -22,16 +20,11 @@ class Optimized(Wrapper):
         return self._call(inputs, named, None, out)
 
     def _answer(self, request: Request, mask: object, out: object) -> Any:
-        inputs, _, _, outcome, selector, watcher = request
-        if (capture := outcome.capture) is None:
+        if (capture := request.capture) is None:
             return self._answer_uncaptured(request, None, out)
         values, structure = capture.graph.outputs, capture.trace.results
-        _, outs = masks_and_outs(structure, values, inputs, None, out)
-        program: Program = self._program(capture, selector)
-        tensors = program.start(inputs)
-        outs = outputs.bind(program, tensors, outs, [None] * len(outs), inputs)
-        program.run(tensors, None, watcher)
-        return structure.filled([*map(outputs.deliver, map(tensors.__getitem__, values), outs)])
+        _, outs = masks_and_outs(structure, values, request.inputs, None, out)
+        return structure.filled(self._whole(request, request.inputs, outs))
 
 
 def optimize(model: nn.Module, *, exact: bool = False, strict: bool = False) -> Optimized:

@@ -120,7 +120,7 @@ class Parts:
         key, late = (path, min(run.calls[path], self._turns - 1)), run.late_captures or Counter()
         run.calls[path] += 1
         if key not in self.wrappers:
-            if failure := self._failures.get(path) or _ties(module):
+            if failure := self._failures.get(path) or ties(module):
                 self._failures[path] = failure
                 return None
             self.wrappers[key] = self._wrap(module)
@@ -199,7 +199,7 @@ def _is_worth_it(module: nn.Module, positional: Any, named: dict[str, Any]) -> b
     return weights * x.numel() >= _FEWEST_MULTIPLY_ADDS * channels
 
 
-def _ties(part: nn.Module) -> str:
+def ties(part: nn.Module) -> str:
     """Through what it could trade values with the code around it, unseen; empty if nothing."""
     modules = set(part.modules())
     for module in modules:

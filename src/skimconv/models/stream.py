@@ -3,7 +3,8 @@
 import copy
 import math
 import numbers
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+import threading
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from types import MappingProxyType
 from typing import Any, NamedTuple
 
@@ -13,7 +14,9 @@ from torch import Tensor, nn
 from skimconv.compiler.capture.checking import accepts
 from skimconv.compiler.graph import Graph
 from skimconv.compiler.instruction import Context
-from skimconv.compiler.streaming import Held, StreamProgram
+from skimconv.compiler.program import Program
+from skimconv.compiler.store import Store
+from skimconv.compiler.streaming import Held, StreamProgram, changes_of, stream_program
 from skimconv.compiler.structure import Structure, is_ordinary
 from skimconv.core import private
 from skimconv.core.cache import Cache
@@ -21,9 +24,13 @@ from skimconv.core.private import eager
 from skimconv.core.problem import Mode
 from skimconv.core.region import Region
 from skimconv.models import outputs
-from skimconv.models.captures import KEPT_SIZES
+from skimconv.models.captures import KEPT_SIZES, Capture
+from skimconv.models.pacing import Pace
+from skimconv.models.repeats import Repeats
 from skimconv.models.tuning import tuned_thresholds
 from skimconv.models.wrapper import Request, Wrapper, masks_and_outs
+from skimconv.nn.copying import independent_copy
+from skimconv.select import Selector
 
 _FRAME_ADVICE = (
     "The model itself raised this: a Stream passes its arguments on as they are. If it takes "
@@ -35,6 +42,7 @@ _FRAME_ADVICE = (
 class _State(NamedTuple):
     kind: Hashable  # calls of one kind continue from each other
     frames: list[Held]
+    pace: Pace
     program: StreamProgram | None = None  # the one whose values are those of these frames
 
 
@@ -88,6 +96,10 @@ class Stream(Wrapper):
     def _start(self) -> None:
         super()._start()
         self._state: _State | None = None
+        self._programs: dict[Hashable, Any] = {}
+        self._planned_capture: Capture | None = None
+        self._repeats = Repeats(self._model)
+        self._is_shared, self._model_lock = False, threading.RLock()  # with forks
         self._accepted: Cache[Hashable, bool] = Cache(KEPT_SIZES)
 
     @property
@@ -144,21 +156,62 @@ class Stream(Wrapper):
 
     @eager
     def fork(self) -> "Stream":
-        """A stream for another camera, with these settings and no held frames."""
-        return copy.deepcopy(self)
+        """A stream for another camera, with these settings and no held frames.
+
+        Both share weights and plans, and may run in two threads at once.
+        """
+        with self._lock:
+            if self._parts is not None:  # the model's own code runs, and may keep state
+                return copy.deepcopy(self)
+            other = object.__new__(type(self))
+            other._begin({name: getattr(self, name) for name in ("_model", *self._settings)})
+            self._is_shared = other._is_shared = True
+            other._captures, other._model_lock = self._captures, self._model_lock
+            return other
+
+    def _own_the_model(self) -> None:
+        """Before anything that may change it."""
+        with self._lock, self._model_lock:
+            if self._is_shared:
+                vars(self)["_model"] = independent_copy(self._model, with_hooks=True)
+                self._start()
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "Stream":
+        self._own_the_model()
+        return super()._apply(fn, recurse)
+
+    def _changing(self) -> Any:
+        self._own_the_model()
+        return super()._changing()
+
+    def __getstate__(self) -> dict[str, Any]:
+        with self._lock, self._model_lock:
+            return super().__getstate__()
+
+    def _request(self, positional: Any, named: dict[str, Any], may_try: bool = True) -> Request:
+        with self._model_lock:
+            request = super()._request(positional, named, may_try)
+        if request.capture is None and self._is_shared and not request.outcome.is_refused:
+            self._own_the_model()
+            return super()._request(positional, named, may_try)
+        return request
+
+    def _fused(self, capture: Capture, selector: Selector, mode: Mode) -> tuple[Graph, Context]:
+        with self._model_lock:
+            return super()._fused(capture, selector, mode)
 
     def _recomputed(self) -> list[Recomputed]:
         """For each captured convolution, what the latest call had to compute."""
         parts = self._parts.wrappers.values() if self._parts else ()
         found = [each for part in parts for each in part._recomputed()]
-        if self._state is None or (program := self._state.program) is None:
-            return found
-        for node, conv in program.graph.convolutions():
-            shape, region = node.output.mask_shape, program.computed.get(node)
-            flags = torch.full(shape, node in program.computed) if region is None else region.flags
-            narrow = (node.inputs[0] if conv.geometry.transposed else node.output).mask_shape
-            products = math.prod(narrow) * math.prod(conv.weights.weight.shape)
-            found.append(Recomputed(node.name, products, flags))
+        programs = [each for each in self._programs.values() if isinstance(each, StreamProgram)]
+        for program in programs if self._state else ():
+            for node, conv in program.graph.convolutions():
+                flags = self._latest_mode is Mode.WHOLE or program.recomputed(node)
+                flags = torch.as_tensor(flags).expand(node.output.mask_shape)
+                narrow = (node.inputs[0] if conv.geometry.transposed else node.output).mask_shape
+                products = math.prod(narrow) * math.prod(conv.weights.weight.shape)
+                found.append(Recomputed(node.name, products, flags))
         return found
 
     def _part(self, module: nn.Module) -> Wrapper:
@@ -190,30 +243,50 @@ class Stream(Wrapper):
                 raise ValueError("frames differ in shape or dtype, but must be of one video")
             video = [each.inputs for each in requests]
             with private.without_autocast():
-                fused = self._fused(capture, requests[0].selector)
+                fused = self._fused(capture, requests[0].selector, Mode.STREAM)
                 self.layer_thresholds = tuned_thresholds(*fused, video, self._threshold, max_error)
             return self.layer_thresholds
 
     def _answer(self, request: Request, mask: object, out: object) -> Any:
         inputs, _, _, outcome, selector, watcher = request
         if (capture := outcome.capture) is None:
-            if all(map(is_ordinary, inputs)):
-                self._state = self._held(request)[0]._replace(program=None)
-                inputs = self._as_given(self._state.frames, request)
-            return self._answer_uncaptured(request._replace(inputs=inputs), None, out)
+            return self._answer_in_parts(request, out)
         values, structure = capture.graph.outputs, capture.trace.results
         _, outs = masks_and_outs(structure, values, inputs, None, out)
-        program: StreamProgram = self._program(capture, selector)
+        program: StreamProgram = self._program(capture, selector, Mode.STREAM)
         state, changes = self._held(request)
+        frames = [frame.tensor for frame in state.frames]
+        shares = (1 if each is None else each.share or 0 for each in changes.values())
+        if state.pace.runs_whole(change := max(shares, default=0)):
+            results = self._whole(request, frames, outs)
+            vars(self)["_state"] = state._replace(program=None)
+            return structure.filled(results)
         if state.program is not program:
-            program.restart([frame.tensor for frame in state.frames], watcher)
+            program.restart(frames, watcher)
         else:
-            program.advance({capture.graph.inputs[n]: changes[n] for n in changes}, watcher)
-        self._state = _State(state.kind, state.frames, program)
+            program.advance(changes, watcher)
+            state.pace.note(change, program.load)
+        vars(self)["_state"] = state._replace(program=program)
         outs = outputs.bind(program, program.tensors, outs, [None] * len(outs), inputs)
         for value, target in zip(values, outs, strict=True):
             outputs.deliver(program.tensors[value], target)
         return structure.filled(outs)
+
+    def _answer_in_parts(self, request: Request, out: object) -> Any:
+        if not all(map(is_ordinary, request.inputs)):
+            self._repeats.forget()
+            return self._answer_uncaptured(request, None, out)
+        earlier, (state, changes) = self._state, self._held(request)
+        self._state = state._replace(program=None)
+        if changes or state is not earlier or request.arguments.foreign or request.watcher:
+            self._repeats.forget()
+            return self._answer_uncaptured(self._for_held(state, request), None, out)
+        self._captures.expect_changes()
+        whole = self._repeats.result(lambda: self._in_parts(self._for_held(state, request)))
+        return self._masked_into(whole, request, None, out)
+
+    def _for_held(self, state: _State, request: Request) -> Request:
+        return request._replace(inputs=self._as_given(state.frames, request))
 
     def _as_given(self, frames: list[Held], request: Request) -> list[Tensor]:
         """Copies in the layouts of the call, or contiguous ones if the model refuses those."""
@@ -227,7 +300,8 @@ class Stream(Wrapper):
 
     def _in_pytorch(self, inputs: Sequence[Tensor], arguments: Structure) -> Any:
         try:
-            return super()._in_pytorch(inputs, arguments)
+            with self._model_lock:
+                return super()._in_pytorch(inputs, arguments)
         except Exception as error:
             if hasattr(error, "add_note"):  # from Python 3.11 on
                 error.add_note(_FRAME_ADVICE)
@@ -241,13 +315,9 @@ class Stream(Wrapper):
         inputs, selector, kind = request.inputs, request.selector, _kind(request)
         if self._state is None or self._state.kind != kind:
             self.reset()
-            return _State(kind, [Held(x) for x in inputs]), {}
-        state, self._state = self._state, None
-        found = [
-            frame.follow(x, None, self._threshold, selector.region)
-            for frame, x in zip(state.frames, inputs, strict=True)
-        ]
-        return state, {n: region for n, (has_changed, region) in enumerate(found) if has_changed}
+            return _State(kind, [Held(x) for x in inputs], Pace()), {}
+        state, vars(self)["_state"] = self._state, None
+        return state, changes_of(state.frames, inputs, self._threshold, selector.region)
 
     def _held_frames(self, request: Request) -> list[Tensor] | None:
         """Copies of those that `request` would continue from."""
@@ -255,21 +325,29 @@ class Stream(Wrapper):
             return None
         return [frame.tensor.clone() for frame in self._state.frames]
 
-    def _planned(self, graph: Graph, context: Context) -> StreamProgram:
+    def _programs_of(self, capture: Capture) -> dict[Hashable, Any]:
+        """Its own, for forks share captures. Each holds all activations, so only the latest stay."""
+        if capture is not self._planned_capture:
+            self._drop_programs()
+            vars(self)["_planned_capture"] = capture
+        return self._programs
+
+    def _planned(self, graph: Graph, context: Context) -> Program:
+        if context.mode is Mode.WHOLE:
+            return Program(graph, context._replace(store=Store(self._order.before_freeing)))
         names = [node.name for node, _ in graph.convolutions()]
         if unknown := [name for name in self._layers if name not in names]:
             raise ValueError(
                 f"layer_thresholds names {unknown}, but the model's convolutions are {names}"
             )
-        self._drop_programs()  # each holds every activation, so only the latest is kept
-        return StreamProgram(graph, context, self._layers, self._tolerance)
+        self._drop_programs()  # of another backend
+        return stream_program(graph, context, self._layers, self._tolerance)
 
     def _drop_programs(self) -> None:
         self._order.before_freeing()
         if self._state is not None:
             self._state = self._state._replace(program=None)
-        for capture in self._captures:
-            capture.programs.clear()
+        self._programs.clear()
 
 
 def _kind(request: Request) -> Hashable:

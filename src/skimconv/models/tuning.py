@@ -7,7 +7,7 @@ from torch import Tensor
 
 from skimconv.compiler.graph import Graph
 from skimconv.compiler.instruction import Context
-from skimconv.compiler.streaming import Held, StreamProgram
+from skimconv.compiler.streaming import Held, StreamProgram, changes_of, stream_program
 
 _OCTAVES = 12  # of thresholds below a layer's largest input
 _TRIALS = 5  # for each layer, each halving the octaves left
@@ -26,7 +26,7 @@ def tuned_thresholds(
     """
 
     def replay(layers: Mapping[str, float]) -> Iterator[StreamProgram]:
-        return _replay(StreamProgram(graph, context, layers), video, threshold)
+        return _replay(stream_program(graph, context, layers), video, threshold)
 
     expected, sizes = [], {}
     for program in replay({}):
@@ -65,10 +65,5 @@ def _replay(
     program.restart([frame.tensor for frame in frames], None)
     yield program
     for inputs in video[1:]:
-        changed = {}
-        for value, frame, x in zip(program.graph.inputs, frames, inputs, strict=True):
-            has_changed, region = frame.follow(x, None, threshold, kind)
-            if has_changed:
-                changed[value] = region
-        program.advance(changed, None)
+        program.advance(changes_of(frames, inputs, threshold, kind), None)
         yield program

@@ -3,7 +3,7 @@
 import inspect
 import time
 import warnings
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -50,6 +50,7 @@ class Wrapper(Snapshot):
     _settings: tuple[str, ...] = "_exact", "_strict"
     _exact = _strict = False  # for pickles that do not say
     _mode: Mode
+    _latest_mode: Mode | None = None
     _turns = 1  # how many wrappers a part gets, if one call of the model reaches it that often
     _store_of_whole: Store | None = None  # set in the wrapper of a part
 
@@ -153,18 +154,37 @@ class Wrapper(Snapshot):
             ]
         )
 
-    def _program(self, capture: Capture, selector: Selector) -> Any:
-        if selector not in capture.programs:
+    def _program(self, capture: Capture, selector: Selector, mode: Mode) -> Any:
+        programs, key = self._programs_of(capture), (selector, mode)
+        if key not in programs:
             with torch.inference_mode(False), without_collections():
-                capture.programs[selector] = self._planned(*self._fused(capture, selector))
-        return capture.programs[selector]
+                graph, context = self._fused(capture, selector, mode)
+                programs[key] = self._planned(graph, context)
+        vars(self)["_latest_mode"] = mode  # a module's own assignment takes microseconds
+        return programs[key]
 
-    def _fused(self, capture: Capture, selector: Selector) -> tuple[Graph, Context]:
-        context = Context(selector, self._mode, self._exact, capture.store, capture.graph.inputs)
+    def _programs_of(self, capture: Capture) -> dict[Hashable, Any]:
+        return capture.programs
+
+    def _latest_program(self, capture: Capture, selector: Selector) -> Any:
+        """A wrapper that skips work runs a whole program when that is quicker."""
+        return self._program(capture, selector, self._latest_mode or self._mode)
+
+    def _fused(self, capture: Capture, selector: Selector, mode: Mode) -> tuple[Graph, Context]:
+        context = Context(selector, mode, self._exact, capture.store, capture.graph.inputs)
         return fuse(capture.graph, context), context
 
     def _planned(self, graph: Graph, context: Context) -> Program:
         return Program(graph, context)
+
+    def _whole(self, request: Request, inputs: list[Tensor], outs: list[Any]) -> list[Tensor]:
+        """All of every output, in `outs` where those are given."""
+        assert request.capture is not None
+        program: Program = self._program(request.capture, request.selector, Mode.WHOLE)
+        tensors = program.start(inputs)
+        outs = outputs.bind(program, tensors, outs, [None] * len(outs), request.inputs)
+        program.run(tensors, None, request.watcher)
+        return [*map(outputs.deliver, map(tensors.__getitem__, program.graph.outputs), outs)]
 
     def _answer(self, request: Request, mask: object, out: object) -> Any:
         raise NotImplementedError
@@ -212,7 +232,9 @@ class Wrapper(Snapshot):
 
     def _answer_uncaptured(self, request: Request, mask: object, out: object) -> Any:
         self._captures.expect_changes()
-        whole = self._in_parts(request)
+        return self._masked_into(self._in_parts(request), request, mask, out)
+
+    def _masked_into(self, whole: Any, request: Request, mask: object, out: object) -> Any:
         if mask is None and out is None:
             return whole
         results, structure = split(whole)
@@ -258,7 +280,7 @@ def _check_is_evaluating(model: nn.Module) -> None:
             )
 
 
-def _labelled(instruction: Instruction, *operands: Any) -> Any:
+def _labelled(instruction: Instruction, call: Callable[[], Any]) -> Any:
     label = f"skimconv::{instruction.route} {instruction.node.name}"
     with torch.profiler.record_function(label):
-        return instruction(*operands)
+        return call()

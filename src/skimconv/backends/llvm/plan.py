@@ -1,30 +1,32 @@
 """What the CPU's plans share."""
 
-from collections.abc import Hashable, Iterator, Sequence
+import functools
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from skimconv.backends.llvm.rows import over_rows
 from skimconv.backends.llvm.tiling import Tiling
 from skimconv.core.layout import TensorSpec
 from skimconv.core.machine import Machine
 from skimconv.core.memory import wide_dtype
 from skimconv.core.plan import Cost, Plan
-from skimconv.core.problem import Apply, Conv, ConvInputs, Mode
+from skimconv.core.problem import Apply, Conv, ConvInputs
 from skimconv.core.region import Region
 from skimconv.geometry import Phase
-from skimconv.jit.chain import Link
 from skimconv.jit.kernel import Launch
+from skimconv.jit.links import Counted, Link
 
 P = TypeVar("P")
 I = TypeVar("I")  # noqa: E741
-Work: TypeAlias = tuple[Launch, int, dict[str, Any]]  # with its tasks and its open arguments
+Work: TypeAlias = tuple[Launch, int | Counted, dict[str, Any]]  # its tasks and open arguments
 
 _LAUNCH_SECONDS = 35e-6
 _CHAINED_SECONDS = 6e-6  # in a model's chain
-_REGION_SECONDS = 40e-6  # counting and listing one
+_REGION_SECONDS, _CHAINED_REGION_SECONDS = 40e-6, 1e-6  # counting and listing one
 _CLEAR_CYCLES = 0.9  # for each element
 _SCATTERED = 1.1  # the slowness of listed rows
 _MOST_FETCHED_BYTES = 512  # of a row; beyond these the hardware's own prefetcher has caught on
@@ -35,9 +37,9 @@ _SORTED_TOGETHER = 768  # rows, whose inputs stay in L2 while their kinds take t
 
 def cost(conv: Conv, machine: Machine, cycles: float, once: float = 0, launches: int = 1) -> Cost:
     """Of a kernel whose `cycles` shrink with the region, and that spends `once` regardless."""
-    each = _CHAINED_SECONDS if conv.mode is Mode.WHOLE else _LAUNCH_SECONDS
+    each = _CHAINED_SECONDS if conv.has_fixed_weights else _LAUNCH_SECONDS
     fixed, variable = launches * each + machine.seconds(once), machine.seconds(cycles)
-    masking = launches * _REGION_SECONDS
+    masking = launches * (_CHAINED_REGION_SECONDS if conv.has_fixed_weights else _REGION_SECONDS)
     if not conv.is_into:
         masking += machine.seconds(_CLEAR_CYCLES * conv.out.elements)
     return Cost(fixed + variable, fixed + masking, _SCATTERED * variable)
@@ -53,15 +55,22 @@ class Launches(Plan[P, I, Tensor]):
     def run(self, inputs: I, out: Tensor | None, region: Region | None) -> Tensor:
         out = self.fresh(inputs, region) if out is None else out
         for launch, tasks, arguments in self.work(inputs, out, region):
+            assert isinstance(tasks, int)
             launch(tasks, **arguments)
         return out
 
     def fresh(self, inputs: I, region: Region | None) -> Tensor:
         raise NotImplementedError
 
-    def launches(self, inputs: I, out: Tensor) -> Sequence[Link] | None:
-        work = self.work(inputs, out, None)
-        return [(launch.fixing(**arguments), tasks) for launch, tasks, arguments in work]
+    def launches(
+        self, inputs: I, out: Tensor, region: Region | None = None
+    ) -> Sequence[Link] | None:
+        return as_links(self.work(inputs, out, region), region)
+
+
+def as_links(work: Iterable[Work], region: Region | None) -> list[Link]:
+    links = ((launch.fixing(**arguments), tasks) for launch, tasks, arguments in work if tasks)
+    return [*links] if region is None else region.among_own(links)
 
 
 class KernelPlan(Launches[Conv, ConvInputs]):
@@ -89,17 +98,21 @@ class PhaseLaunch:
     ) -> None:
         self.phase, self._tiling, self._launch, self._threads = phase, tiling, launch, threads
         self._order, self._rows = by_border(phase, batch), batch * phase.rows
-        self._splits = [tiling.split(self._rows, threads, each) for each in (False, True)]
+        self._wholes = [self._split(each, self._rows) for each in (False, True)]
         self._packing = phase.kernel_coordinates, tiling.width, tiling.panel_size
 
     def work(self, inputs: ConvInputs, out: Tensor, rows: Region | None, **more: Any) -> Work:
         x, weight, bias, _, residual, packed = inputs
-        count, split = self._rows if rows is None else rows.count, self._splits[packed is not None]
-        if count == 0:
+        tasks: int | Counted
+        if rows is None:
+            tasks, split = self._wholes[packed is not None]
+            listed: dict[str, Any] = {"rows": self._order, "row_count": self._rows, **split}
+        else:
+            splitting = functools.partial(self._split, packed is not None)
+            tasks, listed = over_rows(splitting, self._rows, rows, "row_count")
+        if tasks == 0:
             return self._launch, 0, {}
         kept = None if packed is None else self._kept(weight, bias, packed)
-        if rows is not None:
-            split = self._tiling.split(count, self._threads, is_packed=kept is not None)
         arguments = {
             "x": x,
             "weight": weight if kept is None else None,
@@ -107,14 +120,14 @@ class PhaseLaunch:
             "residual": residual,
             "out": out,
             "kept": kept,
-            "rows": self._order if rows is None else rows.listed(),
-            "row_count": count,
-            "chunk_rows": split.chunk_rows,
-            "chunks": split.chunks,
-            "slab_panels": split.slab_panels,
+            **listed,
             **more,
         }
-        return self._launch, split.tasks, arguments
+        return self._launch, tasks, arguments
+
+    def _split(self, is_packed: bool, count: int) -> tuple[int, dict[str, int]]:
+        panels, rows, chunks, tasks = self._tiling.split(count, self._threads, is_packed)
+        return tasks, {"chunk_rows": rows, "chunks": chunks, "slab_panels": panels}
 
     def _kept(self, weight: Tensor, bias: Tensor | None, packed: dict[Hashable, Tensor]) -> Tensor:
         """All panels, which a launch without rows packs."""
@@ -122,7 +135,17 @@ class PhaseLaunch:
         if key not in packed:
             kept = weight.new_empty(tiling.panels * tiling.panel_size, dtype=wide_dtype(weight))
             unused = dict.fromkeys(
-                ("x", "out", "residual", "rows", "mask", "gains", "fetched_bytes")
+                (
+                    "x",
+                    "out",
+                    "residual",
+                    "rows",
+                    "mask",
+                    "fetched_bytes",
+                    "gains",
+                    "uneven",
+                    "raised",
+                )
             )
             sizes = {"row_count": 0, "chunk_rows": 0, "chunks": 1, "slab_panels": 1}
             self._launch.fixing(weight=weight, bias=bias, kept=kept, **unused, **sizes)(

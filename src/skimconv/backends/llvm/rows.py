@@ -14,6 +14,7 @@ from skimconv.core.machine import Machine
 from skimconv.core.plan import Cost
 from skimconv.core.region import Region
 from skimconv.jit.builder import Builder
+from skimconv.jit.links import Counted, Split
 from skimconv.jit.memory import Pointer
 from skimconv.jit.tables import table
 from skimconv.jit.types import I64, TYPE_OF, Type
@@ -64,12 +65,35 @@ def describe_rows(axes: Sequence[Extent]) -> dict[str, Any]:
     return {"axes": table([[size, *strides] for size, strides in axes[::-1]]), "rank": len(axes)}
 
 
-def shared_out(count: int, tasks: int, region: Region | None) -> tuple[int, dict[str, Any]]:
-    """The chunks that the rows of `region`, or all `count`, are cut into, and their arguments."""
-    count = count if region is None else region.count
+def over_rows(
+    split: Split, every: int, region: Region | None, name: str = "count", listed: str = "rows"
+) -> tuple[int | Counted, dict[str, Any]]:
+    """The tasks for the rows of `region`, or for `every` one, and their arguments."""
+    if region is not None and not region.counts_on_host:
+        return Counted(region.counted(), every, split, name), {listed: region.listed()}
+    if not (count := every if region is None else region.count):
+        return 0, {}
+    tasks, arguments = split(count)
+    return tasks, {**arguments, name: count, listed: region and region.listed()}
+
+
+def in_chunks(count: int, tasks: int) -> tuple[int, dict[str, Any]]:
+    """The chunks that all of `count` rows are cut into, and their arguments."""
     chunk = max(tiling.ceil_div(count, tasks), 1)
-    listed = None if region is None else region.listed()
-    return tiling.ceil_div(count, chunk), {"rows": listed, "count": count, "chunk": chunk}
+    return tiling.ceil_div(count, chunk), {"rows": None, "count": count, "chunk": chunk}
+
+
+def shared_out(
+    every: int, elements: int, machine: Machine, region: Region | None, spans: int = 1
+) -> tuple[int | Counted, dict[str, Any]]:
+    """`over_rows` in chunks, where all rows have `elements`. A task is a chunk by a span."""
+
+    def split(count: int) -> tuple[int, dict[str, int]]:
+        tasks = tiling.ceil_div(task_count(elements * count // every, machine), spans)
+        chunks, arguments = in_chunks(count, tasks)
+        return chunks * spans, {"chunk": arguments["chunk"]}
+
+    return over_rows(split, every, region)
 
 
 @contextmanager

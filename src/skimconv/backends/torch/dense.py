@@ -153,7 +153,7 @@ def delivered(y: Tensor, problem: Conv, out: Tensor | None, region: Region | Non
 
 class Dense(Plan[Conv, ConvInputs, Tensor]):
     name, solves, reason, skips = "torch", Conv, "PyTorch is faster here", False
-    allocates = True
+    allocates = mixes = True
 
     @staticmethod
     def estimate(problem: Conv, machine: Machine) -> Cost | None:

@@ -23,7 +23,7 @@ class _Growth:
     def __init__(self, shape: Sequence[int], spans: Sequence[Spans]) -> None:
         self._passes: list[_Pass] = []
         for dim, axis in enumerate(spans, 2):
-            if np.array_equal(axis.first, np.arange(shape[dim])) and (axis.count == 1).all():
+            if axis.is_identity(shape[dim]):
                 continue
             taps = np.minimum(np.arange(max(axis.count.max(), 1))[:, None], axis.count - 1)
             sources = (axis.first + taps * axis.step) % shape[dim]  # a span may wrap around
@@ -68,7 +68,7 @@ class TorchRegion(Region):
         return changed
 
 
-def follow_relative(x: Tensor, within: Region | None, held: Tensor, tolerance: float) -> Tensor:
+def follow_relative(x: Tensor, held: Tensor, tolerance: float) -> Tensor:
     """As `Region.follow`, by root mean squares. Every pixel is compared, since the scale moves."""
     new, old = (each.to(wide_dtype(x)) for each in (x, held))
     energies = new.square().mean(1, keepdim=True).nan_to_num(0, 0)

@@ -50,11 +50,9 @@ class Clock:
     def median(self, key: Hashable) -> float:
         return statistics.median(self.samples.get(key, [0.0]))
 
-    def watch(self, instruction: Instruction, *operands: Any) -> Any:
-        result, region = self.timed(instruction, instruction, *operands), instruction.region
-        self.computed[instruction] = 1.0
-        if region is not None and instruction.plan is not None and instruction.plan.skips:
-            self.computed[instruction] = region.count / region.flags.numel()
+    def watch(self, instruction: Instruction, call: Callable[[], Any]) -> Any:
+        result, region = self.timed(instruction, call), instruction.computed
+        self.computed[instruction] = 1.0 if region is None else region.count / region.flags.numel()
         return result
 
 
@@ -153,7 +151,7 @@ def _summary(
 def _layers(call: PartCall, clock: Clock, is_masked: bool) -> list[Layer]:
     path, wrapper, request = call
     assert request.capture is not None
-    program, causes = wrapper._program(request.capture, request.selector), {}
+    program, causes = wrapper._latest_program(request.capture, request.selector), {}
     if is_masked or isinstance(wrapper, Stream):
         causes = global_causes(program.graph.nodes, backward=is_masked)
     layers = []
@@ -184,7 +182,8 @@ def global_causes(nodes: Sequence[Node], backward: bool) -> dict[Value, str]:
 def _reason(instruction: Instruction, density: float | None) -> str:
     node, plan = instruction.node, instruction.usual_plan
     if isinstance(node.operation, Hold):
-        return f"threshold {node.operation.threshold:.3g}"
+        kind = "tolerance" if node.operation.is_relative else "threshold"
+        return f"{kind} {node.operation.threshold:.3g}"
     if is_global(node):
         return "global or unknown operation"
     if plan is None:

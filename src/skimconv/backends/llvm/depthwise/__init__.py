@@ -1,7 +1,7 @@
 """Depthwise convolution: one input channel in each group, and any number of outputs."""
 
 from collections import ChainMap
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -41,6 +41,7 @@ _PACK_CYCLES = 2.0  # for each weight
 _BACKWARD_SLOWNESS = 0.9  # for each gradient
 _ADDING_CYCLES = 15.0  # for each output channel's own gradient of an input
 _BOX_SLOWNESS = 8  # a box around scattered pixels is seldom skipped
+_CLUSTERED_SLOWNESS = 2  # in a model, whose regions have grown
 
 
 def _applies(conv: Conv) -> bool:
@@ -106,6 +107,9 @@ class Depthwise(KernelPlan):
             return None
         once = _PACK_CYCLES * problem.weight.elements
         return plan.cost(problem, machine, _cycles(problem, machine), once)
+
+    def terms(self, inputs: ConvInputs, region: Region) -> Sequence[tuple[Region, float]]:
+        return [(region, _CLUSTERED_SLOWNESS)]
 
     def share(self, inputs: ConvInputs, region: Region) -> float:
         return _boxes_share(region)

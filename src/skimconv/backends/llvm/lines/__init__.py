@@ -1,7 +1,7 @@
 """A model's narrow layers, whose channels would leave a vector or a tap nearly empty."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,6 +14,7 @@ from skimconv.backends.llvm import plan, rows, tiling
 from skimconv.backends.llvm.lines.kernel import few_inputs, few_outputs
 from skimconv.backends.llvm.matrix.product import Matrix, wide_bytes
 from skimconv.backends.llvm.plan import KernelPlan, Work
+from skimconv.backends.llvm.region.tiles import touched_tiles, wanted_tiles
 from skimconv.backends.llvm.tiling import ceil_div
 from skimconv.core.cache import lazy
 from skimconv.core.machine import Machine, Tile
@@ -61,7 +62,7 @@ def _applies(conv: Conv, machine: Machine) -> bool:
 
 
 def _cost(conv: Conv, machine: Machine, line_cycles: float) -> Cost:
-    """They know no regions."""
+    """They write beyond a region."""
     x, axes = conv.x, conv.geometry.axes
     each = _LANE_CYCLES if x.is_planar or x.shape[1] < 8 else _SQUARE_CYCLES
     again = math.prod(max(axis.kernel / axis.stride, 1) for axis in axes[:-2])
@@ -85,10 +86,8 @@ def _axis_table(axis: Axis, transposed: bool, strides: tuple[int, int, int]) -> 
     return np.column_stack([is_met.sum(1), fields.reshape(axis.output, -1)])
 
 
-def _describe_lines(
-    conv: Conv, machine: Machine, left: int, length: int
-) -> tuple[int, dict[str, Any]]:
-    """The tasks, and the arguments for staged lines of `length`, whose pixels start at `left`."""
+def _describe_lines(conv: Conv, machine: Machine, left: int, length: int) -> dict[str, Any]:
+    """The arguments for staged lines of `length`, whose pixels start at `left`."""
     x, out, geometry, lanes = conv.x, conv.out, conv.geometry, machine.lanes(conv.x.dtype)
     axes, tables, start, slots, taps = [], [np.zeros(1)], 1, 1, geometry.axes[-1].kernel
     for dim in range(geometry.rank, 1, -1):
@@ -98,14 +97,10 @@ def _describe_lines(
         start, slots = start + tables[-1].size, slots * min(axis.window, axis.input)
         taps *= axis.kernel
     pitch = (ceil_div(max(length, left + x.shape[-1]), lanes) | 1) * lanes
-    lines, products = math.prod(out.mask_shape[:-1]), conv.products + 16 * out.elements
-    chunk = ceil_div(lines, min(tiling.task_count(products, machine.threads), 4 * machine.threads))
-    return ceil_div(lines, chunk), {
+    return {
         "axes": table(axes),
         "taps": table(np.concatenate([each.ravel() for each in tables])),
         "rank": len(axes),
-        "lines": lines,
-        "chunk": chunk,
         "x_sample": x.strides[0],
         "x_channel": x.strides[1],
         "x_pixel": x.strides[-1],
@@ -124,15 +119,37 @@ def _describe_lines(
     }
 
 
+class _ByLines(KernelPlan):
+    route, reason, skips, spills = "gather", "dense weight", False, True
+
+    @property
+    def _tile_width(self) -> int:
+        raise NotImplementedError
+
+    def terms(self, inputs: ConvInputs, region: Region) -> Sequence[tuple[Region, float]]:
+        return [(touched_tiles(region, self._tile_width), 1)]
+
+    def _shared_out(self, region: Region | None) -> tuple[int, dict[str, Any]]:
+        """Long chunks stage few lines twice, but a region may lie in one or two of them."""
+        conv, threads = self.problem, self.machine.threads
+        lines, products = (
+            math.prod(conv.out.mask_shape[:-1]),
+            conv.products + 16 * conv.out.elements,
+        )
+        most = tiling.task_count(products, threads)
+        chunk = ceil_div(lines, min(most, 4 * threads) if region is None else most)
+        tiles = wanted_tiles(region, self._tile_width)
+        return ceil_div(lines, chunk), {"lines": lines, "chunk": chunk, **tiles}
+
+
 def _matrix(conv: Conv, machine: Machine) -> Matrix:
     spare = machine.registers - 2
     tiles = [Tile(min(spare // wide - 1, _MOST_PIXELS), wide) for _, wide in machine.tiles]
     return Matrix.of(conv, machine, conv.out.shape[-1], tiles)
 
 
-class FewInputs(KernelPlan):
-    name, route, reason = "few_inputs", "gather", "dense weight"
-    skips, prefers_planar = False, None
+class FewInputs(_ByLines):
+    name = "few_inputs"
 
     @staticmethod
     def estimate(problem: Conv, machine: Machine) -> Cost | None:
@@ -146,21 +163,24 @@ class FewInputs(KernelPlan):
         width = out.shape[-1]
         return _cost(problem, machine, matrix.cycles(width) + width * (starts + out.shape[1] / 2))
 
+    @property
+    def _tile_width(self) -> int:
+        return self._prepared[0].shape.tile.rows
+
     @lazy
-    def _prepared(self) -> tuple[Matrix, Launch, int]:
+    def _prepared(self) -> tuple[Matrix, Launch]:
         conv, last = self.problem, self.problem.geometry.axes[-1]
         matrix = _matrix(conv, self.machine)
         length = (last.output + matrix.shape.tile.rows) * last.stride + last.window
-        tasks, arguments = _describe_lines(conv, self.machine, last.before, length)
+        arguments = _describe_lines(conv, self.machine, last.before, length)
         variant = few_inputs(TYPE_OF[conv.x.dtype], matrix.shape, *last[2:5])
         launch = variant.prepare(out_width=last.output, **arguments, **matrix.arguments("matrix"))
-        return matrix, launch, tasks
+        return matrix, launch
 
     def work(self, inputs: ConvInputs, out: Tensor, region: Region | None) -> Iterator[Work]:
-        assert region is None
-        matrix, launch, tasks = self._prepared
+        (matrix, launch), (tasks, lines) = self._prepared, self._shared_out(region)
         tensors = {"x": inputs.x, "out": out, "residual": inputs.residual}
-        yield launch, tasks, tensors | {"matrix": matrix.packed(inputs)}
+        yield launch, tasks, tensors | lines | {"matrix": matrix.packed(inputs)}
 
 
 def _pixel_tile(conv: Conv, machine: Machine) -> tuple[Tile, float]:
@@ -180,9 +200,8 @@ def _pixel_tile(conv: Conv, machine: Machine) -> tuple[Tile, float]:
     return min(found, key=lambda each: each[1])
 
 
-class FewOutputs(KernelPlan):
-    name, route, reason = "few_outputs", "gather", "dense weight"
-    skips, prefers_planar = False, True
+class FewOutputs(_ByLines):
+    name, prefers_planar = "few_outputs", True
 
     @staticmethod
     def estimate(problem: Conv, machine: Machine) -> Cost | None:
@@ -199,8 +218,14 @@ class FewOutputs(KernelPlan):
         storing = out.shape[1] * out.shape[-1] * (_STAGE_CYCLES if is_adjacent else _LANE_CYCLES)
         return _cost(problem, machine, products + storing)
 
+    @property
+    def _tile_width(self) -> int:
+        """Of the same tile in all phases."""
+        lanes, last = self.machine.lanes(self.problem.x.dtype), self.problem.geometry.axes[-1]
+        return self._prepared[0].vectors * lanes * last.stride
+
     @lazy
-    def _prepared(self) -> tuple[Tile, Launch, int]:
+    def _prepared(self) -> tuple[Tile, Launch]:
         conv, machine, last = self.problem, self.machine, self.problem.geometry.axes[-1]
         tile, _ = _pixel_tile(conv, machine)
         legs = [each.legs[0] for each in Geometry((last,), 1, conv.geometry.transposed).phases()]
@@ -212,7 +237,7 @@ class FewOutputs(KernelPlan):
             + len(legs[0].rows)
             + tile.vectors * machine.lanes(conv.x.dtype)
         )
-        tasks, arguments = _describe_lines(conv, machine, left, length)
+        arguments = _describe_lines(conv, machine, left, length)
         pixels = rows.Extent(max(len(legs[0].rows), 2), (conv.out.strides[-1] * last.stride or 1,))
         access, step = rows.access(conv.out, 0, [pixels])
         variant = few_outputs(
@@ -232,12 +257,11 @@ class FewOutputs(KernelPlan):
             tap_step=legs[0].taps.step,
             **arguments,
         )
-        return tile, launch, tasks
+        return tile, launch
 
     def work(self, inputs: ConvInputs, out: Tensor, region: Region | None) -> Iterator[Work]:
-        assert region is None
         assert inputs.packed is not None
-        (tile, launch, tasks), weight = self._prepared, inputs.weight.flatten(2)
+        (tile, launch), weight = self._prepared, inputs.weight.flatten(2)
         if (
             key := ("few outputs", tile.rows, self.problem.geometry.transposed)
         ) not in inputs.packed:
@@ -247,4 +271,5 @@ class FewOutputs(KernelPlan):
             blocks = padded.unflatten(2, (-1, tile.rows)).movedim(2, 0)
             inputs.packed[key] = blocks.to(wide_dtype(weight)).contiguous()
         tensors = {"x": inputs.x, "out": out, "residual": inputs.residual}
-        yield launch, tasks, tensors | {"weights": inputs.packed[key]}
+        tasks, lines = self._shared_out(region)
+        yield launch, tasks, tensors | lines | {"weights": inputs.packed[key]}

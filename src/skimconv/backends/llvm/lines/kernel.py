@@ -10,12 +10,15 @@ Each axis but the last has a table with a row for each output: the number of its
 the input's offset, a share of the number of its slot in scratch, and the weights' offset.
 """
 
-from collections.abc import Iterator
+import functools
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
 
 from skimconv.backends.llvm.activation import activate
 from skimconv.backends.llvm.matrix.product import Product, Shape
+from skimconv.backends.llvm.region.flags import each_line
+from skimconv.backends.llvm.region.tiles import Wanted
 from skimconv.backends.llvm.rows import Access, Line, pieces
 from skimconv.backends.llvm.tiles import Accumulators, clear
 from skimconv.backends.llvm.transpose import transposed
@@ -38,6 +41,7 @@ class _Met(NamedTuple):
     count: Value  # type: ignore[assignment]
     entries: Pointer
     staged: Pointer
+    has_tile: Callable[[Value], Value]  # whether the output line's is wanted
 
     def line(self, number: Value) -> Pointer:
         return self.staged + self.entries[number * 3 + 1]
@@ -70,13 +74,13 @@ def _stage(b: Builder, source: Pointer, target: Pointer) -> None:
 def _lines(b: Builder, DTYPE: Type) -> Iterator[tuple[Value, _Met]]:
     """Each output line's offset in the output, and what it meets."""
     x, axes, taps = b.pointer("x", DTYPE), b.pointer("axes", I64), b.pointer("taps", I64)
-    rank, lines, chunk, x_sample, out_sample = b.integers("rank lines chunk x_sample out_sample")
+    rank, x_sample, out_sample = b.integers("rank x_sample out_sample")
     slots, slot_size, left = b.integers("slots slot_size left")
     staged = b.scratch("staged", DTYPE.widened)
     held = b.scratch("held", I64)
     entries = b.scratch("entries", I64)
-    is_ready = b.variable(0)
-    with b.tasks() as task, b.span(task * chunk, minimum(task * chunk + chunk, lines)) as line:
+    is_ready, wanted = b.variable(0), Wanted(b)
+    with each_line(b) as line, b.when(wanted.has_line(line)):
         with b.when(is_ready == 0):
             is_ready.set(1)
             clear(b, staged, slots * slot_size)
@@ -102,7 +106,8 @@ def _lines(b: Builder, DTYPE: Type) -> Iterator[tuple[Value, _Met]]:
             with b.when(held[slot] != offset):
                 held[slot] = offset
                 _stage(b, x + offset, staged + (slot * slot_size + left))
-        yield start + remaining * out_sample, _Met(count.get(), entries, staged)
+        has_tile = functools.partial(wanted.has_tile, line)
+        yield start + remaining * out_sample, _Met(count.get(), entries, staged, has_tile)
 
 
 @kernel
@@ -125,7 +130,11 @@ def few_inputs(
                     scalars = [source + tap * DILATION + r * STRIDE for r in range(ROWS)]
                     sums.add_outer_product(scalars, weights + tap * sums.width)
 
-    with _lines(b, DTYPE) as (start, met), b.span(0, out_width, ROWS) as left:
+    with (
+        _lines(b, DTYPE) as (start, met),
+        b.span(0, out_width, ROWS) as left,
+        b.when(met.has_tile(left // ROWS)),
+    ):
         # Rows beyond the line's end share the last one's place.
         places = [start + minimum(left + r, out_width - 1) * out_pixel for r in range(ROWS)]
         added = [residual + place for place in places if SHAPE.has_residual]
@@ -152,6 +161,7 @@ def few_outputs(
         )
         with (
             b.blocks(0, count, WIDTH) as (left, width),
+            b.when(met.has_tile(left // WIDTH)),
             b.blocks(0, outputs, ROWS) as (top, height),
         ):
             block, sums = weights + top * (all_taps + 1) * inputs, Accumulators(b, DTYPE, *TILE)

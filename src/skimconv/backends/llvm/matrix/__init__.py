@@ -31,16 +31,12 @@ class _Prepared:
         self._launch = variant.prepare(**strides, **blocking.matrix.arguments("matrix"), **fixed)
 
     def work(self, inputs: ConvInputs, out: Tensor, region: Region | None, **more: Tensor) -> Work:
-        count = self._blocking.conv.positions if region is None else region.count
-        if not count:
-            return self._launch, 0, {}
-        tasks, split = self._blocking.split(count)
+        tasks, split = rows.over_rows(self._blocking.split, self._blocking.conv.positions, region)
         tensors = {
             "x": inputs.x,
             "out": out,
             "residual": inputs.residual,
             "matrix": self._blocking.matrix.packed(inputs),
-            "rows": None if region is None else region.listed(),
         }
         return self._launch, tasks, split | tensors | more
 

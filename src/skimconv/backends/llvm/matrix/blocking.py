@@ -68,7 +68,6 @@ class Blocking:
         most = min(most, threads) if self._is_prepared else most  # each slab prepares rows again
         slabs = min(matrix.panels, max(most // chunks, 1))
         return chunks * slabs, {
-            "count": count,
             "chunk": block_tiles * height,
             "chunk_blocks": chunk_blocks,
             "slabs": slabs,

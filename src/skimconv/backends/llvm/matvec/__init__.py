@@ -17,8 +17,8 @@ from skimconv.core.machine import Machine
 from skimconv.core.plan import Cost
 from skimconv.core.problem import Conv, ConvInputs
 from skimconv.core.region import Region
-from skimconv.jit.chain import Link
 from skimconv.jit.kernel import Launch
+from skimconv.jit.links import Link
 from skimconv.jit.types import TYPE_OF
 from skimconv.operands.pattern import Pattern
 
@@ -120,8 +120,11 @@ class MatVec(KernelPlan):
             return super().run(inputs, out, None)
         return delivered(super().run(inputs, None, None), self.problem, out, region)
 
-    def launches(self, inputs: ConvInputs, out: Tensor) -> Sequence[Link] | None:
-        return super().launches(inputs, out) if out.itemsize > 2 else None  # else x is copied
+    def launches(
+        self, inputs: ConvInputs, out: Tensor, region: Region | None = None
+    ) -> Sequence[Link] | None:
+        is_copied = out.itemsize == 2 or region is not None
+        return None if is_copied else super().launches(inputs, out)
 
 
 class ExpandingMatVec(MatVec):

@@ -1,5 +1,6 @@
 """Reductions, softmax, and layer, group and instance norm."""
 
+import math
 from array import array
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -8,8 +9,11 @@ import torch
 from torch import Tensor
 
 from skimconv.backends.llvm import rows
+from skimconv.backends.llvm.matrix.product import row_stride
 from skimconv.backends.llvm.normalise import kernel
-from skimconv.backends.llvm.plan import ApplyPlan, Work
+from skimconv.backends.llvm.plan import ApplyPlan, Work, as_links
+from skimconv.backends.llvm.region.chained import ChainedRegion
+from skimconv.backends.llvm.region.growth import Growth
 from skimconv.backends.llvm.rows import Extent
 from skimconv.backends.llvm.tiling import ceil_div
 from skimconv.core.cache import lazy
@@ -19,7 +23,9 @@ from skimconv.core.operations import GroupScaling, Normalisation, Reduction, is_
 from skimconv.core.plan import Cost
 from skimconv.core.problem import Apply
 from skimconv.core.region import Region
+from skimconv.geometry import Spans
 from skimconv.jit.kernel import Launch
+from skimconv.jit.links import Link
 from skimconv.jit.types import TYPE_OF
 
 _LANES_CYCLES = 20.0  # to reduce a vector's
@@ -89,9 +95,16 @@ class AlongRows(ApplyPlan):
     def work(self, inputs: Sequence[Tensor], out: Tensor, region: Region | None) -> Iterator[Work]:
         (launch, count), (x, weight, bias, *_) = self._launch, (*inputs, None, None)
         region = region if is_per_pixel(self.problem.operation) else None
-        tasks = rows.task_count(2 * self.problem.elements, self.machine)
-        chunks, arguments = rows.shared_out(count, tasks, region)
+        chunks, arguments = rows.shared_out(count, 2 * self.problem.elements, self.machine, region)
         yield launch, chunks, arguments | {"x": x, "weight": weight, "bias": bias, "out": out}
+
+
+class _Launches(NamedTuple):
+    reducing: Launch
+    runs: int
+    finishing: Launch
+    finishing_tasks: int
+    partial_size: int
 
 
 class AcrossRows(ApplyPlan):
@@ -115,8 +128,7 @@ class AcrossRows(ApplyPlan):
         return Cost.flat(rows.cost(machine, _cycles(problem, machine, line)).whole)
 
     @lazy
-    def _launches(self) -> tuple[list[tuple[Launch, int]], int]:
-        """Also the elements of the partial results."""
+    def _launches(self) -> _Launches:
         problem, operation, split = self.problem, self.problem.operation, _split(self.problem)
         assert split is not None
         x, out, (depth, (step, _)) = problem.inputs[0], problem.out, split.reduced
@@ -136,7 +148,6 @@ class AcrossRows(ApplyPlan):
         reducing = kernel.reduce_runs(kind, access, lanes).prepare(
             x_step=x_step, step=step, **sizes, **rows.describe_rows(first)
         )
-        launches = [self._shared_out(reducing, rows.size_of(first), x.elements)]
         if isinstance(operation, GroupScaling):
             variant = kernel.finish_groups(TYPE_OF[out.dtype], lanes, operation.as_moments)
             finishing = variant.prepare(
@@ -148,20 +159,37 @@ class AcrossRows(ApplyPlan):
                 squares=pitch,
                 **sizes,
             )
-            return [*launches, (finishing, x.shape[0])], size
+            return _Launches(reducing, rows.size_of(first), finishing, x.shape[0], size)
         access, out_step = rows.access(out, 1, [line])
         finishing = kernel.finish_runs(kind, access, lanes).prepare(
             out_step=out_step, **sizes, **rows.describe_rows(rows.merged(second, 2))
         )
-        return [*launches, self._shared_out(finishing, rows.size_of(second), size)], size
-
-    def _shared_out(self, launch: Launch, count: int, elements: int) -> tuple[Launch, int]:
-        chunks, arguments = rows.shared_out(count, rows.task_count(elements, self.machine), None)
-        return launch.fixing(**arguments), chunks
+        tasks, arguments = rows.in_chunks(rows.size_of(second), rows.task_count(size, self.machine))
+        return _Launches(reducing, rows.size_of(first), finishing.fixing(**arguments), tasks, size)
 
     def work(self, inputs: Sequence[Tensor], out: Tensor, region: Region | None) -> Iterator[Work]:
-        (launches, size), (_, weight, bias, *_) = self._launches, (*inputs, None, None)
-        partial = out.new_empty(size, dtype=wide_dtype(out))
-        tensors = {"x": inputs[0], "weight": weight, "bias": bias, "partial": partial, "out": out}
-        for launch, tasks in launches:
-            yield launch, tasks, tensors
+        return self._work(inputs, out, None)
+
+    def updates(
+        self, inputs: Sequence[Tensor], out: Tensor, changed: Region
+    ) -> Sequence[Link] | None:
+        """For the global pooling of a channels-last map, whose runs are stretches of its pixels."""
+        x, (batch, channels, *spatial) = self.problem.inputs[0], self.problem.out.shape
+        if batch != x.shape[0] or channels == 1 or math.prod(spatial) > 1 or not row_stride(x):
+            return None
+        assert isinstance(changed, ChainedRegion)
+        shape = batch, math.prod(x.shape[2:])
+        runs = Growth(shape, [Spans.tiles(shape[1], kernel.RUN)])
+
+        def work() -> Iterator[Work]:
+            yield from self._work(inputs, out, changed.reshaped(shape).grown(runs))
+
+        return as_links(work(), changed)
+
+    def _work(self, inputs: Sequence[Tensor], out: Tensor, runs: Region | None) -> Iterator[Work]:
+        made, (x, weight, bias, *_) = self._launches, (*inputs, None, None)
+        partial = out.new_empty(made.partial_size, dtype=wide_dtype(out))
+        tensors = {"x": x, "weight": weight, "bias": bias, "partial": partial, "out": out}
+        tasks, arguments = rows.shared_out(made.runs, inputs[0].numel(), self.machine, runs)
+        yield made.reducing, tasks, tensors | arguments
+        yield made.finishing, made.finishing_tasks, tensors

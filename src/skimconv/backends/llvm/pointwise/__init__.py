@@ -1,5 +1,6 @@
 """Chains of elementwise operations, and copies between layouts."""
 
+import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -48,7 +49,18 @@ class Elementwise(ApplyPlan):
             return None
         each = sum(_EXACT_CYCLES if is_exact else _SERIES_CYCLES for is_exact in exact)
         vectors = problem.elements / machine.lanes(problem.out.dtype)
-        return rows.cost(machine, vectors * (4 + each * problem.out.elements / problem.elements))
+        per_vector = 4 + each * problem.out.elements / problem.elements
+        cost = rows.cost(machine, vectors * per_vector)
+        if len(problem.out.shape) < 3:
+            return cost
+        # Under a region a row is one pixel, however few its channels are, or far apart.
+        channels, tensors = problem.out.shape[1], (*problem.inputs, problem.out)
+        line = rows.extents(problem.out.shape, tensors)[1:2]
+        lanes = rows.lanes_for(channels, machine, problem.out)
+        spacings = [rows.access(x, n, line)[0].spacing for n, x in enumerate(tensors)]
+        pixel = sum(rows.line_cycles(spacing, channels, lanes) for spacing in spacings)
+        pixel += each * ceil_div(channels, lanes)
+        return cost._replace(variable=machine.seconds(pixel * math.prod(problem.out.mask_shape)))
 
     def _cycles(self, cut: _Cut) -> float:
         length, tensors = rows.size_of(cut.line), (*self.problem.inputs, self.problem.out)
@@ -99,11 +111,10 @@ class Elementwise(ApplyPlan):
 
     def work(self, inputs: Sequence[Tensor], out: Tensor, region: Region | None) -> Iterator[Work]:
         launch, count, spans = self._whole if region is None else self._by_pixels
-        share = 1 if region is None else region.share or 0
-        tasks = rows.task_count(int(self.problem.elements * share), self.machine)
-        chunks, arguments = rows.shared_out(count, ceil_div(tasks, spans), region)
+        elements = self.problem.elements
+        tasks, arguments = rows.shared_out(count, elements, self.machine, region, spans)
         tensors = {f"tensor{n}": x for n, x in enumerate((*inputs, out))}
-        yield launch, chunks * spans, arguments | tensors
+        yield launch, tasks, arguments | tensors
 
 
 _copies: Cache[object, Elementwise] = Cache(256)

@@ -72,8 +72,8 @@ class Transposing(ApplyPlan):
         ]
         axes += sorted(blocks, reverse=True)
         found = [rows.access(x, n, [read])[0] for n, x in enumerate(problem.inputs)]
-        tasks, arguments = rows.shared_out(
-            rows.size_of(axes), rows.task_count(problem.elements, self.machine), None
+        tasks, arguments = rows.in_chunks(
+            rows.size_of(axes), rows.task_count(problem.elements, self.machine)
         )
         launch = transposing(
             problem.operation, (*found,), TYPE_OF[problem.out.dtype], lanes

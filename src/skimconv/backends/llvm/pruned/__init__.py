@@ -21,8 +21,8 @@ from skimconv.core.plan import Cost
 from skimconv.core.problem import Conv, ConvInputs, GradientInputs
 from skimconv.core.region import Region
 from skimconv.geometry import Axis
-from skimconv.jit.chain import Link
 from skimconv.jit.kernel import Launch
+from skimconv.jit.links import Link
 from skimconv.jit.tables import table
 from skimconv.jit.target import current_target
 from skimconv.jit.types import TYPE_OF
@@ -83,9 +83,8 @@ class PrunedTiles(KernelPlan):
     def estimate(problem: Conv, machine: Machine) -> Cost | None:
         return _cost(problem, machine)
 
-    def share(self, inputs: ConvInputs, region: Region) -> float:
-        first = _phases(self, self.problem, self.machine, inputs.pattern)[0]
-        return first.touched(region).share or 0.0
+    def terms(self, inputs: ConvInputs, region: Region) -> Sequence[tuple[Region, float]]:
+        return [(_phases(self, self.problem, self.machine, inputs.pattern)[0].touched(region), 1)]
 
     @lazy
     def _thinned(self) -> "PrunedTiles | None":
@@ -119,8 +118,11 @@ class PrunedTiles(KernelPlan):
         for phase in _phases(self, self.problem, self.machine, pattern):
             yield phase.work(region, tensors)
 
-    def launches(self, inputs: ConvInputs, out: Tensor) -> Sequence[Link] | None:
-        return super().launches(inputs, out) if self._thinned is None else None
+    def launches(
+        self, inputs: ConvInputs, out: Tensor, region: Region | None = None
+    ) -> Sequence[Link] | None:
+        is_thinned = region is None and self._thinned is not None
+        return None if is_thinned else super().launches(inputs, out, region)
 
 
 class PrunedGradients(ByAdjoint):
@@ -143,6 +145,7 @@ class PrunedGradients(ByAdjoint):
         sums = x.new_zeros((parts, len(values)), dtype=memory.wide_dtype(x))
         for phase in phases:
             launch, tasks, arguments = phase.work(region, {"x": x, "out": grad, "sums": sums})
+            assert isinstance(tasks, int)
             launch(tasks, **arguments)
         return (sums[0] if parts == 1 else sums.sum(0)).to(x.dtype)
 

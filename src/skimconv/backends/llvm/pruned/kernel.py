@@ -85,7 +85,8 @@ class _Task:
         self._slices, self._blocks = b.pointer("slices", I64), b.pointer("blocks", I64)
         self._visits, self._offsets = b.pointer("visits", I32), b.pointer("offsets", I32)
         self.order = b.pointer("order", I32)
-        self._group_count, self._parts = b.integers("group_count parts")
+        self._parts = b.integer("parts")
+        self._group_count = (self._groups.tiles + (self.lanes - 1)) // self.lanes
         self._patches = b.scratch("patches", DTYPE.widened)
         self.tiles = b.scratch("held", DTYPE.widened)
         self.tile_size = len(SHAPE.slots) * self.lanes

@@ -12,6 +12,8 @@ from skimconv.backends.llvm.plan import Work
 from skimconv.backends.llvm.pruned import blocking, kernel, packing
 from skimconv.backends.llvm.pruned.blocking import describe_groups, describe_patch
 from skimconv.backends.llvm.pruned.patches import Adjacent
+from skimconv.backends.llvm.region import LlvmRegion
+from skimconv.backends.llvm.rows import over_rows
 from skimconv.backends.llvm.tiling import ceil_div, task_count
 from skimconv.core.cache import lazy
 from skimconv.core.layout import TensorSpec, dense_spec
@@ -101,7 +103,9 @@ class TileLaunch:
             self._launch = variant.prepare(dump=outputs, **arguments)
         self._most_tasks = 4 * machine.threads if for_values else sys.maxsize
         self._whole_split = self._split(tiling.tiles)
-        self._whole = self._launch.fixing(**self._whole_split, mask=None, listed=None)
+        self._whole = self._launch.fixing(
+            **self._whole_split, tiles=tiling.tiles, mask=None, listed=None
+        )
 
     def _describe_tile(self, name: str, tensor: TensorSpec, lanes: int) -> dict[str, Any]:
         steps = [leg.rows.step for leg in self._phase.legs]
@@ -122,16 +126,17 @@ class TileLaunch:
             lanes, tiles = self._machine.lanes(torch.float32), self._tiling.tiles
             flags, groups = region.flags.new_empty(tiles + lanes), ceil_div(tiles, lanes)
             each = ceil_div(groups, task_count(groups * _MARK_PRODUCTS, self._machine.threads))
-            self._mark(ceil_div(groups, each), mask=region.flags, flags=flags, task_groups=each)
-            found = region.derived[key] = type(region)(flags[:tiles])
+            assert isinstance(region, LlvmRegion)
+            region.launch(
+                self._mark, ceil_div(groups, each), mask=region.flags, flags=flags, task_groups=each
+            )
+            found = region.derived[key] = region.of_flags(flags[:tiles])
         return found
 
     def _split(self, tiles: int) -> dict[str, int]:
         groups, threads = ceil_div(tiles, self._lanes), self._machine.threads
         tasks = min(task_count(groups * self._group_products, threads), self._most_tasks)
         return {
-            "tiles": tiles,
-            "group_count": groups,
             "parts": min(ceil_div(tasks, self._slices), groups),
             "in_place": int(self._reads_in_place and groups < _GROUPS_WORTH_PACKING * threads),
         }
@@ -145,5 +150,9 @@ class TileLaunch:
         if region is None:
             return self._whole, self._slices * self._whole_split["parts"], tensors
         tiles = self.touched(region)
-        split, listed = self._split(tiles.count), {"mask": region.flags, "listed": tiles.listed()}
-        return self._launch, self._slices * split["parts"], tensors | split | listed
+        tasks, listed = over_rows(self._tasks, self._tiling.tiles, tiles, "tiles", "listed")
+        return self._launch, tasks, tensors | listed | {"mask": region.flags}
+
+    def _tasks(self, tiles: int) -> tuple[int, dict[str, int]]:
+        split = self._split(tiles)
+        return self._slices * split["parts"], split

@@ -1,54 +1,48 @@
 """Regions on the CPU: counted, listed, grown and followed by kernels."""
 
 import functools
-import itertools
-import math
 from array import array
 from collections.abc import Sequence
+from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from skimconv.backends.llvm import pointwise
-from skimconv.backends.llvm.region.hold import follow
-from skimconv.backends.llvm.region.kernel import (
-    RUN,
-    count_active,
-    grow_across,
-    grow_along,
-    list_active,
-)
-from skimconv.backends.llvm.tiling import ceil_div
+from skimconv.backends.llvm.region.following import follow
+from skimconv.backends.llvm.region.growth import Growth, uncounted
+from skimconv.backends.llvm.region.kernel import count_active, list_active
 from skimconv.core.cache import lazy
-from skimconv.core.region import Growth, Region
+from skimconv.core.plan import Choice
+from skimconv.core.region import Region
 from skimconv.geometry import Spans
 from skimconv.jit.kernel import Launch
-from skimconv.jit.tables import table
 from skimconv.jit.target import Target, current_target
 
-_CHUNK = 1 << 16  # bytes of mask in a task: a few microseconds, enough to be worth a thread
+_PIECE = 1 << 16  # bytes of mask in a task: a few microseconds, enough to be worth a thread
 
 
 @functools.cache
 def _launches(target: Target) -> tuple[Launch, Launch]:
-    return count_active().prepare(chunk=_CHUNK), list_active().prepare(chunk=_CHUNK)
+    pieces = {"width": _PIECE, "chunk": 1}
+    return count_active().prepare(total=None, **pieces), list_active().prepare(**pieces)
 
 
 class LlvmRegion(Region):
+    """Plans derive others from it through its methods, which a chained one records instead."""
+
     @lazy
     def count(self) -> int:
         size, (count, self._list) = self.flags.numel(), _launches(current_target())
-        counts = array("q", [0]) * -(-size // _CHUNK)
-        count(len(counts), flags=self.flags, counts=counts, size=size)
-        self._starts = array("q", itertools.accumulate(counts, initial=0))
-        return self._starts[-1]
+        self._counts = counts = array("q", [0]) * -(-size // _PIECE)
+        count(len(counts), flags=self.flags, counts=counts, size=size, lines=len(counts))
+        return sum(counts)
 
     @lazy
     def _rows(self) -> Tensor:
         flags, rows = self.flags, self.flags.new_empty(self.count, dtype=torch.int64)
-        tasks = len(self._starts) - 1
-        self._list(tasks, flags=flags, starts=self._starts, rows=rows, size=flags.numel())
+        counts, size = self._counts, flags.numel()
+        self._list(len(counts), flags=flags, counts=counts, rows=rows, size=size, lines=len(counts))
         return rows
 
     def listed(self) -> Tensor:
@@ -59,48 +53,40 @@ class LlvmRegion(Region):
 
     @staticmethod
     def growth(shape: Sequence[int], spans: Sequence[Spans]) -> Growth:
-        return _Growth(shape, spans)
+        return Growth(shape, spans)
 
     follow = staticmethod(follow)
 
+    def grown(self, growth: Growth) -> "LlvmRegion":
+        return LlvmRegion(growth(self.flags))
 
-class _Growth:
-    def __init__(self, shape: Sequence[int], spans: Sequence[Spans]) -> None:
-        self._passes: list[tuple[Launch, int, tuple[int, ...]]] = []
-        sizes = list(shape)
-        own: dict[str, object]
-        for dim, axis in enumerate(spans, 2):
-            sources, sizes[dim] = sizes[dim], len(axis.first)
-            if np.array_equal(axis.first, np.arange(sources)) and (axis.count == 1).all():
-                continue
-            if dim + 1 < len(sizes):
-                lines, length = math.prod(sizes[: dim + 1]), math.prod(sizes[dim + 1 :])
-                variant, own = grow_across(), {"inner": length}
-            else:
-                lines, length = math.prod(sizes[:dim]), sizes[dim]
-                variant, own = grow_along(), {"sliding": table(_sliding_runs(axis, sources))}
-            chunk = ceil_div(_CHUNK, length)
-            launch = variant.prepare(
-                firsts=table(axis.first),
-                counts=table(axis.count),
-                step=axis.step,
-                sources=sources,
-                targets=sizes[dim],
-                lines=lines,
-                chunk=chunk,
-                **own,
-            )
-            self._passes.append((launch, ceil_div(lines, chunk), tuple(sizes)))
+    def blank(self, shape: Sequence[int]) -> "LlvmRegion":
+        """For a kernel to write as `Flags`."""
+        return LlvmRegion(self.flags.new_empty(shape))
 
-    def __call__(self, flags: Tensor) -> Tensor:
-        for launch, tasks, shape in self._passes:
-            source, flags = flags, flags.new_empty(shape)
-            launch(tasks, source=source, target=flags)
-        return flags
+    def of_flags(self, flags: Tensor) -> "LlvmRegion":
+        """Those that a kernel has written without counting them."""
+        return LlvmRegion(flags)
 
+    def arguments(self, name: str) -> dict[str, Any]:
+        """Of `Flags`."""
+        return uncounted(name, self.flags)
 
-def _sliding_runs(spans: Spans, sources: int) -> list[bool]:
-    whole = len(spans.first) // RUN * RUN
-    firsts, counts = (each[:whole].reshape(-1, RUN) for each in (spans.first, spans.count))
-    is_inside = firsts[:, -1] + (counts[:, -1] - 1) * spans.step < sources
-    return [*(is_inside & ((np.diff(firsts) == 1) & (np.diff(counts) == 0)).all(1)), False]
+    def launch(self, launch: Launch, tasks: int, **arguments: Any) -> None:
+        launch(tasks, **arguments)
+
+    def solve(self, choice: Choice[Any, Tensor], inputs: Any, out: Tensor) -> None:
+        """Write these pixels of `out`."""
+        if self.count:
+            choice.run(inputs, out, self)
+
+    def alarm(self) -> Tensor:
+        """A word that is 0 until a kernel sets it."""
+        return self.flags.new_zeros(1, dtype=torch.int64)
+
+    def solve_if(
+        self, alarm: Tensor, flags: Tensor, choice: Choice[Any, Tensor], inputs: Any, out: Tensor
+    ) -> None:
+        """For the few pixels that a kernel may have set among `flags`, which were clear."""
+        if alarm.item():
+            LlvmRegion(flags).solve(choice, inputs, out)

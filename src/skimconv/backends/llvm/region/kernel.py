@@ -1,112 +1,79 @@
 """From a mask's bytes to the ascending list of its active positions, in two passes.
 
-A task is `chunk` bytes. The first pass counts each chunk; the second writes each chunk's
-positions after those of the chunks before it.
+The bytes go in pieces of `width`, and a task is `chunk` pieces. The first pass counts each piece;
+the second writes each piece's positions after those of the pieces before it.
 """
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from skimconv.backends.llvm.region.flags import WORD, each_line, first_bits
+from skimconv.backends.llvm.rows import row_offsets
 from skimconv.jit.builder import Builder
 from skimconv.jit.kernel import kernel
-from skimconv.jit.memory import Pointer
 from skimconv.jit.types import I8, I64
-from skimconv.jit.values import Value, intrinsic, minimum, where
-
-_WORD = 64
+from skimconv.jit.values import Value, intrinsic, minimum
 
 
-def _active_bits(b: Builder, flags: Pointer, first: Value, count: Value) -> Value:
-    """Bit i tells whether flag `first + i` is set, for the `count` flags of one word."""
-    bits = b.variable(0)
-    with b.when(count == _WORD):
-        bits.set((flags.load(first, _WORD) != 0).lane_bits())
-    with b.when(count != _WORD), b.loop(count) as bit:
-        bits.set(bits | ((flags[first + bit] != 0).to(I64) << bit))
-    return bits.get()
+@contextmanager
+def _words(b: Builder, piece: Value) -> Iterator[tuple[Value, Value]]:
+    """The first position of each word of flags, and its bits."""
+    flags, (size, width), bits = b.pointer("flags", I8), b.integers("size width"), b.variable(0)
+    with b.blocks(piece * width, minimum(piece * width + width, size), WORD) as (first, count):
+        bits.set(0)
+        with b.when(first + WORD <= size):
+            bits.set((flags.load(first, WORD) != 0).lane_bits() & first_bits(count))
+        with b.when(first + WORD > size), b.loop(count) as bit:
+            bits.set(bits | ((flags[first + bit] != 0).to(I64) << bit))
+        yield first, bits.get()
 
 
 @kernel
 def count_active(b: Builder) -> None:
-    flags, counts = b.pointer("flags", I8), b.pointer("counts", I64)
-    size, chunk = b.integers("size chunk")
-    with b.tasks() as task:
-        total = b.variable(0)
-        with b.blocks(task * chunk, minimum(task * chunk + chunk, size), _WORD) as word:
-            total += intrinsic("ctpop", _active_bits(b, flags, *word))
-        counts[task] = total
+    """It adds to `total`, if that is given."""
+    counts, total, own = b.pointer("counts", I64), b.pointer("total", I64), b.variable(0)
+    with each_line(b) as piece:
+        found = b.variable(0)
+        with _words(b, piece) as (_, bits):
+            found += intrinsic("ctpop", bits)
+        counts[piece] = found
+        own += found
+    with b.when(total.is_given):
+        total.take(own)
 
 
 @kernel
 def list_active(b: Builder) -> None:
-    flags, starts, rows = b.pointer("flags", I8), b.pointer("starts", I64), b.pointer("rows", I64)
-    size, chunk = b.integers("size chunk")
-    with b.tasks() as task:
+    counts, rows = b.pointer("counts", I64), b.pointer("rows", I64)
+    cursor, passed = b.variable(0), b.variable(0)
+    with each_line(b) as piece, b.when(counts[piece] != 0):
+        with b.when(passed > piece):
+            cursor.set(0)
+            passed.set(0)
+        with b.span(passed, piece) as earlier:
+            cursor += counts[earlier]
+        passed.set(piece + 1)
         # The counted length bounds the writes, should another thread change the mask meanwhile.
-        cursor, stop = b.variable(starts[task]), starts[task + 1]
-        with b.blocks(task * chunk, minimum(task * chunk + chunk, size), _WORD) as (first, count):
-            bits = b.variable(_active_bits(b, flags, first, count))
+        stop = cursor + counts[piece]
+        with _words(b, piece) as (first, word):
+            bits = b.variable(word)
+            with b.when((word == -1) & (cursor + WORD <= stop)):
+                rows.store(cursor, b.constant(I64, range(WORD)) + first)
+                cursor += WORD
+                bits.set(0)
             with b.repeat() as loop:
                 loop.only_while((bits != 0) & (cursor < stop))
                 rows[cursor] = first + intrinsic("cttz", bits, flag="true")
                 cursor += 1
                 bits.set(bits & (bits - 1))
         with b.span(cursor, stop) as unfilled:
-            rows[unfilled] = task * chunk
-
-
-RUN = 32  # bytes that are handled together
-
-
-class _Spans:
-    """Grows a byte mask along one axis: a target is set if any source in its span is.
-
-        target[o] = OR over t < counts[o] of source[(firsts[o] + t * step) mod sources]
-
-    Masks are dense [planes, positions, inner], and a task is `chunk` lines.
-
-    None goes round the end of the axis more than once.
-    """
-
-    def __init__(self, b: Builder) -> None:
-        self._b, self._firsts, self._counts = b, b.pointer("firsts", I64), b.pointer("counts", I64)
-        self._step, self.sources, self.targets = b.integers("step sources targets")
-
-    def any_in(self, position: Value, source: Pointer, stride: Value | int, lanes: int) -> Value:
-        found, first = self._b.variable(0, I8 * lanes), self._firsts[position]
-        with self._b.loop(self._counts[position]) as tap:
-            at = first + tap * self._step
-            at = where(at < self.sources, at, at - self.sources)
-            found.set(found | source.load(at * stride, lanes))
-        return found.get()
+            rows[unfilled] = piece * b.integer("width")
+        cursor.set(stop)
 
 
 @kernel
-def grow_across(b: Builder) -> None:
-    """Along an outer axis, where each position is a line of `inner` bytes."""
+def copy_flags(b: Builder) -> None:
+    """Between any two layouts."""
     source, target = b.pointer("source", I8), b.pointer("target", I8)
-    spans, (inner, lines, chunk) = _Spans(b), b.integers("inner lines chunk")
-    with b.tasks() as task, b.span(task * chunk, minimum(task * chunk + chunk, lines)) as line:
-        position = line % spans.targets
-        plane = source + line // spans.targets * spans.sources * inner
-        for at, lanes in b.cover(inner, (RUN, 1)):
-            target.store(line * inner + at, spans.any_in(position, plane + at, inner, lanes))
-
-
-@kernel
-def grow_along(b: Builder) -> None:
-    """Along the last axis. `sliding` marks each whole run whose spans advance one by one."""
-    source, target = b.pointer("source", I8), b.pointer("target", I8)
-    spans, sliding, (lines, chunk) = _Spans(b), b.pointer("sliding", I64), b.integers("lines chunk")
-    sources, targets = spans.sources, spans.targets
-    with b.tasks() as task, b.span(task * chunk, minimum(task * chunk + chunk, lines)) as line:
-        read, written = source + line * sources, target + line * targets
-        seen = b.variable(0)
-        for at, lanes in b.cover(sources, (RUN, 1)):
-            seen.set(seen | (read.load(at, lanes) != 0).lane_bits())
-        with b.when(seen == 0):
-            for at, lanes in b.cover(targets, (RUN, 1)):
-                written.store(at, b.constant(I8 * lanes, 0))
-        with b.when(seen != 0), b.blocks(0, targets, RUN) as (first, length):
-            slides = sliding[first // RUN] != 0
-            with b.when(slides):
-                written.store(first, spans.any_in(first, read, 1, RUN))
-            with b.when(~slides), b.span(first, first + length) as at:
-                written[at] = spans.any_in(at, read, 1, 1)
+    with b.tasks() as task, row_offsets(b, task, 2) as (read, written):
+        target[written] = source[read]

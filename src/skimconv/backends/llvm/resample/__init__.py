@@ -155,9 +155,8 @@ class Resample(_ByTables):
         )
 
     def work(self, inputs: Sequence[Tensor], out: Tensor, region: Region | None) -> Iterator[Work]:
-        share = 1 if region is None else region.share or 0
-        tasks = rows.task_count(int(2 * self.problem.elements * share), self.machine)
-        chunks, arguments = rows.shared_out(out.numel() // out.shape[1], tasks, region)
+        pixels, elements = out.numel() // out.shape[1], 2 * self.problem.elements
+        chunks, arguments = rows.shared_out(pixels, elements, self.machine, region)
         yield self._launch, chunks, arguments | {"x": inputs[0], "fill": inputs[-1], "out": out}
 
 

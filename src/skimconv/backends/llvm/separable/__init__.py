@@ -10,6 +10,7 @@ from skimconv.backends.llvm import conv as direct
 from skimconv.backends.llvm import plan, tiling
 from skimconv.backends.llvm.matrix.product import Matrix, is_pointwise, wide_bytes
 from skimconv.backends.llvm.plan import KernelPlan, Launches, Work
+from skimconv.backends.llvm.region.tiles import touched_tiles, wanted_tiles
 from skimconv.backends.llvm.separable.kernel import Window, separable
 from skimconv.backends.llvm.tiling import ceil_div
 from skimconv.core.cache import lazy
@@ -26,7 +27,7 @@ _MOST_KERNEL, _MOST_STRIDE, _MOST_DILATION = 7, 2, 4
 _MOST_GROUP = 8  # channels; wider ones fill a vector by themselves
 _TAP_CYCLES, _MOVE_CYCLES = 0.8, 4.0  # for each vector
 _PRODUCT_SLOWNESS = 1.15
-_MOST_BANDS = 4  # for each thread
+_MOST_BANDS, _MOST_BANDS_OF_A_REGION = 4, 8  # for each thread
 _LINES_IN_A_BAND = 24  # so that expanding those at its edges twice costs little
 _FEWEST_PIXELS = 48  # for each thread; fewer are shared out by channels
 
@@ -124,7 +125,10 @@ class _Prepared:
             conv.activation,
         )
         (bands, parts), pitch = block.split(machine), ceil_div(channels, lanes) * lanes
-        self._tasks, self._has_expand = x.shape[0] * bands * parts, expand is not None
+        self._has_expand, self.pixels = expand is not None, window.pixels
+        # A region may lie in one or two of the usual bands.
+        narrow = min(down.output, _MOST_BANDS_OF_A_REGION * machine.threads)
+        self._bands, self._band_tasks = (bands, max(bands, narrow)), x.shape[0] * parts
         strides = {
             f"{name}_{axis}": spec.strides[dim]
             for name, spec in (("x", x), ("out", out))
@@ -140,7 +144,6 @@ class _Prepared:
             dilation=down.dilation,
             top=down.before,
             channels=channels,
-            bands=bands,
             parts=parts,
             ring=down.window * along.input * pitch if expand else 0,
             ring_line=along.input * pitch,
@@ -156,7 +159,7 @@ class _Prepared:
             },
         )
 
-    def work(self, inputs: Sequence[ConvInputs], out: Tensor) -> Work:
+    def work(self, inputs: Sequence[ConvInputs], out: Tensor, region: Region | None = None) -> Work:
         own, ends = inputs[self._has_expand], {"expand": inputs[0], "project": inputs[-1]}
         assert own.packed is not None
         if "by taps" not in own.packed:
@@ -170,12 +173,18 @@ class _Prepared:
             )
         tensors = {name: each.packed(ends[name]) for name, each in self._matrices.items()}
         given = {"x": inputs[0].x, "out": out, "residual": inputs[-1].residual}
-        return self._launch, self._tasks, given | tensors | {"weights": own.packed["by taps"]}
+        bands = self._bands[region is not None]
+        more = {
+            "weights": own.packed["by taps"],
+            "bands": bands,
+            **wanted_tiles(region, self.pixels),
+        }
+        return self._launch, bands * self._band_tasks, given | tensors | more
 
 
 class DepthwiseLines(KernelPlan):
     name, route, reason = "depthwise_lines", "depthwise", "few channels in each group"
-    skips, prefers_planar = False, False
+    skips, spills, prefers_planar = False, True, False
 
     @staticmethod
     def estimate(problem: Conv, machine: Machine) -> Cost | None:
@@ -186,9 +195,11 @@ class DepthwiseLines(KernelPlan):
     def _prepared(self) -> _Prepared:
         return _Prepared(_Block(None, self.problem, None), self.machine)
 
+    def terms(self, inputs: ConvInputs, region: Region) -> Sequence[tuple[Region, float]]:
+        return [(touched_tiles(region, self._prepared.pixels), 1)]
+
     def work(self, inputs: ConvInputs, out: Tensor, region: Region | None) -> Iterator[Work]:
-        assert region is None
-        yield self._prepared.work([inputs], out)
+        yield self._prepared.work([inputs], out, region)
 
 
 def _block(problem: Fused) -> _Block | None:

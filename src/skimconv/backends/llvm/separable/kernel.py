@@ -13,10 +13,13 @@ number differs from its own in the bits of t. Weights are [kernel row][turn][tap
 the biases.
 """
 
+import functools
+from collections.abc import Callable
 from typing import NamedTuple
 
 from skimconv.backends.llvm.activation import activate
 from skimconv.backends.llvm.matrix.product import Product, Shape
+from skimconv.backends.llvm.region.tiles import Wanted
 from skimconv.backends.llvm.tiles import Accumulators
 from skimconv.core.activation import Activation
 from skimconv.jit.builder import Builder
@@ -82,6 +85,7 @@ def _depthwise_line(
     source: _Lines,
     target: tuple[Pointer, Value],
     channels: tuple[Value, Value],
+    has_tile: Callable[[Value], Value],
 ) -> None:
     """`rows` are the address of the line under each kernel row, and the range of those inside."""
     P, KERNEL, STRIDE, DILATION, BEFORE, AFTER, GROUP, ACTIVATION = WINDOW
@@ -90,7 +94,11 @@ def _depthwise_line(
     width, out_width, count, height = b.integers("width out_width channels kernel_height")
     zeros = b.pointer("zeros", element).address
     SPAN = (P - 1) * STRIDE + (KERNEL - 1) * DILATION + 1
-    with b.span(0, out_width, P) as start, b.span(*channels, lanes) as first:
+    with (
+        b.span(0, out_width, P) as start,
+        b.when(has_tile(start // P)),
+        b.span(*channels, lanes) as first,
+    ):
         left, channel = minimum(start, out_width - P), minimum(first, channels[1] - lanes)
         origin, own = left * STRIDE - BEFORE, weights + channel
         sums = [b.variable(own.load(height * KERNEL * GROUP * count, lanes)) for _ in range(P)]
@@ -122,7 +130,8 @@ def _depthwise_line(
 def separable(
     b: Builder, DTYPE: Type, EXPAND: Shape | None, WINDOW: Window, PROJECT: Shape | None
 ) -> None:
-    """A `residual` has the strides of `out`. With either 1 x 1 convolution, `parts` is 1."""
+    """A `residual` has the strides of `out`. With either 1 x 1 convolution, `parts` is 1 and
+    all tiles are wanted."""
     x, out, residual = (b.pointer(name, DTYPE) for name in ("x", "out", "residual"))
     height, width, out_height, out_width = b.integers("height width out_height out_width")
     kernel_height, stride, dilation, top = b.integers("kernel_height stride dilation top")
@@ -132,6 +141,7 @@ def separable(
     ring = _Lines.given(b, "ring", b.scratch("ring", DTYPE.widened))
     middle, lines = (b.scratch("middle", DTYPE.widened), ring.pixel), b.scratch("lines", I64)
     lanes, window = b.lanes(DTYPE), (kernel_height - 1) * dilation + 1
+    wanted = Wanted(b)
     with b.tasks() as task:
         part, band, sample = task % parts, task // parts % bands, task // (parts * bands)
         source = _Lines.given(b, "x", x + sample * x_sample)
@@ -139,7 +149,10 @@ def separable(
         vectors, expanded = channels // lanes, b.variable(0)
         stop = where(part + 1 == parts, channels, (part + 1) * vectors // parts * lanes)
         own = part * vectors // parts * lanes, stop
-        with b.span(band * out_height // bands, (band + 1) * out_height // bands) as y:
+        with (
+            b.span(band * out_height // bands, (band + 1) * out_height // bands) as y,
+            b.when(wanted.has_line(sample * out_height + y)),
+        ):
             origin, first, last = y * stride - top, b.variable(kernel_height), b.variable(-1)
             if EXPAND is not None:
                 expanding = Product(b, "expand", DTYPE, EXPAND)
@@ -157,8 +170,15 @@ def separable(
                     first.set(minimum(first, row))
                     last.set(row)
             result, rows = (target.at(y), target.pixel), (lines, first.get(), last + 1)
+            has_tile = functools.partial(wanted.has_tile, sample * out_height + y)
             _depthwise_line(
-                b, WINDOW, rows, ring if EXPAND else source, middle if PROJECT else result, own
+                b,
+                WINDOW,
+                rows,
+                ring if EXPAND else source,
+                middle if PROJECT else result,
+                own,
+                has_tile,
             )
             if PROJECT is not None:
                 added = residual + (sample * out_sample + y * target.line)

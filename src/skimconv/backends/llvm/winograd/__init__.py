@@ -12,7 +12,9 @@ from skimconv.backends.llvm import plan, tiling
 from skimconv.backends.llvm.panels import describe_weight
 from skimconv.backends.llvm.plan import KernelPlan, PhaseLaunch, Work
 from skimconv.backends.llvm.region import LlvmRegion
+from skimconv.backends.llvm.region.growth import shared_lines
 from skimconv.backends.llvm.taps import describe_phase, zero_row
+from skimconv.backends.llvm.winograd import contrast
 from skimconv.backends.llvm.winograd.kernel import KERNEL_TAPS, winograd
 from skimconv.backends.llvm.winograd.marking import mark_full_squares, mark_quads
 from skimconv.core.cache import lazy
@@ -21,7 +23,6 @@ from skimconv.core.plan import Algorithm, Choice, Cost
 from skimconv.core.problem import Conv, ConvInputs, Mode
 from skimconv.core.region import Region
 from skimconv.geometry import Geometry, Leg, Phase
-from skimconv.jit.chain import Link
 from skimconv.jit.kernel import Launch
 from skimconv.jit.types import TYPE_OF
 
@@ -66,7 +67,7 @@ class Winograd2(KernelPlan):
         cycles += points * transforms + direct.memory_cycles(problem)
         once = direct.weight_cycles(problem) * (cls.side + 2) ** 2 / KERNEL_TAPS
         cost = plan.cost(problem, machine, cycles, once * _TRANSFORM_SLOWNESS)
-        return cost._replace(fixed=cost.fixed + _MARK_SECONDS * cls.side / 2)
+        return cost._replace(fixed=cost.fixed + _MARK_SECONDS * (problem.mode is Mode.CALL))
 
     @lazy
     def _launch(self) -> PhaseLaunch:
@@ -105,26 +106,29 @@ class Winograd2(KernelPlan):
     @lazy
     def _marking(self) -> tuple[Launch, int, tuple[int, ...]]:
         out, variant = self.problem.out, mark_quads() if self.side == 2 else mark_full_squares()
-        shape = out.shape[0], *_squares(self.problem.geometry, self.side)
-        (height, width), lines = out.shape[-2:], math.prod(shape[:-1])
-        tasks = tiling.task_count(math.prod(out.mask_shape), self.machine.threads)
-        task_lines = tiling.ceil_div(lines, tasks)
-        launch = variant.prepare(height=height, width=width, lines=lines, task_lines=task_lines)
-        return launch, tiling.ceil_div(lines, task_lines), shape
+        shape, (height, width) = (
+            (out.shape[0], *_squares(self.problem.geometry, self.side)),
+            out.shape[-2:],
+        )
+        tasks, lines = shared_lines(math.prod(shape[:-1]), self.side * width)
+        return variant.prepare(height=height, width=width, **lines), tasks, shape
 
-    def _marked(self, region: Region, **more: Tensor) -> Region:
+    def _marked(self, region: Region, **more: Any) -> Region:
+        assert isinstance(region, LlvmRegion)
         launch, tasks, shape = self._marking
-        flags = region.flags.new_empty(shape)
-        launch(tasks, mask=region.flags, flags=flags, **more)
-        return type(region)(flags)
+        squares = region.blank(shape)
+        region.launch(
+            launch, tasks, **region.arguments("mask"), **squares.arguments("squares"), **more
+        )
+        return squares
 
     def _touched(self, region: Region) -> Region:
         if "squares of 2" not in region.derived:
             region.derived["squares of 2"] = self._marked(region)
         return region.derived["squares of 2"]
 
-    def share(self, inputs: ConvInputs, region: Region) -> float:
-        return self._touched(region).share or 0.0
+    def terms(self, inputs: ConvInputs, region: Region) -> Sequence[tuple[Region, float]]:
+        return [(self._touched(region), 1)]
 
     def work(self, inputs: ConvInputs, out: Tensor, region: Region | None) -> Iterator[Work]:
         if region is None:
@@ -141,7 +145,7 @@ class Winograd4(Winograd2):
     squares whose inputs are too uneven.
     """
 
-    name, side = "winograd_4x4", 4
+    name, side, mixes = "winograd_4x4", 4, True
 
     @classmethod
     def estimate(cls, problem: Conv, machine: Machine, *_: Any) -> Cost | None:
@@ -155,45 +159,23 @@ class Winograd4(Winograd2):
 
     def _parts(self, region: Region) -> tuple[Region, Region]:
         """The wholly active squares, and the other active outputs."""
+        assert isinstance(region, LlvmRegion)
         derived = region.derived
         if "squares of 4" not in derived:
-            rest = torch.empty_like(region.flags)
-            squares = self._marked(region, rest=rest)
-            derived.update({"rest of 4": type(region)(rest), "squares of 4": squares})
+            rest = region.blank(region.flags.shape)
+            squares = self._marked(region, **rest.arguments("rest"))
+            derived.update({"rest of 4": rest, "squares of 4": squares})
         return derived["squares of 4"], derived["rest of 4"]
 
-    def share(self, inputs: ConvInputs, region: Region) -> float:
-        share, filled = region.share or 0.0, self._parts(region)[0].share or 0.0
-        return filled + _REST_SLOWNESS * max(share - filled, 0) if 2 * filled >= share else math.inf
+    def terms(self, inputs: ConvInputs, region: Region) -> Sequence[tuple[Region, float]]:
+        return [*zip(self._parts(region), (1, _REST_SLOWNESS), strict=True)]
 
     def work(self, inputs: ConvInputs, out: Tensor, region: Region | None) -> Iterator[Work]:
         squares, rest = (None, None) if region is None else self._parts(region)
-        gains = None
-        if self.problem.mode is Mode.STREAM:  # the kernel adds the uneven squares to the rest
-            none = out.new_zeros(self.problem.out.mask_shape, dtype=torch.bool)
-            rest, gains = (
-                LlvmRegion(none if rest is None else none.copy_(rest.flags)),
-                self._gains(inputs),
-            )
-        mask = None if rest is None else rest.flags
-        yield self._launch.work(inputs, out, squares, mask=mask, gains=gains)
-        if rest is not None and rest.count:
-            other, rest = self._others.choose(inputs, out, rest)
-            assert isinstance(other, KernelPlan)
-            yield from other.work(inputs, out, rest)
-
-    def launches(self, inputs: ConvInputs, out: Tensor) -> Sequence[Link] | None:
-        return None if self.problem.mode is Mode.STREAM else super().launches(inputs, out)
-
-    def _gains(self, inputs: ConvInputs) -> Tensor:
-        """For each input channel, how much it counts in the filter that minds it most, squared."""
-        weight, packed = inputs.weight, inputs.packed
-        assert packed is not None
-        if "gains" not in packed:
-            by_input = weight if self.problem.geometry.transposed else weight.transpose(0, 1)
-            largest = by_input.flatten(2).abs().amax(2).float()
-            packed["gains"] = (largest / largest.amax(0)).nan_to_num(0).amax(1).square()
-        return packed["gains"]
+        with contrast.measured(self._others, inputs, out, region) as measuring:
+            yield self._launch.work(inputs, out, squares, mask=None, **measuring)
+        if isinstance(rest, LlvmRegion):
+            rest.solve(self._others, inputs, out)
 
 
 def _squares(geometry: Geometry, side: int) -> tuple[int, ...]:

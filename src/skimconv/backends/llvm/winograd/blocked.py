@@ -1,8 +1,8 @@
 """Winograd's algorithm for a model's wide or dilated 3 x 3 layers."""
 
 import math
-from collections.abc import Iterator
-from typing import ClassVar, NamedTuple
+from collections.abc import Iterator, Sequence
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 import torch
@@ -11,15 +11,18 @@ from torch import Tensor
 from skimconv.backends.llvm import conv as direct
 from skimconv.backends.llvm import plan
 from skimconv.backends.llvm.plan import KernelPlan, Work
+from skimconv.backends.llvm.region import LlvmRegion
+from skimconv.backends.llvm.region.growth import Growth
+from skimconv.backends.llvm.rows import over_rows
 from skimconv.backends.llvm.tiling import ceil_div, cycles_per_step
-from skimconv.backends.llvm.winograd import transforms
+from skimconv.backends.llvm.winograd import contrast, transforms
 from skimconv.backends.llvm.winograd.blocked_kernel import winograd_blocked
 from skimconv.core.cache import lazy
 from skimconv.core.machine import Machine, Tile
-from skimconv.core.plan import Cost
-from skimconv.core.problem import Conv, ConvInputs, Mode
+from skimconv.core.plan import Algorithm, Choice, Cost
+from skimconv.core.problem import Conv, ConvInputs
 from skimconv.core.region import Region
-from skimconv.geometry import Axis
+from skimconv.geometry import Axis, Spans
 from skimconv.jit.kernel import CACHE_LINE, Launch
 from skimconv.jit.tables import table
 from skimconv.jit.types import TYPE_OF
@@ -30,6 +33,7 @@ _MOST_PATCH_BYTES = 8 << 20
 _PRODUCT_SLOWNESS = 1.25
 _INPUT_CYCLES, _OUTPUT_CYCLES = 9.0, 9.0  # for each vector of a square's patch
 _WEIGHT_CYCLES = 1.0  # for each that comes from memory, beside the products
+_BARE_STREAMING = 0.8  # the share of those that few squares leave uncovered
 
 
 def _starts(axis: Axis, side: int) -> np.ndarray:
@@ -37,12 +41,18 @@ def _starts(axis: Axis, side: int) -> np.ndarray:
     return np.flatnonzero(at // axis.dilation % side == 0)
 
 
+def _block_count(squares: int, most: int, threads: int) -> int:
+    blocks = ceil_div(squares, most)
+    return blocks + (-blocks % threads if blocks > threads else 0)
+
+
 class _Blocking(NamedTuple):
     tile: Tile
     panels: int
     squares: int
     block_squares: int
-    slabs: int
+    most_slabs: int
+    threads: int
 
     @classmethod
     def of(cls, conv: Conv, machine: Machine, side: int) -> "_Blocking":
@@ -50,55 +60,66 @@ class _Blocking(NamedTuple):
         (batch, inputs, *_), outputs, threads = conv.x.shape, conv.out.shape[1], machine.threads
         squares = batch * math.prod(len(_starts(axis, side)) for axis in conv.geometry.axes)
         most = max(min(_MOST_SQUARES, _MOST_PATCH_BYTES // (4 * inputs * (side + 2) ** 2)), 8)
-        blocks, found = ceil_div(squares, most), []
-        blocks += -blocks % threads if blocks > threads else 0
+        blocks, found = _block_count(squares, most, threads), []
         for rows, vectors in machine.tiles_for(torch.float32):
             width = vectors * machine.lanes(conv.x.dtype)
             # A last panel overlaps the one before, so one task must have both.
             panels, size = ceil_div(outputs, width), ceil_div(squares, blocks)
-            slabs = 1 if blocks >= 4 * threads else max(panels // (2 if outputs % width else 1), 1)
+            most_slabs = max(panels // (2 if outputs % width else 1), 1)
             found += [
-                cls(Tile(n, vectors), panels, squares, size, slabs)
+                cls(Tile(n, vectors), panels, squares, size, most_slabs, threads)
                 for n in (rows, rows - 1)
                 if width <= outputs
             ]
-        return min(found, key=lambda each: each.steps(threads))
+        return min(found, key=cls.steps)
 
     @property
     def blocks(self) -> int:
         return ceil_div(self.squares, self.block_squares)
 
-    def steps(self, threads: int) -> float:
+    @property
+    def slabs(self) -> int:
+        return 1 if self.blocks >= 4 * self.threads else self.most_slabs
+
+    def split(self, squares: int) -> tuple[int, dict[str, int]]:
+        """For some of its squares."""
+        size = ceil_div(squares, _block_count(squares, self.block_squares, self.threads))
+        own = self._replace(squares=squares, block_squares=size)
+        return own.blocks * own.slabs, {"block_squares": size, "slabs": own.slabs}
+
+    def steps(self) -> float:
         """The cycles for one input channel of one product, idle threads included."""
         tasks, tiles = self.blocks * self.slabs, ceil_div(self.block_squares, self.tile.rows)
         each = ceil_div(self.panels, self.slabs) * tiles * (cycles_per_step(self.tile) + 0.5)
-        return (tasks + -tasks % threads) * each
+        return (tasks + -tasks % self.threads) * each
 
 
 class BlockedWinograd2(KernelPlan):
     name, route, reason = "blocked_winograd_2x2", "gather", "dense weight"
-    skips, prefers_planar = False, False
+    prefers_planar = False
     side: ClassVar[int] = 2
 
     @classmethod
-    def estimate(cls, problem: Conv, machine: Machine) -> Cost | None:
+    def estimate(cls, problem: Conv, machine: Machine, *_: Any) -> Cost | None:
         x, out, geometry = problem.x, problem.out, problem.geometry
         if not (
             [(axis.kernel, axis.stride) for axis in geometry.axes] == [(3, 1)] * 2
             and (*geometry[1:], problem.nonzeros) == (1, False, "zeros", None)
             and min(x.shape[1], out.shape[1]) >= _FEWEST_CHANNELS
-            and problem.mode in (Mode.WHOLE, Mode.MASKED)
+            and problem.has_fixed_weights
             and not (x.is_planar or out.is_planar or problem.exact or x.dtype == torch.float64)
         ):
             return None
         made, products = _Blocking.of(problem, machine, cls.side), (cls.side + 2) ** 2
         again = machine.threads if made.slabs > 1 and made.blocks % machine.threads else 1
         moves = (_INPUT_CYCLES * again * x.shape[1] + _OUTPUT_CYCLES * out.shape[1]) * made.squares
-        multiplying = made.steps(machine.threads) * _PRODUCT_SLOWNESS * 2 / machine.fma_per_cycle
+        multiplying = made.steps() * _PRODUCT_SLOWNESS * 2 / machine.fma_per_cycle
         streaming = _WEIGHT_CYCLES * out.shape[1]
         each = x.shape[1] * (max(multiplying, streaming) + min(multiplying, streaming) / 4)
         cycles = products * (each + moves / machine.lanes(x.dtype)) + direct.memory_cycles(problem)
-        return plan.cost(problem, machine, cycles).without_regions()
+        once = products * x.shape[1] * min(streaming * _BARE_STREAMING, each / x.shape[1] / 2)
+        cost = plan.cost(problem, machine, cycles - once, once)
+        return cost._replace(variable=machine.seconds(cycles - once))
 
     @lazy
     def _prepared(self) -> tuple[_Blocking, Launch]:
@@ -128,12 +149,10 @@ class BlockedWinograd2(KernelPlan):
             lefts=table(lefts),
             down=len(tops),
             across=len(lefts),
-            squares=made.squares,
-            block_squares=made.block_squares,
+            kept=2 * made.block_squares,
             inputs=inputs,
             outputs=outputs,
             panels=made.panels,
-            slabs=made.slabs,
             pace=min(ceil_div(8 * width, tiles), CACHE_LINE),
             line_gap=down.dilation,
             pixel_gap=across.dilation,
@@ -170,13 +189,47 @@ class BlockedWinograd2(KernelPlan):
             kept[key] = packed.float()
         return kept[key]
 
+    @lazy
+    def _squares(self) -> Growth:
+        spans = []
+        for axis in self.problem.geometry.axes:
+            starts = _starts(axis, self.side)
+            counts = np.minimum(-((starts - axis.output) // axis.dilation), self.side)
+            spans.append(Spans(starts, counts, axis.dilation))
+        return Growth(self.problem.out.mask_shape, spans)
+
+    def _touched(self, region: Region) -> Region:
+        assert isinstance(region, LlvmRegion)
+        if (key := self._squares) not in region.derived:
+            region.derived[key] = region.grown(self._squares)
+        return region.derived[key]
+
+    def terms(self, inputs: ConvInputs, region: Region) -> Sequence[tuple[Region, float]]:
+        return [(self._touched(region), 1)]
+
     def work(self, inputs: ConvInputs, out: Tensor, region: Region | None) -> Iterator[Work]:
-        assert region is None
+        yield self._work(inputs, out, region, {})
+
+    def _work(
+        self, inputs: ConvInputs, out: Tensor, region: Region | None, more: dict[str, Any]
+    ) -> Work:
         made, launch = self._prepared
         weights = self._packed(inputs, made.tile.vectors * self.machine.lanes(out.dtype))
         tensors = {"x": inputs.x, "out": out, "residual": inputs.residual, "weights": weights}
-        yield launch, made.blocks * made.slabs, tensors
+        squares = region and self._touched(region)
+        tasks, listed = over_rows(made.split, made.squares, squares, "squares")
+        return launch, tasks, tensors | listed | more | {"mask": region and region.flags}
 
 
 class BlockedWinograd4(BlockedWinograd2):
-    name, side = "blocked_winograd_4x4", 4
+    """In a stream, the best of `others` takes the squares whose inputs are too uneven."""
+
+    name, side, mixes = "blocked_winograd_4x4", 4, True
+
+    def __init__(self, problem: Conv, machine: Machine, others: Sequence[Algorithm] = ()) -> None:
+        super().__init__(problem, machine)
+        self._others = Choice(problem, machine, others)
+
+    def work(self, inputs: ConvInputs, out: Tensor, region: Region | None) -> Iterator[Work]:
+        with contrast.measured(self._others, inputs, out, region) as measuring:
+            yield self._work(inputs, out, region, measuring)

@@ -8,13 +8,20 @@
 A square's outputs, and its patch's pixels, lie a dilation apart. `tops` and `lefts` list where the
 squares start. Weights are [panel][product][input channel][width], with the biases after them all.
 Maps are 2-D and have adjacent channels, at least a vector of them.
+
+With a `mask`, `rows` lists the squares. Only their active outputs are stored, and inputs outside the
+windows of those count as 0, since they may be stale.
 """
 
 import functools
+import operator
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from skimconv.backends.llvm.activation import activate
 from skimconv.backends.llvm.tiles import Accumulators
 from skimconv.backends.llvm.winograd import transforms
+from skimconv.backends.llvm.winograd.contrast import Contrast
 from skimconv.core.activation import Activation
 from skimconv.core.machine import Tile
 from skimconv.jit.builder import Builder
@@ -44,10 +51,45 @@ def winograd_blocked(
     addresses, added = b.stack(I64, PRODUCTS), b.stack(I64, PRODUCTS)
     transformed, ahead = b.variable(-1), b.variable(0)
 
+    listed, mask, kept = b.pointer("rows", I64), b.pointer("mask", I8), b.scratch("kept", I64)
+    contrast = Contrast(b, DTYPE, 1, inputs) if SIDE == 4 else None
+
+    @contextmanager
+    def outputs_of(square: Value) -> Iterator[tuple[Value, Value]]:
+        """Each that exists: its bit, in rows of `PATCH`, and its place in the mask."""
+        height, width = b.integers("out_height out_width")
+        top, left = tops[square // across % down], lefts[square % across]
+        start = square // (across * down) * height
+        with b.loop(SIDE) as row, b.loop(SIDE) as column:
+            y, at = top + row * gaps[0], left + column * gaps[1]
+            with b.when((y < height) & (at < width)):
+                yield b.constant(I64, 1) << row * PATCH + column, (start + y) * width + at
+
+    def look_up(place: Value) -> tuple[Value, Value]:
+        """A square, and the bits of its wanted outputs."""
+        square, wanted = b.variable(place), b.variable(0)
+        with b.when(listed.is_given):
+            square.set(listed[place])
+            with outputs_of(square.get()) as (bit, pixel):
+                wanted.set(wanted | where(mask[pixel] != 0, bit, 0))
+        return square.get(), where(listed.is_given, wanted.get(), -1)
+
+    def measure(contrast: Contrast, square: Value, wanted: Value) -> None:
+        existing, first = b.variable(0), b.constant(I64, 0)
+        with outputs_of(square) as (bit, _):
+            existing.set(existing | wanted & bit)
+        in_fours = ((existing >> row * PATCH & 15) << row * SIDE for row in range(SIDE))
+        contrast.start()
+        contrast.add(first, load)
+        with b.when(contrast.is_too_high(first, functools.reduce(operator.or_, in_fours))):
+            with outputs_of(square) as (bit, pixel), b.when(wanted & bit != 0):
+                contrast.mark(pixel)
+
     def locate(
-        into: Pointer, square: Value, tensor: Pointer, name: str, side: int, otherwise: Value
+        into: Pointer, square: Value, bits: Value, tensor: Pointer, side: int, otherwise: Value
     ) -> None:
-        """The addresses of a square's pixels in the input or the output."""
+        """The addresses of those of a square's pixels in the input or the output that have a bit."""
+        name = "x" if side == PATCH else "out"
         sample, line, pixel, height, width = (
             b.integer(f"{name}_{each}") for each in ("sample", "line", "pixel", "height", "width")
         )
@@ -57,6 +99,7 @@ def winograd_blocked(
         with b.loop(side) as row, b.loop(side) as column:
             y, at = top + row * gaps[0], left + column * gaps[1]
             is_inside = (y >= 0) & (y < height) & (at >= 0) & (at < width)
+            is_inside = is_inside & (bits >> row * PATCH + column & 1 != 0)
             address = (start + (y * line + at * pixel)).address
             into[row * side + column] = where(is_inside, address, otherwise)
 
@@ -71,12 +114,18 @@ def winograd_blocked(
 
     def transform(first: Value, count: Value) -> None:
         with b.loop(count) as square:
-            locate(addresses, first + square, x, "x", PATCH, zeros)
+            number, wanted = look_up(first + square)
+            kept[square * 2], kept[square * 2 + 1] = number, wanted
+            wide = wanted | wanted << 1 | wanted << 2
+            locate(addresses, number, wide | wide << PATCH | wide << 2 * PATCH, x, PATCH, zeros)
             for channel, _ in b.cover(inputs, [lanes]):
                 place = patches + (square * pitch + channel)
                 patch = functools.partial(load, channel)
                 for n, value in transforms.along_both_axes(transforms.inputs, PATCH, patch):
                     place.store(n * patch_pitch, value)
+            if contrast is not None:
+                with b.when(contrast.is_measured):
+                    measure(contrast, number, wanted)
 
     def multiply(panel: Value, count: Value) -> None:
         with b.loop(PRODUCTS) as product:
@@ -90,13 +139,14 @@ def winograd_blocked(
                 for r in range(TILE.rows):
                     sums.store_row(r, totals + (product * total_pitch + (top + r) * WIDTH))
 
-    def finish(panel: Value, first: Value, count: Value) -> None:
+    def finish(panel: Value, count: Value) -> None:
         start = minimum(panel * WIDTH, outputs - WIDTH)
         biases = weights + panels * PRODUCTS * inputs * WIDTH
         with b.loop(count) as square:
-            locate(addresses, first + square, out, "out", SIDE, dump)
+            number, wanted = kept[square * 2], kept[square * 2 + 1]
+            locate(addresses, number, wanted, out, SIDE, dump)
             if RESIDUAL:
-                locate(added, first + square, residual, "out", SIDE, zeros)
+                locate(added, number, wanted, residual, SIDE, zeros)
             with b.span(0, WIDTH, lanes) as at:
                 own, bias = totals + (square * WIDTH + at), biases.load(start + at, lanes)
                 results = transforms.along_both_axes(
@@ -116,4 +166,4 @@ def winograd_blocked(
             transform(first, count)
         with b.span(slab * panels // slabs, (slab + 1) * panels // slabs) as panel:
             multiply(panel, count)
-            finish(panel, first, count)
+            finish(panel, count)

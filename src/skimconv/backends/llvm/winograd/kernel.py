@@ -22,7 +22,7 @@ from skimconv.backends.llvm.panels import Panels, packed_slab_tasks
 from skimconv.backends.llvm.taps import LINE, TapTable, TapTables
 from skimconv.backends.llvm.tiles import Accumulators, clear
 from skimconv.backends.llvm.winograd import transforms
-from skimconv.backends.llvm.winograd.marking import Contrast
+from skimconv.backends.llvm.winograd.contrast import Contrast
 from skimconv.core.activation import Activation
 from skimconv.core.machine import Tile
 from skimconv.jit.builder import Builder
@@ -113,19 +113,19 @@ class _Squares:
         for place in range(self._side**2):
             first.prefetch(self.offset(place), write=True)
 
-    def _locate(self, number: Value) -> tuple[Pointer, Value, Value]:
-        """A square's first place in the mask, and how many of its rows and columns exist."""
+    def _locate(self, number: Value) -> tuple[Value, Value, Value]:
+        """A square's first pixel, and how many of its rows and columns exist."""
         side = self._side
         across, down = ceil_div(self._width, side), ceil_div(self._height, side)
         line, left = number // across, number % across * side
         plane, top = line // down, line % down * side
-        first = self._mask + (plane * self._height + top) * self._width + left
+        first = (plane * self._height + top) * self._width + left
         return first, minimum(self._height - top, side), minimum(self._width - left, side)
 
-    def mark(self, number: Value) -> None:
+    def mark(self, number: Value, contrast: Contrast) -> None:
         first, rows, columns = self._locate(number)
         with self._b.loop(rows) as row, self._b.loop(columns) as column:
-            first[row * self._width + column] = 1
+            contrast.mark(first + row * self._width + column)
 
     def wanted(self, number: Value) -> Value:
         """A bit for each place in the square. Only side 2 reads a mask."""
@@ -136,7 +136,9 @@ class _Squares:
         if side == 2:
             with b.when(self._mask.is_given):
                 right, below = columns - 1, (rows - 1) * self._width
-                flags = vector_of([first[each] for each in (0, right, below, below + right)])
+                flags = vector_of(
+                    [self._mask[first + at] for at in (0, right, below, below + right)]
+                )
                 bits.set(bits & (flags != 0).lane_bits())
         return bits.get()
 
@@ -155,10 +157,7 @@ def winograd(
     ACTIVATION: Activation,
     RESIDUAL: bool,
 ) -> None:
-    """`FLIPPED` is for a transposed convolution. The rest is as in `gather`.
-
-    Given `gains`, side 4 also sets in `mask` the outputs of squares whose contrast is too high.
-    """
+    """`FLIPPED` is for a transposed convolution. The rest is as in `direct`."""
     WIDE, lanes, SQUARE, PRODUCTS = DTYPE.widened, b.lanes(DTYPE), SIDE**2, (SIDE + 2) ** 2
     x, weight, bias, out, residual = (
         b.pointer(name, DTYPE) for name in ("x", "weight", "bias", "out", "residual")
@@ -265,7 +264,7 @@ def winograd(
                 wanted = squares.wanted(number := tables.row_number(done + row))
                 if contrast is not None:
                     with b.when(contrast.is_measured), b.when(contrast.is_too_high(row, wanted)):
-                        squares.mark(number)
+                        squares.mark(number, contrast)
                 with b.loop(slab_count) as index:
                     prefetch(minimum(row + 1, rows - 1), index)
                     finish(table, row, wanted, index, first_panel + index)

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Sequence
 
-import numpy as np
 import torch
 import triton.language as tl
 from torch import Tensor
@@ -62,20 +61,16 @@ _POSITIONS = 512
 _MOST_CELLS = 64  # in one launch; a larger box is grown some axes at a time
 
 
-def _unchanged(size: int) -> Spans:
-    return Spans(np.arange(size), np.ones(size, np.int64), 1)
-
-
 class _Growth:
     def __init__(self, shape: Sequence[int], spans: Sequence[Spans]) -> None:
         self._passes: list[tuple[list[Spans], list[int]]] = []
         sizes, cells = list(shape[2:]), math.inf
         for number, axis in enumerate(spans):
-            if np.array_equal(axis.first, np.arange(sizes[number])) and (axis.count == 1).all():
+            if axis.is_identity(sizes[number]):
                 continue
             longest = max(int(axis.count.max()), 1)
             if (cells := cells * longest) > _MOST_CELLS:
-                self._passes.append((list(map(_unchanged, sizes)), list(sizes)))
+                self._passes.append((list(map(Spans.identity, sizes)), list(sizes)))
                 cells = longest
             self._passes[-1][0][number], sizes[number] = axis, len(axis.first)
 

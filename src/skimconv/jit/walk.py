@@ -1,0 +1,114 @@
+"""The kernel that runs a chain: every thread walks the same records, and so meets every barrier.
+
+Records never change while it runs. A thread completes a launch's arguments on its own stack.
+"""
+
+import math
+from enum import IntEnum
+
+from skimconv.jit.builder import Builder
+from skimconv.jit.kernel import kernel
+from skimconv.jit.memory import Pointer
+from skimconv.jit.threads import SEAT_WORDS, Header
+from skimconv.jit.types import F64, I8, I64
+from skimconv.jit.values import Value, intrinsic, maximum
+
+MOST_WORDS = 256  # of a launch
+LEVEL_BITS = 4  # a count is rounded up to these and a leading one, to find its split in a table
+OPTION_WORDS = 7  # its first record, the least count, its seconds, and two counters with rates
+
+
+class Record(IntEnum):
+    """The first word of one. The second is the address of the next."""
+
+    JUMP = 0
+    PAUSE = 1
+    # Then the kernel, its words and their number, the moving addresses and their number, and for a
+    # counted one the counter, the places of the count and a level's words, their number, the levels.
+    LAUNCH = 2
+    BRANCH = 3  # then its counter, its options and their number, and where to note the choice
+
+
+def level_bounds(most: int) -> list[int]:
+    """The largest count of each level."""
+    bounds, bound = [], 0
+    while bound < most:
+        bound += 1 << max(bound.bit_length() - LEVEL_BITS - 1, 0)
+        bounds.append(min(bound, most))
+    return bounds
+
+
+def _level(count: Value) -> Value:
+    dropped = maximum(63 - LEVEL_BITS - intrinsic("ctlz", count - 1, flag="false"), 0)
+    return (dropped << LEVEL_BITS) + ((count - 1) >> dropped)
+
+
+def _words(address: Value) -> Pointer:
+    return Pointer.at(address, I64)
+
+
+def _completed(b: Builder, record: Pointer, arguments: Pointer) -> Value:
+    """Fill in the arguments, but for their seats, and say whether there is any task."""
+    given, moving, addresses = _words(record[3]), _words(record[5]), b.pointer("addresses", I64)
+    with b.loop(record[4]) as word:
+        arguments[word] = given[word]
+    with b.span(0, record[6] * 3, 3) as at:
+        arguments[moving[at]] = addresses[moving[at + 1]] + moving[at + 2]
+    with b.when(record[7] != 0):
+        count, places, size = _words(record[7])[0], _words(record[8]), record[9]
+        arguments[places[0]] = count
+        with b.when(count != 0), b.loop(size) as word:
+            arguments[places[1 + word]] = _words(record[10])[_level(count) * size + word]
+    for own in Header.TEAM, Header.THREAD_NUMBER, Header.SCRATCH, Header.SCRATCH_BYTES_PER_THREAD:
+        arguments[own.value] = b.header(own)
+    return arguments[Header.TASKS.value] != 0
+
+
+def _chosen(b: Builder, record: Pointer) -> Value:
+    """The record that follows a branch."""
+    following, least, taken = b.variable(record[1]), b.variable(math.inf, F64), b.variable(0)
+    with b.loop(record[4]) as number:
+        option = _words(record[3]) + number * OPTION_WORDS
+        seconds = option.view(F64)[2]
+        for term in 3, 5:
+            seconds = seconds + _words(option[term])[0].to(F64) * option.view(F64)[term + 1]
+        with b.when((_words(record[2])[0] >= option[1]) & (seconds < least)):
+            following.set(option[0])
+            least.set(seconds)
+            taken.set(number + 1)
+    note = Pointer.at(record[5], F64)
+    with b.when(note.is_given & (taken != 0) & (b.seat == 0)):
+        note[0], note[1] = taken.to(F64), least
+    return following.get()
+
+
+@kernel
+def walk(b: Builder) -> None:
+    """From record `first` to `last` or a pause, whose address it leaves in `reached`.
+
+    `seats` has room for two launches, which take turns, so that one is cleared while the other
+    runs. With `is_single` it also stops after one launch, for a team that has no `barrier`.
+    """
+    barrier, seats = b.pointer("barrier", I8), b.pointer("seats", I64)
+    at, last, turn = b.variable(b.integer("first")), b.variable(b.integer("last")), b.variable(0)
+    arguments, size = b.stack(I64, MOST_WORDS), (b.header(Header.TEAM) + 1) * SEAT_WORDS
+    with b.repeat() as loop:
+        record = _words(at.get())
+        loop.only_while(at != last)
+        loop.only_while(record[0] != Record.PAUSE.value)
+        at.set(record[1])
+        with b.when(record[0] == Record.BRANCH.value):
+            at.set(_chosen(b, record))
+        with b.when(record[0] == Record.LAUNCH.value), b.when(_completed(b, record, arguments)):
+            own = seats + turn * size
+            arguments[Header.SEATS.value] = own.address
+            b.code.do(f"call void {Pointer.at(record[2], I8).name}(ptr {arguments.name})")
+            with b.when(barrier.is_given):
+                b.code.do(f"call void {barrier.name}()")
+            with b.when(b.integer("is_single") != 0):
+                last.set(at)
+            with b.when((b.integer("is_single") == 0) & (b.seat == 0)):
+                with b.span(0, size, SEAT_WORDS) as word:
+                    own.store(word, b.constant(I64 * 2, 0))
+            turn.set(1 - turn)
+    b.pointer("reached", I64)[0] = at
