@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Hashable, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from skimconv.backends.llvm.region.chained import ChainedRegion
@@ -14,6 +15,7 @@ from skimconv.compiler.instruction import Context
 from skimconv.compiler.program import Program, Watcher
 from skimconv.compiler.regions import Crossing, crossings, is_empty, of_pixels, union, widened
 from skimconv.core.cache import Cache, lazy
+from skimconv.core.memory import without_collections
 from skimconv.core.region import Region
 
 _KEPT_LAYOUTS = 4
@@ -72,7 +74,9 @@ class ChainedMaskedProgram(MaskedProgram):
     ) -> bool:
         given = (tensors[x].stride() for x in (*self.graph.inputs, *self.direct))
         key = self.context.selector.machine(), *given
-        chain = self._chains.obtain(key, lambda: _MaskedChain(self))
+        if (chain := self._chains.get(key)) is None:
+            with torch.inference_mode(False), without_collections():
+                chain = self._chains.put(key, _MaskedChain(self))
         try:
             return chain.run_masked(tensors, marked, watcher)
         finally:

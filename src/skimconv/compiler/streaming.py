@@ -100,7 +100,8 @@ class StreamProgram(Program):
 class ChainedStreamProgram(StreamProgram):
     @lazy
     def _chain(self) -> "_StreamChain":
-        return _StreamChain(self)
+        with torch.inference_mode(False), memory.without_collections():
+            return _StreamChain(self)
 
     def restart(self, frames: Sequence[Tensor], watcher: Watcher | None) -> None:
         if (layouts := [x.stride() for x in frames]) != vars(self).setdefault("_layouts", layouts):
