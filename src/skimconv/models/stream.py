@@ -3,7 +3,7 @@
 import copy
 import math
 import numbers
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from types import MappingProxyType
 from typing import Any, NamedTuple
 
@@ -22,6 +22,8 @@ from skimconv.core.problem import Mode
 from skimconv.core.region import Region
 from skimconv.models import outputs
 from skimconv.models.captures import KEPT_SIZES
+from skimconv.models.sweeping.measure import sweep
+from skimconv.models.sweeping.report import Sweep
 from skimconv.models.tuning import tuned_thresholds
 from skimconv.models.wrapper import Request, Wrapper, masks_and_outs
 
@@ -193,6 +195,29 @@ class Stream(Wrapper):
                 fused = self._fused(capture, requests[0].selector)
                 self.layer_thresholds = tuned_thresholds(*fused, video, self._threshold, max_error)
             return self.layer_thresholds
+
+    @eager
+    def sweep(
+        self,
+        frames: Iterable[Any],
+        metric: Callable[[Any, Any], float] | None = None,
+        *,
+        thresholds: Iterable[float] | None = None,
+        tolerances: Iterable[float] | None = None,
+        max_error: float = 0.05,
+        progress: bool = False,
+    ) -> Sweep:
+        """Time, work and error at each setting, against `optimize`. This stream is not changed.
+
+        Args:
+            frames: As for `tune`.
+            metric: The error of `(result, reference)`: lower is better. By default, a relative one.
+            thresholds: By default 0, 0.5, 1 and 2 times this stream's own.
+            tolerances: By default 0, 0.02, 0.05, 0.1 and this stream's own.
+            max_error: The most that the recommended setting's mean error may be.
+            progress: Show a bar on standard error.
+        """
+        return sweep(self, frames, metric, thresholds, tolerances, max_error, progress)
 
     def _answer(self, request: Request, mask: object, out: object) -> Any:
         inputs, _, _, outcome, selector, watcher = request

@@ -1,0 +1,1 @@
+"""`Stream.sweep`: what each threshold and tolerance gains, and what it costs."""
