@@ -30,12 +30,13 @@ def test_demo_without_a_file_draws_a_scene_and_says_so(masked_demo, monkeypatch)
 
 
 def test_demo_reports_the_share_the_times_and_the_speed_ups(masked_demo, square_image, monkeypatch):
-    monkeypatch.setattr(masked, "interleaved_medians", lambda *_: [0.012, 0.001, 0.003])
+    monkeypatch.setattr(masked, "interleaved_medians", lambda *_: [0.012, 0.006, 0.001, 0.003])
     _, output, _ = masked_demo(square_image)
     assert "2.6% (80 of 3,072 positions)" in output
-    assert re.search(r"PyTorch, dense +12.00 ms +1.0x", output)
-    assert re.search(r"into out= +1.00 ms +12.0x", output)
-    assert re.search(r"new output +3.00 ms +4.0x", output)
+    assert re.search(r"PyTorch, dense +12.00 ms +1.0x +0.5x", output)
+    assert re.search(r"sc.optimize, .* 6.00 ms +2.0x +1.0x", output)
+    assert re.search(r"into out= +1.00 ms +12.0x +6.0x", output)
+    assert re.search(r"new output +3.00 ms +4.0x +2.0x", output)
 
 
 @pytest.mark.parametrize("error", [0.5, float("nan")])
@@ -80,7 +81,7 @@ def test_plot_replaces_an_old_one_and_leaves_nothing_else(masked_demo, square_im
 
 def test_plot_shows_the_input_the_mask_and_the_times(square_image):
     scene = read_scene(square_image)
-    comparison = masked.Comparison(0.25, 0.125, 0.5, 0.0, 1.0)
+    comparison = masked.Comparison(0.25, 0.2, 0.125, 0.5, 0.0, 1.0)
     sweep = masked.Sweep(0.25, {"blocks": [(0.0, 0.0), (1.0, 0.5)]})
     picture, mask, times = masked.draw(scene, comparison, sweep).axes
 

@@ -29,11 +29,9 @@ def clip(write_video):
 
 
 def rows(output):
-    """For each workload: both times, the speed-up, the difference and the largest value."""
-    found = re.findall(
-        r"^ (\w+ \w+) +(\S+) ms +(\S+) ms +(\S+)x +(\S+) +(\S+) *$", output, re.MULTILINE
-    )
-    return {title: [float(number) for number in numbers] for title, *numbers in found}
+    """For each workload: three times, two speed-ups, the difference and the largest value."""
+    found = re.findall(r"(?m)^ (\w+ \w+)" + r" +([-+.\de]+|nan)x?" * 7 + " *$", output)
+    return {title: [None if n == "-" else float(n) for n in numbers] for title, *numbers in found}
 
 
 def stream_differences(output):
@@ -48,6 +46,9 @@ def test_demo_of_a_video_shows_every_part_equal_to_pytorch(skimconv, clip):
     assert list(rows(output)) == TITLES
     for *_, difference, value in rows(output).values():
         assert difference < 1e-4 * value
+
+    assert [title for title, row in rows(output).items() if row[1] is not None] == ["Whole model"]
+    assert re.search(r"sc.optimize, .* 1.0x *\n sc.Stream, into out= +\S+ ms +\S+x +\S+x", output)
 
     assert "28/28" in output
     assert "Stopped" not in output
@@ -75,11 +76,11 @@ def test_plot_brings_the_masked_layer_back(skimconv, square_image, tmp_path):
 def test_row_shows_the_times_and_a_wrong_result(skimconv, square_image, monkeypatch, error):
     right = [torch.tensor([-7.0]), torch.zeros(3)]
     wrong = [right[0], torch.tensor([0, -error, 0])]
-    faulty = contest.Contest("Faulty layer", "", lambda: right, lambda: wrong)
+    faulty = contest.Contest("Faulty layer", "", lambda: right, lambda: wrong, optimized=list)
     monkeypatch.setattr("skimconv.cli.demo.workloads.BY_NAME", {"pruned": lambda _: faulty})
-    monkeypatch.setattr(contest, "interleaved_medians", lambda *_: [0.012, 0.003])
+    monkeypatch.setattr(contest, "interleaved_medians", lambda *_: [0.012, 0.003, 0.006])
     _, output, _ = skimconv("demo", square_image, "--only", "pruned")
-    assert rows(output)["Faulty layer"] == pytest.approx([12, 3, 4, error, 7], nan_ok=True)
+    assert rows(output)["Faulty layer"] == pytest.approx([12, 6, 3, 4, 2, error, 7], nan_ok=True)
 
 
 def test_stream_stops_at_the_limit_and_shows_a_stale_result(skimconv, clip, monkeypatch):

@@ -11,10 +11,10 @@ from collections.abc import Sequence
 from rich.console import Console
 
 import skimconv as sc
-from skimconv.cli import demo, info, profile
+from skimconv.cli import demo, info, profile, stream
 from skimconv.cli.errors import CommandError
 
-_COMMANDS = {"demo": demo, "profile": profile, "info": info}
+_COMMANDS = {"demo": demo, "profile": profile, "stream": stream, "info": info}
 _INTERRUPTED = 130  # The shell's status for Ctrl-C.
 
 

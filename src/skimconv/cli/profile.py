@@ -2,14 +2,9 @@
 
 import argparse
 import contextlib
-import importlib
-import io
-import itertools
-import logging
-import operator
 import sys
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -20,12 +15,10 @@ from rich.table import Table
 from torch import Tensor, nn
 
 import skimconv as sc
-from skimconv.cli import arguments
+from skimconv.cli import arguments, user_model
 from skimconv.cli.display import check_plot_destination, save_plot
 from skimconv.cli.errors import (
     CommandError,
-    check_has_content,
-    errors_of_reading,
     errors_of_user_code,
 )
 from skimconv.compiler.structure import split
@@ -39,11 +32,7 @@ _MAP_AXES = 3  # A batch, channels and at least one spatial axis.
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "model",
-        metavar="MODEL",
-        help="module:factory, which returns a torch.nn.Module; or a .pt2 file from torch.export",
-    )
+    user_model.add_argument(parser)
     parser.add_argument(
         "shapes",
         nargs="+",
@@ -103,9 +92,11 @@ def run(args: argparse.Namespace, console: Console) -> None:
 
 
 def _measure(args: argparse.Namespace) -> Profile:
-    model = _load_model(args.model)
+    model = user_model.load(args.model)
     inputs = _random_inputs(model, args.shapes, args.channels_last)
-    result = _dense_result(model, inputs)  # First, so that a wrong shape is named as such.
+    result = user_model.dense_result(
+        model, inputs
+    )  # First, so that a wrong shape is named as such.
     with errors_of_user_code(f"cannot profile {args.model}"):
         if args.mask is not None:
             return _profile_masked(model, inputs, result, args.mask, args.repeats)
@@ -132,86 +123,16 @@ def _print_tables(report: Profile, console: Console, every_layer: bool) -> None:
     console.print(words, numbers)
 
 
-def _load_model(source: str) -> nn.Module:
-    """From `module:factory` or a `.pt2` file, in evaluation mode."""
-    if source.lower().endswith(".pt2"):
-        return _exported(Path(source))
-    module, _, name = source.partition(":")
-    if not all(word.isidentifier() for word in f"{module}.{name}".split(".")):
-        raise CommandError(
-            f"MODEL is {source!r}, but must be a .pt2 file or module:factory, such as nets:build "
-            "for the function build in nets.py"
-        )
-    model = _built(module, name)
-    with contextlib.suppress(NotImplementedError):  # An exported module's mode is fixed.
-        model.eval()
-    return model
-
-
-def _built(module_name: str, name: str) -> nn.Module:
-    sys.path.insert(0, str(Path.cwd()))  # As `python -m` does, but an installed command does not.
-    with errors_of_user_code(f"cannot import {module_name}"):
-        module = importlib.import_module(module_name)
-    with errors_of_user_code(f"cannot build {module_name}:{name}"):
-        found = operator.attrgetter(name)(module)
-        model = found() if callable(found) and not isinstance(found, nn.Module) else found
-    if not isinstance(model, nn.Module):
-        raise CommandError(
-            f"{module_name}:{name} gives an object of type {type(model).__name__}, "
-            "but must give a torch.nn.Module"
-        )
-    return model
-
-
-def _exported(path: Path) -> nn.Module:
-    with errors_of_reading(path):
-        check_has_content(path)
-        with path.open("rb") as file, _quiet():
-            try:
-                model: nn.Module = torch.export.load(file).module()
-            except Exception as error:
-                raise ValueError(
-                    "it is damaged, or not from torch.export.save, or from a version that "
-                    f"PyTorch {torch.__version__} cannot load"
-                ) from error
-    return model
-
-
-@contextlib.contextmanager
-def _quiet() -> Iterator[None]:
-    """PyTorch logs a traceback before it raises."""
-    before = logging.root.manager.disable
-    logging.disable(logging.CRITICAL)
-    try:
-        with warnings.catch_warnings(), contextlib.redirect_stderr(io.StringIO()):
-            warnings.simplefilter("ignore")
-            yield
-    finally:
-        logging.disable(before)
-
-
 def _random_inputs(
     model: nn.Module, shapes: Sequence[Sequence[int]], channels_last: bool
 ) -> list[Tensor]:
     """Uniform in [0, 1), with the dtype and device of the model's weights."""
-    weights = itertools.chain(model.parameters(), model.buffers())
-    like = next((each for each in weights if each.is_floating_point()), torch.empty(0))
-    generator = torch.Generator().manual_seed(0)
-    with errors_of_user_code(f"cannot make input of shape {_describe(shapes)}"):
+    like, generator = user_model.typical_weight(model), torch.Generator().manual_seed(0)
+    with errors_of_user_code(f"cannot make input of shape {user_model.describe(shapes)}"):
         inputs = [torch.rand(shape, generator=generator).to(like) for shape in shapes]
     if not channels_last:
         return inputs
     return [x.movedim(1, -1).contiguous().movedim(-1, 1) if _is_map(x) else x for x in inputs]
-
-
-def _describe(shapes: Sequence[Sequence[int]]) -> str:
-    return " and ".join(str(list(shape)) for shape in shapes)
-
-
-def _dense_result(model: nn.Module, inputs: Sequence[Tensor]) -> Any:
-    shapes = _describe([x.shape for x in inputs])
-    with errors_of_user_code(f"the model fails on input of shape {shapes}"), torch.no_grad():
-        return model(*(x.clone() for x in inputs))
 
 
 def _profile_masked(
@@ -241,7 +162,7 @@ def _is_map(tensor: Tensor) -> bool:
 
 def _check_has_map(option: str, what: str, tensors: Sequence[Tensor]) -> None:
     if not any(map(_is_map, tensors)):
-        shapes = _describe([each.shape for each in tensors]) or "no tensor"
+        shapes = user_model.describe([each.shape for each in tensors]) or "no tensor"
         raise CommandError(f"{option} needs {what} [N, C, *spatial], but the model has {shapes}")
 
 

@@ -2,7 +2,7 @@
 
 import statistics
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -18,6 +18,15 @@ from skimconv.cli.display import fact_table
 BACKEND = "llvm"
 
 _ROUNDS = 3
+_HEADINGS = (
+    "PyTorch\nms",
+    "optimize\nms",
+    "skimconv\nms",
+    "Speed-up",
+    "Over\noptimize",
+    "Largest\ndiff.",
+    "Values\nup to",
+)
 
 
 @dataclass(frozen=True)
@@ -30,6 +39,8 @@ class Contest:
     ours: Callable[[], Sequence[Tensor]]
     # Untimed: takes a dense result to the part of it that ours computes.
     select: Callable[[Tensor], Tensor] = lambda whole: whole
+    # Our kernels with nothing skipped, where the workload is a model.
+    optimized: Callable[[], object] | None = None
 
 
 def largest(tensors: Iterable[Tensor]) -> float:
@@ -41,7 +52,7 @@ def largest(tensors: Iterable[Tensor]) -> float:
 def show(builders: Sequence[Callable[[Scene], Contest]], scene: Scene, console: Console) -> None:
     console.print("\nOther ways to skip work", style="bold underline")
     table = Table("Workload", box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
-    for heading in "PyTorch", "skimconv", "Speed-up", "Largest\ndifference", "In values\nup to":
+    for heading in _HEADINGS:
         table.add_column(heading, justify="right", style="bold" if heading == "Speed-up" else "")
     facts = {}
     for build in builders:
@@ -55,11 +66,31 @@ def show(builders: Sequence[Callable[[Scene], Contest]], scene: Scene, console: 
 
 def _measured(contest: Contest) -> list[str]:
     with sc.backend(BACKEND):
-        dense, ours = interleaved_medians([contest.dense, contest.ours], _ROUNDS)
+        calls = [each for each in (contest.dense, contest.ours, contest.optimized) if each]
+        dense, ours, *optimized = interleaved_medians(calls, _ROUNDS)
         expected = [contest.select(whole) for whole in contest.dense()]
         difference = largest(a - b for a, b in zip(contest.ours(), expected, strict=True))
-    times = [f"{seconds * 1e3:.2f} ms" for seconds in (dense, ours)]
-    return [*times, f"{dense / ours:.1f}x", f"{difference:.2g}", f"{largest(expected):.3g}"]
+    return [
+        f"{dense * 1e3:.2f}",
+        f"{optimized[0] * 1e3:.2f}" if optimized else "-",
+        f"{ours * 1e3:.2f}",
+        f"{dense / ours:.1f}x",
+        f"{optimized[0] / ours:.1f}x" if optimized else "-",
+        f"{difference:.2g}",
+        f"{largest(expected):.3g}",
+    ]
+
+
+def speed_table(dense: float, optimized: float, skipping: Mapping[str, float]) -> Table:
+    """From seconds. What is gained over `optimize` comes from skipping, not from faster kernels."""
+    table = Table("Call", box=box.SIMPLE_HEAD, pad_edge=False)
+    for heading in "Time", "Speed-up", "Over optimize":
+        table.add_column(heading, justify="right", style="bold" if heading == "Speed-up" else "")
+    rows = {"PyTorch, dense": dense, "sc.optimize, dense, into out=": optimized, **skipping}
+    for call, seconds in rows.items():
+        gains = (f"{other / seconds:.1f}x" for other in (dense, optimized))
+        table.add_row(call, f"{seconds * 1e3:.2f} ms", *gains)
+    return table
 
 
 def interleaved_medians(calls: Sequence[Callable[[], object]], rounds: int) -> list[float]:

@@ -6,12 +6,10 @@ from typing import TYPE_CHECKING
 
 import torch
 import torch.nn.functional as F
-from rich import box
 from rich.console import Console
-from rich.table import Table
 
 import skimconv as sc
-from skimconv.cli.demo.contest import BACKEND, interleaved_medians
+from skimconv.cli.demo.contest import BACKEND, interleaved_medians, speed_table
 from skimconv.cli.demo.scene import Scene
 from skimconv.cli.display import fact_table
 
@@ -48,6 +46,11 @@ class Layer:
     def dense(self) -> torch.Tensor:
         return F.conv2d(self.x, self.weight, self.bias, padding=1)
 
+    def module(self) -> torch.nn.Module:
+        conv = torch.nn.Conv2d(CHANNELS, CHANNELS, 3, padding=1)
+        conv.load_state_dict({"weight": self.weight, "bias": self.bias})
+        return conv.eval()
+
     def masked(self, mask: torch.Tensor, out: torch.Tensor | None = None) -> torch.Tensor:
         with sc.backend(BACKEND):
             return sc.conv(self.x, self.weight, self.bias, padding=1, mask=mask, out=out)
@@ -56,6 +59,7 @@ class Layer:
 @dataclass(frozen=True)
 class Comparison:
     dense_seconds: float
+    optimized_seconds: float  # Every position, into an existing output.
     reused_seconds: float  # Masked, into an existing output.
     fresh_seconds: float  # Masked, into a new output.
     largest_difference: float
@@ -72,11 +76,13 @@ def compare(layer: Layer, mask: torch.Tensor) -> Comparison:
     expected = layer.dense().mul_(mask)
     out = torch.zeros_like(expected)
     calls = [partial(layer.masked, mask, out), partial(layer.masked, mask)]
-    dense, reused, fresh = interleaved_medians([layer.dense, *calls], _ROUNDS)
+    optimized = partial(sc.optimize(layer.module()), layer.x, out=torch.empty_like(expected))
+    with sc.backend(BACKEND):
+        dense, whole, reused, fresh = interleaved_medians([layer.dense, optimized, *calls], _ROUNDS)
     # Both outputs are compared in full, so a write outside the mask would show too.
     errors = [result.sub_(expected).abs_().max() for result in (out, layer.masked(mask))]
     difference = torch.stack(errors).max()
-    return Comparison(dense, reused, fresh, float(difference), float(expected.abs_().max()))
+    return Comparison(dense, whole, reused, fresh, float(difference), float(expected.abs_().max()))
 
 
 def report(comparison: Comparison, console: Console) -> None:
@@ -87,17 +93,11 @@ def report(comparison: Comparison, console: Console) -> None:
     }
     console.print(fact_table(method))
 
-    table = Table(box=box.SIMPLE_HEAD, pad_edge=False)
-    table.add_column("Call")
-    table.add_column("Time", justify="right")
-    table.add_column("Speed-up", justify="right", style="bold")
-    for call, seconds in (
-        ("PyTorch, dense", comparison.dense_seconds),
-        ("skimconv, masked, into out=", comparison.reused_seconds),
-        ("skimconv, masked, new output", comparison.fresh_seconds),
-    ):
-        table.add_row(call, f"{seconds * 1e3:.2f} ms", f"{comparison.dense_seconds / seconds:.1f}x")
-    console.print(table)
+    skipping = {
+        "skimconv, masked, into out=": comparison.reused_seconds,
+        "skimconv, masked, new output": comparison.fresh_seconds,
+    }
+    console.print(speed_table(comparison.dense_seconds, comparison.optimized_seconds, skipping))
     console.print(
         f"Largest difference from PyTorch: {comparison.largest_difference:.2g}, "
         f"in values up to {comparison.largest_value:.2g}"

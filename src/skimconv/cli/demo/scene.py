@@ -8,8 +8,7 @@ import torch
 import torch.nn.functional as F
 from numpy.typing import NDArray
 
-Pixels = NDArray[np.uint8]
-"""RGB, `[height, width, 3]`."""
+from skimconv.cli.decoding import Pixels
 
 # One feature map of this size takes 118 MB; that of a 24-megapixel photograph would take 3 GB.
 MAX_PIXELS = 1280 * 720

@@ -1,4 +1,4 @@
-"""A video through `sc.Stream`, with some of its frames also run in dense PyTorch."""
+"""A video through `sc.Stream`, with some of its frames also run densely."""
 
 import statistics
 import time
@@ -10,11 +10,13 @@ from pathlib import Path
 import torch
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
+from rich.table import Table
 from torch import Tensor
 
 import skimconv as sc
+from skimconv.cli import decoding
 from skimconv.cli.demo import video
-from skimconv.cli.demo.contest import BACKEND, largest
+from skimconv.cli.demo.contest import BACKEND, largest, speed_table
 from skimconv.cli.demo.scene import CHANGE_THRESHOLD, picture_of
 from skimconv.cli.demo.workloads import ENCODER, batch_of, build_encoder
 from skimconv.cli.display import fact_table
@@ -30,6 +32,7 @@ class _Record:
     changed_shares: list[float] = field(default_factory=list)
     # For each checked frame:
     dense_seconds: list[float] = field(default_factory=list)
+    optimized_seconds: list[float] = field(default_factory=list)
     held_differences: list[float] = field(default_factory=list)
     true_differences: list[float] = field(default_factory=list)
     peaks: list[float] = field(default_factory=list)
@@ -38,14 +41,14 @@ class _Record:
 def show(path: Path, limit: int, console: Console) -> None:
     console.print("\nThe video as a stream", style="bold underline")
     with errors_of_reading(path):
-        length = video.recorded_length(path)
+        length = decoding.recorded_length(path)
     columns = *Progress.get_default_columns(), MofNCompleteColumn()
     with Progress(*columns, console=console) as progress, sc.backend(BACKEND):
         task = progress.add_task("Streaming", total=min(length or limit, limit))
         record = _stream(progress.track(islice(_inputs(path), limit), task_id=task))
         count = 1 + len(record.seconds)
         progress.update(task, total=count, completed=count)  # The header may not have known.
-    console.print(fact_table(_facts(record)))
+    console.print(fact_table(_facts(record)), _times(record))
     if count == limit != length:
         console.print(f"Stopped at {limit} frames; --frames sets how many.")
 
@@ -61,6 +64,7 @@ def _stream(inputs: Iterable[Tensor]) -> _Record:
     stream = sc.Stream(model, CHANGE_THRESHOLD)
     frame = held = next(frames)
     out = stream(frame)
+    fast, whole_out = sc.optimize(model), torch.empty_like(out)
 
     def check() -> None:
         expected = model(held)  # Also warms PyTorch up for the timed call.
@@ -70,6 +74,10 @@ def _stream(inputs: Iterable[Tensor]) -> _Record:
         record.dense_seconds.append(time.perf_counter() - started)
         record.true_differences.append(largest([expected - out]))
         record.peaks.append(largest([expected]))
+        fast(held, out=whole_out)  # To warm up.
+        started = time.perf_counter()
+        fast(frame, out=whole_out)
+        record.optimized_seconds.append(time.perf_counter() - started)
 
     for number, frame in enumerate(frames, 1):
         started = time.perf_counter()
@@ -86,19 +94,21 @@ def _stream(inputs: Iterable[Tensor]) -> _Record:
     return record
 
 
-def _facts(record: _Record) -> dict[str, str]:
+def _times(record: _Record) -> Table:
+    dense, optimized = map(statistics.median, (record.dense_seconds, record.optimized_seconds))
     # A mean, because a median would show only the still frames of a mostly still video.
-    ours, dense = statistics.mean(record.seconds), statistics.median(record.dense_seconds)
+    return speed_table(dense, optimized, {"sc.Stream, into out=": statistics.mean(record.seconds)})
+
+
+def _facts(record: _Record) -> dict[str, str]:
     held, true, peak = torch.tensor(
         [record.held_differences, record.true_differences, record.peaks]
     ).amax(1)
     return {
         "Model": f"{ENCODER}, under sc.Stream with threshold {CHANGE_THRESHOLD}",
         "Changed": f"{statistics.mean(record.changed_shares):.1%} of the pixels in a frame",
-        "PyTorch": f"{dense * 1e3:.2f} ms a frame (median of {len(record.peaks)} checked)",
-        "skimconv": f"{ours * 1e3:.2f} ms a frame (mean of the {len(record.seconds)} after the "
-        f"first; slowest {max(record.seconds) * 1e3:.2f} ms)",
-        "Speed-up": f"{dense / ours:.1f}x",
+        "Times": f"for a frame. Dense: median of {len(record.peaks)} checked. Stream: mean of the "
+        f"{len(record.seconds)} after the first; slowest {max(record.seconds) * 1e3:.2f} ms",
         "Largest difference": f"{held:.2g} from PyTorch on the held frames, and {true:.2g} on the "
         f"true ones (the price of the threshold), in values up to {peak:.2g}",
     }

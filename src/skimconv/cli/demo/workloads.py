@@ -92,12 +92,14 @@ def sparse(scene: Scene) -> Contest:
 def whole_model(scene: Scene) -> Contest:
     model, x = build_encoder(), batch_of(scene.picture)
     part, out = sc.Masked(model), torch.zeros_like(model(x))
+    fast, whole_out = sc.optimize(model), torch.empty_like(out)
     return Contest(
         "Whole model",
         f"{ENCODER}, under sc.Masked with this mask, into out=",
         dense=lambda: [model(x)],
         ours=lambda: [part(x, mask=scene.mask, out=out)],
         select=lambda whole: whole * scene.mask,
+        optimized=lambda: fast(x, out=whole_out),
     )
 
 
