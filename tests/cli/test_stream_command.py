@@ -126,6 +126,15 @@ def test_size_is_that_of_the_upright_picture(given_frames, write_video):
     assert given_frames("phone.mov", "--size", "10x14")[0].shape == (1, 3, 14, 10)
 
 
+def test_an_exported_program(skimconv, llvm):
+    model = nn.Sequential(nn.Conv2d(3, 16, 1)).eval()
+    torch.export.save(torch.export.export(model, (torch.rand(1, 3, 16, 24),)), "net.pt2")
+    status, output, errors = skimconv("stream", "net.pt2", "clip.mkv", *ONE, "--frames", 4)
+    assert status == 0
+    assert rows(output)["2%", "0"][0] == f"{16 / 384:.0%}"
+    assert "warning" not in errors
+
+
 def test_a_detector_runs_with_a_metric_and_warns_once(skimconv):
     arguments = "nets:Detector", "clip.mkv", "--metric", "nets:missed", "--tolerance", 0
     status, output, errors = skimconv("stream", *arguments, "--thresholds", "0,1")

@@ -14,12 +14,13 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from skimconv.compiler.structure import split
-from skimconv.models.optimized import optimize
+from skimconv.models.optimized import Optimized
 from skimconv.models.sweeping.metric import Metric, check_comparable, relative_error
 from skimconv.models.sweeping.progress import Bar
 from skimconv.models.sweeping.replay import Replay, copied
 from skimconv.models.sweeping.report import Setting, Sweep
 from skimconv.models.sweeping.work import picture_of, typical, work_of
+from skimconv.nn.copying import independent_copy
 
 if TYPE_CHECKING:
     from skimconv.models.stream import Stream
@@ -54,8 +55,7 @@ def sweep(
     if not isinstance(progress, bool):
         raise TypeError(f"progress is {progress!r}, but must be True or False")
 
-    with stream._lock:
-        fork, optimized = stream.fork(), optimize(stream._model, exact=stream._exact)
+    fork, optimized = stream.fork(), _optimized(stream)
     with Bar(progress) as bar:
         trial = _Trial(frames, optimized, metric, bar)
         passes = _OPTIMIZE_PASSES + _SETTING_PASSES * len(thresholds) * len(tolerances)
@@ -72,6 +72,15 @@ def sweep(
     settings.sort(key=lambda each: (each.threshold, each.tolerance))
     compared = tuple(replace(each, speed_up=seconds / each.seconds) for each in settings)
     return Sweep(compared, seconds, max_error, trial.length, _other_arguments(stream))
+
+
+def _optimized(stream: Stream) -> Optimized:
+    """Made as a pickle is: `optimize` would take a copy of an exported model to be training."""
+    with stream._lock:
+        model = independent_copy(stream._model, with_hooks=True)
+    optimized = object.__new__(Optimized)
+    optimized.__setstate__({"_model": model, "_exact": stream._exact})
+    return optimized
 
 
 class _Trial:
