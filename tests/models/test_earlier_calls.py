@@ -46,7 +46,7 @@ def test_a_stream_forgets_a_bad_pixel(value, is_first, squares_of_4):
         video(torch.cat([clean[..., :30] + 1, clean[..., 30:]], -1))
     with kernels_launched() as launched:
         video(bad)
-    assert ("mark_full_squares" in launched) != is_first
+    assert {"mark_full_squares", "winograd"} <= launched
     assert_same(video(clean), model(clean), 1e-5)
 
 

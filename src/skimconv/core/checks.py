@@ -1,6 +1,8 @@
 """What must hold of tensors before a kernel is given their addresses."""
 
 import functools
+import math
+import numbers
 import re
 from collections.abc import Sequence
 
@@ -177,3 +179,11 @@ def check_indexed_cells(what: str, count: int, cells_each: int) -> None:
             f'there are {count} {what} of up to {cells_each} cells, but the "torch" backend takes '
             "at most 2^31 cells in all: use fewer or smaller ones"
         )
+
+
+def non_negative(name: str, number: object) -> float:
+    if isinstance(number, bool) or not isinstance(number, numbers.Real):
+        raise TypeError(f"{name} is {number!r}, but must be a number")
+    if not 0 <= float(number) < math.inf:
+        raise ValueError(f"{name} is {number}, but must be finite and not negative")
+    return float(number)

@@ -2,7 +2,6 @@
 
 import copy
 import math
-import numbers
 import threading
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from types import MappingProxyType
@@ -20,6 +19,7 @@ from skimconv.compiler.streaming import Held, StreamProgram, changes_of, stream_
 from skimconv.compiler.structure import Structure, is_ordinary
 from skimconv.core import private
 from skimconv.core.cache import Cache
+from skimconv.core.checks import non_negative
 from skimconv.core.private import eager
 from skimconv.core.problem import Mode
 from skimconv.core.region import Region
@@ -27,6 +27,8 @@ from skimconv.models import outputs
 from skimconv.models.captures import KEPT_SIZES, Capture
 from skimconv.models.pacing import Pace
 from skimconv.models.repeats import Repeats
+from skimconv.models.sweeping.measure import sweep
+from skimconv.models.sweeping.report import Sweep
 from skimconv.models.tuning import tuned_thresholds
 from skimconv.models.wrapper import Request, Wrapper, masks_and_outs
 from skimconv.nn.copying import independent_copy
@@ -87,8 +89,8 @@ class Stream(Wrapper):
         exact: bool = False,
         strict: bool = False,
     ) -> None:
-        threshold = _checked_number("threshold", threshold)
-        tolerance = _checked_number("tolerance", tolerance)
+        threshold = non_negative("threshold", threshold)
+        tolerance = non_negative("tolerance", tolerance)
         super().__init__(model, exact=exact, strict=strict)
         self._threshold, self._tolerance = threshold, tolerance
         self.layer_thresholds = {} if layer_thresholds is None else layer_thresholds
@@ -108,7 +110,7 @@ class Stream(Wrapper):
 
     @threshold.setter
     def threshold(self, threshold: float) -> None:
-        self._threshold = _checked_number("threshold", threshold)
+        self._threshold = non_negative("threshold", threshold)
 
     @property
     def tolerance(self) -> float:
@@ -118,7 +120,7 @@ class Stream(Wrapper):
     @tolerance.setter
     def tolerance(self, tolerance: float) -> None:
         with self._lock:
-            self._tolerance = _checked_number("tolerance", tolerance)
+            self._tolerance = non_negative("tolerance", tolerance)
             self.reset()
             self._drop_programs()
             for part in self._parts.wrappers.values() if self._parts else ():
@@ -134,7 +136,7 @@ class Stream(Wrapper):
         if not isinstance(thresholds, Mapping):
             kind = type(thresholds).__name__
             raise TypeError(f"layer_thresholds is a {kind}, but must map layer names to numbers")
-        layers = {k: _checked_number(f"layer_thresholds[{k!r}]", v) for k, v in thresholds.items()}
+        layers = {k: non_negative(f"layer_thresholds[{k!r}]", v) for k, v in thresholds.items()}
         with self._lock:
             self._layers = layers
             self.reset()
@@ -228,7 +230,7 @@ class Stream(Wrapper):
             max_error: The most that any output element may differ, on these frames, from what
                 this stream gives without layer thresholds.
         """
-        max_error = _checked_number("max_error", max_error)
+        max_error = non_negative("max_error", max_error)
         # Copies, because a camera may yield the same buffer for every frame.
         copies = (private.tree_map_only(Tensor, Tensor.clone, frame) for frame in frames)
         samples = [frame if isinstance(frame, tuple) else (frame,) for frame in copies]
@@ -246,6 +248,29 @@ class Stream(Wrapper):
                 fused = self._fused(capture, requests[0].selector, Mode.STREAM)
                 self.layer_thresholds = tuned_thresholds(*fused, video, self._threshold, max_error)
             return self.layer_thresholds
+
+    @eager
+    def sweep(
+        self,
+        frames: Iterable[Any],
+        metric: Callable[[Any, Any], float] | None = None,
+        *,
+        thresholds: Iterable[float] | None = None,
+        tolerances: Iterable[float] | None = None,
+        max_error: float = 0.05,
+        progress: bool = False,
+    ) -> Sweep:
+        """Time, work and error at each setting, against `optimize`. This stream is not changed.
+
+        Args:
+            frames: As for `tune`.
+            metric: The error of `(result, reference)`: lower is better. By default, a relative one.
+            thresholds: By default 0, 0.5, 1 and 2 times this stream's own.
+            tolerances: By default 0, 0.02, 0.05, 0.1 and this stream's own.
+            max_error: The most that the recommended setting's mean error may be.
+            progress: Show a bar on standard error.
+        """
+        return sweep(self, frames, metric, thresholds, tolerances, max_error, progress)
 
     def _answer(self, request: Request, mask: object, out: object) -> Any:
         inputs, _, _, outcome, selector, watcher = request
@@ -352,11 +377,3 @@ class Stream(Wrapper):
 
 def _kind(request: Request) -> Hashable:
     return request.size, request.selector, *((x.shape, x.dtype, x.device) for x in request.inputs)
-
-
-def _checked_number(name: str, number: object) -> float:
-    if isinstance(number, bool) or not isinstance(number, numbers.Real):
-        raise TypeError(f"{name} is {number!r}, but must be a number")
-    if not 0 <= float(number) < math.inf:
-        raise ValueError(f"{name} is {number}, but must be finite and not negative")
-    return float(number)
