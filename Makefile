@@ -15,6 +15,7 @@ help:
 	@echo "make lint                                   ruff, mypy and import-linter"
 	@echo "make bench [W=M1] [DEVICE=cuda]             every benchmark, or one; on the CPU, or a GPU"
 	@echo "make zoo [N=yolo]                           optimize on deployed networks, or on one"
+	@echo "make zoo N=z2                               Masked on them; z3, z4 and drift are Stream"
 
 demo: $(VENV)/.installed-demo
 	@$(BIN)/skimconv demo $(if $(FILE),"$(FILE)") $(if $(PLOT),--plot "$(PLOT)")

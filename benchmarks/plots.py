@@ -6,7 +6,8 @@ import io
 import re
 import statistics
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import matplotlib
 from matplotlib.axes import Axes
@@ -18,7 +19,7 @@ from benchmarks.workloads.pruned import PrunedLayer
 
 _COLOURS = {"goal": "tab:green", "must": "tab:blue", "no": "tab:red", "-": "tab:gray"}
 _GREY = "#777d85"  # about as far from white as from a dark page
-_DENSE = {"color": _GREY, "linestyle": "--"}
+DENSE: dict[str, Any] = {"color": _GREY, "linestyle": "--"}
 _ON_ANY_BACKGROUND = {
     **dict.fromkeys(["text.color", "axes.labelcolor", "axes.edgecolor", "grid.color"], _GREY),
     **dict.fromkeys(["xtick.color", "ytick.color"], _GREY),
@@ -46,8 +47,8 @@ def headline(results: Sequence[Result]) -> str | None:
     masked = sweeps.get(("M3", "density (%)"))
     if not masked or ("P2", "zeros (%)") not in sweeps:
         return None
-    with matplotlib.rc_context(_ON_ANY_BACKGROUND):
-        figure = Figure(figsize=(9, 3.3), layout="constrained")
+
+    def draw_both(figure: Figure) -> None:
         left, right = figure.subplots(ncols=2)
         _time_against_share(left, masked)
         _speed_up_against_zeros(right, results)
@@ -55,6 +56,15 @@ def headline(results: Sequence[Result]) -> str | None:
             axes.set_ylim(bottom=0)
             axes.grid(alpha=0.25)
             axes.legend(frameon=False, fontsize="small")
+
+    return small_svg(draw_both, (9, 3.3))
+
+
+def small_svg(draw_on: Callable[[Figure], None], inches: tuple[float, float]) -> str:
+    """A plot for the docs, which reads on a light page and on a dark one."""
+    with matplotlib.rc_context(_ON_ANY_BACKGROUND):
+        figure = Figure(figsize=inches, layout="constrained")
+        draw_on(figure)
         svg = io.StringIO()
         figure.savefig(svg, format="svg", transparent=True, metadata={"Date": None})
     # Neither indentation nor a hundredth of a point shows.
@@ -70,7 +80,7 @@ def _time_against_share(axes: Axes, curves: _Curves) -> None:
             dense[value].append(ms)
     values = sorted(dense)
     medians = [statistics.median(dense[value]) for value in values]
-    axes.plot(values, medians, label="dense PyTorch", **_DENSE)
+    axes.plot(values, medians, label="dense PyTorch", **DENSE)
     axes.set(title="A masked 3 x 3 layer at 720p", xlabel="active pixels (%)", ylabel="ms")
 
 
@@ -84,7 +94,7 @@ def _speed_up_against_zeros(axes: Axes, results: Sequence[Result]) -> None:
         zeros = sorted(levels)
         gains = [statistics.geometric_mean(levels[level]) for level in zeros]
         axes.plot(zeros, gains, marker="o", label=f"batch {batch}")
-    axes.axhline(1, label="dense PyTorch", **_DENSE)
+    axes.axhline(1, label="dense PyTorch", **DENSE)
     axes.set(title="Pruned 3 x 3 layers of ResNet-50", xlabel="zeros (%)", ylabel="speed-up")
 
 

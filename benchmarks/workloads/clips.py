@@ -7,7 +7,6 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Protocol
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -30,6 +29,10 @@ class Video:
     length: int
 
     def frames(self, size: tuple[int, ...]) -> Tensor:
+        return torch.cat([frame.movedim(1, -1) for frame in self.one_by_one(size)]).movedim(-1, 1)
+
+    def one_by_one(self, size: tuple[int, ...]) -> Iterator[Tensor]:
+        """Each as a batch of one, decoded when it is asked for."""
         try:
             import av
         except ImportError as error:
@@ -38,8 +41,9 @@ class Video:
             chosen = itertools.islice(
                 container.decode(video=0), self.start, self.start + self.length
             )
-            pixels = [f.to_ndarray(format="rgb24", height=size[0], width=size[1]) for f in chosen]
-        return torch.from_numpy(np.stack(pixels)).movedim(-1, 1) / 255
+            for frame in chosen:
+                pixels = frame.to_ndarray(format="rgb24", height=size[0], width=size[1])
+                yield torch.from_numpy(pixels)[None].movedim(-1, 1) / 255
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""`sc.optimize` on deployed networks, against the best dense runtime."""
+"""The three wrappers on deployed networks, against each other and the best dense runtime."""
 
 import os
 import sys
@@ -10,4 +10,4 @@ os.environ.update(
     YOLO_OFFLINE="1",
     YOLO_AUTOINSTALL="0",
 )
-sys.modules["openvino_telemetry"] = None
+sys.modules["openvino_telemetry"] = None  # type: ignore[assignment]

@@ -1,11 +1,12 @@
-"""Time sc.optimize on deployed networks, against PyTorch, ONNX Runtime and OpenVINO."""
+"""Time optimize, Masked and Stream on deployed networks, and PyTorch, ONNX Runtime and OpenVINO."""
 
 from __future__ import annotations
 
 import argparse
+import math
 import sys
 import traceback
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from importlib.metadata import version
 from pathlib import Path
@@ -18,23 +19,31 @@ from benchmarks.devices import current
 from benchmarks.timing import Budget
 from benchmarks.workloads.runtimes import RUNTIMES, installed_runtimes
 from benchmarks.zoo import report
+from benchmarks.zoo.cases import ROWS, cases
 from benchmarks.zoo.isolation import in_new_process
 from benchmarks.zoo.measure import described, measure
 from benchmarks.zoo.networks import NETWORKS, OTHERS
+from benchmarks.zoo.outcome import Outcome
 from benchmarks.zoo.start_up import PRUNED_RESNET, measure_start_up
+from benchmarks.zoo.video import VideoOutcome
+from benchmarks.zoo.video_plot import speed_against_detections
 
 FULL = Budget(seconds=15, min_rounds=9, max_rounds=100)
 QUICK = Budget(seconds=1, min_rounds=3, max_rounds=10)
 _START_UP = "z5"
 _PIPE_WIDTH = 240
 
+_Cases = Mapping[str, Callable[[], Outcome]]
+
 
 def main(arguments: Sequence[str] | None = None) -> int:
     """Returns 1 if a network failed or gave a wrong result. A missed target is only reported."""
     parser = _parser()
     options = parser.parse_args(arguments)
-    keys = [*(options.names or [*NETWORKS, _START_UP]), *(OTHERS if options.others else ())]
-    if unknown := set(keys) - {*NETWORKS, *OTHERS, _START_UP}:
+    rows, known = {"z1": list(NETWORKS), **ROWS}, cases(options.quick, options.tolerances)
+    names = [*(options.names or ["z1", _START_UP]), *(OTHERS if options.others else ())]
+    keys = [key for name in names for key in rows.get(name, [name])]
+    if unknown := set(keys) - {*NETWORKS, *OTHERS, _START_UP, *known}:
         parser.error(f"no network is named {', '.join(sorted(unknown))}; --help lists the names")
     log, numbers, picture = (options.output / f"zoo.{kind}" for kind in ("log", "json", "png"))
     try:
@@ -43,7 +52,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except OSError as error:
         parser.error(str(error))
 
-    run = _run(list(dict.fromkeys(keys)), QUICK if options.quick else FULL, log)
+    run = _run(list(dict.fromkeys(keys)), known, QUICK if options.quick else FULL, log)
     console = Console(width=None if sys.stdout.isatty() else _PIPE_WIDTH, markup=False)
     for section in report.sections(run):
         console.print(section, highlight=False)
@@ -52,7 +61,20 @@ def main(arguments: Sequence[str] | None = None) -> int:
     if run.results:
         report.plot(run).savefig(picture, dpi=120)
         print(f"Wrote {picture}")
+    for key, outcome in run.outcomes.items():
+        if isinstance(outcome, VideoOutcome) and outcome.dense:
+            clip = key.partition(":")[2]
+            path, title = options.output / f"video-{clip}.svg", f"DETR-R50, {clip}: {run.machine}"
+            path.write_text(speed_against_detections(outcome, title), encoding="utf-8")
+            print(f"Wrote {path}")
     return 1 if run.failed else 0
+
+
+def _tolerances(text: str) -> list[float]:
+    numbers = [float(each) for each in text.split(",")]
+    if not all(0 <= each < math.inf for each in numbers):
+        raise argparse.ArgumentTypeError(f"is {text}, but each must be finite and not negative")
+    return list(dict.fromkeys(numbers))
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -62,9 +84,23 @@ def _parser() -> argparse.ArgumentParser:
     )
     parser = argparse.ArgumentParser(prog="python -m benchmarks.zoo", description=__doc__)
     add = parser.add_argument
-    add("names", nargs="*", type=str.lower, metavar="NAME", help=f"by default Z5, {zoo}")
+    add(
+        "names",
+        nargs="*",
+        type=str.lower,
+        metavar="NAME",
+        help=f"Z1 to Z5, by default Z1 and Z5; drift; a network of Z1: {zoo}; or one case: "
+        f"{', '.join([*ROWS['z2'], *ROWS['z3']])}, z3:dashcam, z4:NETWORK",
+    )
     add("--others", action="store_true", help=f"also these, which NAME takes too: {others}")
-    add("--quick", action="store_true", help="few repeats")
+    add("--quick", action="store_true", help="few repeats, and few frames")
+    add(
+        "--tolerances",
+        type=_tolerances,
+        default=(),
+        metavar="T,T",
+        help="of the streams in Z3, Z4 and drift, in place of each one's own",
+    )
     add(
         "--output",
         type=Path,
@@ -75,7 +111,7 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _run(keys: Sequence[str], budget: Budget, log: Path) -> report.Run:
+def _run(keys: Sequence[str], known: _Cases, budget: Budget, log: Path) -> report.Run:
     packages = ["torch", *(RUNTIMES[name][0] for name in installed_runtimes())]
     run = report.Run(current().describe(), {name: version(name) for name in packages})
     console = Console(stderr=True, markup=False, highlight=False, soft_wrap=True)
@@ -91,15 +127,18 @@ def _run(keys: Sequence[str], budget: Budget, log: Path) -> report.Run:
         task = progress.add_task("", total=len(keys))
         for done, key in enumerate(keys):
             progress.update(task, description=key, completed=done, refresh=True)
-            console.print(f"[{done + 1}/{len(keys)}] {key}: {_add(run, key, budget, log)}")
+            console.print(f"[{done + 1}/{len(keys)}] {key}: {_add(run, key, known, budget, log)}")
     return run
 
 
-def _add(run: report.Run, key: str, budget: Budget, log: Path) -> str:
+def _add(run: report.Run, key: str, known: _Cases, budget: Budget, log: Path) -> str:
     """Record the outcome in `run`, and describe it."""
     try:
         if key == _START_UP:
             run.start_up = measure_start_up(PRUNED_RESNET, log)
+            return "done"
+        if key in known:
+            run.outcomes[key] = in_new_process(known[key], log)
             return "done"
         run.results[key] = in_new_process(partial(measure, (NETWORKS | OTHERS)[key], budget), log)
     except UnavailableError as error:

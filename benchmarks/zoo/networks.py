@@ -145,6 +145,27 @@ def _sub_pixel_upscaler() -> nn.Module:
     return nn.Sequential(*features, nn.Tanh(), SubpixelUpsample(2, 32, 1, 3, apply_pad_pool=False))
 
 
+class _SmallUNet(nn.Module):
+    """Four convolutions, so that what lies between them weighs much."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.fine = nn.Sequential(nn.Conv2d(3, 16, 3, padding=1), nn.ReLU())
+        self.coarse = nn.Sequential(
+            nn.MaxPool2d(2),
+            nn.Conv2d(16, 32, 3, padding=1),
+            nn.ReLU(),
+            nn.Upsample(scale_factor=2, mode="bilinear"),
+        )
+        self.head = nn.Sequential(nn.Conv2d(48, 16, 3, padding=1), nn.ReLU(), nn.Conv2d(16, 2, 1))
+
+    def forward(self, x: Tensor) -> Any:
+        fine = self.fine(x)
+        return self.head(torch.cat([fine, self.coarse(fine)], 1))
+
+
+SMALL_UNET = Network("Four-layer U-Net", _SmallUNet, (3, 432, 768))
+
 NETWORKS: dict[str, Network] = {
     "yolo": Network("YOLOv8n", _yolo, (3, 384, 640), pictures),
     "ssdlite": Network(

@@ -1,0 +1,37 @@
+"""The cases of `Masked` and `Stream` by name, and the names that stand for several."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import partial
+
+from benchmarks.timing import Budget
+from benchmarks.zoo import drift, extremes, masked, video
+from benchmarks.zoo.networks import NETWORKS, OTHERS
+from benchmarks.zoo.outcome import Outcome
+
+ROWS = {
+    "z2": [f"z2:{key}" for key in masked.MASKED_CASES],
+    "z3": ["z3:indoor", "z3:still"],
+    "z4": [f"z4:{key}" for key in NETWORKS],
+}
+_QUICK_FRAMES = 11
+
+
+def cases(is_quick: bool, tolerances: Sequence[float] = ()) -> dict[str, Callable[[], Outcome]]:
+    """Without `tolerances`, each row takes its own."""
+    found: dict[str, Callable[[], Outcome]] = {}
+    budget = Budget(1, 1, 10) if is_quick else Budget(12, 3, 100)
+    for key, case in masked.MASKED_CASES.items():
+        found[f"z2:{key}"] = partial(masked.measure_masked, case, budget)
+    for key, scene in video.VIDEO_CASES.items():
+        length = _QUICK_FRAMES if is_quick else scene.clip.length
+        chosen = tolerances or video.TOLERANCES
+        found[f"z3:{key}"] = partial(video.measure_video, scene, chosen, length)
+    budget = Budget(0.5, 1, 3) if is_quick else Budget(3, 3, 20)
+    for key, network in (NETWORKS | OTHERS).items():
+        chosen = tolerances or extremes.TOLERANCES
+        found[f"z4:{key}"] = partial(extremes.measure_extremes, network, chosen, budget)
+    clip = drift.SHORT_CLIP if is_quick else drift.WHOLE_CLIP
+    found["drift"] = partial(drift.measure_drift, clip, tolerances or drift.TOLERANCES)
+    return found
