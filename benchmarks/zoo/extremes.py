@@ -6,7 +6,7 @@ import itertools
 import statistics
 import time
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor, nn
@@ -63,8 +63,14 @@ def measure_extremes(
     network: Network, tolerances: Sequence[float], budget: Budget
 ) -> ExtremesOutcome:
     current().start_torch()
-    model, (picture,), check = network.build(), network.inputs(), check_of(network)
+    (picture,), check = network.inputs(), check_of(network)
     like_picture = picture.mean() + picture.std() * noise(network.shape, _NOISE_FRAMES)
+
+    def both_kinds(shape: tuple[int, ...], count: int) -> Tensor:
+        return torch.cat([network.samples(shape, count), like_picture[:count]])
+
+    # Calibrated on pictures alone, some networks magnify noise until rounding fails the check.
+    model = replace(network, samples=both_kinds).build()
     # Two copies of the unchanged frame, so that a stream has to compare them.
     noisy, unchanged = (
         [laid_out(frame, Layout.CHANNELS_LAST) for frame in frames]

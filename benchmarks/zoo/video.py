@@ -57,7 +57,7 @@ class VideoCase:
 
 VIDEO_CASES = {
     "indoor": VideoCase(Video("video/indoor.mp4", 160, 80), has_target=True),
-    "still": VideoCase(Video("video/indoor.mp4", 200, 24), is_still=True),
+    "still": VideoCase(Video("video/indoor.mp4", 170, 24), is_still=True),
     "dashcam": VideoCase(Video("video/dashcam.mp4", 0, 80)),
 }
 
