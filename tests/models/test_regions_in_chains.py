@@ -71,11 +71,13 @@ def test_a_mask_passes_back_through(name, has_head, batch, backend):
     part = sc.Masked(model, strict=True)
     for _ in range(3):
         expected = model(x := torch.randn(batch, 3, 40, 48))
-        mask = torch.zeros_like(expected[:, :1])
+        mask = torch.zeros(expected[:, :1].shape)
         mask.view(-1)[torch.randint(mask.numel(), (2,))] = 1
         assert_same(part(x, mask=mask), expected * mask)
         part(torch.full_like(x, torch.nan), mask=torch.rand_like(mask) < 0.01)
-    assert 0 < max(convolutions(sc.profile(part, x, mask=mask, repeats=1))) < 0.3
+    with preferring("direct", "unfolded"):
+        part = sc.Masked(model)
+        assert 0 < max(convolutions(sc.profile(part, x, mask=mask, repeats=1))) < 0.3
 
 
 @pytest.mark.parametrize("batch", [1, 2])
@@ -86,7 +88,8 @@ def test_a_change_passes_through(name, batch, backend):
     for _ in range(4):
         assert_same(video(x), model(x))
         x.view(-1)[torch.randint(x.numel(), ())] += 1
-    assert 0 < max(convolutions(sc.profile(video, x, repeats=1))) < 0.3
+    video(x)
+    assert 0 < max(each.flags.float().mean() for each in video._recomputed()) < 0.3
 
 
 @pytest.mark.parametrize("tolerance", [None, 0, 0.1])

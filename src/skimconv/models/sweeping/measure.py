@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from skimconv.compiler.structure import split
+from skimconv.core.checks import non_negative
 from skimconv.models.optimized import Optimized
 from skimconv.models.sweeping.metric import Metric, check_comparable, relative_error
 from skimconv.models.sweeping.progress import Bar
