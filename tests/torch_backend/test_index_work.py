@@ -74,10 +74,10 @@ def test_hold_takes_the_active_pixels_that_moved():
     moved = torch.tensor([[[False, True, True, False, True, False]]])
     expected = x.where(moved, held)
     within = TorchRegion(torch.arange(6).view(1, 1, 6) < 5)
-    assert_exact(TorchRegion.follow(x, within, held, 1.0), moved)
+    assert_exact(TorchRegion.follow(x, within, held, 1.0).flags, moved)
     assert_exact(held, expected)
 
 
 def test_hold_does_not_wrap_bytes():
     held, x = torch.tensor([[[[5, 0]]], [[[4, 255]]]], dtype=torch.uint8)
-    assert TorchRegion.follow(x, None, held, 2.0).tolist() == [[[False, True]]]
+    assert TorchRegion.follow(x, None, held, 2.0).flags.tolist() == [[[False, True]]]

@@ -9,22 +9,21 @@ from torch import Tensor
 
 from skimconv.backends.llvm.region.chained import ChainedRegion
 from skimconv.backends.llvm.region.hold import Holder
-from skimconv.backends.torch.region import TorchRegion, follow_relative
 from skimconv.compiler.branches import Step, Way
 from skimconv.compiler.chaining import RegionChain, joined
 from skimconv.compiler.footprints import Flat, computed_inputs, crossing, grains_of, regrained
 from skimconv.compiler.graph import Graph, Hold, Node, Value
+from skimconv.compiler.held import Held
 from skimconv.compiler.holds import with_holds
 from skimconv.compiler.instruction import Context
 from skimconv.compiler.program import Program, Watcher
-from skimconv.compiler.regions import crossings, exact_region, is_empty, of_pixels, union, widened
+from skimconv.compiler.regions import crossings, is_empty, of_pixels, union, widened
 from skimconv.core import memory
 from skimconv.core.cache import lazy
 from skimconv.core.operations import GroupScaling, Operator, Reduction
 from skimconv.core.region import Region
 from skimconv.jit.links import Branch, Option
 
-_FEW_CHANNELS = 4  # which first layers take in either layout
 _HOLD_CYCLES = 1.5  # for each element
 
 
@@ -99,6 +98,10 @@ class StreamProgram(Program):
 
 class ChainedStreamProgram(StreamProgram):
     @lazy
+    def _is_random(self) -> bool:
+        return any(map(_is_random, self.graph.nodes))
+
+    @lazy
     def _chain(self) -> "_StreamChain":
         with torch.inference_mode(False), memory.without_collections():
             return _StreamChain(self)
@@ -110,6 +113,10 @@ class ChainedStreamProgram(StreamProgram):
         self._chain.step(self.tensors, None, watcher)
 
     def advance(self, changes: Mapping[int, Region | None], watcher: Watcher | None) -> None:
+        if not changes and not self._is_random:
+            self._chain.start(self.tensors)
+            self.load = 0.0
+            return
         self._chain.step(self.tensors, changes, watcher)
         self.load = self._chain.load
         if self._chain.is_overdue:
@@ -126,7 +133,6 @@ class _StreamChain(RegionChain):
         graph, grains, recorder = program.graph, program.grains, self.recorder
         self._overdue, self._always = recorder.total(), recorder.new_counter(1)
         self._inputs = [recorder.blank(grains[x]) for x in graph.inputs]
-        self._is_random = any(map(_is_random, graph.nodes))
         self._changed = dict(zip(graph.inputs, self._inputs, strict=True))
         self.computed: dict[Node, ChainedRegion] = {}
         for each in self._inputs:
@@ -186,8 +192,6 @@ class _StreamChain(RegionChain):
     ) -> None:
         """With None, everything has changed, and nothing is held."""
         self.start(tensors)
-        if changes is not None and not changes and not self._is_random:
-            return
         self.recorder.forced.fill_(changes is None)
         for number, own in enumerate(self._inputs):
             if changes is not None and (region := changes.get(number)) is not None:
@@ -205,40 +209,3 @@ class _StreamChain(RegionChain):
     def load(self) -> float:
         spent = self.estimated_seconds + self._program.delivery_seconds
         return spent / self._whole_seconds if self._whole_seconds else 0.0
-
-
-class Held:
-    """A tensor without spatial axes has no pixels, and is followed exactly."""
-
-    def __init__(self, first: Tensor, is_frame: bool = True) -> None:
-        self._value = value = Value.like(first)
-        is_narrow = is_frame and value.is_map and first.is_cpu and first.shape[1] <= _FEW_CHANNELS
-        is_last = value.is_map and not (is_narrow and first.is_contiguous())
-        with torch.inference_mode(False):
-            self.tensor = memory.empty(first, first.shape, is_last)
-        self.tensor.copy_(first)
-
-    def follow(
-        self, x: Tensor, within: Region | None, hold: Hold, kind: type[Region]
-    ) -> tuple[bool, Region | None]:
-        """Whether anything changed, and where. Outside `within`, `x` is as it last was."""
-        if not self._value.is_map:
-            has_changed = not kind.counts_on_host or x.is_meta or not torch.equal(x, self.tensor)
-            self.tensor.copy_(x)
-            return has_changed, None
-        if hold.is_relative:
-            flags = follow_relative(x, self.tensor, hold.threshold)
-        else:
-            own = kind if self._value.suits_kernels else TorchRegion
-            flags = own.follow(x, within, self.tensor, hold.threshold)
-        changed = exact_region(flags, kind)
-        return not is_empty(changed), changed
-
-
-def changes_of(
-    frames: Sequence[Held], inputs: Sequence[Tensor], threshold: float, kind: type[Region]
-) -> dict[int, Region | None]:
-    """Takes the inputs in. Those that changed, by number."""
-    pairs = zip(frames, inputs, strict=True)
-    found = [frame.follow(x, None, Hold(threshold), kind) for frame, x in pairs]
-    return {n: region for n, (has_changed, region) in enumerate(found) if has_changed}

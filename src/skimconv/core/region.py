@@ -71,10 +71,10 @@ class Region(ABC):
     def growth(shape: Sequence[int], spans: Sequence[Spans]) -> Growth:
         """For flags of `shape`: a position is set if any in its span along each axis is."""
 
-    @staticmethod
+    @classmethod
     @abstractmethod
-    def follow(x: Tensor, within: Region | None, held: Tensor, threshold: float) -> Tensor:
-        """Take the pixels that moved by more than `threshold` into `held`, and flag them.
+    def follow(cls, x: Tensor, within: Region | None, held: Tensor, threshold: float) -> Region:
+        """The pixels that moved by more than `threshold`, which it takes into `held`.
 
-        NaN on either side is beyond every threshold.
+        None outside `within` has. NaN on either side is beyond every threshold.
         """

@@ -12,7 +12,7 @@ Split: TypeAlias = Callable[[int], tuple[int, dict[str, int]]]
 
 
 class Counted(NamedTuple):
-    """In place of a launch's tasks, where an earlier link counts its rows. With none it is left out."""
+    """For a launch's tasks, where an earlier link counts its rows. With none it is left out."""
 
     counter: Tensor  # int64 [1]
     most: int

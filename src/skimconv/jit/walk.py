@@ -24,7 +24,7 @@ class Record(IntEnum):
     JUMP = 0
     PAUSE = 1
     # Then the kernel, its words and their number, the moving addresses and their number, and for a
-    # counted one the counter, the places of the count and a level's words, their number, the levels.
+    # counted one its counter, the places of the count and a level's words, their number and levels.
     LAUNCH = 2
     BRANCH = 3  # then its counter, its options and their number, and where to note the choice
 

@@ -1,8 +1,9 @@
 """`Masked`."""
 
+import contextlib
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from skimconv.compiler.graph import Graph
 from skimconv.compiler.instruction import Context
@@ -11,11 +12,13 @@ from skimconv.compiler.program import Program
 from skimconv.compiler.regions import exact_region, is_empty
 from skimconv.core.private import eager
 from skimconv.core.problem import Mode
+from skimconv.core.region import Region
 from skimconv.models import outputs
 from skimconv.models.optimized import Optimized
 from skimconv.models.wrapper import Request, Wrapper, masks_and_outs
 
 _SIZES_WITH_REGIONS = 8
+_MOSTLY = 0.85  # of every output, beyond which the layers before it have nothing worth skipping
 
 
 class Masked(Wrapper):
@@ -57,21 +60,38 @@ class Masked(Wrapper):
         values, structure = capture.graph.outputs, capture.trace.results
         masks, given = masks_and_outs(structure, values, inputs, mask, out)
         marked = [exact_region(flags, selector.region) for flags in masks]
-        if not any(marked):
-            return structure.filled(self._whole(request, inputs, given))
+        if all(each is None or (each.share or 0) > _MOSTLY for each in marked):
+            return structure.filled(self._whole_under(request, given, marked))
         program: MaskedProgram = self._program(capture, selector, Mode.MASKED)
         self._note_use(program)
         tensors = program.start(inputs)
         outs = outputs.bind(program, tensors, given, marked, inputs)
-        if program.run_masked(tensors, marked, watcher):
-            results = [tensors.get(value) for value in values]
-        else:
-            unmasked = [None if region else y for y, region in zip(outs, marked, strict=True)]
-            results = [*self._whole(request, inputs, unmasked)]
-        for number, (result, region) in enumerate(zip(results, marked, strict=True)):
-            if result is not None and not is_empty(region):
-                outs[number] = outputs.deliver(result, outs[number], region)
+        if not program.run_masked(tensors, marked, watcher):
+            return structure.filled(self._whole_under(request, outs, marked))
+        for number, (value, region) in enumerate(zip(values, marked, strict=True)):
+            if not is_empty(region):
+                outs[number] = outputs.deliver(tensors[value], outs[number], region)
         return structure.filled(outs)
+
+    def _whole_under(
+        self, request: Request, given: list[Any], marked: list[Region | None]
+    ) -> list[Tensor]:
+        """Of a mask and its rest, only the smaller is copied."""
+        assert request.capture is not None
+        values, outs, direct = request.capture.graph.outputs, [*given], [*given]
+        with contextlib.ExitStack() as restoring:
+            for number, (value, region) in enumerate(zip(values, marked, strict=True)):
+                if region is None:
+                    continue
+                if (out := outs[number]) is None:
+                    out = outs[number] = outputs.fresh(value, request.inputs, is_cleared=True)
+                direct[number] = out if (region.share or 0) > 0.5 else None
+                if direct[number] is not None:
+                    rest, kept = type(region)(~region.flags), outputs.fresh(value, [out], False)
+                    outputs.deliver(out, kept, rest)
+                    restoring.callback(outputs.deliver, kept, out, rest)
+            results = self._whole(request, request.inputs, direct)
+        return [*map(outputs.deliver, results, outs, marked)]
 
     def _note_use(self, program: MaskedProgram) -> None:
         """The flags of a program's regions lie outside the arena, so only a few keep theirs."""

@@ -12,8 +12,12 @@ from skimconv.models.parts import ties
 from skimconv.nn.pruning import generator_states
 
 
+def _draws() -> object:
+    return generator_states(), torch.get_rng_state().numpy().tobytes()
+
+
 class Repeats:
-    """The code is trusted once it has twice given the same, and changed nothing that can be seen."""
+    """The code is trusted once it has twice given the same, and changed nothing in sight."""
 
     def __init__(self, model: nn.Module) -> None:
         self._model = model
@@ -29,10 +33,10 @@ class Repeats:
             return self._kept[1].filled([each.clone() for each in self._kept[0]])
         if self._is_hopeless:
             return run()
-        state, draws = State(self._model), generator_states()
+        state, draws = State(self._model), _draws()
         tensors, structure = split(result := run())
         is_plain = structure.foreign is None and all(is_ordinary(y) and y.is_cpu for y in tensors)
-        is_pure = state.difference(State(self._model)) is None and draws == generator_states()
+        is_pure = state.difference(State(self._model)) is None and draws == _draws()
         if not (is_plain and is_pure) or ties(self._model):
             self._is_hopeless = True
         elif self._kept is None:

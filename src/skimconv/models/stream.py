@@ -12,10 +12,11 @@ from torch import Tensor, nn
 
 from skimconv.compiler.capture.checking import accepts
 from skimconv.compiler.graph import Graph
+from skimconv.compiler.held import Held, changes_of
 from skimconv.compiler.instruction import Context
 from skimconv.compiler.program import Program
 from skimconv.compiler.store import Store
-from skimconv.compiler.streaming import Held, StreamProgram, changes_of, stream_program
+from skimconv.compiler.streaming import StreamProgram, stream_program
 from skimconv.compiler.structure import Structure, is_ordinary
 from skimconv.core import private
 from skimconv.core.cache import Cache
@@ -294,7 +295,7 @@ class Stream(Wrapper):
         vars(self)["_state"] = state._replace(program=program)
         outs = outputs.bind(program, program.tensors, outs, [None] * len(outs), inputs)
         for value, target in zip(values, outs, strict=True):
-            outputs.deliver(program.tensors[value], target)
+            program.copy(program.tensors[value], target)
         return structure.filled(outs)
 
     def _answer_in_parts(self, request: Request, out: object) -> Any:
@@ -351,7 +352,7 @@ class Stream(Wrapper):
         return [frame.tensor.clone() for frame in self._state.frames]
 
     def _programs_of(self, capture: Capture) -> dict[Hashable, Any]:
-        """Its own, for forks share captures. Each holds all activations, so only the latest stay."""
+        """Its own, for forks share captures. Only the latest stay, since each is large."""
         if capture is not self._planned_capture:
             self._drop_programs()
             vars(self)["_planned_capture"] = capture

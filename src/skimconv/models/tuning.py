@@ -6,8 +6,9 @@ import torch
 from torch import Tensor
 
 from skimconv.compiler.graph import Graph
+from skimconv.compiler.held import Held, changes_of
 from skimconv.compiler.instruction import Context
-from skimconv.compiler.streaming import Held, StreamProgram, changes_of, stream_program
+from skimconv.compiler.streaming import StreamProgram, stream_program
 
 _OCTAVES = 12  # of thresholds below a layer's largest input
 _TRIALS = 5  # for each layer, each halving the octaves left

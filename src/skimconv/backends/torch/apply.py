@@ -62,7 +62,7 @@ class OnChunks(Whole):
             is_map = len(x.shape) == len(out.shape)
             if is_map and x.mask_shape != out.mask_shape and max(x.mask_shape) > 1:
                 return None
-        return Cost(math.inf, 0, _ROWS_SLOWNESS * _seconds(problem, machine))
+        return Cost(math.inf, _CALL_SECONDS, _ROWS_SLOWNESS * _seconds(problem, machine))
 
     def __init__(self, problem: Apply, machine: Machine) -> None:
         super().__init__(problem, machine)

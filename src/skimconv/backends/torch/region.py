@@ -56,8 +56,8 @@ class TorchRegion(Region):
     def growth(shape: Sequence[int], spans: Sequence[Spans]) -> Growth:
         return _Growth(shape, spans)
 
-    @staticmethod
-    def follow(x: Tensor, within: Region | None, held: Tensor, threshold: float) -> Tensor:
+    @classmethod
+    def follow(cls, x: Tensor, within: Region | None, held: Tensor, threshold: float) -> Region:
         """Integers and booleans are taken too."""
         wide = wide_dtype(x) if x.is_floating_point() or x.is_complex() else torch.int64
         is_near = ((x.to(wide) - held.to(wide)).abs() <= threshold) | (x == held)
@@ -65,7 +65,7 @@ class TorchRegion(Region):
         if within is not None:
             changed &= within.flags
         torch.where(changed, x, held, out=held)
-        return changed
+        return cls(changed)
 
 
 def follow_relative(x: Tensor, held: Tensor, tolerance: float) -> Tensor:

@@ -32,17 +32,21 @@ class LlvmRegion(Region):
     """Plans derive others from it through its methods, which a chained one records instead."""
 
     @lazy
+    def _pieces(self) -> dict[str, Any]:
+        """The arguments of both passes, after the first."""
+        counts = array("q", [0]) * -(-(size := self.flags.numel()) // _PIECE)
+        pieces = {"flags": self.flags, "counts": counts, "size": size, "lines": len(counts)}
+        _launches(current_target())[0](len(counts), **pieces)
+        return pieces
+
+    @lazy
     def count(self) -> int:
-        size, (count, self._list) = self.flags.numel(), _launches(current_target())
-        self._counts = counts = array("q", [0]) * -(-size // _PIECE)
-        count(len(counts), flags=self.flags, counts=counts, size=size, lines=len(counts))
-        return sum(counts)
+        return sum(self._pieces["counts"])
 
     @lazy
     def _rows(self) -> Tensor:
-        flags, rows = self.flags, self.flags.new_empty(self.count, dtype=torch.int64)
-        counts, size = self._counts, flags.numel()
-        self._list(len(counts), flags=flags, counts=counts, rows=rows, size=size, lines=len(counts))
+        rows = self.flags.new_empty(sum(self._pieces["counts"]), dtype=torch.int64)
+        _launches(current_target())[1](self._pieces["lines"], rows=rows, **self._pieces)
         return rows
 
     def listed(self) -> Tensor:
@@ -55,7 +59,11 @@ class LlvmRegion(Region):
     def growth(shape: Sequence[int], spans: Sequence[Spans]) -> Growth:
         return Growth(shape, spans)
 
-    follow = staticmethod(follow)
+    @classmethod
+    def follow(cls, x: Tensor, within: Region | None, held: Tensor, threshold: float) -> Region:
+        flags, count = follow(x, held, threshold)
+        vars(region := LlvmRegion(flags))["count"] = count
+        return region
 
     def grown(self, growth: Growth) -> "LlvmRegion":
         return LlvmRegion(growth(self.flags))

@@ -1,30 +1,32 @@
 """Follows a stream's frames: takes the pixels that moved into the held frame, and flags them.
 
 A map is [samples, channels, pixels] with any strides, in elements. A task is `chunk` pixels of one
-sample. A frame of few channels goes by vectors of pixels, and any other by vectors of channels where
-those are adjacent. Arithmetic is float32 or float64.
+sample. A frame of few channels goes by vectors of pixels, and any other by vectors of channels
+where those are adjacent. Arithmetic is float32 or float64.
 """
 
 import functools
 import operator
+from array import array
 from collections.abc import Iterator
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from skimconv.backends.llvm import rows
+from skimconv.backends.llvm.region.flags import WORD
 from skimconv.backends.llvm.tiling import ceil_div
 from skimconv.core import memory
-from skimconv.core.region import Region
+from skimconv.core.cache import Cache
+from skimconv.core.layout import TensorSpec, spec_of
 from skimconv.jit.builder import Builder
-from skimconv.jit.kernel import kernel
+from skimconv.jit.kernel import Launch, kernel
 from skimconv.jit.memory import Pointer
 from skimconv.jit.target import current_machine
-from skimconv.jit.types import I8, TYPE_OF, Type
+from skimconv.jit.types import I8, I64, TYPE_OF, Type
 from skimconv.jit.values import Value, intrinsic, minimum, where
 
-FEW_CHANNELS = 4
+_FEW_CHANNELS = 4
 
 
 class _Map:
@@ -60,6 +62,8 @@ def follow_pixels(b: Builder, DTYPE: Type, FEW: int, PLANAR: bool) -> None:
     limit, lanes = b.pointer("limit", DTYPE.widened)[0], b.lanes(DTYPE)
     channels, pixels, chunk, chunks = b.integers("channels pixels chunk chunks")
 
+    count = b.variable(0)
+
     def by_vector(pixel: Value) -> None:
         places = [
             [
@@ -83,6 +87,7 @@ def follow_pixels(b: Builder, DTYPE: Type, FEW: int, PLANAR: bool) -> None:
                 flags.store(pixel, (moved := functools.reduce(operator.or_, own)).to(I8))
                 starts = range(0, FEW * lanes, lanes)
                 spread = [moved.shuffle([(at + n) // FEW for n in range(lanes)]) for at in starts]
+            count.set(count + intrinsic("ctpop", moved.lane_bits()))
             for (_, target), (new, old), is_taken in zip(places, pairs, spread, strict=True):
                 target.store(0, where(is_taken, new, old))
 
@@ -100,33 +105,49 @@ def follow_pixels(b: Builder, DTYPE: Type, FEW: int, PLANAR: bool) -> None:
                 beyond.set(beyond | is_beyond(new, old, limit).lane_bits())
             flags[pixel] = (beyond != 0).to(I8)
             with b.when(beyond != 0):
+                count += 1
                 for channel, width in _channels(b, channels, lanes, x, held):
                     held.at(sample, pixel, channel).copy_from(x.at(sample, pixel, channel), width)
+    b.pointer("count", I64).take(count)
 
 
-def _map(name: str, flat: Tensor) -> dict[str, Any]:
-    strides = zip(("sample", "channel", "pixel"), flat.stride(), strict=True)
-    return {name: flat} | {f"{name}_{axis}": stride for axis, stride in strides}
+def _are_flat(x: TensorSpec) -> bool:
+    """Whether its pixels lie evenly."""
+    return len(rows.merged(rows.extents(x.shape, [x])[2:], 1)) == 1
 
 
-def follow(x: Tensor, within: Region | None, held: Tensor, threshold: float) -> Tensor:
-    """It compares every pixel."""
-    changed = x.new_empty((len(x), 1, *x.shape[2:]), dtype=torch.bool)
-    x, held = x.flatten(2), held.flatten(2)
-    samples, channels, pixels = x.shape
-    is_planar = x.stride(2) == held.stride(2) == 1
-    is_packed = x.stride()[1:] == held.stride()[1:] == (1, channels)
-    few = channels if channels <= FEW_CHANNELS and (is_planar or is_packed) else 0
-    chunk = ceil_div(pixels, 64 * ceil_div(rows.task_count(x.numel(), current_machine()), samples))
-    chunks = ceil_div(pixels, 64 * chunk)
-    follow_pixels(TYPE_OF[x.dtype], few, is_planar and few > 0).launch(
-        samples * chunks,
-        changed=changed,
+def _prepared(x: Tensor, held: Tensor, threshold: float) -> tuple[Launch, int]:
+    maps = {"x": x.flatten(2), "held": held.flatten(2)}
+    (samples, channels, pixels), strides = maps["x"].shape, {m.stride()[1:] for m in maps.values()}
+    is_planar = all(pixel == 1 for _, pixel in strides)
+    few = channels if channels <= _FEW_CHANNELS and (is_planar or strides == {(1, channels)}) else 0
+    tasks = ceil_div(rows.task_count(x.numel(), current_machine()), samples)
+    chunk = WORD * ceil_div(pixels, WORD * tasks)
+    launch = follow_pixels(TYPE_OF[x.dtype], few, is_planar and few > 0).prepare(
         limit=x.new_full((1,), threshold, dtype=memory.wide_dtype(x)),
         pixels=pixels,
         channels=channels,
-        chunk=64 * chunk,
-        chunks=chunks,
-        **_map("x", x) | _map("held", held),
+        chunk=chunk,
+        chunks=ceil_div(pixels, chunk),
+        **{
+            f"{name}_{axis}": stride
+            for name, flat in maps.items()
+            for axis, stride in zip(("sample", "channel", "pixel"), flat.stride(), strict=True)
+        },
     )
-    return changed
+    return launch, samples * ceil_div(pixels, chunk)
+
+
+_launches: Cache[object, tuple[Launch, int]] = Cache(256)
+
+
+def follow(x: Tensor, held: Tensor, threshold: float) -> tuple[Tensor, int]:
+    """The flags of the pixels that moved, and their count. `held` is dense."""
+    key = x.shape, x.stride(), held.stride(), x.dtype, threshold, current_machine()
+    if (found := _launches.get(key)) is None:
+        if not _are_flat(spec_of(x)):
+            return follow(torch.empty_like(held).copy_(x), held, threshold)
+        found = _launches.put(key, _prepared(x, held, threshold))
+    changed, count = x.new_empty((len(x), 1, *x.shape[2:]), dtype=torch.bool), array("q", [0])
+    found[0](found[1], x=x, held=held, changed=changed, count=count)
+    return changed, count[0]

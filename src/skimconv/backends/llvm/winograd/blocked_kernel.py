@@ -9,8 +9,8 @@ A square's outputs, and its patch's pixels, lie a dilation apart. `tops` and `le
 squares start. Weights are [panel][product][input channel][width], with the biases after them all.
 Maps are 2-D and have adjacent channels, at least a vector of them.
 
-With a `mask`, `rows` lists the squares. Only their active outputs are stored, and inputs outside the
-windows of those count as 0, since they may be stale.
+With a `mask`, `rows` lists the squares. Only their active outputs are stored, and inputs outside
+the windows of those count as 0, since they may be stale.
 """
 
 import functools
@@ -88,7 +88,7 @@ def winograd_blocked(
     def locate(
         into: Pointer, square: Value, bits: Value, tensor: Pointer, side: int, otherwise: Value
     ) -> None:
-        """The addresses of those of a square's pixels in the input or the output that have a bit."""
+        """The addresses in the input or the output of a square's pixels that have a bit."""
         name = "x" if side == PATCH else "out"
         sample, line, pixel, height, width = (
             b.integer(f"{name}_{each}") for each in ("sample", "line", "pixel", "height", "width")

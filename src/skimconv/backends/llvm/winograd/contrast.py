@@ -1,7 +1,7 @@
 """Keeps an outlier of a stream within its own windows, which alone are computed again later.
 
-A square of side 4 mixes all inputs under it. Where they are too uneven, the kernel marks its outputs,
-and another algorithm then computes them anew.
+A square of side 4 mixes all inputs under it. Where they are too uneven, the kernel marks its
+outputs, and another algorithm then computes them anew.
 """
 
 import functools

@@ -54,7 +54,9 @@ class TritonRegion(Region):
     def growth(shape: Sequence[int], spans: Sequence[Spans]) -> Growth:
         return _Growth(shape, spans)
 
-    follow = staticmethod(pointwise.follow)
+    @classmethod
+    def follow(cls, x: Tensor, within: Region | None, held: Tensor, threshold: float) -> Region:
+        return cls(pointwise.follow(x, within, held, threshold))
 
 
 _POSITIONS = 512
