@@ -92,8 +92,15 @@ def test_a_change_passes_through(name, batch, backend):
     assert 0 < max(each.flags.float().mean() for each in video._recomputed()) < 0.3
 
 
+def test_a_head_computes_only_the_anchors_that_are_wanted(llvm):
+    model, x = with_head("boxes", has_head=False), torch.randn(1, 3, 80, 96)
+    mask = torch.zeros(model(x).shape[2:])
+    mask[[3000, 9000]] = 1
+    assert max(layer.computed for layer in sc.profile(model, x, mask=mask, repeats=1).layers) < 0.01
+
+
 @pytest.mark.parametrize("tolerance", [None, 0, 0.1])
-def test_a_warm_call_stays_in_the_launch_whatever_its_region(tolerance):
+def test_a_warm_call_stays_in_the_launch_whatever_its_region(tolerance, llvm):
     model, x = with_head("boxes", has_head=True), torch.randn(1, 3, 40, 48)
     masks = [torch.rand(model(x).shape[2:]) < share for share in (0.001, 0.01)]
     changes = [torch.rand(40, 48) < share for share in (0.001, 0.01)]
@@ -122,7 +129,7 @@ LAYERS = {
 def test_the_algorithms_of_whole_models_take_regions(name, llvm):
     layer = LAYERS[name]()
     model = ready(nn.Sequential(nn.Conv2d(3, layer.in_channels, 1), layer))
-    x, part, video = torch.randn(2, 3, 61, 150), sc.Masked(model), sc.Stream(model, 0)
+    x, part, video = torch.randn(2, 61, 150, 3).movedim(-1, 1), sc.Masked(model), sc.Stream(model, 0)
     with preferring(name):
         for spoiler in torch.nan, 1e8:
             mask, changed = torch.zeros_like(model(x)[:, :1]), x.clone()

@@ -94,7 +94,7 @@ def test_sensor_noise_stops_at_the_first_layer():
 
 def gated(x, stem, squeeze, excite, head):
     y = stem(x).relu()
-    return head(y * excite(squeeze(y.mean((2, 3), keepdim=True)).relu()).sigmoid())
+    return head(y * excite(squeeze(y.mean((2, 3), keepdim=True)).tanh()).sigmoid())
 
 
 def conv(inputs, outputs, size=3):

@@ -90,7 +90,7 @@ class RegionChain:
             step = Step(instruction, out, inputs, functools.partial(self._in_python, instruction))
             ways = record(step, taken) if record else []
             keeps_the_rest = node.output in program.direct
-            ways = ways or record_branch(step, own, program.context.mode, keeps_the_rest, taken)
+            ways = ways or record_branch(step, own, program.context, keeps_the_rest, taken)
             self._ways[instruction] = ways
 
         if instruction.fills:
