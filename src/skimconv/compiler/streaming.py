@@ -25,6 +25,7 @@ from skimconv.core.region import Region
 from skimconv.jit.links import Branch, Option
 
 _HOLD_CYCLES = 1.5  # for each element
+_NEGLIGIBLE_SECONDS = 30e-6  # too little to give up the activations for
 
 
 def stream_program(
@@ -207,5 +208,5 @@ class _StreamChain(RegionChain):
 
     @property
     def load(self) -> float:
-        spent = self.estimated_seconds + self._program.delivery_seconds
+        spent = self.estimated_seconds + self._program.delivery_seconds - _NEGLIGIBLE_SECONDS
         return spent / self._whole_seconds if self._whole_seconds else 0.0

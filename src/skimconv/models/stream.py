@@ -291,7 +291,8 @@ class Stream(Wrapper):
             program.restart(frames, watcher)
         else:
             program.advance(changes, watcher)
-            state.pace.note(change, program.load)
+            if not self._layers:  # whose errors `tune` has bounded for this very sequence
+                state.pace.note(change, program.load)
         vars(self)["_state"] = state._replace(program=program)
         outs = outputs.bind(program, program.tensors, outs, [None] * len(outs), inputs)
         for value, target in zip(values, outs, strict=True):
