@@ -1,8 +1,6 @@
 """`Stream`."""
 
-import copy
 import math
-import threading
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from types import MappingProxyType
 from typing import Any, NamedTuple
@@ -26,14 +24,13 @@ from skimconv.core.problem import Mode
 from skimconv.core.region import Region
 from skimconv.models import outputs
 from skimconv.models.captures import KEPT_SIZES, Capture
+from skimconv.models.forking import Forking
 from skimconv.models.pacing import Pace
 from skimconv.models.repeats import Repeats
 from skimconv.models.sweeping.measure import sweep
 from skimconv.models.sweeping.report import Sweep
 from skimconv.models.tuning import tuned_thresholds
 from skimconv.models.wrapper import Request, Wrapper, masks_and_outs
-from skimconv.nn.copying import independent_copy
-from skimconv.select import Selector
 
 _FRAME_ADVICE = (
     "The model itself raised this: a Stream passes its arguments on as they are. If it takes "
@@ -55,7 +52,7 @@ class Recomputed(NamedTuple):
     flags: Tensor  # [N, 1, *spatial] of its output
 
 
-class Stream(Wrapper):
+class Stream(Forking):
     """`model` for video, recomputing only what has changed since the last frame.
 
     It holds a frame, in which a pixel is replaced whenever any of its channels differs from the
@@ -102,7 +99,6 @@ class Stream(Wrapper):
         self._programs: dict[Hashable, Any] = {}
         self._planned_capture: Capture | None = None
         self._repeats = Repeats(self._model)
-        self._is_shared, self._model_lock = False, threading.RLock()  # with forks
         self._accepted: Cache[Hashable, bool] = Cache(KEPT_SIZES)
 
     @property
@@ -154,6 +150,7 @@ class Stream(Wrapper):
         with self._lock:
             self._order.before_freeing()
             self._state = None
+            self._repeats.forget()
             for part in self._parts.wrappers.values() if self._parts else ():
                 part.reset()
 
@@ -163,45 +160,7 @@ class Stream(Wrapper):
 
         Both share weights and plans, and may run in two threads at once.
         """
-        with self._lock:
-            if self._parts is not None:  # the model's own code runs, and may keep state
-                return copy.deepcopy(self)
-            other = object.__new__(type(self))
-            other._begin({name: getattr(self, name) for name in ("_model", *self._settings)})
-            self._is_shared = other._is_shared = True
-            other._captures, other._model_lock = self._captures, self._model_lock
-            return other
-
-    def _own_the_model(self) -> None:
-        """Before anything that may change it."""
-        with self._lock, self._model_lock:
-            if self._is_shared:
-                vars(self)["_model"] = independent_copy(self._model, with_hooks=True)
-                self._start()
-
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "Stream":
-        self._own_the_model()
-        return super()._apply(fn, recurse)
-
-    def _changing(self) -> Any:
-        self._own_the_model()
-        return super()._changing()
-
-    def __getstate__(self) -> dict[str, Any]:
-        with self._lock, self._model_lock:
-            return super().__getstate__()
-
-    def _request(self, positional: Any, named: dict[str, Any], may_try: bool = True) -> Request:
-        with self._model_lock:
-            request = super()._request(positional, named, may_try)
-        if request.capture is None and self._is_shared and not request.outcome.is_refused:
-            self._own_the_model()
-            return super()._request(positional, named, may_try)
-        return request
-
-    def _fused(self, capture: Capture, selector: Selector, mode: Mode) -> tuple[Graph, Context]:
-        with self._model_lock:
-            return super()._fused(capture, selector, mode)
+        return self._forked()
 
     def _recomputed(self) -> list[Recomputed]:
         """For each captured convolution, what the latest call had to compute."""
@@ -247,7 +206,8 @@ class Stream(Wrapper):
             video = [each.inputs for each in requests]
             with private.without_autocast():
                 fused = self._fused(capture, requests[0].selector, Mode.STREAM)
-                self.layer_thresholds = tuned_thresholds(*fused, video, self._threshold, max_error)
+                settings = self._threshold, self._tolerance
+                self.layer_thresholds = tuned_thresholds(*fused, video, *settings, max_error)
             return self.layer_thresholds
 
     @eager
@@ -301,12 +261,10 @@ class Stream(Wrapper):
 
     def _answer_in_parts(self, request: Request, out: object) -> Any:
         if not all(map(is_ordinary, request.inputs)):
-            self._repeats.forget()
             return self._answer_uncaptured(request, None, out)
         earlier, (state, changes) = self._state, self._held(request)
         self._state = state._replace(program=None)
         if changes or state is not earlier or request.arguments.foreign or request.watcher:
-            self._repeats.forget()
             return self._answer_uncaptured(self._for_held(state, request), None, out)
         self._captures.expect_changes()
         whole = self._repeats.result(lambda: self._in_parts(self._for_held(state, request)))
@@ -344,7 +302,9 @@ class Stream(Wrapper):
             self.reset()
             return _State(kind, [Held(x) for x in inputs], Pace()), {}
         state, vars(self)["_state"] = self._state, None
-        return state, changes_of(state.frames, inputs, self._threshold, selector.region)
+        if changes := changes_of(state.frames, inputs, self._threshold, selector.region):
+            self._repeats.forget()
+        return state, changes
 
     def _held_frames(self, request: Request) -> list[Tensor] | None:
         """Copies of those that `request` would continue from."""

@@ -19,6 +19,7 @@ def tuned_thresholds(
     context: Context,
     video: Sequence[list[Tensor]],
     threshold: float,
+    tolerance: float,
     max_error: float,
 ) -> dict[str, float]:
     """Front to back, each layer gets the largest threshold that its share of the error allows.
@@ -27,7 +28,7 @@ def tuned_thresholds(
     """
 
     def replay(layers: Mapping[str, float]) -> Iterator[StreamProgram]:
-        return _replay(stream_program(graph, context, layers), video, threshold)
+        return _replay(stream_program(graph, context, layers, tolerance), video, threshold)
 
     expected, sizes = [], {}
     for program in replay({}):
