@@ -12,6 +12,7 @@ import torch
 import skimconv as sc
 from fuzz import operands
 from fuzz.graphs import Graph, Step, random_graph, takes
+from skimconv.core.problem import Mode
 from skimconv.nn.copying import independent_copy
 
 _DTYPES = {torch.float32: 11, torch.bfloat16: 4, torch.float16: 3, torch.float64: 2}
@@ -84,8 +85,10 @@ def _poison(wrapped, x, byte):
     """Fill every buffer that a call with `x` will use."""
     request = wrapped._request((x,), {})
     if request.capture is not None:
-        for buffer in wrapped._program(request.capture, request.selector).buffers.values():
-            buffer.untyped_storage().fill_(byte)
+        for mode in wrapped._mode, Mode.WHOLE:
+            program = wrapped._planned_once(request.capture, request.selector, mode)
+            for buffer in program.buffers.values():
+                buffer.untyped_storage().fill_(byte)
 
 
 def _optimize(trial, fast):
@@ -151,7 +154,9 @@ def graph(draw):
         warnings.simplefilter("always")
         stack.enter_context(torch.inference_mode(draw.chance(0.3)))
         stack.enter_context(torch.no_grad())
-        stream = functools.partial(sc.Stream, threshold=draw.choice([0, 0, 0.25]))
+        stream = functools.partial(
+            sc.Stream, threshold=draw.choice([0, 0, 0.25]), tolerance=draw.choice([0, 0, 1e-7])
+        )
         for calls, wrap in (_optimize, sc.optimize), (_masked, sc.Masked), (_stream, stream):
             draw.note(calls=calls.__name__)
             wrapped = wrap(trial.model, exact=trial.exact)

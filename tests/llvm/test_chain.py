@@ -32,7 +32,7 @@ def test_every_task_of_every_link_runs_once_with_any_team(has_barrier, set_threa
     numbers, pool = zeros(7), threads.pool()
     run = Chain([[adding(amount, numbers) for amount in (1, 10, 1, 10, 1)]])
     pool = pool if has_barrier or pool is None else pool._replace(barrier=0)
-    with mock.patch.object(threads, "pool", lambda: pool):
+    with mock.patch.object(threads, "pool", return_value=pool):
         for team in 3, 1, 2:
             set_threads(team)
             run(NO_ADDRESSES)

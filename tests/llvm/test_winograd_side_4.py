@@ -114,14 +114,13 @@ def test_the_documented_bound_holds_for_inputs_of_every_size(plans):
     assert (np.abs(as_array(out) - problem.expected(x, weight, bias)) <= bound.numpy()).all()
 
 
-def test_stale_nan_outside_a_region_stays_out_of_it(plans, llvm):
+def test_stale_nan_outside_a_region_stays_out_of_it(llvm):
     model = nn.Sequential(*(nn.Conv2d(16, 16, 3, padding=1) for _ in range(3))).eval()
     part, x, mask = sc.Masked(model), torch.randn(1, 16, 48, 48), torch.zeros(48, 48)
     part(torch.full_like(x, math.nan), mask=mask + 1)
-    plans.clear()
     mask[3:38, 6:41] = 1
     torch.testing.assert_close(part(x, mask=mask), model(x) * mask, atol=1e-5, rtol=0)
-    assert FOUR in plans
+    assert sc.profile(part, x, mask=mask, repeats=1).layers[1].algorithm == FOUR
 
 
 @pytest.mark.parametrize("target", [AVX2, AVX512, NEON], ids=lambda target: target.machine.name)

@@ -104,3 +104,14 @@ def test_forks_of_a_model_with_state_each_have_their_own():
     late = video.fork()
     for each, number in (early, 1), (late, 6), (video, 6):
         assert_same(each(x), model.net(x) * number)
+
+
+def test_a_fork_has_hooks_of_its_own_and_costs_no_held_frames():
+    model, (first, second) = encoder(), clip(2)
+    video = sc.Stream(model, 10.0)
+    hook = video.register_forward_pre_hook(lambda _, inputs: inputs[0] * 2)
+    video(first)
+    other = video.fork()
+    hook.remove()
+    assert_same(other(second), model(second * 2))
+    assert_same(video.cpu()(second), model(first * 2))

@@ -1,5 +1,8 @@
 """Regions through views and heads, in one launch, and when a whole program takes over."""
 
+import contextlib
+import functools
+import weakref
 from unittest import mock
 
 import pytest
@@ -8,7 +11,9 @@ from torch import nn
 from torch.nn import functional as F
 
 import skimconv as sc
-from models.networks import Lambda, assert_same, encoder, patches, ready
+from models.networks import Lambda, assert_same, encoder, ready
+from skimconv.backends.llvm.region.chained import Recorder
+from skimconv.core.memory import without_collections
 from skimconv.core.problem import Mode
 from skimconv.jit.chain import Chain
 from support.algorithms import preferring
@@ -113,7 +118,7 @@ def test_a_warm_call_stays_in_the_launch_whatever_its_region(tolerance, llvm):
     calls(), calls()
     with mock.patch.object(Chain, "_walk", autospec=True, side_effect=Chain._walk) as walks:
         calls()
-    assert walks.call_count == 4 * (2 if tolerance is None else 1)  # a mask's regions come first
+    assert walks.call_count == 4 * (2 if tolerance is None else 1)
 
 
 LAYERS = {
@@ -129,7 +134,11 @@ LAYERS = {
 def test_the_algorithms_of_whole_models_take_regions(name, llvm):
     layer = LAYERS[name]()
     model = ready(nn.Sequential(nn.Conv2d(3, layer.in_channels, 1), layer))
-    x, part, video = torch.randn(2, 61, 150, 3).movedim(-1, 1), sc.Masked(model), sc.Stream(model, 0)
+    x, part, video = (
+        torch.randn(2, 61, 150, 3).movedim(-1, 1),
+        sc.Masked(model),
+        sc.Stream(model, 0),
+    )
     with preferring(name):
         for spoiler in torch.nan, 1e8:
             mask, changed = torch.zeros_like(model(x)[:, :1]), x.clone()
@@ -167,18 +176,72 @@ def test_a_mask_that_needs_nearly_all_gets_the_whole_program(share, mode):
     assert part._latest_mode is mode
 
 
-@pytest.mark.filterwarnings("ignore:.*cannot be captured")
-@pytest.mark.parametrize("is_random", [False, True])
-def test_code_that_cannot_be_captured_rests_while_the_frame_does(is_random):
-    def forward(x, net):
-        y = net(x)
-        return [y[y > 0.1] + torch.rand(()) * 0 if is_random else y[y > 0.1]]
+def test_an_input_that_nothing_needs_stays_out_of_the_whole_program():
+    model, x, mask = encoder(8), torch.randn(1, 3, 80, 96), torch.ones(80, 96)
+    mask[20:39, 30:49] = 0
+    part, expected = sc.Masked(model), model(x) * mask
+    x[..., 29, 39] = torch.nan
+    assert_same(part(x, mask=mask), expected)
+    assert part._latest_mode is Mode.WHOLE
 
-    model, x = ready(Lambda(forward, encoder(1))), torch.rand(1, 3, 24, 40)
-    video = sc.Stream(model)
-    with mock.patch.object(video, "_in_parts", side_effect=video._in_parts) as runs:
-        for frame in [x] * 6 + [x + patches(1, 24, 40)]:
-            (result,) = video(frame)
-            assert_same(result, model(frame)[0])
-            result.zero_()
-    assert runs.call_count == (7 if is_random else 4)
+
+@pytest.mark.parametrize("name", VIEWS)
+@pytest.mark.parametrize("settings", [{"tolerance": 1e-7}, {"layer_thresholds": {"3": 0.0}}])
+def test_a_hold_after_views_takes_only_what_was_computed(name, settings):
+    *front, head = with_head(name, has_head=True)
+    later = [type(head)(*sizes, 3) for sizes in ((8, 64), (64, 8))]
+    model, x = ready(nn.Sequential(*front, nn.Sigmoid(), head, *later)), torch.randn(1, 3, 40, 48)
+    video = sc.Stream(model, 0, **settings)
+    for frame in x, x + (torch.rand(40, 48) < 0.002), x:
+        assert_same(video(frame), model(frame), 1e-5)
+
+
+def test_an_output_that_is_not_wanted_may_expand_a_result_of_pytorchs():
+    def forward(x, deep, shallow):
+        y = shallow(x)
+        return deep(x), y + y.flip(2)[:, :, -1:].expand_as(y)
+
+    model, x = ready(Lambda(forward, encoder(8), encoder(1))), torch.randn(1, 3, 64, 64)
+    part, mask = sc.Masked(model), torch.rand(64, 64) < 0.001
+    for masks in (mask, mask), (mask, ~mask & mask), (mask, mask):
+        for result, whole, own in zip(part(x, mask=masks), model(x), masks, strict=True):
+            assert_same(result, whole * own)
+
+
+@pytest.mark.parametrize("kind", [sc.Masked, sc.Stream])
+def test_an_interrupt_while_links_are_made_leaves_the_next_call_right(kind):
+    model, x, mask = encoder(4), torch.randn(1, 3, 64, 64), torch.zeros(64, 64)
+    mask[8:30, 8:30] = 1
+    named, add = {"mask": mask} if kind is sc.Masked else {}, Recorder.add
+    for survivors in range(0, 40, 3):
+        countdown, wrapper = iter(range(survivors)), kind(model)
+
+        def interrupted(*arguments, countdown=countdown, **more):
+            if next(countdown, None) is None:
+                raise KeyboardInterrupt
+            add(*arguments, **more)
+
+        with (
+            mock.patch.object(Recorder, "add", interrupted),
+            contextlib.suppress(KeyboardInterrupt),
+        ):
+            wrapper(x, **named)
+        assert_same(wrapper(x, **named), model(x) * named.get("mask", 1))
+
+
+@pytest.mark.parametrize("kind", [sc.Masked, functools.partial(sc.Stream, tolerance=0.1)])
+def test_an_arena_that_is_left_is_freed_without_a_collection(kind):
+    wrapper = kind(encoder())
+
+    def arena_after(side):
+        mask = torch.arange(side * side).view(side, side) < 9
+        wrapper(x := torch.rand(1, 3, side, side), **{"mask": mask} if kind is sc.Masked else {})
+        request = wrapper._request((x,), {})
+        (arena,) = wrapper._latest_program(request.capture, request.selector)._arenas.values()
+        return weakref.ref(arena.untyped_storage())
+
+    with without_collections():
+        first = arena_after(40)
+        assert first() is not None
+        arena_after(80)
+        assert first() is None

@@ -162,3 +162,13 @@ def test_a_bad_tolerance_is_refused(value, error):
     with pytest.raises(error, match="tolerance is"):
         video.tolerance = value
     assert video.tolerance == 0.1
+
+
+def test_a_deviation_is_followed_however_large_the_mean(backend):
+    model, x = (
+        ready(nn.Sequential(conv(3, 16, 1), nn.InstanceNorm2d(16), conv(16, 16))),
+        torch.randn(1, 3, 40, 40),
+    )
+    video = sc.Stream(model, 0, tolerance=0.02)
+    for contrast in 0.02, 0.01:
+        assert relative_error(video(dull := 0.8 + contrast * x), model(dull)) < 0.02

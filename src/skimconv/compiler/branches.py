@@ -110,7 +110,5 @@ def _as_pixels(step: Step, region: ChainedRegion, context: Context) -> list[tupl
         return []
     for move in regrained(grain, (*shape[:dim], 1, *shape[dim + 1 :])):
         region = region.grown(Growth(*move)) if isinstance(move, Spread) else region
-    links = functools.partial(plan.launches, inputs, out, region)
-    return [
-        (region.option(plan, choice.costs[best], inputs, lambda: links() or ()), Way(plan, False))
-    ]
+    links = functools.partial(region.launches_of, plan, inputs, out)
+    return [(region.option(plan, choice.costs[best], inputs, links), Way(plan, False))]

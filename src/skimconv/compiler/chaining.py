@@ -2,9 +2,10 @@
 
 import functools
 import math
+import weakref
 from array import array
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import torch
@@ -14,13 +15,15 @@ from skimconv.backends.llvm.region.chained import ChainedRegion, Recorder
 from skimconv.backends.llvm.region.growth import passes
 from skimconv.compiler.branches import Step, Way, record_branch
 from skimconv.compiler.footprints import Flat, Move, Spread, Turn
-from skimconv.compiler.graph import Value, View
+from skimconv.compiler.graph import Value
 from skimconv.compiler.instruction import Instruction
 from skimconv.compiler.program import Program, Watcher
 from skimconv.core.memory import without_collections
-from skimconv.core.problem import Mode
 from skimconv.jit.chain import Chain
 from skimconv.jit.links import Branch, Call, Deferred, Link, Option
+
+# Records a branch in place of a node's choice between its plans; or nothing, and gives no ways.
+OwnLinks: TypeAlias = Callable[[Step, Tensor], list[Way]]
 
 
 def _moved(region: ChainedRegion, moves: Sequence[Move]) -> ChainedRegion:
@@ -54,15 +57,28 @@ def joined(crossed: Sequence[tuple[ChainedRegion, Sequence[Move]]]) -> ChainedRe
     return result
 
 
+def _with_strides(x: Tensor, like: Tensor) -> Tensor:
+    if x.stride() == like.stride():
+        return x
+    result = like.new_empty_strided(like.shape, like.stride())
+    once = tuple(slice(None) if stride else slice(1) for stride in like.stride())
+    result[once] = x[once]
+    return result
+
+
 class RegionChain:
     """A subclass records the regions, `add`s each instruction with its own, and then `finish`es.
 
     An instruction's links are made when its region is first not empty, for the strides that its
-    loose values have then.
+    loose values have then. An interrupt may leave them half made, so drop a chain that raises.
+
+    Links refer to it weakly, as it does to its program, so that the arena is freed with that.
     """
 
     def __init__(self, program: Program) -> None:
-        self._program, self.recorder = program, Recorder()
+        self._program: Program = weakref.proxy(program)
+        self._weak_self: RegionChain = weakref.proxy(self)
+        self.recorder = Recorder()
         self._sections: list[list[Link]] = []
         self._steps: dict[int, tuple[Instruction, ChainedRegion]] = {}  # by section
         self._ways: dict[Instruction, list[Way]] = {}
@@ -77,27 +93,38 @@ class RegionChain:
         self,
         instruction: Instruction,
         region: ChainedRegion,
-        record: Callable[[Step, Tensor], list[Way]] | None = None,
+        record: OwnLinks | None = None,
     ) -> None:
-        """`record` stands in for the choice between its plans."""
         own, taken = region.alone(), torch.from_numpy(self._taken[len(self._steps)])
         self.end_section()
         self._steps[len(self._sections)] = instruction, region
 
-        def record_ways() -> None:
-            node, program = instruction.node, self._program
-            out, *inputs = map(self._operand, (node.output, *node.inputs))
-            step = Step(instruction, out, inputs, functools.partial(self._in_python, instruction))
-            ways = record(step, taken) if record else []
-            keeps_the_rest = node.output in program.direct
-            ways = ways or record_branch(step, own, program.context, keeps_the_rest, taken)
-            self._ways[instruction] = ways
-
+        weak = self._weak_self
         if instruction.fills:
-            links = [Deferred(without_collections()(lambda: self.recorder.recorded(record_ways)))]
+            links = [Deferred(lambda: weak._branch(instruction, own, record, taken))]
             self._sections.append([Branch(region.counted(), [Option(links)])])
         else:
-            self._sections.append([Call(functools.partial(self._return, instruction, region))])
+            self._sections.append([Call(lambda: weak._return(instruction, region))])
+
+    @without_collections()
+    def _branch(
+        self,
+        instruction: Instruction,
+        region: ChainedRegion,
+        record: OwnLinks | None,
+        taken: Tensor,
+    ) -> list[Link]:
+        node, program, weak = instruction.node, self._program, self._weak_self
+        out, *inputs = map(self._operand, (node.output, *node.inputs))
+        step = Step(instruction, out, inputs, lambda within: weak._in_python(instruction, within))
+
+        def record_ways() -> None:
+            ways = record(step, taken) if record else []
+            keeps_the_rest = node.output in program.direct
+            ways = ways or record_branch(step, region, program.context, keeps_the_rest, taken)
+            self._ways[instruction] = ways
+
+        return self.recorder.recorded(record_ways)
 
     def end_section(self) -> int:
         """The number of the next."""
@@ -122,21 +149,20 @@ class RegionChain:
         self._program.execute(instruction, self._tensors, region and region.now(), None)
 
     def _return(self, instruction: Instruction, region: ChainedRegion) -> None:
-        """For one whose result is loose. Where nothing needs that, any memory will do."""
-        y, tensors, program = instruction.node.output, self._tensors, self._program
-        like, is_masked = self._stand_ins.get(y), program.context.mode is Mode.MASKED
-        if region.count or (is_masked and isinstance(instruction.node.operation, View)):
-            program.execute(instruction, tensors, None, None)
-        elif is_masked and like is not None:
-            tensors[y] = like.new_empty_strided(like.shape, like.stride())
-        elif is_masked:
-            tensors[y] = y.dtype and torch.empty(y.shape, dtype=y.dtype, device=y.device)
-        if like is not None:
-            if tensors[y].stride() != like.stride():
-                tensors[y] = like.new_empty_strided(like.shape, like.stride()).copy_(tensors[y])
+        """For one whose result is loose."""
+        y, tensors = instruction.node.output, self._tensors
+        if region.count:
+            self._program.execute(instruction, tensors, None, None)
+        else:
+            self._leave_out(instruction, tensors)
+        if (like := self._stand_ins.get(y)) is not None:
+            tensors[y] = _with_strides(tensors[y], like)
             self._addresses[self._numbers[y]] = tensors[y].data_ptr()
-        for value in program.released_until(instruction):
+        for value in self._program.released_until(instruction):
             tensors.pop(value, None)
+
+    def _leave_out(self, instruction: Instruction, tensors: dict[Value, Any]) -> None:
+        """For one with a loose result and an empty region. By default the last result stays."""
 
     def start(self, tensors: dict[Value, Any]) -> None:
         self.recorder.start()
@@ -168,6 +194,6 @@ class RegionChain:
             instruction.computed = None if is_whole else region
 
     @property
-    def estimated_seconds(self) -> float:
-        """Of the plans that the latest call chose."""
-        return float(self._taken[:, 1].sum())
+    def chosen_seconds(self) -> np.ndarray:
+        """For each instruction, the estimate of the plan that the latest call chose."""
+        return self._taken[:, 1]

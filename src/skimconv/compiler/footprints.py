@@ -11,8 +11,9 @@ from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
-from skimconv.compiler.graph import Convolution, Graph, Hold, Node, Rearrange, Reshape, Slice, Value
+from skimconv.compiler.graph import Convolution, Graph, Node, Rearrange, Reshape, Slice, Value
 from skimconv.core import operations
+from skimconv.core.operations import Hold
 from skimconv.geometry import Axis, Spans, windows
 from skimconv.geometry.windows import AxisWindows, Ranges
 
@@ -133,21 +134,29 @@ def _ones(value: Value) -> Shape:
     return (1,) * max(len(value.shape), 1)
 
 
+class _Run(NamedTuple):
+    """Adjacent axes that all share their flags, or none of which does, by contiguous strides."""
+
+    is_shared: bool
+    low: int
+    high: int
+
+
 def _reshaped(x: Value, grain: Shape, y: Value) -> tuple[Shape, Shape, Shape] | None:
     """The grain of `y`; and between both, one shape before and after flags are repeated."""
-    runs: list[list[int]] = []  # from the innermost: whether it is shared, its stride, the next's
+    runs: list[_Run] = []
     stride = 1
     for size, own in zip(x.shape[::-1], grain[::-1], strict=False):
-        if runs and runs[-1][0] == (own == 1):
-            runs[-1][2] *= size
+        if runs and runs[-1].is_shared == (own == 1):
+            runs[-1] = runs[-1]._replace(high=stride * size)
         elif size > 1:
-            runs.append([own == 1, stride, stride * size])
+            runs.append(_Run(own == 1, stride, stride * size))
         stride *= size
     edges = [math.prod(y.shape[dim:]) for dim in range(len(y.shape) + 1)]
     result, before, after = [*y.shape], list[int](), list[int]()
     for is_shared, low, high in runs:
-        kept = 1
-        inside = [n for n in edges if is_shared and n % low == 0 == high % n]
+        # An axis of y shares its flags if it is a whole factor of a run that does.
+        inside, kept = [n for n in edges if is_shared and n % low == 0 == high % n], 1
         for dim, size in enumerate(y.shape):
             if edges[dim] in inside and edges[dim + 1] in inside:
                 result[dim], kept = 1, kept * size

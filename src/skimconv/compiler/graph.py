@@ -14,7 +14,7 @@ from skimconv.core.activation import IDENTITY, Activation
 from skimconv.core.cache import lazy
 from skimconv.core.checks import FLOAT_DTYPES
 from skimconv.core.layout import TensorSpec, dense_spec, spec_of
-from skimconv.core.operations import Operation
+from skimconv.core.operations import Hold, Operation
 from skimconv.geometry import Geometry
 from skimconv.operands.pruned import PrunedWeight
 
@@ -106,17 +106,6 @@ class InTurn:
     """Each part gives the next one's first input. The node's inputs are all their others."""
 
     parts: tuple[Node, ...]
-
-
-@dataclass(frozen=True)
-class Hold:
-    """Passes a pixel on only when one of its channels has moved by more than `threshold`.
-
-    A relative one takes the root mean square of all channels' moves, over that of the sample's map.
-    """
-
-    threshold: float
-    is_relative: bool = False
 
 
 @dataclass(frozen=True)

@@ -5,13 +5,13 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from skimconv.backends.torch.region import TorchRegion, follow_relative
-from skimconv.compiler.graph import Hold, Value
+from skimconv.backends.llvm.region.following import FEW_CHANNELS
+from skimconv.backends.torch.region import TorchRegion, follow_rms
+from skimconv.compiler.graph import Value
 from skimconv.compiler.regions import is_empty
 from skimconv.core import memory
+from skimconv.core.operations import Hold
 from skimconv.core.region import Region
-
-_FEW_CHANNELS = 4  # which first layers take in either layout
 
 
 class Held:
@@ -19,7 +19,7 @@ class Held:
 
     def __init__(self, first: Tensor, is_frame: bool = True) -> None:
         self._value = value = Value.like(first)
-        is_narrow = is_frame and value.is_map and first.is_cpu and first.shape[1] <= _FEW_CHANNELS
+        is_narrow = is_frame and value.is_map and first.is_cpu and first.shape[1] <= FEW_CHANNELS
         is_last = value.is_map and not (is_narrow and first.is_contiguous())
         with torch.inference_mode(False):
             self.tensor = memory.empty(first, first.shape, is_last)
@@ -33,8 +33,8 @@ class Held:
             has_changed = not kind.counts_on_host or x.is_meta or not torch.equal(x, self.tensor)
             self.tensor.copy_(x)
             return has_changed, None
-        if hold.is_relative:
-            changed = kind(follow_relative(x, self.tensor, hold.threshold))
+        if hold.measure != "largest":
+            changed = kind(follow_rms(x, self.tensor, hold))
         elif self._value.suits_kernels:
             changed = kind.follow(x, within, self.tensor, hold.threshold)
         else:

@@ -2,11 +2,10 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
+from typing import Any
 
-import torch
-
-from skimconv.compiler.graph import Convolution, Graph, Hold, Node, Slice, Value, View
-from skimconv.core.operations import Concatenation, Formula, GroupScaling, Operator
+from skimconv.compiler.graph import Convolution, Graph, Node, Slice, Value, View
+from skimconv.core.operations import Concatenation, Formula, GroupScaling, Hold, Operator
 
 
 def with_holds(graph: Graph, thresholds: Mapping[str, float], tolerance: float) -> Graph:
@@ -29,10 +28,10 @@ def with_holds(graph: Graph, thresholds: Mapping[str, float], tolerance: float) 
 
 def _with_tolerance(graph: Graph, tolerance: float) -> Graph:
     """The held value takes the place of the computed one, for all that read it."""
-    held, hold, nodes = _worth_holding(graph), Hold(tolerance, is_relative=True), list[Node]()
+    held, hold, nodes = _worth_holding(graph), Hold(tolerance, "relative"), list[Node]()
     for node in graph.nodes:
         if isinstance(node.operation, GroupScaling):
-            nodes += _with_held_moments(node, hold)
+            nodes += _with_held_moments(node, Hold(tolerance, "rms"))
         elif node.output in held:
             nodes += _held(node, hold)
         else:
@@ -79,24 +78,29 @@ def _sources(value: Value, producers: Mapping[Value, Node]) -> set[Node]:
 
 
 def _with_held_moments(node: Node, hold: Hold) -> list[Node]:
-    """Means and deviations are both in the map's units, which scales and shifts are not."""
+    """As mean / deviation and log(deviation), whose moves are those of the normalised map."""
     assert isinstance(node.operation, GroupScaling)
-    (batch, both, *ones), moments = node.output.shape, replace(node.output)
-    mean, deviation, scale, shift = (
-        replace(moments, shape=(batch, both // 2, *ones)) for _ in range(4)
-    )
+    (batch, both, *ones), nodes = node.output.shape, list[Node]()
     weight, bias = (
         Value.holding(x.constant.view(1, -1, *ones))
         for x in node.inputs[1:]
-        if isinstance(x.constant, torch.Tensor)
+        if x.constant is not None
     )
-    measuring = replace(node, operation=replace(node.operation, as_moments=True), output=moments)
-    shifted = Formula.of("sub", 0, Formula.of("mul", 1, 2))
-    return [
-        *_held(measuring, hold),
-        Node(Slice(1, 0), [moments], mean, node.name),
-        Node(Slice(1, both // 2), [moments], deviation, node.name),
-        Node(Formula.of("div", 0, 1), [weight, deviation], scale, node.name),
-        Node(shifted, [bias, mean, scale], shift, node.name),
-        Node(Concatenation(1), [scale, shift], node.output, node.name),
-    ]
+
+    def added(operation: Any, *inputs: Value, channels: int = both // 2) -> Value:
+        y = replace(node.output, shape=(batch, channels, *ones))
+        nodes.append(Node(operation, [*inputs], y, node.name))
+        return y
+
+    def halves(value: Value) -> tuple[Value, Value]:
+        return added(Slice(1, 0), value), added(Slice(1, both // 2), value)
+
+    offset, deviation = halves(
+        added(replace(node.operation, as_moments=True), *node.inputs, channels=both)
+    )
+    nodes[0].origins = node.origins
+    new = added(Concatenation(1), offset, added(Formula.of("log", 0), deviation), channels=both)
+    offset, logarithm = halves(added(hold, new, channels=both))
+    scale = added(Formula.of("div", 0, Formula.of("exp", 1)), weight, logarithm)
+    shift = added(Formula.of("sub", 0, Formula.of("mul", 1, 2)), bias, offset, weight)
+    return [*nodes, Node(Concatenation(1), [scale, shift], node.output, node.name)]

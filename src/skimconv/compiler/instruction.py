@@ -8,12 +8,12 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from skimconv.backends.torch.functions import function_of
-from skimconv.compiler.graph import Convolution, Hold, InTurn, Node, Value, View, viewed
+from skimconv.compiler.graph import Convolution, InTurn, Node, Value, View, viewed
 from skimconv.compiler.store import Store
 from skimconv.core import problem
 from skimconv.core.cache import Cache, lazy
 from skimconv.core.layout import TensorSpec, dense_spec, spec_of
-from skimconv.core.operations import COPY, Operator, is_per_pixel
+from skimconv.core.operations import COPY, Hold, Operator, is_per_pixel
 from skimconv.core.plan import Choice, Plan
 from skimconv.core.problem import Apply, ConvInputs, Mode
 from skimconv.core.region import Region

@@ -12,22 +12,13 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from skimconv.compiler.graph import (
-    Graph,
-    Hold,
-    Node,
-    Rearrange,
-    Reshape,
-    Slice,
-    Value,
-    View,
-    viewed,
-)
+from skimconv.compiler.graph import Graph, Node, Rearrange, Reshape, Slice, Value, View, viewed
 from skimconv.compiler.instruction import Context
 from skimconv.core.operations import (
     COPY,
     Concatenation,
     Formula,
+    Hold,
     Normalisation,
     Operator,
     Reduction,

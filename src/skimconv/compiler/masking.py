@@ -1,8 +1,8 @@
 """Computes only what some positions of a graph's outputs depend on."""
 
 from collections import defaultdict
-from collections.abc import Hashable, Sequence
-from typing import Any
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
@@ -10,8 +10,8 @@ from torch import Tensor
 from skimconv.backends.llvm.region.chained import ChainedRegion
 from skimconv.compiler.chaining import RegionChain, joined
 from skimconv.compiler.footprints import Move, computed_inputs, crossing, grains_of, regrained
-from skimconv.compiler.graph import Graph, Value
-from skimconv.compiler.instruction import Context
+from skimconv.compiler.graph import Graph, Value, View
+from skimconv.compiler.instruction import Context, Instruction
 from skimconv.compiler.program import Program, Watcher
 from skimconv.compiler.regions import Crossing, crossings, is_empty, of_pixels, union, widened
 from skimconv.core.cache import Cache, lazy
@@ -19,8 +19,12 @@ from skimconv.core.memory import without_collections
 from skimconv.core.region import Region
 
 _KEPT_LAYOUTS = 4
-# Beside a whole program's time: that of a pixel in a region, and of a whole map in this program.
-_REGION_SLOWNESS, _MAP_SLOWNESS = 1.15, 1.1
+_REGION_SLOWNESS = 1.15  # of a pixel in a region, beside one of a whole map
+_LEAST_NEED = 0.75  # of a program's work, for a whole one to be considered
+_CLOSE_CALL = 1.03  # which goes to the whole program
+
+# Where a whole program is quicker, the pixels of each input that matter; None for all.
+Needs: TypeAlias = list[Region | None]
 
 
 class MaskedProgram(Program):
@@ -41,9 +45,13 @@ class MaskedProgram(Program):
         return of_masks, [crossings(n, self.grains, kind, back=True) for n in self.graph.nodes]
 
     def run_masked(
-        self, tensors: dict[Value, Any], marked: Sequence[Region | None], watcher: Watcher | None
-    ) -> bool:
-        """False if it has done nothing, since a whole program would be quicker."""
+        self,
+        tensors: dict[Value, Any],
+        marked: Sequence[Region | None],
+        watcher: Watcher | None,
+        whole: Callable[[], Program],
+    ) -> Needs | None:
+        """It does nothing, and says what is needed, if the `whole` program would be quicker."""
         (of_masks, of_nodes), regions = self._crossings, dict[Value, Region | None]()
         asked: dict[Value, list[Region | None]] = defaultdict(list)
         for y, region, cross in zip(self.graph.outputs, marked, of_masks, strict=True):
@@ -57,7 +65,7 @@ class MaskedProgram(Program):
                     if x not in self.graph.inputs:
                         asked[x].append(cross(region))
         self.run(tensors, regions, watcher)
-        return True
+        return None
 
 
 class ChainedMaskedProgram(MaskedProgram):
@@ -70,15 +78,22 @@ class ChainedMaskedProgram(MaskedProgram):
         self._chains.clear()
 
     def run_masked(
-        self, tensors: dict[Value, Any], marked: Sequence[Region | None], watcher: Watcher | None
-    ) -> bool:
+        self,
+        tensors: dict[Value, Any],
+        marked: Sequence[Region | None],
+        watcher: Watcher | None,
+        whole: Callable[[], Program],
+    ) -> Needs | None:
         given = (tensors[x].stride() for x in (*self.graph.inputs, *self.direct))
         key = self.context.selector.machine(), *given
         if (chain := self._chains.get(key)) is None:
             with torch.inference_mode(False), without_collections():
                 chain = self._chains.put(key, _MaskedChain(self))
         try:
-            return chain.run_masked(tensors, marked, watcher)
+            return chain.run_masked(tensors, marked, watcher, whole)
+        except BaseException:
+            self._chains.pop(key, None)
+            raise
         finally:
             chain.forget_tensors()
 
@@ -102,29 +117,54 @@ class _MaskedChain(RegionChain):
             if node.output not in asked:  # which happens to the parts of a constant
                 asked[node.output].append((self.recorder.blank(grains[node.output]), []))
             regions[node.output] = region = joined(asked.pop(node.output))
+            region.line_counts()  # here, since the instructions' sections may not run
             for number in computed_inputs(node):
                 asked[node.inputs[number]].append((region, crossing(node, number, grains, True)))
         split = self.end_section()
         for each in program.instructions:
             self.add(each, regions[each.node.output])
+        rest = self.end_section()
+        self._read = [
+            joined(asked[x]) if x in asked and x.suits_kernels else None for x in graph.inputs
+        ]
         self.finish()
-        self._finding, self._computing = range(split), range(split, len(self._sections))
+        self._finding, self._computing = range(split), range(split, rest)
+        self._finding_reads = range(rest, len(self._sections))
         seconds: dict[ChainedRegion, float] = defaultdict(float)
         for each in program.instructions:
             seconds[regions[each.node.output]] += each.estimated_seconds
         self._seconds = [(r, _REGION_SLOWNESS / r.flags.numel(), s) for r, s in seconds.items()]
-        self._whole_seconds = sum(seconds.values()) + program.delivery_seconds
+
+    def _leave_out(self, instruction: Instruction, tensors: dict[Value, Any]) -> None:
+        """Later nodes may read it beyond their regions, so it needs memory."""
+        y = instruction.node.output
+        if isinstance(instruction.node.operation, View):
+            self._program.execute(instruction, tensors, None, None)
+        elif y.dtype is not None:
+            tensors[y] = torch.empty(y.shape, dtype=y.dtype, device=y.device)
 
     def run_masked(
-        self, tensors: dict[Value, Any], marked: Sequence[Region | None], watcher: Watcher | None
-    ) -> bool:
+        self,
+        tensors: dict[Value, Any],
+        marked: Sequence[Region | None],
+        watcher: Watcher | None,
+        whole: Callable[[], Program],
+    ) -> Needs | None:
         self.start(tensors)
         for mask, region in zip(self._masks, marked, strict=True):
             flags: Tensor = mask.flags
             flags.fill_(True) if region is None else flags.copy_(region.flags)
         self.run(self._finding, None)
         needed = sum(min(each.count * share, 1) * whole for each, share, whole in self._seconds)
-        if needed * _MAP_SLOWNESS > self._whole_seconds:
-            return False
+        if needed > _LEAST_NEED * self._program.estimated_seconds:
+            self.run(self._finding_reads, None)
+            needs = [r.now() if r and r.count < r.flags.numel() else None for r in self._read]
+            copied = [x for x, need in zip(self._program.graph.inputs, needs, strict=True) if need]
+            copying = self._program.seconds_to_copy(copied)
+            for y, region in zip(self._program.graph.outputs, marked, strict=True):
+                share = (region and region.share) or 0
+                copying += 2 * min(share, 1 - share) * self._program.seconds_to_copy([y])
+            if needed * _CLOSE_CALL > whole().estimated_seconds + copying:
+                return [*needs]
         self.run(self._computing, watcher)
-        return True
+        return None

@@ -4,14 +4,14 @@ import functools
 import itertools
 import math
 from array import array
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
 
 from skimconv.compiler import arena
-from skimconv.compiler.graph import Convolution, Graph, Hold, Node, Value
+from skimconv.compiler.graph import Convolution, Graph, Node, Value
 from skimconv.compiler.instruction import Context, Instruction
 from skimconv.compiler.layouts import Layouts
 from skimconv.compiler.store import new_arena
@@ -83,28 +83,22 @@ class Program:
             and not (self._is_chained(node.output) and self._ends_a_chain(node))
             and not (context.mode is Mode.MASKED and context.selector.chains_regions)
         }
-        is_stream = context.mode is Mode.STREAM
-        kept = self._kept_by_stream() if is_stream else {*self.graph.outputs}
+        kept, is_stream = self._kept(), context.mode is Mode.STREAM
         owners = {value: place.owner for value, place in self._places.items()}
         self._offsets = arena.offsets(nodes, owners, kept, is_stream)
         last = arena.last_reads([each.node for each in self.instructions], kept)
         self._released = dict(zip(self.instructions, last, strict=True))
 
-    def _kept_by_stream(self) -> set[Value]:
-        """All but the new values that a chain's hold compares at once, which it alone reads."""
-        uses, filled = (
-            self.graph.uses(),
-            {each.node.output for each in self.instructions if each.fills},
-        )
-        holds = (
-            n for n in self.graph.nodes if isinstance(n.operation, Hold) and n.output in filled
-        )
-        return uses.keys() - {x for n in holds if uses[x := n.inputs[0]] == 1 and x in filled}
+    def _kept(self) -> Collection[Value]:
+        """The values whose memory nothing else may take."""
+        return {*self.graph.outputs}
 
     @lazy
-    def delivery_seconds(self) -> float:
-        """To copy all outputs."""
-        elements = sum(math.prod(each.shape) for each in self.graph.outputs)
+    def estimated_seconds(self) -> float:
+        return sum(each.estimated_seconds for each in self.instructions)
+
+    def seconds_to_copy(self, values: Sequence[Value]) -> float:
+        elements = sum(math.prod(each.shape) for each in values)
         return self.context.selector.machine().seconds(_COPY_CYCLES * elements)
 
     def copy(self, result: Tensor, out: Tensor) -> None:

@@ -1,18 +1,27 @@
 """Keeps every value of a graph from frame to frame, and recomputes what a change reaches."""
 
 import functools
-from collections.abc import Mapping, Sequence
+import math
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from skimconv.backends.llvm.region.chained import ChainedRegion
 from skimconv.backends.llvm.region.hold import Holder
 from skimconv.compiler.branches import Step, Way
-from skimconv.compiler.chaining import RegionChain, joined
-from skimconv.compiler.footprints import Flat, computed_inputs, crossing, grains_of, regrained
-from skimconv.compiler.graph import Graph, Hold, Node, Value
+from skimconv.compiler.chaining import OwnLinks, RegionChain, joined
+from skimconv.compiler.footprints import (
+    Flat,
+    Shape,
+    computed_inputs,
+    crossing,
+    grains_of,
+    regrained,
+)
+from skimconv.compiler.graph import Graph, Node, Value
 from skimconv.compiler.held import Held
 from skimconv.compiler.holds import with_holds
 from skimconv.compiler.instruction import Context
@@ -20,11 +29,13 @@ from skimconv.compiler.program import Program, Watcher
 from skimconv.compiler.regions import crossings, is_empty, of_pixels, union, widened
 from skimconv.core import memory
 from skimconv.core.cache import lazy
-from skimconv.core.operations import GroupScaling, Operator, Reduction
+from skimconv.core.machine import Machine
+from skimconv.core.operations import GroupScaling, Hold, Operator, Reduction
 from skimconv.core.region import Region
 from skimconv.jit.links import Branch, Option
 
-_HOLD_CYCLES = 1.5  # for each element
+# For each element: to hold it, and what it costs that its memory is not reused while in cache.
+_HOLD_CYCLES, _KEEPING_CYCLES = 2.7, 2.0
 _NEGLIGIBLE_SECONDS = 30e-6  # too little to give up the activations for
 
 
@@ -47,10 +58,17 @@ class StreamProgram(Program):
 
     def __init__(self, graph: Graph, context: Context) -> None:
         super().__init__(graph, context)
-        self.grains, self._kind = grains_of(self.graph), context.selector.region
+        self._kind = context.selector.region
         self._held: dict[Node, Held] = {}
         self._computed: dict[Node, Region | None] = {}
         self.tensors: dict[Value, Any] = {}
+
+    @lazy
+    def grains(self) -> dict[Value, Shape]:
+        return grains_of(self.graph)
+
+    def _kept(self) -> Collection[Value]:
+        return self.graph.uses()
 
     @lazy
     def _forward(self) -> list[Any]:
@@ -98,30 +116,43 @@ class StreamProgram(Program):
 
 
 class ChainedStreamProgram(StreamProgram):
+    _chain: "_StreamChain"
+    _layouts: list[tuple[int, ...]] | None = None  # of the frames that the chain is good for
+
+    def _kept(self) -> Collection[Value]:
+        """All but the new values that only a hold reads, and only where they were just written."""
+        uses, filling = self.graph.uses(), [each.node for each in self.instructions if each.fills]
+        filled = {node.output for node in filling}
+        compared = {node.inputs[0] for node in filling if isinstance(node.operation, Hold)} & filled
+        return uses.keys() - {
+            x for x in compared if uses[x] == 1 and self.grains[x] == x.mask_shape
+        }
+
     @lazy
-    def _is_random(self) -> bool:
+    def _draws(self) -> bool:
         return any(map(_is_random, self.graph.nodes))
 
-    @lazy
-    def _chain(self) -> "_StreamChain":
-        with torch.inference_mode(False), memory.without_collections():
-            return _StreamChain(self)
-
     def restart(self, frames: Sequence[Tensor], watcher: Watcher | None) -> None:
-        if (layouts := [x.stride() for x in frames]) != vars(self).setdefault("_layouts", layouts):
-            vars(self).pop("_chain", None)
-        self._layouts, self.tensors = layouts, self.start(frames)
-        self._chain.step(self.tensors, None, watcher)
+        if (layouts := [x.stride() for x in frames]) != self._layouts:
+            with torch.inference_mode(False), memory.without_collections():
+                self._chain, self._layouts = _StreamChain(self), layouts
+        self.tensors = self.start(frames)
+        self._step(None, watcher)
 
     def advance(self, changes: Mapping[int, Region | None], watcher: Watcher | None) -> None:
-        if not changes and not self._is_random:
+        if not changes and not self._draws:
             self._chain.start(self.tensors)
             self.load = 0.0
             return
-        self._chain.step(self.tensors, changes, watcher)
+        self._step(changes, watcher)
         self.load = self._chain.load
         if self._chain.is_overdue:
-            self._chain.step(self.tensors, None, watcher)
+            self._step(None, watcher)
+
+    def _step(self, changes: Mapping[int, Region | None] | None, watcher: Watcher | None) -> None:
+        layouts, self._layouts = self._layouts, None
+        self._chain.step(self.tensors, changes, watcher)
+        self._layouts = layouts
 
     def recomputed(self, conv: Node) -> Tensor | bool:
         region = self._chain.computed[conv]
@@ -151,39 +182,25 @@ class _StreamChain(RegionChain):
             if node in instructions:
                 self.add(instructions[node], region, self._own_links(node, region))
         self.finish()
-        self._whole_seconds = sum(each.estimated_seconds for each in program.instructions)
+        machine = program.context.selector.machine()
+        self._slowness = np.ones(len(program.instructions))
+        for number, step in enumerate(program.instructions):
+            if step.estimated_seconds:
+                keeping = machine.seconds(_KEEPING_CYCLES * math.prod(step.node.output.shape))
+                self._slowness[number] += keeping / step.estimated_seconds
+        self._delivery_seconds = program.seconds_to_copy(graph.outputs)
 
-    def _own_links(self, node: Node, region: ChainedRegion) -> Any:
+    def _own_links(self, node: Node, region: ChainedRegion) -> OwnLinks | None:
         """For the nodes that keep more than their result."""
         operation, x = node.operation, node.inputs[0] if node.inputs else node.output
         if isinstance(operation, Hold):
-            holder = Holder(region.alone(), operation.threshold, operation.is_relative)
+            holder = Holder(region.alone(), operation, self._overdue)
             self._changed[node.output] = holder.changed
-            return functools.partial(self._record_hold, holder, region)
+            return functools.partial(_record_hold, holder, self._program.context.selector.machine())
         is_pooling = isinstance(operation, Reduction | GroupScaling) and x in self._program.buffers
         if is_pooling and x.is_map and self._changed[x].flags.shape == x.mask_shape:
-            return functools.partial(self._record_sums, self._changed[x].alone())
+            return functools.partial(_record_sums, self._changed[x].alone())
         return None
-
-    def _record_hold(
-        self, holder: Holder, region: ChainedRegion, step: Step, taken: Tensor
-    ) -> list[Way]:
-        machine = self._program.context.selector.machine()
-        links = self.recorder.recorded(
-            lambda: holder.record(step.inputs[0], step.out, self._overdue, machine)
-        )
-        rate = machine.seconds(_HOLD_CYCLES * step.out.shape[1])
-        option = Option(links, 0.0, [(region.counted(), rate)])
-        self.recorder.links.append(Branch(region.counted(), [option], taken))
-        return [Way(None, False)]
-
-    def _record_sums(self, changed: ChainedRegion, step: Step, taken: Tensor) -> list[Way]:
-        choice = step.instruction.choice_for(step.out, step.inputs)
-        if (links := choice.whole.updates(step.inputs, step.out, changed)) is None:
-            return []
-        option = Option(links, 0.0, [(changed.counted(), choice.seconds / changed.flags.numel())])
-        self.recorder.links.append(Branch(changed.counted(), [option], taken))
-        return [Way(choice.whole, True)]
 
     def step(
         self,
@@ -208,5 +225,23 @@ class _StreamChain(RegionChain):
 
     @property
     def load(self) -> float:
-        spent = self.estimated_seconds + self._program.delivery_seconds - _NEGLIGIBLE_SECONDS
-        return spent / self._whole_seconds if self._whole_seconds else 0.0
+        spent = float(self.chosen_seconds @ self._slowness) + self._delivery_seconds
+        whole = self._program.estimated_seconds
+        return (spent - _NEGLIGIBLE_SECONDS) / whole if whole else 0.0
+
+
+def _record_hold(holder: Holder, machine: Machine, step: Step, taken: Tensor) -> list[Way]:
+    recorder, count = holder.compared.recorder, holder.compared.counted()
+    links = recorder.recorded(lambda: holder.record(step.inputs[0], step.out, machine))
+    option = Option(links, 0.0, [(count, machine.seconds(_HOLD_CYCLES * step.out.shape[1]))])
+    recorder.links.append(Branch(count, [option], taken))
+    return [Way(None, False)]
+
+
+def _record_sums(changed: ChainedRegion, step: Step, taken: Tensor) -> list[Way]:
+    choice = step.instruction.choice_for(step.out, step.inputs)
+    if (links := choice.whole.updates(step.inputs, step.out, changed)) is None:
+        return []
+    option = Option(links, 0.0, [(changed.counted(), choice.seconds / changed.flags.numel())])
+    changed.recorder.links.append(Branch(changed.counted(), [option], taken))
+    return [Way(choice.whole, True)]

@@ -67,7 +67,7 @@ class GroupScaling:
 
     groups: int
     eps: float
-    as_moments: bool = False  # the means and then the deviations instead
+    as_moments: bool = False  # instead, mean / deviation and then the deviations
 
 
 @dataclass(frozen=True)
@@ -97,6 +97,18 @@ class PixelShuffle:
 @dataclass(frozen=True)
 class Concatenation:
     dim: int
+
+
+@dataclass(frozen=True)
+class Hold:
+    """Passes a pixel on only when its channels have moved by more than `threshold`.
+
+    That is measured as their "largest" move, or as the "rms" of all; a "relative" one is that over
+    the root mean square of the sample's whole map.
+    """
+
+    threshold: float
+    measure: Literal["largest", "rms", "relative"] = "largest"
 
 
 @dataclass(frozen=True)

@@ -30,7 +30,7 @@ class Chain:
     def __init__(
         self, sections: Sequence[Sequence[Link]], stand_ins: Sequence[Tensor] = ()
     ) -> None:
-        self.launches: list[Launch] = []  # of all links so far
+        self.launches: list[Launch] = []  # of all links so far, which keeps their tables alive
         self._kept: list[object] = []  # all that a record has the address of
         self._pauses: dict[int, tuple[Table, Call | Deferred]] = {}
         self._scratch_bytes, self._reached = 0, table([0])

@@ -1,6 +1,7 @@
 """Wrappers that share one model and its captures, until something could change that model."""
 
 import copy
+import itertools
 import threading
 from collections.abc import Callable
 from contextlib import AbstractContextManager
@@ -31,7 +32,8 @@ class Forking(Wrapper):
             if self._parts is not None:  # the model's own code runs, and may keep state
                 return copy.deepcopy(self)
             other = object.__new__(type(self))
-            other._begin({name: getattr(self, name) for name in ("_model", *self._settings)})
+            state = {name: copy.copy(each) for name, each in self._own_state().items()}
+            other._begin(state | {"_model": self._model})
             self._is_shared = other._is_shared = True
             other._captures, other._model_lock = self._captures, self._model_lock
             return other
@@ -42,9 +44,12 @@ class Forking(Wrapper):
                 vars(self)["_model"] = independent_copy(self._model, with_hooks=True)
                 self._start()
 
-    def _apply(self: F, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> F:
+    def _convert(self, fn: Callable[[Tensor], Tensor]) -> None:
+        tensors = itertools.chain(self._model.parameters(), self._model.buffers())
+        if self._is_shared and all(fn(each) is each for each in tensors):
+            return
         self._own_the_model()
-        return super()._apply(fn, recurse)
+        super()._convert(fn)
 
     def _changing(self) -> AbstractContextManager[None]:  # type: ignore[override]
         self._own_the_model()

@@ -1,11 +1,12 @@
 """`Masked`."""
 
 import contextlib
+import functools
 from typing import Any
 
 from torch import Tensor, nn
 
-from skimconv.compiler.graph import Graph
+from skimconv.compiler.graph import Graph, Value
 from skimconv.compiler.instruction import Context
 from skimconv.compiler.masking import ChainedMaskedProgram, MaskedProgram
 from skimconv.compiler.program import Program
@@ -18,7 +19,6 @@ from skimconv.models.optimized import Optimized
 from skimconv.models.wrapper import Request, Wrapper, masks_and_outs
 
 _SIZES_WITH_REGIONS = 8
-_MOSTLY = 0.85  # of every output, beyond which the layers before it have nothing worth skipping
 
 
 class Masked(Wrapper):
@@ -60,37 +60,39 @@ class Masked(Wrapper):
         values, structure = capture.graph.outputs, capture.trace.results
         masks, given = masks_and_outs(structure, values, inputs, mask, out)
         marked = [exact_region(flags, selector.region) for flags in masks]
-        if all(each is None or (each.share or 0) > _MOSTLY for each in marked):
-            return structure.filled(self._whole_under(request, given, marked))
+        if not any(marked):
+            return structure.filled(self._whole(request, inputs, given))
         program: MaskedProgram = self._program(capture, selector, Mode.MASKED)
         self._note_use(program)
         tensors = program.start(inputs)
         outs = outputs.bind(program, tensors, given, marked, inputs)
-        if not program.run_masked(tensors, marked, watcher):
-            return structure.filled(self._whole_under(request, outs, marked))
+        whole = functools.partial(self._planned_once, capture, selector, Mode.WHOLE)
+        if (needs := program.run_masked(tensors, marked, watcher, whole)) is not None:
+            cleared = [*map(_cleared, inputs, needs)]
+            return structure.filled(self._whole_under(request, cleared, outs, marked))
         for number, (value, region) in enumerate(zip(values, marked, strict=True)):
             if not is_empty(region):
                 outs[number] = outputs.deliver(tensors[value], outs[number], region)
         return structure.filled(outs)
 
     def _whole_under(
-        self, request: Request, given: list[Any], marked: list[Region | None]
+        self,
+        request: Request,
+        inputs: list[Tensor],
+        outs: list[Tensor],
+        marked: list[Region | None],
     ) -> list[Tensor]:
         """Of a mask and its rest, only the smaller is copied."""
-        assert request.capture is not None
-        values, outs, direct = request.capture.graph.outputs, [*given], [*given]
+        direct: list[Tensor | None] = [*outs]
         with contextlib.ExitStack() as restoring:
-            for number, (value, region) in enumerate(zip(values, marked, strict=True)):
-                if region is None:
-                    continue
-                if (out := outs[number]) is None:
-                    out = outs[number] = outputs.fresh(value, request.inputs, is_cleared=True)
-                direct[number] = out if (region.share or 0) > 0.5 else None
-                if direct[number] is not None:
-                    rest, kept = type(region)(~region.flags), outputs.fresh(value, [out], False)
+            for number, (out, region) in enumerate(zip(outs, marked, strict=True)):
+                if region is not None and (region.share or 0) <= 0.5:
+                    direct[number] = None
+                elif region is not None:
+                    rest, kept = _rest_of(region), outputs.fresh(Value.like(out), [out], False)
                     outputs.deliver(out, kept, rest)
                     restoring.callback(outputs.deliver, kept, out, rest)
-            results = self._whole(request, request.inputs, direct)
+            results = self._whole(request, inputs, direct)
         return [*map(outputs.deliver, results, outs, marked)]
 
     def _note_use(self, program: MaskedProgram) -> None:
@@ -99,3 +101,15 @@ class Masked(Wrapper):
             self._recent.append(program)
             if len(self._recent) > _SIZES_WITH_REGIONS:
                 self._recent.pop(0).leave_arena()
+
+
+def _rest_of(region: Region) -> Region:
+    return type(region)(~region.flags)
+
+
+def _cleared(x: Tensor, needed: Region | None) -> Tensor:
+    """Else a NaN or an outlier that no masked position depends on could spread to one."""
+    if needed is None:
+        return x
+    copy = outputs.fresh(Value.like(x), [x], False).copy_(x)
+    return outputs.deliver(x.new_zeros(()).expand_as(x), copy, _rest_of(needed))

@@ -4,7 +4,7 @@ That is quicker while most of the model has to be computed anyway, but it keeps 
 going back costs a frame. Only counts and estimates decide, so every run gives the same bits.
 """
 
-_MOST_LOAD = 0.85  # of a whole program's estimate, which also gains from reusing its memory
+_MOST_LOAD = 0.92  # of a whole program's estimate, which gets the close calls
 _PATIENCE = 2  # frames in a row, since one alone is a cut
 _SHORTEST_WAIT, _LONGEST_WAIT = 16, 128  # frames, until it tries again although nothing is calmer
 

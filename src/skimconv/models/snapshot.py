@@ -36,8 +36,10 @@ class Snapshot(nn.Module):
     def __getstate__(self) -> dict[str, Any]:
         """A copy captures the model anew."""
         with self._lock:
-            state = {name: getattr(self, name) for name in (*_OF_EVERY_MODULE, *self._settings)}
-            return state | {"_model": independent_copy(self._model, with_hooks=True)}
+            return self._own_state() | {"_model": independent_copy(self._model, with_hooks=True)}
+
+    def _own_state(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in (*_OF_EVERY_MODULE, *self._settings)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self._begin(state)
@@ -77,13 +79,16 @@ class Snapshot(nn.Module):
 
     def _apply(self: S, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> S:
         with self._lock, torch.inference_mode(False):
-            before = State(self._model)
-            try:
-                private.conversion_of(self._model)(fn)
-            finally:
-                if before.difference(State(self._model)) is not None:
-                    self._start()
+            self._convert(fn)
         return self
+
+    def _convert(self, fn: Callable[[Tensor], Tensor]) -> None:
+        before = State(self._model)
+        try:
+            private.conversion_of(self._model)(fn)
+        finally:
+            if before.difference(State(self._model)) is not None:
+                self._start()
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         """Copies, under the model's own keys."""

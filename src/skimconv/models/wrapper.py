@@ -155,12 +155,16 @@ class Wrapper(Snapshot):
         )
 
     def _program(self, capture: Capture, selector: Selector, mode: Mode) -> Any:
+        """The one that is about to run."""
+        vars(self)["_latest_mode"] = mode  # a module's own assignment takes microseconds
+        return self._planned_once(capture, selector, mode)
+
+    def _planned_once(self, capture: Capture, selector: Selector, mode: Mode) -> Any:
         programs, key = self._programs_of(capture), (selector, mode)
         if key not in programs:
             with torch.inference_mode(False), without_collections():
                 graph, context = self._fused(capture, selector, mode)
                 programs[key] = self._planned(graph, context)
-        vars(self)["_latest_mode"] = mode  # a module's own assignment takes microseconds
         return programs[key]
 
     def _programs_of(self, capture: Capture) -> dict[Hashable, Any]:

@@ -90,7 +90,8 @@ def _group_scaling(
     scale = weight.view(norm.groups, -1) * (variance + norm.eps).rsqrt()
     halves = [scale, bias.view(norm.groups, -1) - mean * scale]
     if norm.as_moments:
-        halves = [each.expand_as(scale) for each in (mean, (variance + norm.eps).sqrt())]
+        deviation = (variance + norm.eps).sqrt()
+        halves = [each.expand_as(scale) for each in (mean / deviation, deviation)]
     return torch.cat(halves, 1).view(len(x), -1, *[1] * (x.ndim - 2))
 
 

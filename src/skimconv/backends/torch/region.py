@@ -9,6 +9,7 @@ from torch import Tensor
 
 from skimconv.core.cache import lazy
 from skimconv.core.memory import wide_dtype
+from skimconv.core.operations import Hold
 from skimconv.core.region import Growth, Region
 from skimconv.geometry import Spans
 
@@ -68,11 +69,12 @@ class TorchRegion(Region):
         return cls(changed)
 
 
-def follow_relative(x: Tensor, held: Tensor, tolerance: float) -> Tensor:
+def follow_rms(x: Tensor, held: Tensor, hold: Hold) -> Tensor:
     """As `Region.follow`, by root mean squares. Every pixel is compared, since the scale moves."""
     new, old = (each.to(wide_dtype(x)) for each in (x, held))
     energies = new.square().mean(1, keepdim=True).nan_to_num(0, 0)
-    limit = tolerance**2 * energies.mean([*range(1, x.ndim)], keepdim=True).nan_to_num(0, 0)
+    level = energies.mean([*range(1, x.ndim)], keepdim=True).nan_to_num(0, 0)
+    limit = hold.threshold**2 * (level if hold.measure == "relative" else 1)
     changed = ~((new - old).square().mean(1, keepdim=True) <= limit)
     torch.where(changed, x, held, out=held)
     return changed

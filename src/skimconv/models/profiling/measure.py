@@ -13,8 +13,9 @@ import torch
 from torch import Tensor, nn
 
 from skimconv.compiler.footprints import is_global
-from skimconv.compiler.graph import Convolution, Hold, Node, Value
+from skimconv.compiler.graph import Convolution, Node, Value
 from skimconv.compiler.instruction import Instruction
+from skimconv.core.operations import Hold
 from skimconv.core.private import eager
 from skimconv.models.masked import Masked
 from skimconv.models.optimized import optimize
@@ -182,7 +183,7 @@ def global_causes(nodes: Sequence[Node], backward: bool) -> dict[Value, str]:
 def _reason(instruction: Instruction, density: float | None) -> str:
     node, plan = instruction.node, instruction.usual_plan
     if isinstance(node.operation, Hold):
-        kind = "tolerance" if node.operation.is_relative else "threshold"
+        kind = "threshold" if node.operation.measure == "largest" else "tolerance"
         return f"{kind} {node.operation.threshold:.3g}"
     if is_global(node):
         return "global or unknown operation"

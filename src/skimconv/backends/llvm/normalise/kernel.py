@@ -172,5 +172,7 @@ def finish_groups(b: Builder, WIDE: Type, LANES: int, AS_MOMENTS: bool) -> None:
             with b.span(first, first + width) as channel:
                 scale = weight[channel].to(F64) / spread
                 shift = bias[channel].to(F64) - mean * scale
-                for half, value in enumerate((mean, spread) if AS_MOMENTS else (scale, shift)):
+                for half, value in enumerate(
+                    (mean / spread, spread) if AS_MOMENTS else (scale, shift)
+                ):
                     target[(length * half + channel) * out_step] = value.to(WIDE)

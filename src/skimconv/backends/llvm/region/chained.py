@@ -207,10 +207,15 @@ class ChainedRegion(LlvmRegion):
     def solve(self, choice: Choice[Any, Tensor], inputs: Any, out: Tensor) -> None:
         def option(algorithm: Algorithm, cost: Cost) -> Option:
             plan = choice.plan_of(algorithm)
-            return self.option(plan, cost, inputs, lambda: plan.launches(inputs, out, self) or ())
+            return self.option(plan, cost, inputs, lambda: self.launches_of(plan, inputs, out))
 
         options = [option(*each) for each in choice.costs.items()]
         self.recorder.links.append(Branch(self._total, options))
+
+    def launches_of(self, plan: Plan[Any, Any, Any], inputs: Any, out: Tensor) -> Sequence[Link]:
+        links = plan.launches(inputs, out, self)
+        assert links is not None, f"{plan.name} takes Python"
+        return links
 
     def alarm(self) -> Tensor:
         return self.recorder.total()

@@ -26,7 +26,7 @@ from skimconv.jit.target import current_machine
 from skimconv.jit.types import I8, I64, TYPE_OF, Type
 from skimconv.jit.values import Value, intrinsic, minimum, where
 
-_FEW_CHANNELS = 4
+FEW_CHANNELS = 4  # which first layers take in either layout
 
 
 class _Map:
@@ -120,7 +120,7 @@ def _prepared(x: Tensor, held: Tensor, threshold: float) -> tuple[Launch, int]:
     maps = {"x": x.flatten(2), "held": held.flatten(2)}
     (samples, channels, pixels), strides = maps["x"].shape, {m.stride()[1:] for m in maps.values()}
     is_planar = all(pixel == 1 for _, pixel in strides)
-    few = channels if channels <= _FEW_CHANNELS and (is_planar or strides == {(1, channels)}) else 0
+    few = channels if channels <= FEW_CHANNELS and (is_planar or strides == {(1, channels)}) else 0
     tasks = ceil_div(rows.task_count(x.numel(), current_machine()), samples)
     chunk = WORD * ceil_div(pixels, WORD * tasks)
     launch = follow_pixels(TYPE_OF[x.dtype], few, is_planar and few > 0).prepare(

@@ -23,6 +23,7 @@ from skimconv.backends.llvm.rows import Access, Extent, Line, Piece, pieces, row
 from skimconv.core.layout import dense_spec, spec_of
 from skimconv.core.machine import Machine
 from skimconv.core.memory import wide_dtype
+from skimconv.core.operations import Hold
 from skimconv.jit.builder import Builder
 from skimconv.jit.kernel import CACHE_LINE, kernel
 from skimconv.jit.types import F64, I8, I64, TYPE_OF, Type
@@ -33,7 +34,7 @@ _AHEAD = 1024  # bytes
 
 
 @kernel
-def compare(b: Builder, X: Access, HELD: Access, LANES: int, RELATIVE: bool) -> None:
+def compare(b: Builder, X: Access, HELD: Access, LANES: int, MEASURE: str) -> None:
     """While the word `forced` is not 0, every pixel has moved."""
     x, held, WIDE = Line(b, "x", X), Line(b, "held", HELD), X.element.widened
     moved, limits, channels = (
@@ -41,6 +42,7 @@ def compare(b: Builder, X: Access, HELD: Access, LANES: int, RELATIVE: bool) -> 
         b.pointer("limits", WIDE),
         b.integer("channels"),
     )
+    RELATIVE, SQUARED = MEASURE == "relative", MEASURE != "largest"
     is_forced = b.pointer("forced", I64)[0] != 0
 
     def inside(value: Value, piece: Piece) -> Value:
@@ -53,13 +55,13 @@ def compare(b: Builder, X: Access, HELD: Access, LANES: int, RELATIVE: bool) -> 
             new, old = inside(x.load(source, piece), piece), inside(held.load(target, piece), piece)
             if LANES * WIDE.size * 2 >= CACHE_LINE:
                 held.data.prefetch(target + piece.at + _AHEAD // HELD.element.size)
-            if RELATIVE:
+            if SQUARED:
                 sums[0].add_product(new - old, new - old)
                 sums[1].add_product(new, new)
             else:
                 beyond.set(beyond | is_beyond(new, old, limit).lane_bits())
         error = sums[0].get().sum()
-        has_moved = is_forced | (~(error <= limit) if RELATIVE else beyond != 0)
+        has_moved = is_forced | (~(error <= limit) if SQUARED else beyond != 0)
         moved[pixel] = has_moved.to(I8)
         if RELATIVE:
             b.pointer("errors", WIDE)[pixel] = where(has_moved, 0.0, error)
@@ -119,19 +121,25 @@ def set_limits(b: Builder, WIDE: Type) -> None:
 class Holder:
     """What a hold keeps from frame to frame, beside the map."""
 
-    def __init__(self, compared: ChainedRegion, threshold: float, is_relative: bool) -> None:
-        self._compared, self._threshold, self._is_relative = compared, threshold, is_relative
+    def __init__(self, compared: ChainedRegion, hold: Hold, overdue: Tensor) -> None:
+        self.compared, self._hold, self._overdue = compared, hold, overdue
         self.changed = compared.blank(compared.flags.shape)
 
-    def record(self, x: Tensor, held: Tensor, overdue: Tensor, machine: Machine) -> None:
+    def record(self, x: Tensor, held: Tensor, machine: Machine) -> None:
         """For a branch that is taken if any pixel was computed."""
-        compared, recorder, wide = self._compared, self._compared.recorder, wide_dtype(x)
-        shape, pixels = compared.flags.shape, compared.flags.numel()
+        compared, recorder, wide = self.compared, self.compared.recorder, wide_dtype(x)
+        shape, pixels, threshold = (
+            compared.flags.shape,
+            compared.flags.numel(),
+            self._hold.threshold,
+        )
+        is_relative = self._hold.measure == "relative"
+        limit = threshold if self._hold.measure == "largest" else threshold**2 * x.shape[1]
         state: dict[str, Any] = {
             "moved": torch.zeros_like(compared.flags),
-            "limits": x.new_full(shape[:1], self._threshold, dtype=wide),
+            "limits": x.new_full(shape[:1], limit, dtype=wide),
         }
-        if self._is_relative:
+        if is_relative:
             state |= {name: x.new_zeros(pixels, dtype=wide) for name in ("energies", "errors")}
             state["lines_of"] = x.new_zeros(pixels // shape[-1] * 2, dtype=torch.float64)
         specs = spec_of(x), spec_of(held), dense_spec(shape, False, torch.bool)
@@ -140,7 +148,7 @@ class Holder:
         axes += [Extent(size, (*strides, 0)) for size, strides in spatial]
         (reading, x_step), (writing, step) = (rows.access(specs[n], n, [channels]) for n in (0, 1))
         lanes = rows.lanes_for(channels.size, machine, specs[0])
-        comparing = compare(reading, writing, lanes, self._is_relative).prepare(
+        comparing = compare(reading, writing, lanes, self._hold.measure).prepare(
             x=x,
             held=held,
             x_step=x_step,
@@ -151,13 +159,11 @@ class Holder:
         )
         tasks, listed = rows.shared_out(pixels, 2 * x.numel(), machine, compared)
         recorder.add(comparing, tasks, **state, **listed)
-        tasks, lines = shared_lines(
-            pixels // shape[-1], shape[-1] * (8 if self._is_relative else 1)
-        )
+        tasks, lines = shared_lines(pixels // shape[-1], shape[-1] * (8 if is_relative else 1))
         regions = compared.arguments("compared") | self.changed.arguments("changed")
-        gathering = gather(TYPE_OF[wide], self._is_relative).prepare(width=shape[-1], **lines)
+        gathering = gather(TYPE_OF[wide], is_relative).prepare(width=shape[-1], **lines)
         recorder.add(gathering, tasks, **state, **regions)
-        if self._is_relative:
-            share = x.new_full((1,), self._threshold**2 * shape[0] / pixels, dtype=torch.float64)
-            setting = set_limits(TYPE_OF[wide]).prepare(share=share, overdue=overdue)
+        if is_relative:
+            share = x.new_full((1,), threshold**2 * shape[0] / pixels, dtype=torch.float64)
+            setting = set_limits(TYPE_OF[wide]).prepare(share=share, overdue=self._overdue)
             recorder.add(setting, shape[0], sample_lines=math.prod(shape[1:-1]), **state)
