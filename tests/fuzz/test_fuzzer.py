@@ -54,7 +54,7 @@ def test_a_slice_of_models():
     report = supervise(range(40), subject="models")
     assert report.failed == []
     assert report.kinds["graph"] >= 30
-    assert {"direct", "winograd", "mark_full_squares", "elementwise", "hold"} < set(report.kernels)
+    assert {"direct", "winograd", "mark_full_squares", "elementwise", "grow"} < set(report.kernels)
 
 
 def test_stale_memory_in_a_model_is_reported(capsys):

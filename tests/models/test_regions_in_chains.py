@@ -205,7 +205,7 @@ def test_an_output_that_is_not_wanted_may_expand_a_result_of_pytorchs():
     part, mask = sc.Masked(model), torch.rand(64, 64) < 0.001
     for masks in (mask, mask), (mask, ~mask & mask), (mask, mask):
         for result, whole, own in zip(part(x, mask=masks), model(x), masks, strict=True):
-            assert_same(result, whole * own)
+            torch.testing.assert_close(result, whole * own)
 
 
 @pytest.mark.parametrize("kind", [sc.Masked, sc.Stream])

@@ -16,6 +16,13 @@ pytestmark = pytest.mark.filterwarnings("ignore:.*cannot be captured")
 LIMIT, SETTINGS, OPTIONS, SEEN = 0.1, {"limit": 0.1}, types.SimpleNamespace(limit=0.1), []
 
 
+@pytest.fixture(autouse=True)
+def _without_kernels():
+    """The suite checks each launch in a closure, and such code never rests."""
+    with sc.backend("torch"):
+        yield
+
+
 class Defaults:
     limit = 0.1
 
@@ -46,8 +53,9 @@ def counting(calls):
 
 
 EFFECTS = {
+    "none": lambda: None,
     "random": lambda: torch.rand(()),
-    "clock": lambda: time.time(),
+    "clock": lambda: time.time() + 1,
     "print": lambda: print(end=""),
     "global": lambda: SEEN.append(None),
     "closure": counting([]),
@@ -55,13 +63,13 @@ EFFECTS = {
 
 
 @pytest.mark.parametrize("name", EFFECTS)
-def test_code_with_other_effects_or_sources_never_rests(name):
+def test_only_code_without_other_effects_or_sources_rests(name):
     def forward(x, net):
         EFFECTS["now"]()
         return detect(x, net)
 
     with mock.patch.dict(EFFECTS, now=EFFECTS[name]):
-        assert runs_of(forward, [torch.rand(1, 3, 24, 40)] * 6) == 6
+        assert runs_of(forward, [torch.rand(1, 3, 24, 40)] * 6) == (3 if name == "none" else 6)
 
 
 @pytest.mark.parametrize(
@@ -78,6 +86,7 @@ def test_a_setting_outside_the_model_takes_effect_on_a_still_scene(change):
     model, x = ready(Lambda(detect, encoder(1))), torch.rand(1, 3, 24, 40)
     video = sc.Stream(model)
     before = [video(x)[0] for _ in range(5)][-1]
+    assert video._repeats._is_trusted
     with change():
         assert_same(after := video(x)[0], model(x)[0])
     assert len(after) < len(before)
