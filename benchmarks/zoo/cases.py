@@ -28,7 +28,7 @@ def cases(is_quick: bool, tolerances: Sequence[float] = ()) -> dict[str, Callabl
         length = _QUICK_FRAMES if is_quick else scene.clip.length
         chosen = tolerances or video.TOLERANCES
         found[f"z3:{key}"] = partial(video.measure_video, scene, chosen, length)
-    budget = Budget(0.5, 1, 3) if is_quick else Budget(3, 3, 20)
+    budget = Budget(0.5, 1, 3) if is_quick else Budget(10, 8, 60)
     for key, network in (NETWORKS | OTHERS).items():
         chosen = tolerances or extremes.TOLERANCES
         found[f"z4:{key}"] = partial(extremes.measure_extremes, network, chosen, budget)
