@@ -155,6 +155,15 @@ def test_the_algorithms_of_whole_models_take_regions(name, llvm):
         assert 0 < report.layers[-1].computed < 0.1
 
 
+def with_separable_blocks():
+    """Which only a whole program does in cache."""
+    layers = (
+        (nn.Conv2d(16, 96, 1), nn.Conv2d(96, 96, 3, padding=1, groups=96), nn.Conv2d(96, 16, 1))
+        for _ in range(4)
+    )
+    return ready(nn.Sequential(encoder(3), *(each for block in layers for each in block)))
+
+
 def test_a_stream_runs_whole_while_everything_changes_and_comes_back():
     model, x = encoder(), torch.rand(1, 3, 40, 48)
     video, modes = sc.Stream(model, 0), ""
@@ -169,7 +178,7 @@ def test_a_stream_runs_whole_while_everything_changes_and_comes_back():
     ("share", "mode"), [(0.01, Mode.MASKED), (0.9, Mode.WHOLE), (1, Mode.WHOLE)]
 )
 def test_a_mask_that_needs_nearly_all_gets_the_whole_program(share, mode):
-    model, x = encoder(8), torch.randn(1, 3, 80, 96)
+    model, x = with_separable_blocks(), torch.randn(1, 3, 80, 96)
     part, out = sc.Masked(model), torch.ones(1, 16, 80, 96)
     mask = torch.arange(80 * 96).view(80, 96) < share * 80 * 96
     assert_same(part(x, mask=mask, out=out), torch.where(mask, model(x), 1))
@@ -177,7 +186,7 @@ def test_a_mask_that_needs_nearly_all_gets_the_whole_program(share, mode):
 
 
 def test_an_input_that_nothing_needs_stays_out_of_the_whole_program():
-    model, x, mask = encoder(8), torch.randn(1, 3, 80, 96), torch.ones(80, 96)
+    model, x, mask = with_separable_blocks(), torch.randn(1, 3, 80, 96), torch.ones(80, 96)
     mask[20:39, 30:49] = 0
     part, expected = sc.Masked(model), model(x) * mask
     x[..., 29, 39] = torch.nan

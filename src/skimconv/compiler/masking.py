@@ -21,7 +21,6 @@ from skimconv.core.region import Region
 _KEPT_LAYOUTS = 4
 _REGION_SLOWNESS = 1.15  # of a pixel in a region, beside one of a whole map
 _LEAST_NEED = 0.75  # of a program's work, for a whole one to be considered
-_CLOSE_CALL = 1.03  # which goes to the whole program
 
 # Where a whole program is quicker, the pixels of each input that matter; None for all.
 Needs: TypeAlias = list[Region | None]
@@ -164,7 +163,7 @@ class _MaskedChain(RegionChain):
             for y, region in zip(self._program.graph.outputs, marked, strict=True):
                 share = (region and region.share) or 0
                 copying += 2 * min(share, 1 - share) * self._program.seconds_to_copy([y])
-            if needed * _CLOSE_CALL > whole().estimated_seconds + copying:
+            if needed > whole().estimated_seconds + copying:
                 return [*needs]
         self.run(self._computing, watcher)
         return None

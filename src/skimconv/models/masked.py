@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+from collections.abc import Iterator
 from typing import Any
 
 from torch import Tensor, nn
@@ -19,6 +20,7 @@ from skimconv.models.optimized import Optimized
 from skimconv.models.wrapper import Request, Wrapper, masks_and_outs
 
 _SIZES_WITH_REGIONS = 8
+_MOST = 2 / 3  # from which on copying the rest twice is less than copying the mask
 
 
 class Masked(Wrapper):
@@ -82,16 +84,11 @@ class Masked(Wrapper):
         outs: list[Tensor],
         marked: list[Region | None],
     ) -> list[Tensor]:
-        """Of a mask and its rest, only the smaller is copied."""
-        direct: list[Tensor | None] = [*outs]
-        with contextlib.ExitStack() as restoring:
-            for number, (out, region) in enumerate(zip(outs, marked, strict=True)):
-                if region is not None and (region.share or 0) <= 0.5:
-                    direct[number] = None
-                elif region is not None:
-                    rest, kept = _rest_of(region), outputs.fresh(Value.like(out), [out], False)
-                    outputs.deliver(out, kept, rest)
-                    restoring.callback(outputs.deliver, kept, out, rest)
+        direct = [y if _is_most(region) else None for y, region in zip(outs, marked, strict=True)]
+        with contextlib.ExitStack() as stack:
+            for out, region in zip(direct, marked, strict=True):
+                if out is not None:
+                    stack.enter_context(_keeping_the_rest(out, region))
             results = self._whole(request, inputs, direct)
         return [*map(outputs.deliver, results, outs, marked)]
 
@@ -101,6 +98,24 @@ class Masked(Wrapper):
             self._recent.append(program)
             if len(self._recent) > _SIZES_WITH_REGIONS:
                 self._recent.pop(0).leave_arena()
+
+
+def _is_most(region: Region | None) -> bool:
+    """Whether it is quicker to write everything, and to put the rest back."""
+    return region is None or (region.share or 0) > _MOST
+
+
+@contextlib.contextmanager
+def _keeping_the_rest(out: Tensor, region: Region | None) -> Iterator[None]:
+    if region is None:
+        yield
+        return
+    rest, kept = _rest_of(region), outputs.fresh(Value.like(out), [out], False)
+    outputs.deliver(out, kept, rest)
+    try:
+        yield
+    finally:
+        outputs.deliver(kept, out, rest)
 
 
 def _rest_of(region: Region) -> Region:
