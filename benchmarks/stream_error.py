@@ -40,6 +40,9 @@ def rows(model: nn.Module, frames: Sequence[Tensor]) -> Iterator[list[str]]:
         video = sc.Stream(model, threshold)
         if allowed:
             video.tune(samples, allowed * largest)
+        for frame in frames:  # an algorithm is prepared when it is first chosen
+            video(frame)
+        video.reset()
         for frame in samples:
             video(frame)
         ours, dense, worst, typical = [], [], [], []

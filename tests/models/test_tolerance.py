@@ -172,3 +172,17 @@ def test_a_deviation_is_followed_however_large_the_mean(backend):
     video = sc.Stream(model, 0, tolerance=0.02)
     for contrast in 0.02, 0.01:
         assert relative_error(video(dull := 0.8 + contrast * x), model(dull)) < 0.02
+
+
+def test_the_linear_layers_after_attention_hold_nothing():
+    def forward(x, stem, query, mlp, head):
+        tokens = stem(x).flatten(2).mT
+        mixed = nn.functional.scaled_dot_product_attention(query(tokens), tokens, tokens)
+        return head(mlp(mixed).mT.unflatten(2, x.shape[2:]))
+
+    mlp = nn.Sequential(nn.Linear(16, 32), nn.ReLU(), nn.Linear(32, 16))
+    model = ready(Lambda(forward, conv(3, 16), nn.Linear(16, 16), mlp, conv(16, 16)))
+    report = sc.profile(sc.Stream(model, tolerance=0.1), torch.rand(1, 3, 12, 12), repeats=1)
+    assert (
+        sum(layer.route == "hold" for layer in report.layers) == 2
+    )  # the stem's, and the head's input

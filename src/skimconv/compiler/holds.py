@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
+from skimconv.compiler.footprints import is_pointwise
 from skimconv.compiler.graph import Convolution, Graph, Node, Slice, Value, View
 from skimconv.core.operations import Concatenation, Formula, GroupScaling, Hold, Operator
 
@@ -47,10 +48,16 @@ def _held(node: Node, hold: Hold) -> list[Node]:
 def _worth_holding(graph: Graph) -> set[Value]:
     """The feature maps that convolutions read, and the gates that scale whole maps."""
     producers, features, found = {n.output: n for n in graph.nodes}, set[Value](), set[Value]()
+    mixed = set[Value]()
     for node in graph.nodes:
+        is_global = isinstance(node.operation, Operator) and not node.operation.is_per_pixel
+        if not (features if is_global else mixed).isdisjoint(node.inputs):
+            mixed.add(node.output)
         if node.is_convolution or not features.isdisjoint(node.inputs):
             features.add(node.output)
-        read = node.inputs[:1] if node.is_convolution else []
+        # After attention, small moves of a token are where a box lies: holding them loses objects.
+        is_linear = node.is_convolution and node.inputs[0] in mixed and is_pointwise(node)
+        read = node.inputs[:1] if node.is_convolution and not is_linear else []
         if isinstance(node.operation, Formula) and node.output.is_map:
             read = [x for x in node.inputs if x.is_map and x.shape[2:] != node.output.shape[2:]]
         for x in features.intersection(read):
