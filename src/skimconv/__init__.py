@@ -5,6 +5,7 @@ The names in `__all__` are the public interface. Every other name and module is 
 
 from skimconv import nn
 from skimconv.backends import backend
+from skimconv.compiler.onnx import load_onnx
 from skimconv.models.convert import convert, dense_state_dict
 from skimconv.models.masked import Masked
 from skimconv.models.optimized import optimize
@@ -35,6 +36,7 @@ __all__ = [
     "convert",
     "dense_state_dict",
     "global_pool",
+    "load_onnx",
     "max_pool",
     "nn",
     "optimize",

@@ -116,6 +116,7 @@ to_copy = _find("torch", "ops.aten._to_copy.default")
 below_autograd: Callable[[], Any] = _find("torch", "_C._AutoDispatchBelowAutograd")
 without_function_modes: Callable[[], Any] = _find("torch", "_C.DisableTorchFunction")
 without_newest_mode = _find("torch.utils._python_dispatch", "_pop_mode_temporarily")
+without_dispatch_modes = _find("torch.utils._python_dispatch", "_disable_current_modes")
 _has_kernel = _find("torch", "_C._dispatch_has_kernel_for_dispatch_key")
 _DispatchKey = _find("torch", "_C.DispatchKey")
 CALL_OVERRIDE = "_compiled_call_impl"  # the attribute that a module calls in its own place
