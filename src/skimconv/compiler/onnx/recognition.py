@@ -143,6 +143,8 @@ def _flattening(match: Match) -> list[Node] | None:
         keeps_batch, size = bool(shape[0] == 0), int(shape[1])
     elif last is not None and last.shape == (1,) and len(match.all_of("Concat")[0].inputs) == 2:
         keeps_batch, size = _is_batch_size(match), int(last)
+        if not keeps_batch and match.draft.shapes.get(match.nodes[0].inputs[1]) != (2,):
+            return None
     else:
         return None
     is_flat = size == _row_size(match) or (keeps_batch and size == -1)

@@ -10,8 +10,8 @@ from torch import Tensor
 from skimconv.compiler.onnx.operators.table import operator
 from skimconv.compiler.onnx.values import Operand, Place, is_on_host, number
 
-_Combining = Literal["none", "add", "mul", "max", "min"]
-_REDUCTIONS = {"add": "sum", "mul": "prod", "max": "amax", "min": "amin"}
+_Combining = Literal["none", "add", "mul", "max", "min", "mean"]
+_REDUCTIONS = {"add": "sum", "mul": "prod", "max": "amax", "min": "amin", "mean": "mean"}
 
 
 def _sliced(x: Tensor, axis: int, kept: range) -> Tensor:

@@ -1,12 +1,13 @@
 """Normalisations. Those with constant parameters become layers instead, where PyTorch has one."""
 
+import math
 from typing import Literal
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from skimconv.compiler.onnx.operators.table import operator
+from skimconv.compiler.onnx.operators.table import cast, operator, widened
 
 
 def _per_channel(numbers: Tensor, x: Tensor) -> Tensor:
@@ -72,7 +73,7 @@ def layer_norm(
         y = y if bias is None else y + bias
     if outputs == 1:
         return y
-    wide = x.to(torch.promote_types(x.dtype, torch.float32))
+    wide = widened(x)
     variance, mean = torch.var_mean(wide, [*range(-len(shape), 0)], correction=0, keepdim=True)
     return y, mean, (variance + epsilon).rsqrt()
 
@@ -106,6 +107,6 @@ def local_response_norm(
     x: Tensor, *, size: int, alpha: float = 1e-4, beta: float = 0.75, bias: float = 1.0
 ) -> Tensor:
     # Channels are pooled as if they were an axis of the image. An even window reaches further up.
-    squares = x.square().flatten(2).unsqueeze(1) if x.ndim > 2 else x.square()[:, None, :, None]
+    squares = widened(x).square().reshape(len(x), 1, x.shape[1], math.prod(x.shape[2:]))
     means = F.avg_pool2d(squares, (size, 1), 1, (size // 2, 0))[:, :, 1 - size % 2 :]
-    return x * (means.reshape(x.shape) * alpha + bias) ** -beta
+    return cast(x * (means.reshape(x.shape) * alpha + bias) ** -beta, x.dtype)

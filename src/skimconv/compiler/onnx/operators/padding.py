@@ -92,6 +92,10 @@ def pad(
     amounts = {axis % x.ndim: pair for axis, pair in listed if any(pair)}
     if not amounts:
         return x
+    if mode == "constant" and any(min(pair) < 0 < max(pair) for pair in amounts.values()):
+        # One side may cut into what the other adds, which PyTorch refuses.
+        x = pad(x, [max(each, 0) for each in pads], value, axes, place=place)
+        return pad(x, [min(each, 0) for each in pads], value, axes, place=place)
     if mode != "constant":
         return _continued(x, amounts, mode)
     if is_on_host(value):

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from skimconv.compiler.onnx.operators.table import cast, operator
+from skimconv.compiler.onnx.operators.table import cast, operator, widened
 from skimconv.compiler.onnx.values import Operand, number
 
 _Reduction = Callable[[Tensor, list[int], bool], Tensor]
@@ -40,7 +40,7 @@ _REDUCTIONS: dict[str, _Reduction] = {
     "ReduceL1": lambda x, *how: x.abs().sum(*how),
     "ReduceL2": lambda x, *how: torch.linalg.vector_norm(_floats(x), 2, *how),
     "ReduceLogSum": lambda x, *how: x.sum(*how).log(),
-    "ReduceLogSumExp": lambda x, *how: _floats(x).logsumexp(*how),
+    "ReduceLogSumExp": lambda x, *how: widened(_floats(x)).logsumexp(*how),
     "ReduceMax": _extreme(torch.amax, is_largest=True),
     "ReduceMean": lambda x, *how: _floats(x).mean(*how),
     "ReduceMin": _extreme(torch.amin, is_largest=False),
@@ -97,7 +97,7 @@ for _name, _reduction in _REDUCTIONS.items():
 _enter_position("ArgMax", torch.argmax)
 _enter_position("ArgMin", torch.argmin)
 _enter_softmax("Softmax", F.softmax)
-_enter_softmax("LogSoftmax", F.log_softmax)
+_enter_softmax("LogSoftmax", lambda x, axis: cast(F.log_softmax(widened(x), axis), x.dtype))
 _enter_softmax("Hardmax", _hardmax)
 
 

@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from skimconv.compiler.onnx.graph import Node
-from skimconv.compiler.onnx.values import HOST, Operand, Place, is_on_host, to_host
+from skimconv.compiler.onnx.values import HOST, Array, Operand, Place, is_on_host, to_host
 from skimconv.core import private
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -84,7 +84,7 @@ def operator(*names: str, outputs: int | None = 1) -> Callable[[Function], Funct
 
 def _form(annotation: Any) -> Form:
     kinds = {annotation, *typing.get_args(annotation)}
-    if kinds >= {*typing.get_args(Operand)} or Operand in kinds:
+    if Array in kinds or Operand in kinds:
         return Form.OPERAND
     return Form.TENSOR if Tensor in kinds else Form.NUMBERS
 
@@ -97,6 +97,11 @@ def _as(form: Form, value: Any, place: Place) -> Any:
     if value is None or form is Form.OPERAND:
         return value
     return place.tensor(value) if form is Form.TENSOR else value.tolist()
+
+
+def widened(x: Tensor) -> Tensor:
+    """In at least float32."""
+    return cast(x, torch.promote_types(x.dtype, torch.float32))
 
 
 def cast(x: Tensor, dtype: torch.dtype) -> Tensor:
