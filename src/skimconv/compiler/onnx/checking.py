@@ -31,7 +31,10 @@ def check(proto: ModelProto) -> int:
         node.domain = "" if node.domain in _STANDARD else node.domain
     missing = {name for node in nodes if (name := _missing(node, opset))}
     known = [node for node in nodes if not _missing(node, opset)]
-    features = {each for node in known for each in _unsupported_features(node)}
+    read = {name for node in nodes for name in node.input}
+    read |= {each.name for graph in graphs_of(proto.graph) for each in graph.output}
+    read.discard("")
+    features = {each for node in known for each in _unsupported_features(node, read)}
     dtypes = {_dtype_name(code) for code in _dtypes(proto, known) if code not in DTYPES}
     kinds = {"operators": missing, "settings": features, "types": dtypes}
     if lacking := [f"{kind}: {', '.join(sorted(each))}" for kind, each in kinds.items() if each]:
@@ -84,7 +87,7 @@ def _missing(node: NodeProto, opset: int) -> str | None:
     return None
 
 
-def _unsupported_features(node: NodeProto) -> Iterator[str]:
+def _unsupported_features(node: NodeProto, read: set[str]) -> Iterator[str]:
     name = node.op_type
     if name == "Constant":
         yield from (f"{name} with {each.name}" for each in node.attribute if "string" in each.name)
@@ -101,7 +104,7 @@ def _unsupported_features(node: NodeProto) -> Iterator[str]:
                 yield f"{name} with {each.name}={value!r}"
     if not operator.is_variadic and any(node.input[len(operator.forms) :]):
         yield f"{name} with more than {len(operator.forms)} inputs"
-    if operator.most_outputs and any(node.output[operator.most_outputs :]):
+    if operator.most_outputs and read.intersection(node.output[operator.most_outputs :]):
         yield f"{name} with output {operator.most_outputs + 1} or later"
 
 

@@ -13,6 +13,7 @@ from skimconv.compiler.onnx.layers import with_layers
 from skimconv.compiler.onnx.model import OnnxModel
 from skimconv.compiler.onnx.operators import OPERATORS
 from skimconv.compiler.onnx.operators.table import Form
+from skimconv.compiler.onnx.ranks import add_ranks
 from skimconv.compiler.onnx.recognition import recognised
 from skimconv.compiler.onnx.values import DTYPES
 
@@ -35,6 +36,7 @@ def _load(path: str) -> OnnxModel:
     del proto, weights
     model = OnnxModel(*declared, opset)
     graph = without_unread(folded(without_unread(graph), draft))
+    add_ranks(graph, draft)
     graph = without_unread(with_layers(recognised(graph, draft), draft, model))
     _fill(model, graph, draft)
     return model.eval()

@@ -41,7 +41,9 @@ def _path(node: Node) -> list[str]:
         # PyTorch's first exporter writes "/layer1/layer1.0/conv1/Conv".
         later = [*scopes[1:], ""]
         kept = (a for a, b in zip(scopes, later, strict=True) if not b.startswith(f"{a}."))
-        return _parts(".".join(kept), node)
+        scope = ".".join(kept)
+        if not any(name.startswith(f"{scope}.") and name.endswith(".bias") for name in others):
+            return _parts(scope, node)
     for name in weight, *others:
         if found := _PARAMETER.fullmatch(name):
             return _parts(found[1], node)

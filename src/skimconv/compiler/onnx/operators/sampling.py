@@ -18,6 +18,7 @@ Coordinates = Literal[
     "tf_half_pixel_for_nn",
     "tf_crop_and_resize",
 ]
+_TIE = 1e-6  # so near to a half, a position is taken to be one, as in ONNX Runtime
 
 
 class Axis(NamedTuple):
@@ -44,17 +45,18 @@ class Axis(NamedTuple):
             found = at + (self.start + self.end) / 2 * last
         elif coordinates == "pytorch_half_pixel" and self.new == 1:
             found = at
+        elif coordinates == "half_pixel_symmetric":
+            shift = np.float32(self.old / 2) * (1 - self.new / (scale * self.old))
+            found = (shift + (at.astype(np.float64) + 0.5) / scale - 0.5).astype(np.float32)
         else:
             found = (at + 0.5) / scale - 0.5
-        if coordinates == "half_pixel_symmetric":
-            found = found + self.old / 2 * (1 - self.new / (self.scale * self.old))
         return found
 
 
 def nearest(axis: Axis, sources: Array, rounding: Rounding) -> Array:
     if rounding.startswith("round"):
-        is_up = rounding == "round_prefer_ceil"
-        rounded = np.floor(sources + 0.5) if is_up else np.ceil(sources - 0.5)
+        is_up, exact = rounding == "round_prefer_ceil", sources.astype(np.float64)
+        rounded = np.floor(exact + 0.5 + _TIE) if is_up else np.ceil(exact - 0.5 - _TIE)
     else:
         rounded = np.floor(sources) if rounding == "floor" else np.ceil(sources)
     return rounded.astype(np.int64).clip(0, axis.old - 1)  # type: ignore[no-any-return]
