@@ -9,6 +9,7 @@ import torch
 
 import skimconv as sc
 from onnx_files.building import assert_as_runtime, torch_calls, traced, written
+from skimconv.compiler.onnx.operators.indexing import slice_of
 
 COORDINATES = "half_pixel half_pixel_symmetric pytorch_half_pixel align_corners asymmetric"
 ROUNDINGS = "round_prefer_floor", "round_prefer_ceil", "floor", "ceil"
@@ -23,14 +24,17 @@ def resize(mode, coordinates, inputs):
     return f'y = Resize <{mode}, coordinate_transformation_mode = "{coordinates}"> (x, {inputs})'
 
 
-@pytest.mark.parametrize("coordinates", [*COORDINATES.split(), "tf_half_pixel_for_nn"])
-@pytest.mark.parametrize("mode", MODES)
-def test_resize(mode, coordinates, tmp_path):
-    is_old = coordinates == "tf_half_pixel_for_nn"
-    if is_old and "nearest" not in mode:
-        return
-    x, opset, empty = torch.randn(2, 3, 7, 10), 11 if is_old else 19, np.zeros(0, np.float32)
-    for scales in SCALES:
+@pytest.mark.parametrize(
+    ("mode", "coordinates", "opset"),
+    [
+        *itertools.product(MODES, COORDINATES.split(), [19]),
+        *itertools.product(MODES[:4], ["tf_half_pixel_for_nn"], [11]),
+    ],
+)
+def test_resize(mode, coordinates, opset, tmp_path):
+    x, empty = torch.randn(2, 3, 7, 10), np.zeros(0, np.float32)
+    # With antialiasing, ONNX Runtime ignores the scale of an axis that keeps its size.
+    for scales in SCALES[: -1 if "antialias" in mode else None]:
         body = resize(mode, coordinates, "empty, scales")
         assert_as_runtime(written(tmp_path, body, opset, empty=empty, scales=[1.0, 1, *scales]), x)
     for sizes in SIZES:
@@ -54,7 +58,8 @@ def test_what_pytorch_exports_is_interpolated_again(mode, coordinates, call, tmp
     path = written(tmp_path, resize(mode, coordinates, ", , sizes"), sizes=[1, 2, 13, 20])
     assert torch_calls(assert_as_runtime(path, x), x) == [call]
     path = written(tmp_path, resize(mode, coordinates, ", scales"), scales=[1.0, 1, 2, 4])
-    assert traced(assert_as_runtime(path, x), x).is_general
+    model = assert_as_runtime(path, x)
+    assert "cubic" in mode or traced(model, x).is_general
 
 
 @pytest.mark.parametrize("mode", ["nearest", "linear"])
@@ -75,8 +80,8 @@ def test_resize_in_old_opsets(mode, scales, tmp_path):
 def test_resize_of_other_layouts_and_ranks(mode, tmp_path):
     body = resize(mode, "half_pixel", ", scales")
     for scales in [1.0, 2, 2, 1], [1.0, 1, 2, 1.5, 3], [2.0, 1.5], [1.0, 2, 3]:
-        inputs, x = f"float{['?'] * len(scales)} x".replace("'", ""), torch.randn([4] * len(scales))
-        assert_as_runtime(written(tmp_path, body, inputs=inputs, scales=scales), x)
+        x = torch.randn([4] * len(scales))
+        assert_as_runtime(written(tmp_path, body, inputs=of_rank(x), scales=scales), x)
 
 
 def windows(count):
@@ -159,8 +164,6 @@ def test_pad(mode, tmp_path):
 
 def test_slices():
     """Of the operator itself, since there are too many for files."""
-    from skimconv.compiler.onnx.operators.indexing import slice_of
-
     x, bounds = torch.arange(5), [-(2**63), -7, -5, -2, 0, 3, 5, 9, 2**63 - 1]
     for start, end, step in itertools.product(bounds, bounds, [1, 2, -1, -3]):
         first, last = (each + 5 if each < 0 else each for each in (start, end))

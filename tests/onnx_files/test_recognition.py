@@ -23,6 +23,7 @@ LAST, CHANNELS = CENTRED.format(-1, 3), CENTRED.format(1, 1)
 GROUPED = "g = Reshape(x, groups); i = InstanceNormalization<epsilon=0.01>(g, {}, zeros); "
 AFFINE = "k = Mul(n, wc); y = Add(k, bc)"
 BATCH = "s = Shape(x); g = Gather(s, {}); n = Unsqueeze<axes=[0]>(g); t = Concat<axis=0>(n, rest); "
+LEADING = "f = ReduceMax<axes=[1]>(p); s = Shape(f); "
 POOLED = "c = Conv(x, kernel); p = GlobalAveragePool(c); "
 
 
@@ -55,8 +56,7 @@ def loaded_operators(body, folder, outputs="y"):
         ),
         (CHANNELS + "n = Div(c, s); " + AFFINE, "Transpose LayerNorm Transpose"),
         (
-            "q = Pow(x, two); v = ReduceMean<axes=[-1]>(q); e = Add(v, eps); s = Sqrt(e);"
-            "r = Div(one, s); n = Mul(x, r); y = Mul(n, w)",
+            LAST.replace("Pow(c", "Pow(x") + "r = Div(one, s); n = Mul(x, r); y = Mul(n, w)",
             "RMSNormalization",
         ),
         (GROUPED.format("ones") + "s = Shape(x); n = Reshape(i, s); " + AFFINE, "GroupNorm"),
@@ -83,7 +83,10 @@ def test_recognised(body, expected, tmp_path):
         (BATCH.format("second") + "y = Reshape(x, t)", "Reshape"),
         (POOLED + "y = Reshape(p, row)", "Reshape"),
         ("y = Reshape(x, rows)", "Reshape"),
-        (POOLED + "f = ReduceMax<axes=[1]>(p); s = Shape(f); t = Concat<axis=0>(s, four); y = Reshape(p, t)", "Reshape"),
+        (
+            POOLED + LEADING + "t = Concat<axis=0>(s, four); y = Reshape(p, t)",
+            "Reshape",
+        ),
     ],
 )
 def test_what_only_looks_alike_is_kept(body, kept, tmp_path):

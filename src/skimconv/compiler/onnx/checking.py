@@ -12,6 +12,7 @@ from onnx import AttributeProto, ModelProto, NodeProto, TensorProto
 
 from skimconv.compiler.onnx.files import graphs_of, subgraphs_of, tensors_of
 from skimconv.compiler.onnx.operators import OPERATORS
+from skimconv.compiler.onnx.operators.attention import ACTIVATIONS
 from skimconv.compiler.onnx.running import CONTROL
 from skimconv.compiler.onnx.values import DTYPES
 
@@ -19,6 +20,15 @@ OLDEST_OPSET, NEWEST_OPSET = 7, 29
 SUPPORTED = {name for name in OPERATORS if "." not in name} | CONTROL | {"Constant"}
 _STANDARD = "", "ai.onnx"
 _DTYPE_ATTRIBUTES = {"to", "dtype", "output_dtype"}
+_TEXTS = "value_string", "value_strings"
+_POSITIVE = {"strides", "dilations", "kernel_shape", "group", "num_groups", "blocksize", "size"}
+_ZERO = onnx.helper.make_tensor("zero", TensorProto.INT64, [1], [0])
+# The checker refuses these versions, which files still use, so it is shown an equal one.
+_DEPRECATED: dict[tuple[str, int | None], int] = {
+    ("Upsample", 10): 9,
+    ("Scatter", 11): 9,
+    ("GroupNormalization", 18): 21,
+}
 
 
 def check(proto: ModelProto) -> int:
@@ -35,7 +45,7 @@ def check(proto: ModelProto) -> int:
     read |= {each.name for graph in graphs_of(proto.graph) for each in graph.output}
     read.discard("")
     features = {each for node in known for each in _unsupported_features(node, read)}
-    dtypes = {_dtype_name(code) for code in _dtypes(proto, known) if code not in DTYPES}
+    dtypes = {_dtype_name(code) for code in _dtypes(proto, known, read) if code not in DTYPES}
     kinds = {"operators": missing, "settings": features, "types": dtypes}
     if lacking := [f"{kind}: {', '.join(sorted(each))}" for kind, each in kinds.items() if each]:
         raise ValueError(f"it has unsupported {'; and unsupported '.join(lacking)}")
@@ -90,12 +100,17 @@ def _missing(node: NodeProto, opset: int) -> str | None:
 def _unsupported_features(node: NodeProto, read: set[str]) -> Iterator[str]:
     name = node.op_type
     if name == "Constant":
-        yield from (f"{name} with {each.name}" for each in node.attribute if "string" in each.name)
+        yield from (f"{name} with {each.name}" for each in node.attribute if each.name in _TEXTS)
     if (operator := OPERATORS.get(name)) is None:
         return
     for each in node.attribute:
         if each.name not in operator.attributes:
             yield f"{name} with {each.name}"
+        elif each.name == "activations":
+            if [text.lower() for text in each.strings] not in (
+                ACTIVATIONS[name] * n for n in (1, 2)
+            ):
+                yield f"{name} with activations other than the usual"
         elif (choices := operator.attributes[each.name]) is not None:
             value = (
                 each.s.decode(errors="replace") if each.type == each.STRING else each.i or each.f
@@ -108,10 +123,12 @@ def _unsupported_features(node: NodeProto, read: set[str]) -> Iterator[str]:
         yield f"{name} with output {operator.most_outputs + 1} or later"
 
 
-def _dtypes(proto: ModelProto, nodes: list[NodeProto]) -> Iterator[int]:
-    yield from (each.data_type for each in tensors_of(proto))
+def _dtypes(proto: ModelProto, nodes: list[NodeProto], read: set[str]) -> Iterator[int]:
+    unread = {each.name for graph in graphs_of(proto.graph) for each in graph.initializer} - read
+    unread.discard("")
+    yield from (each.data_type for each in tensors_of(proto) if each.name not in unread)
     for each in *proto.graph.input, *proto.graph.output:
-        if each.type.tensor_type.elem_type:
+        if each.type.tensor_type.elem_type and each.name not in unread:
             yield each.type.tensor_type.elem_type
     for node in nodes:
         for attribute in node.attribute:
@@ -125,17 +142,29 @@ def _dtype_name(code: int) -> str:
 
 
 def _check_node(node: NodeProto, opset: int) -> None:
-    is_deprecated = onnx.defs.get_schema(node.op_type, opset).deprecated
     if subgraphs_of(node) or node.op_type in CONTROL:
         _check_control(node)
-    elif not (is_deprecated or any(each.type == AttributeProto.TENSOR for each in node.attribute)):
-        context = onnx.checker.C.CheckerContext()
-        context.ir_version, context.opset_imports = onnx.IR_VERSION, {"": opset}
-        try:
-            onnx.checker.check_node(node, context)
-        except onnx.checker.ValidationError as error:
-            reason = str(error).partition("\n")[0]
-            raise ValueError(f"a {node.op_type} node is malformed: {reason}") from error
+        return
+    bare = NodeProto()
+    bare.CopyFrom(node)
+    for each in bare.attribute:
+        if each.name in _POSITIVE and min(each.ints or [each.i]) < 1:
+            value = [*each.ints] or each.i
+            raise ValueError(f"a {node.op_type} node is malformed: it has {each.name}={value}")
+        if each.HasField("t"):  # whose data has been taken out
+            each.t.CopyFrom(_ZERO)
+        if each.HasField("sparse_tensor"):
+            each.sparse_tensor.CopyFrom(onnx.helper.make_sparse_tensor(_ZERO, _ZERO, [1]))
+    context = onnx.checker.C.CheckerContext()
+    context.ir_version = onnx.IR_VERSION
+    context.opset_imports = {
+        "": _DEPRECATED.get((node.op_type, _since(node.op_type, opset)), opset)
+    }
+    try:
+        onnx.checker.check_node(bare, context)
+    except onnx.checker.ValidationError as error:
+        reason = str(error).partition("\n")[0]
+        raise ValueError(f"a {node.op_type} node is malformed: {reason}") from error
 
 
 def _check_control(node: NodeProto) -> None:

@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 import onnx
 import torch
-from google.protobuf.message import DecodeError
+from google.protobuf.message import DecodeError  # type: ignore[import-untyped, unused-ignore]
 from onnx import GraphProto, ModelProto, NodeProto, SparseTensorProto, TensorProto
 from onnx.external_data_helper import load_external_data_for_tensor, uses_external_data
 from torch import Tensor
@@ -32,13 +32,16 @@ class Weights:
         proto.ClearField("external_data")
         if math.prod(proto.dims) > _MOST_KEPT:
             self._taken.append(_tensor(proto))
-            proto.CopyFrom(TensorProto(name=proto.name, dims=proto.dims, data_type=proto.data_type))
+            for field in "raw_data", "float_data", "double_data", "int32_data", "int64_data":
+                proto.ClearField(field)
             proto.data_location = TensorProto.EXTERNAL
             proto.external_data.add(key=_TAKEN, value=str(len(self._taken) - 1))
 
     def tensor(self, proto: TensorProto | SparseTensorProto) -> Tensor:
         if isinstance(proto, SparseTensorProto):
             return _dense(proto, self.tensor(proto.values), self.tensor(proto.indices))
+        if proto.data_type not in DTYPES:
+            raise ValueError(f'the tensor "{proto.name}" has an unsupported type')
         if proto.external_data:
             return self._taken[int(proto.external_data[0].value)]
         return _tensor(proto)

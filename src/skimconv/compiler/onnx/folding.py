@@ -1,5 +1,6 @@
 """Computes at load time all that depends on no input, and drops the nodes that do nothing."""
 
+import torch
 from torch import Tensor
 
 from skimconv.compiler.onnx.draft import Draft
@@ -46,7 +47,11 @@ class _Folding:
             return draft.dtypes.get(node.inputs[0]) == DTYPES[node.attributes["to"]]
         if node.operator == "Dropout" and len(node.outputs) == 1:
             modes = [draft.constants.get(name) for name in node.inputs[2:]]
-            return all(each is not None and not each.any() for each in modes)
+            if all(each is not None and not each.any() for each in modes):
+                return True
+            ratio = draft.constants.get(node.inputs[1]) if node.inputs[1] else torch.ones(())
+            if modes[0] is not None and ratio is not None and ratio.any():
+                raise ValueError(f"{node.title} is in training mode")
         return node.operator == "Identity"
 
     def _computed(self, node: Node) -> bool:

@@ -108,7 +108,7 @@ class _Layers:
 
     def _conv(self, node: Node, weight: Tensor, bias: Tensor | None = None) -> list[_Step]:
         rank, given = spatial_rank(weight), node.attributes
-        strides, dilations = (given.get(name) or [1] * rank for name in ("strides", "dilations"))
+        strides, dilations = _steps(node, rank)
         extent, auto_pad = extents(weight.shape[2:], dilations), given.get("auto_pad", "")
         pads = fixed_pads(extent, strides, given.get("pads"), auto_pad)
         steps, padding, groups = list[_Step](), [0] * rank, given.get("group", 1)
@@ -128,7 +128,7 @@ class _Layers:
         self, node: Node, weight: Tensor, bias: Tensor | None = None
     ) -> list[_Step]:
         rank, given = spatial_rank(weight), node.attributes
-        strides, dilations = (given.get(name) or [1] * rank for name in ("strides", "dilations"))
+        strides, dilations = _steps(node, rank)
         more, auto_pad = given.get("output_padding") or [0] * rank, given.get("auto_pad", "")
         extent, shape = extents(weight.shape[2:], dilations), given.get("output_shape")
         crops = transposed_crops(extent, strides, given.get("pads"), auto_pad, more)
@@ -198,6 +198,16 @@ class _Layers:
             return None
         layer = nn.GroupNorm(groups, len(weight), epsilon, device="meta")
         return [self._layer(node, layer, weight=weight, bias=bias)]
+
+
+def _steps(node: Node, rank: int) -> tuple[list[int], list[int]]:
+    """A convolution's strides and dilations."""
+    for name, count in ("strides", rank), ("dilations", rank), ("pads", 2 * rank):
+        if len(given := node.attributes.get(name, ())) not in (0, count):
+            raise ValueError(f"its {name} are {given}, but must be {count} numbers")
+    return node.attributes.get("strides") or [1] * rank, node.attributes.get("dilations") or [
+        1
+    ] * rank
 
 
 def _is_matrix(x: Tensor | None) -> bool:

@@ -59,7 +59,7 @@ class OnnxModel(nn.Module):
         floats = self._place().floats
         return tuple(floats.get(dtype, dtype) for dtype in self._declared_dtypes)
 
-    def forward(self, /, *inputs: Tensor, **by_name: Tensor) -> Any:
+    def forward(self, *inputs: Tensor, **by_name: Tensor) -> Any:
         place, given = self._place(), self._checked(inputs, by_name)
         buffers = {name: getattr(self.constants, own) for name, own in self._buffer_names.items()}
         run = Run(self._opset, place, self.get_submodule)

@@ -25,8 +25,8 @@ def interface(graph: GraphProto) -> tuple[list[str], list[Shape], list[torch.dty
         if not each.type.tensor_type.elem_type:
             raise ValueError(f'its input "{each.name}" is not declared as a tensor')
     dtypes = [DTYPES[each.type.tensor_type.elem_type] for each in inputs]
-    outputs = [each.name for each in graph.output]
-    return [each.name for each in inputs], [*map(_shape, inputs)], dtypes, outputs
+    outputs = [_text(each.name) for each in graph.output]
+    return [_text(each.name) for each in inputs], [*map(_shape, inputs)], dtypes, outputs
 
 
 def translated(proto: ModelProto, weights: Weights, opset: int) -> tuple[Graph, Draft]:
@@ -114,10 +114,10 @@ class _Reader:
     def graph(self, proto: GraphProto, outer: dict[str, str]) -> Graph:
         draft, names = self._draft, outer | {"": ""}
         for dense in proto.initializer:
-            names[dense.name] = draft.new_constant(dense.name, self._weights.tensor(dense))
+            if dense.data_type in DTYPES:  # else nothing reads it
+                self._define_constant(dense.name, dense, names)
         for sparse in proto.sparse_initializer:
-            name = sparse.values.name
-            names[name] = draft.new_constant(name, self._weights.tensor(sparse))
+            self._define_constant(sparse.values.name, sparse, names)
         inputs = tuple(self._defined(each.name, names) for each in _true_inputs(proto))
         nodes = [node for each in proto.node if (node := self._node(each, names))]
         for each in *proto.input, *proto.value_info, *proto.output:
@@ -131,8 +131,12 @@ class _Reader:
         return Graph(inputs, nodes, tuple(_known(each.name, names) for each in proto.output))
 
     def _defined(self, name: str, names: dict[str, str]) -> str:
-        names[name] = name and self._draft.new_name(name)
+        names[name] = name and self._draft.new_name(_text(name))
         return names[name]
+
+    def _define_constant(self, name: str, proto: Any, names: dict[str, str]) -> None:
+        if name:
+            self._draft.constants[self._defined(name, names)] = self._weights.tensor(proto)
 
     def _node(self, proto: NodeProto, names: dict[str, str]) -> Node | None:
         attributes = {each.name: self._attribute(each, names) for each in proto.attribute}
@@ -140,7 +144,7 @@ class _Reader:
         while inputs and not inputs[-1] and proto.op_type != "Loop":
             inputs.pop()
         outputs = tuple(self._defined(name, names) for name in proto.output)
-        node = Node(proto.op_type, tuple(inputs), outputs, attributes, proto.name)
+        node = Node(proto.op_type, tuple(inputs), outputs, attributes, _text(proto.name))
         if node.operator == "Constant":
             if len(attributes) != 1 or len(outputs) != 1:
                 raise ValueError(f"{node.title} must have one value")
@@ -153,6 +157,8 @@ class _Reader:
         return node
 
     def _attribute(self, proto: AttributeProto, names: dict[str, str]) -> Any:
+        if proto.ref_attr_name:
+            raise ValueError(f'it refers to the attribute "{proto.ref_attr_name}" of no function')
         value = onnx.helper.get_attribute_value(proto)
         if proto.type in (proto.TENSOR, proto.SPARSE_TENSOR):
             return self._weights.tensor(value)
@@ -161,6 +167,11 @@ class _Reader:
         if proto.type == proto.STRINGS:
             return [each.decode() for each in value]
         return value.decode() if proto.type == proto.STRING else value
+
+
+def _text(name: str | bytes) -> str:
+    """Protobuf gives bytes for what is not UTF-8."""
+    return name if isinstance(name, str) else name.decode(errors="backslashreplace")
 
 
 def _known(name: str, names: dict[str, str]) -> str:

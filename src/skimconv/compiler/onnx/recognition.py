@@ -100,27 +100,27 @@ def _renamed(match: Match, name: str) -> str:
 
 def _group_norm(match: Match) -> list[Node] | None:
     draft, x, ones, zeros = match.draft, match.values["x"], *map(match.constant, ("1", "0"))
-    grouped, shape = match.constant("grouped"), match.constant("shape")
-    if ones is None or zeros is None or grouped is None or (ones != 1).any() or zeros.any():
+    grouped, shape, scale = map(match.constant, ("grouped", "shape", "scale"))
+    if ones is None or zeros is None or grouped is None or scale is None:
         return None
-    rank = draft.rank(x) if shape is None else len(shape)
-    if shape is None and not _is_whole_shape(match):
+    if (ones != 1).any() or zeros.any() or not ones.numel() or scale.numel() % ones.numel():
         return None
-    batches = (0, 0 if shape is None else shape.tolist()[0])
-    if grouped.tolist() not in ([batch, len(ones), -1] for batch in batches):
-        return None
-    if (scale := match.constant("scale")) is None or (rank := rank or scale.ndim + 1) < 3:
+    if shape is None:
+        rank, batch = (draft.rank(x) or 0) if _is_whole_shape(match) else 0, 0
+    else:
+        rank, batch = shape.numel(), shape.flatten().tolist()[0] if shape.numel() else 0
+    if rank < 3 or grouped.tolist() not in ([each, ones.numel(), -1] for each in (0, batch)):
         return None
     vectors = [_along(match.constant(name), 1 - rank, rank) for name in ("scale", "bias")]
-    if any(each is None or each.shape != (scale.numel(),) for each in vectors):
-        return None
-    if scale.numel() % len(ones) or (shape is None and draft.rank(x) is None):
+    if any(each is None or each.numel() != scale.numel() for each in vectors):
         return None
     nodes = []
     if shape is not None:  # which is nearly always the shape that it has
+        if not shape[1:].all():  # a 0 would now copy another size
+            return None
         nodes = [Node("Reshape", (x, match.values["shape"]), (x := draft.new_name(x),), {})]
     weights = _renamed(match, "scale"), _renamed(match, "bias")
-    settings = match.all_of("InstanceNormalization")[0].attributes | {"num_groups": len(ones)}
+    settings = match.all_of("InstanceNormalization")[0].attributes | {"num_groups": ones.numel()}
     return [*nodes, _last(match, "GroupNormalization", x, *weights, **settings)]
 
 

@@ -46,7 +46,7 @@ class Run(NamedTuple):
         return result if isinstance(result, tuple) else [result]
 
     def _loop(self, body: Graph, inputs: list[Any], values: dict[str, Any]) -> list[Any]:
-        most, condition, *carried = *inputs, *[None] * (2 - len(inputs))
+        most, condition, *carried = inputs + [None] * (2 - len(inputs))
         goes_on = np.array(True) if condition is None else condition
         collected: list[list[Any]] = [[] for _ in body.outputs[1 + len(carried) :]]
         for turn in itertools.count() if most is None else range(number(most)):

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from skimconv.compiler.onnx.operators.table import operator
 
+ACTIVATIONS = {"LSTM": [b"sigmoid", b"tanh", b"tanh"], "GRU": [b"sigmoid", b"tanh"]}  # no others
 _Direction = Literal["forward", "reverse", "bidirectional"]
 _State = tuple[Tensor, ...]  # its first part is the output
 
@@ -72,11 +73,6 @@ def _recurrent(
     return torch.stack(outputs, 1), *(torch.stack(each) for each in zip(*finals, strict=True))
 
 
-def _check_activations(given: list[str] | None, usual: list[str]) -> None:
-    if given and [each.lower() for each in given] not in (usual, usual * 2):
-        raise ValueError(f"its activations are {given}, but must be {usual}")
-
-
 @operator("LSTM", outputs=3)
 def lstm(
     x: Tensor,
@@ -98,7 +94,6 @@ def lstm(
         memory = forget.sigmoid() * state[1] + into.sigmoid() * new.tanh()
         return out.sigmoid() * memory.tanh(), memory
 
-    _check_activations(activations, ["sigmoid", "tanh", "tanh"])
     biases = [None] * len(weight) if bias is None else [*bias.unflatten(1, (2, -1)).sum(1)]
     projected = [F.linear(x, *each) for each in zip(weight, biases, strict=True)]
     zeros = x.new_zeros(len(weight), x.shape[1], recurrence.shape[2])
@@ -133,7 +128,6 @@ def gru(
             kept = F.linear(reset * state[0], recurrence[way, -size:], biases[way, 1, -size:])
         return ((1 - update) * (step[:, -size:] + kept).tanh() + update * state[0],)
 
-    _check_activations(activations, ["sigmoid", "tanh"])
     projected = [F.linear(x, *each) for each in zip(weight, biases[:, 0], strict=True)]
     initial = x.new_zeros(len(weight), x.shape[1], size) if initial_h is None else initial_h
     return _recurrent(cell, projected, [initial], sequence_lens, direction)

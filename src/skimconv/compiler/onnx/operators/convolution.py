@@ -161,5 +161,7 @@ def columns_to_image(
         raise ValueError(f"its image has {len(image_shape)} axes, but must have 2")
     amounts = paired(pads or [0] * 4)
     sizes = [size + sum(pair) for size, pair in zip(image_shape, amounts, strict=True)]
-    whole = F.fold(x, sizes, block_shape, dilations or 1, 0, strides or 1)
+    whole = F.fold(
+        x, (*sizes,), (*block_shape,), (*(dilations or [1, 1]),), 0, (*(strides or [1, 1]),)
+    )
     return padded(whole, [(-before, -after) for before, after in amounts])

@@ -143,7 +143,8 @@ def _best(
     low: Array, high: Array, scores: Array, most: int, overlap: float, least: float
 ) -> list[int]:
     left = np.flatnonzero(scores > least)
-    left, areas, kept = left[np.argsort(-scores[left], kind="stable")], (high - low).prod(1), []
+    left = left[np.argsort(-scores[left], kind="stable")]
+    areas, kept = (high - low).prod(1), list[int]()
     while len(left) and len(kept) < most:
         best, left = left[0], left[1:]
         kept.append(int(best))

@@ -180,7 +180,7 @@ def lp_pool(
     strides: list[int] | None = None,
 ) -> Tensor:
     windows = _Windows.of(x, kernel_shape, strides, dilations, pads, auto_pad, ceil_mode)
-    return (windows.means(x.abs() ** p) * math.prod(kernel_shape)) ** (1 / p)  # type: ignore[no-any-return]
+    return (windows.means(x.abs() ** p) * math.prod(kernel_shape)) ** (1 / p)
 
 
 @operator("GlobalAveragePool")

@@ -116,7 +116,7 @@ def _scaled(
 
         def enlarged(x: Tensor, spatial: list[int]) -> Tensor:
             factors = [float(scales.get(at, 1)) for at in spatial]
-            return F.interpolate(x, None, factors, mode, corners)  # type: ignore[no-any-return]
+            return F.interpolate(x, None, factors, mode, corners)
 
         return as_map(x, scales, enlarged)
     axes = {}
@@ -137,7 +137,7 @@ def _resized(x: Tensor, axes: dict[int, Axis], manner: _Manner) -> Tensor:
             mode, corners, by_scale = settings
             sizes = None if by_scale else [axis.new for axis in each]
             factors = [axis.scale for axis in each] if by_scale else None
-            return F.interpolate(y, sizes, factors, mode, corners)  # type: ignore[no-any-return]
+            return F.interpolate(y, sizes, factors, mode, corners)
 
         return as_map(x, axes, interpolated)
     y = x if x.is_floating_point() or manner.mode == "nearest" else x.double()
@@ -178,7 +178,7 @@ def _is_as_in_torch(axis: Axis, manner: _Manner, by_scale: bool, is_other: bool)
     if manner.mode == "nearest":
         wanted, at = sampling.nearest(axis, sources, manner.rounding), at + 0.5 * is_other
         # Its kernels differ in precision, and some ignore the scale where the size doubles.
-        steps = [np.float32(step), np.float64(step), *[0.5] * (axis.new == 2 * axis.old)]
+        steps: list[Any] = [np.float32(step), np.float64(step), *[0.5] * (axis.new == 2 * axis.old)]
         return all((sampling.nearest(axis, at * each, "floor") == wanted).all() for each in steps)
     own = Axis(axis.old, axis.new, 1 / step).sources("align_corners" if is_other else "half_pixel")
     return bool(np.allclose(own, sources, rtol=1e-6, atol=1e-6))

@@ -59,13 +59,13 @@ def nearest(axis: Axis, sources: Array, rounding: Rounding) -> Array:
         rounded = np.floor(exact + 0.5 + _TIE) if is_up else np.ceil(exact - 0.5 - _TIE)
     else:
         rounded = np.floor(sources) if rounding == "floor" else np.ceil(sources)
-    return rounded.astype(np.int64).clip(0, axis.old - 1)  # type: ignore[no-any-return]
+    return rounded.astype(np.int64).clip(0, axis.old - 1)
 
 
 def taps(
     axis: Axis, sources: Array, cubic: float | None, antialias: bool, exclude_outside: bool
 ) -> tuple[Array, Array]:
-    """Indices and weights, as `[tap, result]`. `cubic` is its coefficient; without, it is linear."""
+    """Indices and weights, as `[tap, result]`. Without the coefficient `cubic`, linear."""
     shrinking = min(axis.scale, 1.0) if antialias else 1.0
     reach = math.ceil((1 if cubic is None else 2) / shrinking)
     indices = np.floor(sources).astype(np.int64) + np.arange(1 - reach, reach + 1)[:, None]

@@ -111,7 +111,7 @@ def tile(x: Tensor, repeats: list[int]) -> Tensor:
 def depth_to_space(x: Tensor, *, blocksize: int, mode: Literal["DCR", "CRD"] = "DCR") -> Tensor:
     if mode == "CRD":
         return F.pixel_shuffle(x, blocksize)
-    apart = x.unflatten(1, (blocksize, blocksize, -1)).permute(0, 3, 4, 1, 5, 2)
+    apart = torch.unflatten(x, 1, (blocksize, blocksize, -1)).permute(0, 3, 4, 1, 5, 2)
     return apart.flatten(4, 5).flatten(2, 3)
 
 
@@ -119,7 +119,7 @@ def depth_to_space(x: Tensor, *, blocksize: int, mode: Literal["DCR", "CRD"] = "
 def space_to_depth(x: Tensor, *, blocksize: int, mode: Literal["DCR", "CRD"] = "DCR") -> Tensor:
     if mode == "CRD":
         return F.pixel_unshuffle(x, blocksize)
-    apart = x.unflatten(3, (-1, blocksize)).unflatten(2, (-1, blocksize))
+    apart = torch.unflatten(x.unflatten(3, (-1, blocksize)), 2, (-1, blocksize))
     return apart.permute(0, 3, 5, 1, 2, 4).flatten(1, 3)
 
 
