@@ -190,6 +190,7 @@ def test_slices():
         "y, z = TopK <k = 2, axis = 1> (x)",
         "y, z = Dropout <ratio = 0.5> (x)",
         "y = LRN <size = 3, alpha = 0.5> (x)",
+        "y, a, b, c, d = BatchNormalization (x, four, four, mean, variance)",
         "y = PRelu (x, per_channel)",
         "y = PRelu (x, per_column)",
         "y = Gather <axis = 1> (x, backwards)",
@@ -199,5 +200,6 @@ def test_slices():
 )
 def test_opset_9(body, tmp_path):
     constants = {"per_channel": (4, 1, 1), "per_column": (6,), "backwards": [[3, -2], [1, 0]]}
-    path = written(tmp_path, body, 9, matrix=(120, 6), tall=(240, 6), **constants)
+    constants |= {"mean": (4,), "variance": [1.0, 2, 3, 4]}
+    path = written(tmp_path, body, 9, matrix=(120, 6), tall=(240, 6), four=(4,), **constants)
     assert_as_runtime(path, torch.randn(2, 4, 5, 6), wrappers=[sc.optimize])

@@ -67,8 +67,8 @@ def test_external_data_must_lie_beside_the_model(tmp_path):
         "s = Shape (plain)\n f = Flatten (plain)\n w = Reshape (f, s)",
         "w = DequantizeLinear <axis = 0> (integers, scales)",
         "q = QuantizeLinear (plain, step, zero)\n w = DequantizeLinear (q, step, zero)",
-        "w = If (yes) <then_branch = a () => (o) { o = Neg (plain) },"
-        "              else_branch = b () => (o) { o = Abs (plain) }>",
+        """w = If (yes) <then_branch = a () => (o) { o = Neg (plain) },
+                         else_branch = b () => (o) { o = Abs (plain) }>""",
     ],
 )
 def test_weights_behind_other_nodes(body, tmp_path):

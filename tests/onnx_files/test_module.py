@@ -84,8 +84,11 @@ CHANNELS_LAST = """
     h = Transpose <perm = [0, 2, 3, 1]> (g)
     i = PRelu (h, slopes)
     j = Resize <mode = "linear"> (i, , twice)
-    k = MatMul (j, matrix)
-    y = Softmax (k)
+    k = Unsqueeze (j, third)
+    l = Tile (k, repeats)
+    m = Reshape (l, taller)
+    n = MatMul (m, matrix)
+    y = Softmax (n)
 """
 # As paddle2onnx writes a layer: its weights in nodes, and its bias apart.
 PADDLE = """
@@ -163,8 +166,9 @@ def assert_no_operator_is_left(model, x):
 def test_as_tensorflow_writes_it(tmp_path):
     constants = {"border": [0, 1, 2, 0, 0, 2, 1, 0], "more_channels": [0, 0, 0, 0, 0, 2, 0, 0]}
     constants |= {"w": (8, 3, 3, 3), "depthwise": (8, 1, 3, 3), "slopes": (1, 1, 10)}
+    constants |= {"third": [2], "repeats": [1, 1, 2, 1, 1], "taller": [0, -1, 8, 10]}
     path = written(tmp_path, CHANNELS_LAST, twice=[1.0, 2, 2, 1], matrix=(10, 4), **constants)
-    assert_as_runtime(path, torch.randn(2, 22, 31, 3))
+    assert_as_runtime(path, torch.randn(2, 22, 27, 3))
     model = assert_as_runtime(path, x := torch.randn(1, 29, 26, 3), wrappers=WRAPPERS)
     assert_no_operator_is_left(model, x)
 

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 
 import onnx
 import onnx.inliner
-from onnx import AttributeProto, ModelProto, NodeProto, TensorProto
+from onnx import ModelProto, NodeProto, TensorProto
 
 from skimconv.compiler.onnx.files import graphs_of, subgraphs_of, tensors_of
 from skimconv.compiler.onnx.operators import OPERATORS
@@ -170,7 +170,9 @@ def _check_node(node: NodeProto, opset: int) -> None:
 def _check_control(node: NodeProto) -> None:
     graphs = {each.name: each.g for each in node.attribute if each.HasField("g")}
     if node.op_type == "If":
-        fits = graphs.keys() == {"then_branch", "else_branch"} and len(node.input) == 1
+        fits = graphs.keys() == {"then_branch", "else_branch"} and [*map(bool, node.input)] == [
+            True
+        ]
         fits &= all((len(g.input), len(g.output)) == (0, len(node.output)) for g in graphs.values())
     else:
         fits = node.op_type == "Loop" and graphs.keys() == {"body"}

@@ -150,6 +150,8 @@ class _Reader:
                 raise ValueError(f"{node.title} must have one value")
             self._draft.constants[outputs[0]] = _constant(*attributes.popitem())
             return None
+        if node.operator == "BatchNormalization" and self._draft.opset < 14 and any(outputs[1:]):
+            attributes["training_mode"] = 1  # which further outputs meant until then
         if node.operator == "ConstantOfShape" and (fill := attributes.get("value")) is not None:
             if not isinstance(fill, Tensor) or fill.numel() != 1:
                 raise ValueError(f"{node.title} must have one value")

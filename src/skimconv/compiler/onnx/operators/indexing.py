@@ -111,6 +111,16 @@ def one_hot(indices: Tensor, depth: Operand, values: Tensor, *, axis: int = -1) 
     return torch.where(is_hot, values[1], values[0]).movedim(-1, axis)
 
 
+@operator("ReverseSequence")
+def reverse_sequence(
+    x: Tensor, sequence_lens: Tensor, *, batch_axis: int = 1, time_axis: int = 0
+) -> Tensor:
+    times, lengths = torch.arange(x.shape[time_axis], device=x.device), sequence_lens[:, None]
+    sources = torch.where(times < lengths, lengths - 1 - times, times)
+    sources = sources if batch_axis == 0 else sources.T
+    return x.gather(time_axis, sources[(..., *[None] * (x.ndim - 2))].expand(x.shape))
+
+
 @operator("NonZero")
 def non_zero(x: Tensor) -> Tensor:
     return torch.atleast_1d(x).nonzero().T  # type: ignore[no-any-return]

@@ -104,6 +104,15 @@ def pad(
     return torch.where(is_inside, _filled(x, amounts, 0), place.tensor(value))
 
 
+@operator("CenterCropPad")
+def centred(x: Tensor, shape: list[int], *, axes: list[int] | None = None) -> Tensor:
+    amounts = {}
+    for axis, size in zip(axes or range(x.ndim), shape, strict=True):
+        before = int((size - x.shape[axis]) / 2)
+        amounts[axis % x.ndim] = before, size - x.shape[axis] - before
+    return _filled(x, amounts, 0)
+
+
 def _filled(x: Tensor, amounts: dict[int, tuple[int, int]], value: float) -> Tensor:
     if [*amounts] == [1] and min(amounts[1]) >= 0:  # more channels, which need not be copied
         before, after = (x.new_full((len(x), size, *x.shape[2:]), value) for size in amounts[1])

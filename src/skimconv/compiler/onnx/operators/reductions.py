@@ -1,4 +1,4 @@
-"""Operators along axes: reductions, running sums, extremes and softmax."""
+"""Operators along axes: reductions, running sums, extremes, softmax and transforms."""
 
 from collections.abc import Callable
 
@@ -109,6 +109,28 @@ def running_sum(x: Tensor, axis: Operand, *, exclusive: int = 0, reverse: int = 
         first = torch.zeros_like(y.narrow(along, 0, 1))
         y = torch.cat([first, y.narrow(along, 0, y.shape[along] - 1)], along)
     return y.flip(along) if reverse else y
+
+
+@operator("DFT")
+def fourier(
+    x: Tensor,
+    dft_length: int | None = None,
+    axis: int | None = None,
+    *,
+    inverse: int = 0,
+    onesided: int = 0,
+    opset: int,
+) -> Tensor:
+    """The last axis holds a real part, and perhaps an imaginary one."""
+    along = ((1 if opset < 20 else -2) if axis is None else axis) % x.ndim
+    parts = widened(x).unbind(-1)
+    signal = torch.complex(*parts) if len(parts) == 2 else parts[0]
+    if onesided:
+        transform = torch.fft.irfft if inverse else torch.fft.rfft
+    else:
+        transform = torch.fft.ifft if inverse else torch.fft.fft
+    y = transform(signal, dft_length, along)
+    return cast(torch.stack([y.real, y.imag], -1) if y.is_complex() else y.unsqueeze(-1), x.dtype)
 
 
 @operator("TopK", outputs=2)

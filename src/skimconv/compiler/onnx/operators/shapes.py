@@ -57,7 +57,6 @@ def flatten(x: Tensor, *, axis: int = 1) -> Tensor:
 
 @operator("Squeeze")
 def squeeze(x: Tensor, axes: list[int] | int | None = None) -> Tensor:
-    # PyTorch's exporter counts on a longer axis being an error, or guards the node by an If.
     axes = _listed(axes)
     if any(x.shape[axis] != 1 for axis in axes):
         raise ValueError(f"the axes {axes} of {list(x.shape)} are not all of size 1")
@@ -104,7 +103,11 @@ def expand(x: Tensor, shape: list[int]) -> Tensor:
 
 @operator("Tile")
 def tile(x: Tensor, repeats: list[int]) -> Tensor:
-    return x.repeat(repeats)
+    # Keras enlarges images so. Unlike `repeat`, these steps are views and one copy.
+    pairs = [*zip(repeats, x.shape, strict=True)]
+    spaced = x.reshape([each for size in x.shape for each in (1, size)])
+    expanded = spaced.expand([each for pair in pairs for each in pair])
+    return expanded.contiguous().reshape([count * size for count, size in pairs])
 
 
 @operator("DepthToSpace")
