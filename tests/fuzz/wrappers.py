@@ -86,7 +86,7 @@ def _poison(wrapped, x, byte):
     request = wrapped._request((x,), {})
     if request.capture is not None:
         for mode in wrapped._mode, Mode.WHOLE:
-            program = wrapped._planned_once(request.capture, request.selector, mode)
+            program = wrapped._planned_once(request, mode)
             for buffer in program.buffers.values():
                 buffer.untyped_storage().fill_(byte)
 

@@ -246,7 +246,7 @@ def test_an_arena_that_is_left_is_freed_without_a_collection(kind):
         mask = torch.arange(side * side).view(side, side) < 9
         wrapper(x := torch.rand(1, 3, side, side), **{"mask": mask} if kind is sc.Masked else {})
         request = wrapper._request((x,), {})
-        (arena,) = wrapper._latest_program(request.capture, request.selector)._arenas.values()
+        (arena,) = wrapper._latest_program(request)._arenas.values()
         return weakref.ref(arena.untyped_storage())
 
     with without_collections():

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
 
@@ -47,7 +48,7 @@ class Masked(Wrapper):
 
     def _start(self) -> None:
         super()._start()
-        self._recent: list[MaskedProgram] = []
+        self._recent: dict[int, list[MaskedProgram]] = defaultdict(list)  # by lane
 
     def _planned(self, graph: Graph, context: Context) -> Program:
         if context.mode is Mode.WHOLE:
@@ -56,7 +57,7 @@ class Masked(Wrapper):
         return kind(graph, context)
 
     def _answer(self, request: Request, mask: object, out: object) -> Any:
-        inputs, _, _, outcome, selector, watcher = request
+        inputs, _, _, outcome, selector, watcher, lane = request
         if (capture := outcome.capture) is None:
             return self._answer_uncaptured(request, mask, out)
         values, structure = capture.graph.outputs, capture.trace.results
@@ -64,11 +65,11 @@ class Masked(Wrapper):
         marked = [exact_region(flags, selector.region) for flags in masks]
         if not any(marked):
             return structure.filled(self._whole(request, inputs, given))
-        program: MaskedProgram = self._program(capture, selector, Mode.MASKED)
-        self._note_use(program)
+        program: MaskedProgram = self._program(request, Mode.MASKED)
+        _note_use(program, self._recent[lane])
         tensors = program.start(inputs)
         outs = outputs.bind(program, tensors, given, marked, inputs)
-        whole = functools.partial(self._planned_once, capture, selector, Mode.WHOLE)
+        whole = functools.partial(self._planned_once, request, Mode.WHOLE)
         if (needs := program.run_masked(tensors, marked, watcher, whole)) is not None:
             cleared = [*map(_cleared, inputs, needs)]
             return structure.filled(self._whole_under(request, cleared, outs, marked))
@@ -92,12 +93,13 @@ class Masked(Wrapper):
             results = self._whole(request, inputs, direct)
         return [*map(outputs.deliver, results, outs, marked)]
 
-    def _note_use(self, program: MaskedProgram) -> None:
-        """The flags of a program's regions lie outside the arena, so only a few keep theirs."""
-        if program not in self._recent:
-            self._recent.append(program)
-            if len(self._recent) > _SIZES_WITH_REGIONS:
-                self._recent.pop(0).leave_arena()
+
+def _note_use(program: MaskedProgram, recent: list[MaskedProgram]) -> None:
+    """The flags of a program's regions lie outside the arena, so only a few keep theirs."""
+    if program not in recent:
+        recent.append(program)
+        if len(recent) > _SIZES_WITH_REGIONS:
+            recent.pop(0).leave_arena()
 
 
 def _is_most(region: Region | None) -> bool:

@@ -2,7 +2,6 @@
 
 import contextlib
 import copy
-import threading
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypeVar
 
@@ -11,6 +10,7 @@ from torch import Tensor, nn
 
 from skimconv.compiler.capture.state import State
 from skimconv.core import private
+from skimconv.models.lanes import Lanes
 from skimconv.nn.copying import independent_copy
 
 S = TypeVar("S", bound="Snapshot")
@@ -22,11 +22,12 @@ class Snapshot(nn.Module):
     """The copy is no submodule, since whoever held its parameters could change them unseen."""
 
     _model: nn.Module
+    _lock: Lanes
     _settings: tuple[str, ...] = ()  # the attributes that copies and pickles keep
 
     def _begin(self, state: Mapping[str, Any]) -> None:
         nn.Module.__init__(self)
-        vars(self).update(state, training=False, _lock=threading.RLock())
+        vars(self).update(state, training=False, _lock=Lanes())
         self._start()
 
     def _start(self) -> None:

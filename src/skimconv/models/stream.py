@@ -234,12 +234,12 @@ class Stream(Forking):
         return sweep(self, frames, metric, thresholds, tolerances, max_error, progress)
 
     def _answer(self, request: Request, mask: object, out: object) -> Any:
-        inputs, _, _, outcome, selector, watcher = request
-        if (capture := outcome.capture) is None:
+        inputs, watcher = request.inputs, request.watcher
+        if (capture := request.capture) is None:
             return self._answer_in_parts(request, out)
         values, structure = capture.graph.outputs, capture.trace.results
         _, outs = masks_and_outs(structure, values, inputs, None, out)
-        program: StreamProgram = self._program(capture, selector, Mode.STREAM)
+        program: StreamProgram = self._program(request, Mode.STREAM)
         state, changes = self._held(request)
         frames = [frame.tensor for frame in state.frames]
         shares = (1 if each is None else each.share or 0 for each in changes.values())

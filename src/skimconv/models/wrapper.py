@@ -3,6 +3,7 @@
 import inspect
 import time
 import warnings
+from collections import defaultdict
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
@@ -40,6 +41,7 @@ class Request(NamedTuple):
     outcome: Outcome
     selector: Selector
     watcher: Watcher | None = None
+    lane: int = 0
 
     @property
     def capture(self) -> Capture | None:
@@ -98,18 +100,32 @@ class Wrapper(Snapshot):
             is_part=is_part,
             tries_every_size=self._strict,
         )
+        self._stores: dict[int, Store] = defaultdict(Store)  # for the arenas of further lanes
         self._parts: Parts | None = None
         self._has_warned = False
 
     def _call(self, positional: Any, named: dict[str, Any], mask: object, out: object) -> Any:
         refuse_if_recording("it calls another wrapper")
-        had_grad = torch.is_grad_enabled()
+        had_grad, lanes, lane = torch.is_grad_enabled(), self._lock, None
         try:
             private.set_grad_enabled(False)  # in a tenth of the time of `no_grad`
-            with self._lock:
-                return self._ordered_answer(self._request(positional, named), mask, out)
+            with lanes.gate:
+                request = self._request(positional, named)
+                if not self._may_overlap(request):
+                    lanes.drain()
+                    return self._ordered_answer(request, mask, out)
+                lane = lanes.take()
+            return self._ordered_answer(request._replace(lane=lane) if lane else request, mask, out)
         finally:
+            if lane is not None:
+                lanes.leave(lane)
             private.set_grad_enabled(had_grad)
+
+    def _may_overlap(self, request: Request) -> bool:
+        """A model's own code may keep state, and a first call packs weights for all the others."""
+        capture = request.capture
+        is_warm = capture is not None and request.selector in capture.first_calls
+        return is_warm and self._mode is not Mode.STREAM and not (capture and capture.gpus)
 
     def _ordered_answer(self, request: Request, mask: object, out: object) -> Any:
         capture, started = request.capture, time.perf_counter()
@@ -154,25 +170,28 @@ class Wrapper(Snapshot):
             ]
         )
 
-    def _program(self, capture: Capture, selector: Selector, mode: Mode) -> Any:
+    def _program(self, request: Request, mode: Mode) -> Any:
         """The one that is about to run."""
         vars(self)["_latest_mode"] = mode  # a module's own assignment takes microseconds
-        return self._planned_once(capture, selector, mode)
+        return self._planned_once(request, mode)
 
-    def _planned_once(self, capture: Capture, selector: Selector, mode: Mode) -> Any:
-        programs, key = self._programs_of(capture), (selector, mode)
+    def _planned_once(self, request: Request, mode: Mode) -> Any:
+        capture, selector, lane = request.outcome.capture, request.selector, request.lane
+        assert capture is not None
+        programs, key = self._programs_of(capture), (selector, mode, lane)
         if key not in programs:
             with torch.inference_mode(False), without_collections():
                 graph, context = self._fused(capture, selector, mode)
+                context = context._replace(store=self._stores[lane]) if lane else context
                 programs[key] = self._planned(graph, context)
         return programs[key]
 
     def _programs_of(self, capture: Capture) -> dict[Hashable, Any]:
         return capture.programs
 
-    def _latest_program(self, capture: Capture, selector: Selector) -> Any:
+    def _latest_program(self, request: Request) -> Any:
         """A wrapper that skips work runs a whole program when that is quicker."""
-        return self._program(capture, selector, self._latest_mode or self._mode)
+        return self._program(request, self._latest_mode or self._mode)
 
     def _fused(self, capture: Capture, selector: Selector, mode: Mode) -> tuple[Graph, Context]:
         context = Context(selector, mode, self._exact, capture.store, capture.graph.inputs)
@@ -183,8 +202,7 @@ class Wrapper(Snapshot):
 
     def _whole(self, request: Request, inputs: list[Tensor], outs: list[Any]) -> list[Tensor]:
         """All of every output, in `outs` where those are given."""
-        assert request.capture is not None
-        program: Program = self._program(request.capture, request.selector, Mode.WHOLE)
+        program: Program = self._program(request, Mode.WHOLE)
         tensors = program.start(inputs)
         outs = outputs.bind(program, tensors, outs, [None] * len(outs), request.inputs)
         program.run(tensors, None, request.watcher)

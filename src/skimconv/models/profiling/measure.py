@@ -151,8 +151,7 @@ def _summary(
 
 def _layers(call: PartCall, clock: Clock, is_masked: bool) -> list[Layer]:
     path, wrapper, request = call
-    assert request.capture is not None
-    program, causes = wrapper._latest_program(request.capture, request.selector), {}
+    program, causes = wrapper._latest_program(request), {}
     if is_masked or isinstance(wrapper, Stream):
         causes = global_causes(program.graph.nodes, backward=is_masked)
     layers = []
