@@ -9,6 +9,7 @@ from skimconv.models.convert import convert, dense_state_dict
 from skimconv.models.masked import Masked
 from skimconv.models.optimized import optimize
 from skimconv.models.profiling.measure import profile
+from skimconv.models.saving import load, save
 from skimconv.models.stream import Stream
 from skimconv.operands.pruned import PrunedWeight
 from skimconv.operands.sparse import SparseTensor
@@ -35,9 +36,11 @@ __all__ = [
     "convert",
     "dense_state_dict",
     "global_pool",
+    "load",
     "max_pool",
     "nn",
     "optimize",
     "profile",
+    "save",
     "voxelize",
 ]

@@ -20,7 +20,7 @@ from skimconv.core.region import Region
 from skimconv.jit.links import Link
 from skimconv.select import Selector
 
-_MOST_PRUNED_DENSITY = 0.6  # above it no shape gains, so the pattern is not even built
+MOST_PRUNED_DENSITY = 0.6  # above it no shape gains, so the pattern is not even built
 
 
 class Context(NamedTuple):
@@ -34,7 +34,7 @@ class Context(NamedTuple):
 
     def is_pruned(self, conv: Convolution) -> bool:
         shape, groups = conv.weights.weight.shape, conv.geometry.groups
-        is_sparse = 0 < conv.weights.nonzeros <= _MOST_PRUNED_DENSITY * math.prod(shape)
+        is_sparse = 0 < conv.weights.nonzeros <= MOST_PRUNED_DENSITY * math.prod(shape)
         inputs = shape[0] if conv.geometry.transposed else shape[1] * groups
         return is_sparse and self.selector.has_kernels and not groups == inputs > 1
 

@@ -2,7 +2,7 @@
 
 import enum
 from collections.abc import Hashable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor, nn
@@ -11,6 +11,9 @@ from skimconv.core import private
 from skimconv.operands.container import Container
 
 _PLAIN = (type(None), int, float, complex, str, bytes, enum.Enum, torch.dtype, torch.device)
+
+# The default dtype; and under autocast, for each device, its dtype or False.
+Precision: TypeAlias = tuple[torch.dtype, tuple[torch.dtype | bool, ...]]
 
 
 class Structure(NamedTuple):
@@ -61,6 +64,15 @@ def split(nested: object) -> tuple[list[Tensor], Structure]:
             leaves.append((type(leaf), leaf))
             foreign = foreign if isinstance(leaf, _PLAIN) else type(leaf).__name__
     return tensors, Structure(spec, tuple(leaves), foreign)
+
+
+def precision_of(inputs: Sequence[Tensor]) -> Precision:
+    """The caller's settings that decide dtypes."""
+    if not private.is_autocasting():
+        return torch.get_default_dtype(), ()
+    kinds = filter(torch.amp.is_autocast_available, ["cpu", *(x.device.type for x in inputs)])
+    casts = (torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind) for kind in kinds)
+    return torch.get_default_dtype(), (*casts,)
 
 
 def is_ordinary(tensor: Tensor) -> bool:

@@ -4,7 +4,7 @@ import contextlib
 import time
 from collections.abc import Callable, Hashable, Iterator, Set
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor, nn
@@ -16,8 +16,10 @@ from skimconv.compiler.capture.lowering import lower
 from skimconv.compiler.capture.state import State
 from skimconv.compiler.capture.tracing import Manner, Trace, still_holds, trace
 from skimconv.compiler.graph import Graph
+from skimconv.compiler.saving.calls import Call
+from skimconv.compiler.saving.model import SavedModel, SavedModelError
 from skimconv.compiler.store import Store
-from skimconv.compiler.structure import Structure
+from skimconv.compiler.structure import Structure, precision_of
 from skimconv.core import private
 from skimconv.core.cache import Cache, lazy
 from skimconv.core.memory import without_collections
@@ -66,19 +68,7 @@ def size_of(inputs: list[Tensor], arguments: Structure) -> tuple[Hashable, ...]:
     """What calls must share to share a capture."""
     if arguments.foreign is not None:
         return None, arguments.foreign
-    return _dtypes(inputs), arguments, *[(x.shape, x.dtype, x.device) for x in inputs]
-
-
-def _dtypes(inputs: list[Tensor]) -> Hashable:
-    """The caller's settings that decide them."""
-    return torch.get_default_dtype(), _casts(inputs) if private.is_autocasting() else None
-
-
-def _casts(inputs: list[Tensor]) -> Hashable:
-    kinds = filter(torch.amp.is_autocast_available, ["cpu", *(x.device.type for x in inputs)])
-    return (
-        *(torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind) for kind in kinds),
-    )
+    return precision_of(inputs), arguments, *[(x.shape, x.dtype, x.device) for x in inputs]
 
 
 class Captures:
@@ -92,7 +82,8 @@ class Captures:
         tries_every_size: bool,
     ) -> None:
         self._model, self.store, self._before_freeing = model, store, before_freeing
-        self._is_part, self._tries_every_size = is_part, tries_every_size
+        self._is_part = is_part
+        self._tries_every_size = tries_every_size or isinstance(model, SavedModel)
         self._sizes: Cache[Hashable, Cache[Hashable, Outcome]] = Cache(KEPT_SIZES, before_freeing)
         # By the kind of call, whatever its sizes:
         self._failures: Cache[Hashable, str] = Cache(KEPT_SIZES)
@@ -100,16 +91,37 @@ class Captures:
         self._manners: Cache[Hashable, Manner] = Cache(KEPT_SIZES)  # for the next size
         self._general: Cache[Hashable, Trace] = Cache(KEPT_SIZES)  # that serve every size
         self._checked: Cache[Hashable, bool] = Cache(KEPT_SIZES)  # by the operations in order
-        self._latest: dict[Hashable, tuple[Trace, Structure]] = {}  # by `_dtypes`
+        self._latest: dict[Hashable, tuple[Trace, Structure]] = {}  # by precision
         self._state = State(model) if is_part else None
         self._changes, self._final_failure = 0, ""
-        self.attempts = 0
+        self.attempts, self.failure = 0, ""  # of the latest call that was left uncaptured
 
     def __iter__(self) -> Iterator[Capture]:
         outcomes = (each for layouts in self._sizes.values() for each in layouts.values())
         return (each.capture for each in outcomes if each.capture)
 
+    def traces(self) -> list[tuple[Call, Trace]]:
+        """One for each kind of call that has been captured; the layout makes no difference."""
+        general, found = {each.graph for each in self._general.values()}, dict[Call, Trace]()
+        for size, layouts in self._sizes.items():
+            precision, arguments, *inputs = cast("Any", size)
+            call = Call.of(precision, arguments, [x[1] for x in inputs], [x[0] for x in inputs])
+            for traced in (each.capture.trace for each in layouts.values() if each.capture):
+                if not any(each.serves(call) for each in found):
+                    found[call._replace(is_general=traced.graph in general)] = traced
+        return [*found.items()]
+
     def find(
+        self, size: tuple[Hashable, ...], inputs: list[Tensor], arguments: Structure, may_try: bool
+    ) -> Outcome:
+        found = self._find(size, inputs, arguments, may_try)
+        if found.capture is None and isinstance(self._model, SavedModel):  # no code can take over
+            raise ValueError(found.failure)
+        if found.capture is None and not found.is_refused:
+            self.failure = found.failure
+        return found
+
+    def _find(
         self, size: tuple[Hashable, ...], inputs: list[Tensor], arguments: Structure, may_try: bool
     ) -> Outcome:
         if arguments.foreign is not None:
@@ -190,6 +202,8 @@ class Captures:
         return Outcome(capture, tuple(traced.strides))
 
     def _checked_trace(self, kind: Hashable, inputs: list[Tensor], arguments: Structure) -> Trace:
+        if isinstance(self._model, SavedModel):
+            return self._model.traced(inputs, arguments)
         if (general := self._general.get(kind)) is not None:
             with contextlib.suppress(Exception):  # the model then raises its own
                 return general.resized(inputs)
@@ -212,10 +226,10 @@ class Captures:
         if traced.fills_cache:  # so that the next size finds it as the model's own would
             fill_caches(traced, self._model, inputs, arguments)
             # What one size leaves behind may change others, as the greatest length so far would.
-            latest = self._latest.get(_dtypes(inputs))
+            latest = self._latest.get(precision_of(inputs))
             if latest is not None and not still_holds(*latest, self._model):
                 self._give_up("")
-        self._latest[_dtypes(inputs)] = traced, arguments
+        self._latest[precision_of(inputs)] = traced, arguments
         if traced.is_general and draws == generator_states():
             self._general.put(kind, traced)
         return traced
@@ -243,5 +257,5 @@ def _kind_of(x: Tensor) -> Hashable:
 
 
 def _reason(error: Exception) -> str:
-    kind = "" if isinstance(error, CaptureError) else f"{type(error).__name__}: "
+    kind = "" if isinstance(error, CaptureError | SavedModelError) else f"{type(error).__name__}: "
     return f"{kind}{str(error).strip()}".partition("\n")[0]

@@ -15,6 +15,7 @@ from skimconv.compiler.fusion import fuse
 from skimconv.compiler.graph import Graph, Value
 from skimconv.compiler.instruction import Context, Instruction
 from skimconv.compiler.program import Program, Watcher
+from skimconv.compiler.saving.model import SavedModel
 from skimconv.compiler.store import Store
 from skimconv.compiler.structure import Structure, is_ordinary, split, split_arguments
 from skimconv.core import private
@@ -86,7 +87,8 @@ class Wrapper(Snapshot):
     def _adds_nothing_to(self, exact: bool) -> bool:
         """Whether its model may take its place, inside a model that is being wrapped."""
         has_hooks = private.forward_pre_hooks_of(self) or private.forward_hooks_of(self)
-        return self._mode is Mode.WHOLE and exact >= self._exact and not has_hooks
+        is_plain = not (has_hooks or isinstance(self._model, SavedModel))
+        return self._mode is Mode.WHOLE and exact >= self._exact and is_plain
 
     def _start(self) -> None:
         if "_order" in vars(self):

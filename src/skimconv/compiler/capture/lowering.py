@@ -14,6 +14,7 @@ from skimconv.compiler.capture.unknown import as_operator
 from skimconv.compiler.graph import Graph, Value
 from skimconv.compiler.store import Store
 from skimconv.core import private
+from skimconv.operands.pruned import PrunedWeight
 
 _NEED_STRIDES = {"as_strided", "as_strided_scatter", "view_as_complex"}
 # Operations whose first result has a rule of its own.
@@ -53,8 +54,10 @@ class _Lowering:
         return Operation(traced.target, positional, dict(named), example, traced)
 
     def _input(self, traced: fx.Node) -> Any:
-        if traced.name in self._constants:
-            return self.g.derived(Tensor.detach, self._constants[traced.name])
+        if isinstance(constant := self._constants.get(traced.name), PrunedWeight):
+            return constant  # which only a saved model has, and only as a weight
+        if constant is not None:
+            return self.g.derived(Tensor.detach, constant)
         self.g.graph.inputs.append(Value.like(self._trace.example(traced)))
         return Seen(self.g.graph.inputs[-1])
 

@@ -22,6 +22,7 @@ from skimconv.compiler.structure import Structure, split
 from skimconv.core import private
 from skimconv.core.layout import span
 from skimconv.nn.copying import copy_sharing_tensors
+from skimconv.operands.pruned import PrunedWeight
 
 
 def _called(name: str, function: Callable[..., Any], /, *positional: Any, **named: Any) -> Any:
@@ -77,8 +78,10 @@ class Trace(NamedTuple):
         *nodes, output = self.graph.nodes
         for node in nodes:
             if node.op == "placeholder":
-                is_constant = node.name in self.constants
-                known[node] = self.constants[node.name] if is_constant else next(remaining)
+                given = (
+                    self.constants[node.name] if node.name in self.constants else next(remaining)
+                )
+                known[node] = given.to_dense() if isinstance(given, PrunedWeight) else given
                 continue
             positional, named = fx.node.map_arg((node.args, node.kwargs), known.__getitem__)
             target = ANY_STRIDES.get(node.target, node.target)

@@ -12,6 +12,7 @@ from skimconv.compiler.capture.formulas import leading_space
 from skimconv.compiler.capture.operation import Operation, Seen, is_random
 from skimconv.compiler.graph import Value
 from skimconv.core.operations import Operator, Slot
+from skimconv.operands.pruned import PrunedWeight
 
 _POINTWISE = {"to", "_to_copy", "where", "elu", "celu"}  # beside those that PyTorch tags so
 _ALONG_DIM = {"glu", "var", "std", "logsumexp", "argmax", "argmin", "linalg_vector_norm"}
@@ -26,6 +27,7 @@ def as_operator(g: GraphBuilder, operation: Operation) -> Seen:
     space, inputs = _pixel_space(g, operation), list[Value]()
 
     def slot(x: Any) -> Any:
+        x = g.derived(PrunedWeight.to_dense, x) if isinstance(x, PrunedWeight) else x
         if not isinstance(x, (Seen, Tensor)):
             return x
         inputs.append(g.value(x, space if len(x.shape) else None))

@@ -35,18 +35,19 @@ def _per_axis(numbers: Sequence[int], rank: int) -> tuple[int, ...]:
     return tuple(numbers) * (rank if len(numbers) == 1 else 1)
 
 
-def _dense_weights(weight: Tensor, bias: Tensor | None, rank: int) -> Weights:
+def _weights(weight: Tensor | PrunedWeight, bias: Tensor | None, rank: int) -> Weights:
     """A linear layer's weight gets a kernel of `rank` ones."""
+    bias = None if bias is None else bias.to(weight.dtype).contiguous()
+    if isinstance(weight, PrunedWeight):
+        shape, positions = (*weight.shape, *[1] * rank), weight.pattern.positions
+        pattern = Pattern(shape, positions) if rank else weight.pattern
+        return Weights(PrunedWeight(pattern, weight.values), bias, weight.nnz)
     nonzeros = weight.numel() if weight.is_meta else int(weight.count_nonzero())
-    weight = weight.contiguous()[(..., *[None] * rank)]
-    return Weights(weight, None if bias is None else bias.to(weight.dtype).contiguous(), nonzeros)
+    return Weights(weight.contiguous()[(..., *[None] * rank)], bias, nonzeros)
 
 
 def _pruned_weights(values: Tensor, positions: Tensor, shape: list[int], bias: Any) -> Weights:
-    weight = PrunedWeight(Pattern(shape, positions), values.contiguous())
-    return Weights(
-        weight, None if bias is None else bias.to(values.dtype).contiguous(), len(values)
-    )
+    return _weights(PrunedWeight(Pattern(shape, positions), values.contiguous()), bias, 0)
 
 
 def _convolution(
@@ -75,7 +76,7 @@ def _conv(g: GraphBuilder, operation: Operation, x: Seen) -> Seen | None:
     if settings.get("mask") is not None or not result.is_map:
         return None
     if (weight := settings.get("weight")) is not None:
-        weights = g.derived(_dense_weights, weight, settings["bias"], 0)
+        weights = g.derived(_weights, weight, settings["bias"], 0)
     elif math.prod(settings["shape"]) > _MOST_PRUNED_ELEMENTS:
         return None
     else:
@@ -93,11 +94,9 @@ def _linear(g: GraphBuilder, operation: Operation, x: Seen) -> Seen | None:
     is_of_a_map = x.axes[-1] == 1 and x.value.is_map
     space = Space((0, *range(2, rank), 1), rank) if rank > 2 else Space((2, 1)[-rank:], 3)
     space = Space.of(x) if is_of_a_map else space
-    weights = g.derived(_dense_weights, weight, bias, space.rank - 2)
-    if (
-        not (is_of_a_map or result.is_on_cpu)
-        and weights.nonzeros > _MOST_LINEAR_DENSITY * weight.numel()
-    ):
+    weights = g.derived(_weights, weight, bias, space.rank - 2)
+    is_dense = weights.nonzeros > _MOST_LINEAR_DENSITY * math.prod(weight.shape)
+    if is_dense and not (is_of_a_map or result.is_on_cpu):
         return None
     source = g.value(x, space)
     conv = _convolution(source, replace(result, shape=space.arranged(result.shape)), weights, {})

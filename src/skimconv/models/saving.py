@@ -1,0 +1,85 @@
+"""`save` and `load`."""
+
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from skimconv.compiler.saving import container, fields, writing
+from skimconv.compiler.saving.model import SavedModel, as_value_error
+from skimconv.core import private
+from skimconv.core.memory import without_collections
+from skimconv.models.masked import Masked
+from skimconv.models.optimized import Optimized
+from skimconv.models.stream import Stream
+from skimconv.models.wrapper import Wrapper
+
+_KINDS: dict[str, type[Wrapper]] = {"optimize": Optimized, "Masked": Masked, "Stream": Stream}
+_OF_A_STREAM = "threshold", "layer_thresholds", "tolerance"
+
+
+def save(wrapper: Optimized | Masked | Stream, path: str | os.PathLike[str]) -> None:
+    """Write a wrapper as one safetensors file, which `load` opens without the model's code.
+
+    The file holds what the wrapper has captured, so call that first. It serves every size if the
+    capture does, and otherwise the sizes of those calls. A stream's held frames are not saved.
+    """
+    kind = next((name for name, each in _KINDS.items() if type(wrapper) is each), None)
+    if kind is None:
+        raise TypeError(
+            f"wrapper is a {type(wrapper).__name__}, but must be what optimize, Masked or Stream "
+            "made, and no subclass"
+        )
+    path, name = Path(path), type(wrapper._model).__name__
+    with wrapper._lock, torch.no_grad(), as_value_error(f"{name} cannot be saved"):
+        if private.forward_pre_hooks_of(wrapper) or private.forward_hooks_of(wrapper):
+            raise ValueError("its wrapper has hooks, which are code; put them on the model")
+        settings = {"exact": wrapper._exact, "strict": wrapper._strict}
+        settings |= {each: getattr(wrapper, each) for each in _OF_A_STREAM if kind == "Stream"}
+        graphs, tensors = _contents(wrapper)
+        SavedModel(_text(graphs), tensors).check()  # so that whatever is written will load
+        description = {"wrapper": kind, "settings": settings, "graphs": graphs}
+        container.write(path, _text(description), tensors)
+
+
+def load(path: str | os.PathLike[str]) -> Any:
+    """The wrapper that `save` wrote, of the same kind and with the same settings, on the CPU.
+
+    A file need not be trusted: it holds no code, and one that is damaged or newer than this
+    release raises a `ValueError`.
+    """
+    path = Path(path)
+    with (
+        as_value_error(f"{path} cannot be loaded"),
+        torch.inference_mode(False),
+        without_collections(),
+    ):
+        description, tensors = container.read(path)
+        kinds = {"wrapper": str, "settings": dict, "graphs": list}
+        kind, settings, graphs = fields(json.loads(description), "its description", **kinds)
+        if kind not in _KINDS:
+            raise ValueError(f"its wrapper is {kind[:40]!r}, but must be one of {[*_KINDS]}")
+        (model := SavedModel(_text(graphs), tensors)).check()
+        # Around a stand-in, since a wrapper would copy the weights.
+        wrapper = _KINDS[kind](nn.Identity().eval(), **settings)
+        wrapper._begin(wrapper._own_state() | {"_model": model})
+        return wrapper
+
+
+def _contents(wrapper: Wrapper) -> tuple[list[Any], list[Tensor]]:
+    model, captures = wrapper._model, wrapper._captures
+    if isinstance(model, SavedModel):
+        graphs, tensors = model.contents()
+        return json.loads(graphs), tensors
+    if captures.failure:
+        raise ValueError(f"it is not captured whole, because {captures.failure}")
+    if not (traces := captures.traces()):
+        raise ValueError("nothing has been captured yet; call the wrapper first")
+    return writing.described(traces, captures.store)
+
+
+def _text(description: object) -> str:
+    return json.dumps(description, separators=(",", ":"))
