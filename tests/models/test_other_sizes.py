@@ -37,7 +37,31 @@ def classifier():
     return Lambda(forward, *convs, nn.BatchNorm2d(8), nn.Linear(8, 5))
 
 
-@pytest.mark.parametrize("make", [classifier, UNet])
+def with_channels_moved():
+    def forward(x, conv, norm, linear, groups):
+        y = linear(norm(conv(F.pad(x, (0, 1, 0, 1))).permute(0, 2, 3, 1))).transpose(1, 3)
+        y = (1 - groups(y) / 2).clamp(0, 6) ** 2
+        return y.sum((2, 3), keepdim=True).reshape(-1, 2, 4).log_softmax(1)
+
+    return Lambda(forward, nn.Conv2d(3, 8, 2), nn.LayerNorm(8), nn.Linear(8, 8), nn.GroupNorm(2, 8))
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda y: y.mean(1, keepdim=True).transpose(0, 1),
+        lambda y: y.reshape(1, 4, -1, 8),
+        lambda y: torch.cat(
+            [y.flatten(1).softmax(1).flatten(), y.reshape(1, -1).softmax(1).view(-1)]
+        ),
+    ],
+)
+def test_a_view_that_changes_nothing_at_the_first_size_is_kept_for_the_next(function):
+    model = Lambda(lambda x, conv: function(conv(x)) * 2, nn.Conv2d(3, 4, 1))
+    assert recordings(model) == 2
+
+
+@pytest.mark.parametrize("make", [classifier, UNet, with_channels_moved])
 def test_a_model_that_asks_for_no_size_is_recorded_once(make):
     assert recordings(make()) == 1
 

@@ -4,11 +4,16 @@ from collections.abc import Sequence
 from typing import Any
 
 # Of functions and of operators. Each leaves the same operators, with the same other arguments,
-# whatever the sizes, and each but `flatten` always copies or never does.
+# whatever the sizes, and each but the `RESHAPES` always copies or never does.
 ELEMENTWISE = {"relu", "relu6", "hardtanh", "leaky_relu", "elu", "gelu", "silu", "mish"}
 ELEMENTWISE |= {"sigmoid", "hardsigmoid", "hardswish", "tanh", "dropout"}
-_BLIND = {*ELEMENTWISE, "add", "sub", "mul", "iadd", "linear", "cat", "flatten", "mean"}
-_BLIND |= {"prelu", "softmax", "batch_norm"}
+RESHAPES = {"flatten", "reshape", "view"}
+VIEWS = {*RESHAPES, "permute", "transpose", "unsqueeze"}
+_BLIND = {*ELEMENTWISE, *VIEWS, "linear", "matmul", "cat", "pad", "pixel_shuffle"}
+_BLIND |= {"add", "iadd", "radd", "sub", "rsub", "mul", "imul", "rmul", "div", "truediv", "pow"}
+_BLIND |= {"neg", "abs", "sqrt", "rsqrt", "exp", "log", "erf", "maximum", "minimum", "clamp"}
+_BLIND |= {"clamp_min", "clamp_max", "prelu", "softplus", "mean", "sum", "amax", "amin"}
+_BLIND |= {"softmax", "log_softmax", "batch_norm", "group_norm", "layer_norm"}
 _BLIND |= {"interpolate", "upsample_linear1d", "upsample_bilinear2d", "upsample_trilinear3d"}
 _BLIND |= {
     f"{name}{rank}d"

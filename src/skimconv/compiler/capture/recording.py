@@ -21,7 +21,7 @@ from skimconv.compiler.capture.aliasing import (
     mapped,
     varies,
 )
-from skimconv.compiler.capture.generality import is_blind_call, is_blind_operator
+from skimconv.compiler.capture.generality import RESHAPES, VIEWS, is_blind_call, is_blind_operator
 from skimconv.compiler.capture.operators import name_of, tensors_in
 from skimconv.compiler.capture.sketching import sketch
 from skimconv.core import private
@@ -158,8 +158,12 @@ class Recorder(private.DispatchMode):
             kind = {"dtype": result.dtype, "device": result.device}
             step = Step(aten.full.default, (list(result.shape), fill), kind, None)
         step = step._replace(results=places[0] if isinstance(result, Tensor) else places)
+        nodes = len(self.pure.graph.nodes)
         self.pure.add_results(step, results)
-        if name == "flatten":
+        if name in VIEWS and self.pure.varies(result) and nodes == len(self.pure.graph.nodes):
+            # It equals an earlier view, which at another size it need not.
+            self.is_general &= name == "flatten" and result.ndim == positional[0].ndim
+        if name in RESHAPES:
             self._flattened |= {self.pure.view(x).memory for x in (positional[0], result)}
         return result
 
