@@ -14,7 +14,7 @@ Split: TypeAlias = Callable[[int], tuple[int, dict[str, int]]]
 class Counted(NamedTuple):
     """For a launch's tasks, where an earlier link counts its rows. With none it is left out."""
 
-    counter: Tensor  # int64 [1]
+    counter: Tensor  # int64 [1], which no later link changes
     most: int
     split: Split
     name: str  # of the argument that gets the count

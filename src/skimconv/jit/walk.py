@@ -10,7 +10,7 @@ from skimconv.jit.builder import Builder
 from skimconv.jit.kernel import kernel
 from skimconv.jit.memory import Pointer
 from skimconv.jit.threads import SEAT_WORDS, Header
-from skimconv.jit.types import F64, I8, I64
+from skimconv.jit.types import BOOL, F64, I8, I64
 from skimconv.jit.values import Value, intrinsic, maximum
 
 MOST_WORDS = 256  # of a launch
@@ -82,16 +82,42 @@ def _chosen(b: Builder, record: Pointer) -> Value:
     return following.get()
 
 
+def _run(b: Builder, record: Pointer, arguments: Pointer, seats: Pointer) -> None:
+    arguments[Header.SEATS.value] = seats.address
+    b.code.do(f"call void {Pointer.at(record[2], I8).name}(ptr {arguments.name})")
+
+
+def _clear(b: Builder, seats: Pointer, size: Value | int) -> None:
+    with b.span(0, size, SEAT_WORDS) as word:
+        seats.store(word, b.constant(I64 * 2, 0))
+
+
 @kernel
 def walk(b: Builder) -> None:
     """From record `first` to `last` or a pause, whose address it leaves in `reached`.
 
     `seats` has room for two launches, which take turns, so that one is cleared while the other
     runs. With `is_single` it also stops after one launch, for a team that has no `barrier`.
+
+    At a launch of one task the first thread goes on alone, until it tells the others where they are
+    needed again. So the index work between two layers costs one barrier, and stays in one cache.
     """
     barrier, seats = b.pointer("barrier", I8), b.pointer("seats", I64)
     at, last, turn = b.variable(b.integer("first")), b.variable(b.integer("last")), b.variable(0)
     arguments, size = b.stack(I64, MOST_WORDS), (b.header(Header.TEAM) + 1) * SEAT_WORDS
+    reached, is_single = b.pointer("reached", I64), b.integer("is_single") != 0
+    own_seats, is_ahead = b.stack(I64, 2 * SEAT_WORDS), b.variable(0, BOOL)
+
+    def meet() -> None:
+        with b.when(barrier.is_given):
+            b.code.do(f"call void {barrier.name}()")
+
+    def wait_for_the_others(address: Value) -> None:
+        with b.when(is_ahead):
+            reached[0] = address
+            meet()
+            is_ahead.set(0)
+
     with b.repeat() as loop:
         record = _words(at.get())
         loop.only_while(at != last)
@@ -100,15 +126,23 @@ def walk(b: Builder) -> None:
         with b.when(record[0] == Record.BRANCH.value):
             at.set(_chosen(b, record))
         with b.when(record[0] == Record.LAUNCH.value), b.when(_completed(b, record, arguments)):
-            own = seats + turn * size
-            arguments[Header.SEATS.value] = own.address
-            b.code.do(f"call void {Pointer.at(record[2], I8).name}(ptr {arguments.name})")
-            with b.when(barrier.is_given):
-                b.code.do(f"call void {barrier.name}()")
-            with b.when(b.integer("is_single") != 0):
-                last.set(at)
-            with b.when((b.integer("is_single") == 0) & (b.seat == 0)):
-                with b.span(0, size, SEAT_WORDS) as word:
-                    own.store(word, b.constant(I64 * 2, 0))
-            turn.set(1 - turn)
-    b.pointer("reached", I64)[0] = at
+            is_for_one = barrier.is_given & (arguments[Header.TASKS.value] == 1)
+            with b.when(is_for_one & (b.seat == 0)):
+                arguments[Header.TEAM.value], arguments[Header.THREAD_NUMBER.value] = 1, 0
+                _clear(b, own_seats, 2 * SEAT_WORDS)
+                _run(b, record, arguments, own_seats)
+                is_ahead.set(1)
+            with b.when(is_for_one & (b.seat != 0)):
+                meet()
+                at.set(reached[0])
+            with b.when(~is_for_one):
+                wait_for_the_others(record.address)
+                _run(b, record, arguments, shared := seats + turn * size)
+                meet()
+                with b.when(is_single):
+                    last.set(at)
+                with b.when(~is_single & (b.seat == 0)):
+                    _clear(b, shared, size)
+                turn.set(1 - turn)
+    wait_for_the_others(at.get())
+    reached[0] = at

@@ -4,6 +4,7 @@
 
     target line: join the source lines of its span in scratch, unless all are empty
       run of targets: by vectors where its spans slide, or where its sources are all alike
+        otherwise by groups: their sources become the bits of a word, and each span is a mask of it
 
 Flags are dense [planes, positions, inner lines, width]. No span goes round its axis more than once.
 """
@@ -14,6 +15,7 @@ from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from skimconv.backends.llvm.region.flags import RUNS, Flags, each_line
@@ -23,11 +25,12 @@ from skimconv.jit.builder import Builder
 from skimconv.jit.kernel import Launch, kernel
 from skimconv.jit.memory import Pointer
 from skimconv.jit.tables import table
-from skimconv.jit.types import BOOL, I8, I64
+from skimconv.jit.types import BOOL, I8, I32, I64
 from skimconv.jit.values import Value, where
 
 _RUN = RUNS[0]
 _RUN_FIELDS = 4  # whether it slides, whether every span has a source, and the range of its sources
+_GROUP, _BITS = RUNS[1], 32  # targets, and the most sources that they may spread over
 _TASK_BYTES = 1 << 14  # a few microseconds, enough to be worth a thread
 _MOST_TASKS = 64
 
@@ -64,6 +67,19 @@ def _grow_line(b: Builder, along: _Spans, read: Pointer, written: Pointer) -> No
             found.set(found | read.load(at, lanes))
         return (found != 0).to(I8)
 
+    def by_masks(first: Value, count: Value, bits: Value) -> None:
+        masks = b.pointer("masks", I32)
+        for at, lanes in b.cover(count, (_GROUP, 1)):
+            written.store(first + at, ((masks.load(first + at, lanes) & bits) != 0).to(I8))
+
+    def by_itself(target: Value) -> None:
+        start, count = along.firsts[target], along.counts[target]
+        is_long = (count >= RUNS[1]) & (along.step == 1) & (start + count <= along.sources)
+        with b.when(is_long):
+            written[target] = _any_and_all(b, read + start, count)[0].to(I8)
+        with b.when(~is_long):
+            written[target] = joined(target, 1)
+
     with b.blocks(0, along.targets, _RUN) as (first, length):
         run = b.pointer("runs", I64) + first // _RUN * _RUN_FIELDS
         with b.when(run[0] != 0):
@@ -74,13 +90,12 @@ def _grow_line(b: Builder, along: _Spans, read: Pointer, written: Pointer) -> No
             with b.when(is_even):
                 for at, lanes in b.cover(length, RUNS):
                     written.store(first + at, has_any.to(I8).broadcast(lanes))
-            with b.when(~is_even), b.span(first, first + length) as target:
-                start, count = along.firsts[target], along.counts[target]
-                is_long = (count >= RUNS[1]) & (along.step == 1) & (start + count <= along.sources)
-                with b.when(is_long):
-                    written[target] = _any_and_all(b, read + start, count)[0].to(I8)
-                with b.when(~is_long):
-                    written[target] = joined(target, 1)
+            with b.when(~is_even), b.blocks(first, first + length, _GROUP) as (group, size):
+                low = b.pointer("lows", I64)[group // _GROUP]
+                with b.when(low >= 0):
+                    by_masks(group, size, (read.load(low, _BITS) != 0).lane_bits().to(I32))
+                with b.when(low < 0), b.span(group, group + size) as target:
+                    by_itself(target)
 
 
 @kernel
@@ -144,9 +159,9 @@ def passes(shape: Sequence[int], spans: Sequence[Spans]) -> list[Pass]:
         tasks, lines = shared_lines(math.prod(sizes[:-1]), max(sources, sizes[last]))
         launch = grow().prepare(
             inner=math.prod(sizes[dim + 1 : last]),
-            joined=sources,
+            joined=sources + _BITS,
             runs=table(_runs(along, sources)),
-            **arguments | lines,
+            **arguments | lines | _masks(along, sources),
         )
         found.append(Pass(launch, tasks, (*sizes[1:],)))
     return found
@@ -167,6 +182,23 @@ def _runs(spans: Spans, sources: int) -> np.ndarray:
     slides = (stop <= sources) & ((np.diff(firsts) == 1) & (np.diff(counts) == 0)).all(1)
     low = np.where(stop > sources, 0, low)
     return np.column_stack([slides, (counts > 0).all(1), low, np.minimum(stop, sources)])
+
+
+def _masks(spans: Spans, sources: int) -> dict[str, Any]:
+    """The first source of each group, or -1 if they are too far apart; and each target's bits."""
+    firsts, counts = (
+        np.pad(each, (0, -len(each) % _GROUP), "edge").reshape(-1, _GROUP) for each in spans[:2]
+    )
+    low = np.where(counts > 0, firsts, sources).min(1, keepdims=True)
+    last = np.where(counts > 0, firsts + (counts - 1) * spans.step, low)
+    fits = (last < np.minimum(low + _BITS, sources)).all(1, keepdims=True)
+    taps = np.minimum(counts, _BITS) * fits
+    windows = np.cumsum([0, *(1 << min(n * spans.step, _BITS) for n in range(_BITS))])
+    masks = windows[taps] << (firsts - low).clip(0, _BITS - 1)
+    return {
+        "lows": table(np.where(fits, low, -1)),
+        "masks": torch.from_numpy(masks.astype(np.uint32).view(np.int32)),
+    }
 
 
 def uncounted(name: str, flags: Tensor | None = None) -> dict[str, Any]:
