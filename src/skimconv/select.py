@@ -126,7 +126,7 @@ def _cpu(is_forced: bool) -> Selector:
     others += _pools(_also(InPieces, [pool.PoolLines]))
     others += [pointwise.Elementwise, Transposing, blocks.MoveBlocks]
     others += [resample.Resample, resample.ResamplePlanes]
-    others += [normalise.AlongRows, normalise.AcrossRows]
+    others += [normalise.AlongRows, normalise.AcrossRows, normalise.SoftmaxAcross]
     others += [matrix.FormulaAndMatrix, separable.Separable]
     if is_forced:
         others += [LastResort(apply.Whole), LastResort(apply.OnChunks)]

@@ -94,3 +94,25 @@ def test_a_chain_survives_an_interrupt_in_python():
     numbers.zero_()
     run(NO_ADDRESSES)
     assert numbers.tolist() == [22] * 7
+
+
+@kernel
+def total(b: Builder):
+    numbers, found = b.pointer("numbers", I64), b.pointer("found", I64)
+    with b.tasks(), b.loop(b.integer("count")) as at:
+        found[0] = found[0] + numbers[at]
+
+
+@pytest.mark.parametrize("team", [1, 2, 5])
+def test_links_of_one_task_come_between_the_others_and_steer_them(team, set_threads):
+    numbers, counters = zeros(64), zeros(2)
+    first, second = (
+        (total().prepare(numbers=numbers, found=each, count=64), 1) for each in counters.split(1)
+    )
+    steered = Branch(counters[:1], [Option([adding(10, numbers)], least=64)])
+    run = Chain([[adding(1, numbers), first, adding(5, numbers[:1]), steered, second]])
+    set_threads(team)
+    for _ in range(300):
+        numbers.zero_(), counters.zero_()
+        run(NO_ADDRESSES)
+        assert counters.tolist() == [64, 64 * 11 + 5]

@@ -34,6 +34,19 @@ def test_elements_that_lie_apart(target, dtype):
         check_affine(Elementwise, shape, sliced, sliced, dtype)
 
 
+@each_variant
+@pytest.mark.parametrize("first", [0, 1])
+def test_every_other_channel(target, dtype, first):
+    def alternate(x):
+        room = x.new_full((len(x), *x.shape[2:], 2 * x.shape[1]), float("nan"))
+        return room.movedim(-1, 1)[:, first::2].copy_(x)
+
+    for channels in 3, lanes_of(dtype), 2 * lanes_of(dtype) + 1:
+        for share in None, 0.4:
+            check_affine(Elementwise, (2, channels, 3, 5), alternate, cropped, dtype, share=share)
+    check_affine(Elementwise, (2, 19, 3, 5), cropped, alternate, dtype)
+
+
 @pytest.mark.parametrize("shape", [(2, 3, 401), (1, 3, 5, 7), (2, 19, 2, 3, 4), (2, 2, 3, 2, 3, 2)])
 @pytest.mark.parametrize(
     ("lay_in", "lay_out"),

@@ -9,7 +9,7 @@ from torch.nn import functional as F
 import skimconv as sc
 from llvm.plans import check_apply, each_narrow_variant, each_variant, lanes_of, planar
 from models.networks import Lambda
-from skimconv.backends.llvm.normalise import AcrossRows, AlongRows
+from skimconv.backends.llvm.normalise import AcrossRows, AlongRows, SoftmaxAcross
 from skimconv.backends.llvm.normalise.kernel import RUN
 from skimconv.core.memory import wide_dtype
 from skimconv.core.operations import GroupScaling, Normalisation, Reduction
@@ -31,7 +31,7 @@ def check_reduction(algorithm, kind, x, dims, lay_out=sliced_channels_last, **op
     check_apply(algorithm, operation, [x], expected, lay_out, tolerance=tolerance, **options)
 
 
-def check_normalisation(kind, x, dim, lay_out=sliced_channels_last, **options):
+def check_normalisation(kind, x, dim, lay_out=sliced_channels_last, algorithm=AlongRows, **options):
     last, size, affine = x.double().movedim(dim, -1), [x.shape[dim]], []
     if kind.endswith("softmax"):
         expected = getattr(torch, kind)(last, -1)
@@ -40,7 +40,7 @@ def check_normalisation(kind, x, dim, lay_out=sliced_channels_last, **options):
         expected = getattr(F, kind)(last, size, eps=0.25) * affine[0] + affine[1]
     operation, expected = Normalisation(kind, dim, 0.25), expected.movedim(-1, dim)
     options |= {"tolerance": rounding(x.dtype)}
-    check_apply(AlongRows, operation, [x, *affine], expected, lay_out, **options)
+    check_apply(algorithm, operation, [x, *affine], expected, lay_out, **options)
 
 
 def check_groups(x, groups):
@@ -125,12 +125,27 @@ def test_normalisations_of_regions_and_along_other_axes(kind):
     check_normalisation(kind, sliced(x), 3)
 
 
+@each_narrow_variant
+def test_softmax_across_rows_around_a_vector_and_a_span(target, dtype):
+    for classes, length in (1, 3), (2, lanes_of(dtype) + 1), (5, 257), (RUN, lanes_of(dtype)):
+        x = (torch.randn(2, classes, length) - 200).to(dtype)
+        check_normalisation("softmax", x, 1, planar, SoftmaxAcross)
+        check_normalisation("softmax", channels_last(x), 1, algorithm=SoftmaxAcross)
+
+
+@pytest.mark.parametrize("shape", [(7,), (9, 3), (2, 3, 4, 21)])
+def test_softmax_across_rows_along_any_axis(shape):
+    for dim in range(len(shape)):
+        check_normalisation("log_softmax", sliced(torch.randn(shape)), dim, planar, SoftmaxAcross)
+
+
+@pytest.mark.parametrize("algorithm", [AlongRows, SoftmaxAcross])
 @pytest.mark.parametrize("kind", ["softmax", "log_softmax"])
-def test_softmax_of_special_values(kind):
+def test_softmax_of_special_values(kind, algorithm):
     x = channels_last(torch.randn(1, 19, 9))
     x[0, :, 0], x[0, 3:, 1], x[0, 18, 2], x[0, 0, 3] = -math.inf, -math.inf, math.inf, math.nan
     x[0, 5, 4] = 3e38
-    check_normalisation(kind, x, 1)
+    check_normalisation(kind, x, 1, algorithm=algorithm)
 
 
 @each_variant

@@ -56,7 +56,7 @@ def check_interpolation(algorithm, x, method, sizes=None, factor=None, aligns=Fa
 
 
 @each_variant
-def test_channels_around_one_two_and_four_vectors(target, dtype):
+def test_channels_around_one_to_four_vectors(target, dtype):
     lanes = lanes_of(dtype)
     for channels in lanes - 1, lanes, 3 * lanes + 1, 5 * lanes - 1:
         x = cropped(integers(2, channels, 5, 6, dtype=dtype, most=50))

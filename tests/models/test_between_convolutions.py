@@ -99,3 +99,22 @@ def test_a_separable_block_at_the_input_computes_its_halo(stride):
 def test_bounds_that_cross_give_the_upper_one(backend):
     model, x = Lambda(lambda x: x.clamp(1, -1)).eval(), torch.randn(1, 2, 3, 4)
     assert torch.equal(sc.optimize(model)(x), model(x))
+
+
+def shuffle_unit(x, stem, *branch):
+    y = stem(x)
+    batch, channels, height, width = y.shape
+    halves = y.reshape(batch * channels // 2, 2, -1).permute(1, 0, 2)
+    kept, taken = halves.reshape(2, batch, -1, height, width)
+    return cat([kept, nn.Sequential(*branch)(taken)], 1)
+
+
+@pytest.mark.parametrize("batch", [1, 3])
+def test_convolutions_are_joined_after_a_channel_shuffle(batch, llvm):
+    branch = nn.Conv2d(48, 48, 1), nn.Conv2d(48, 48, 3, 1, 1, groups=48), nn.Conv2d(48, 48, 1)
+    model, x = (
+        ready(Lambda(shuffle_unit, nn.Conv2d(3, 96, 1), *branch)),
+        torch.rand(batch, 3, 40, 40),
+    )
+    assert_same(sc.optimize(model)(x), model(x))
+    assert "separable" in [each.algorithm for each in sc.profile(model, x, repeats=1).layers]

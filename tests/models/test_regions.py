@@ -3,12 +3,13 @@
 import math
 import random
 
+import numpy as np
 import pytest
 import torch
 
 import skimconv as sc
 from skimconv import select
-from skimconv.geometry import PADDING_MODES, Axis, Geometry
+from skimconv.geometry import PADDING_MODES, Axis, Geometry, Spans
 from skimconv.geometry.windows import of_convolution
 
 
@@ -35,3 +36,16 @@ def test_growth_holds_every_dependency_and_with_zero_padding_no_more(mode, rank)
             forward = region.growth(x.shape, [axis.windows() for axis in windows])(changed)
             for grown, exact in (backward, read), (forward, reached):
                 assert torch.equal(grown if mode == "zeros" else grown & exact, exact)
+
+
+@pytest.mark.parametrize("step", [1, 2, 31, 40])
+def test_growth_of_spans_around_the_width_of_a_word(step):
+    random = np.random.default_rng(step)
+    for spread, most in (0.5, 3), (2, 4), (3.9, 2), (4.5, 3), (0, 34):
+        first = (np.arange(45) * spread).astype(int) + random.integers(0, 3, 45)
+        spans = [Spans(first, random.integers(0, min(most, 200 // step) + 1, 45), step)]
+        flags = torch.from_numpy(random.random((9, 1, 210)) < 0.1)
+        ours, plain = (
+            each.region.growth(flags.shape, spans) for each in (select.LLVM, select.TORCH)
+        )
+        assert torch.equal(ours(flags), plain(flags))

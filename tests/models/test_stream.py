@@ -133,3 +133,16 @@ def test_a_layer_threshold_holds_that_layers_input(backend):
 def test_bad_thresholds_are_refused(named, error, message):
     with pytest.raises(error, match=message):
         sc.Stream(encoder(1), **named)(torch.rand(1, 3, 8, 8))
+
+
+def test_results_follow_the_layout_of_each_call(backend):
+    model = ready(Lambda(lambda x, net: (y := net(x), y.argmax(1), y.flip(3), x), encoder()))
+    video, x = sc.Stream(model, 0), torch.rand(2, 3, 24, 40)
+    room = torch.zeros(2, 16, 24, 80)
+    for step, out in enumerate([None, None, room[..., ::2], None, None, room[..., 1::2], None]):
+        x = x.clone(memory_format=torch.channels_last if step % 4 == 3 else torch.contiguous_format)
+        x[..., step, step] += step % 2
+        found = video(x, out=(out, None, None, None))
+        assert out is None or found[0] is out
+        for own, expected in zip(found, model(x), strict=True):
+            assert_same(own.float(), expected.float())

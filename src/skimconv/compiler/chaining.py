@@ -77,7 +77,7 @@ class RegionChain:
 
     def __init__(self, program: Program) -> None:
         self._program: Program = weakref.proxy(program)
-        self._weak_self: RegionChain = weakref.proxy(self)
+        self._weak_self: Any = weakref.proxy(self)
         self.recorder = Recorder()
         self._sections: list[list[Link]] = []
         self._steps: dict[int, tuple[Instruction, ChainedRegion]] = {}  # by section
@@ -85,7 +85,7 @@ class RegionChain:
         self._taken = np.zeros((len(program.instructions), 2))
         values = *program.graph.inputs, *(node.output for node in program.graph.nodes)
         self._numbers = {x: n for n, x in enumerate(x for x in values if x not in program.buffers)}
-        self._addresses = array("q", [0]) * len(self._numbers)
+        self._addresses = array("q", [0]) * (len(self._numbers) + len(program.graph.outputs))
         self._stand_ins: dict[Value, Tensor] = {}
         self._tensors: dict[Value, Any] = {}
 

@@ -58,6 +58,11 @@ class Value:
     def is_on_cpu(self) -> bool:
         return self.device is not None and self.device.type == "cpu"
 
+    @lazy
+    def stand_in(self) -> Tensor:
+        """Empty, with its dtype and device."""
+        return torch.empty(0, dtype=self.dtype, device=self.device)
+
     def spec(self, channels_last: bool) -> TensorSpec:
         assert self.dtype is not None
         if self.constant is not None:

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from skimconv.compiler.graph import Graph, Node, Rearrange, Reshape, Slice, Value, View, viewed
 from skimconv.compiler.instruction import Context
+from skimconv.core.layout import spec_of
 from skimconv.core.operations import (
     COPY,
     Concatenation,
@@ -131,6 +132,12 @@ class Layouts:
     def _placed(self, node: Node) -> list[Node]:
         """The node, after the copy that it may need."""
         y, operation, mode = node.output, node.operation, self._context.mode
+        if self._gains_from_a_copy(node):
+            x, *others = node.inputs
+            copy = Node(COPY, [x], x := replace(x), node.name)
+            self._own(copy, _dense(x, [0, *range(2, len(x.shape)), 1]))
+            self.filling.add(copy)
+            return [copy, *self._placed(replace(node, inputs=[x, *others]))]
         if isinstance(operation, View):
             return self._placed_view(node) if node.inputs[0] in self.places else [node]
         if isinstance(operation, Concatenation) and self._copies(y):
@@ -147,6 +154,18 @@ class Layouts:
             return [node]
         self._own(node, _dense(y, self._order(node)))
         return [node]
+
+    def _gains_from_a_copy(self, node: Node) -> bool:
+        """Of its input. Joined convolutions need adjacent channels, which a shuffle parts."""
+        (x, *others), context = node.inputs or [node.output], self._context
+        if len(node.parts) == 1 or x not in self.places or not self._copies(x):
+            return False
+        if not (given := spec_of(self.places[x].like)).is_planar:
+            return False
+        rest, y = [each.spec(True) for each in others], node.output.spec(True)
+        copying = context.choice(Node(COPY, [x], x), [given], x.spec(True)).seconds
+        apart = context.choice(node, [given, *rest], y).seconds
+        return copying + context.choice(node).seconds < apart
 
     def _keeps_the_rest(self, node: Node) -> bool:
         """Whether its best plan writes nothing beyond a region."""

@@ -17,10 +17,8 @@ from skimconv.compiler.layouts import Layouts
 from skimconv.compiler.store import new_arena
 from skimconv.core import private
 from skimconv.core.cache import Cache, lazy
-from skimconv.core.layout import spec_of
 from skimconv.core.memory import without_collections
-from skimconv.core.operations import COPY
-from skimconv.core.problem import Apply, Mode
+from skimconv.core.problem import Mode
 from skimconv.core.region import Region
 from skimconv.jit.chain import Chain
 
@@ -100,16 +98,6 @@ class Program:
     def seconds_to_copy(self, values: Sequence[Value]) -> float:
         elements = sum(math.prod(each.shape) for each in values)
         return self.context.selector.machine().seconds(_COPY_CYCLES * elements)
-
-    def copy(self, result: Tensor, out: Tensor) -> None:
-        """Between two layouts, ours takes a third of PyTorch's time."""
-        selector, is_apart = self.context.selector, result.stride() != out.stride()
-        if is_apart and selector.chains_regions and Value.like(out).is_float and not out.is_neg():
-            copying = Apply(COPY, (spec_of(result),), spec_of(out))
-            selector.choice(copying).run([result.resolve_neg()], out)
-        else:
-            out.copy_(result)
-        torch.autograd.graph.increment_version(out)  # which the kernels do not do
 
     @lazy
     def _released_until(self) -> dict[Instruction, list[Value]]:

@@ -71,10 +71,8 @@ def _is_last(value: Value, inputs: Sequence[Tensor]) -> bool:
 
 
 def fresh(value: Value, inputs: Sequence[Tensor], is_cleared: bool) -> Tensor:
-    like = torch.empty(0, dtype=value.dtype, device=value.device)
-    return (memory.zeros if is_cleared else memory.empty)(
-        like, value.shape, _is_last(value, inputs)
-    )
+    allocate = memory.zeros if is_cleared else memory.empty
+    return allocate(value.stand_in, value.shape, _is_last(value, inputs))
 
 
 def bind(

@@ -14,7 +14,8 @@ from skimconv.compiler.held import Held, changes_of
 from skimconv.compiler.instruction import Context
 from skimconv.compiler.program import Program
 from skimconv.compiler.store import Store
-from skimconv.compiler.streaming import StreamProgram, stream_program
+from skimconv.compiler.stream_chain import stream_program
+from skimconv.compiler.streaming import StreamProgram
 from skimconv.compiler.structure import Structure, is_ordinary
 from skimconv.core import private
 from skimconv.core.cache import Cache
@@ -247,16 +248,17 @@ class Stream(Forking):
             results = self._whole(request, frames, outs)
             vars(self)["_state"] = state._replace(program=None)
             return structure.filled(results)
+        pairs = zip(values, outs, strict=True)
+        outs = [outputs.fresh(y, inputs, False) if own is None else own for y, own in pairs]
+        if out is not None:
+            torch.autograd.graph.increment_version(outs)  # which the kernels do not do
         if state.program is not program:
-            program.restart(frames, watcher)
+            program.restart(frames, watcher, outs)
         else:
-            program.advance(changes, watcher)
+            program.advance(changes, watcher, outs)
             if not self._layers:  # whose errors `tune` has bounded for this very sequence
                 state.pace.note(change, program.load)
         vars(self)["_state"] = state._replace(program=program)
-        outs = outputs.bind(program, program.tensors, outs, [None] * len(outs), inputs)
-        for value, target in zip(values, outs, strict=True):
-            program.copy(program.tensors[value], target)
         return structure.filled(outs)
 
     def _answer_in_parts(self, request: Request, out: object) -> Any:

@@ -8,7 +8,8 @@ from torch import Tensor
 from skimconv.compiler.graph import Graph
 from skimconv.compiler.held import Held, changes_of
 from skimconv.compiler.instruction import Context
-from skimconv.compiler.streaming import StreamProgram, stream_program
+from skimconv.compiler.stream_chain import stream_program
+from skimconv.compiler.streaming import StreamProgram
 
 _OCTAVES = 12  # of thresholds below a layer's largest input
 _TRIALS = 5  # for each layer, each halving the octaves left

@@ -68,11 +68,11 @@ def _mish(x: Value) -> Value:
 
 def larger(left: Value, right: Value) -> Value:
     """NaN if either is."""
-    return where((left > right) | left.is_nan(), left, right)
+    return where(left.is_nan(), left, where(left > right, left, right))
 
 
 def smaller(left: Value, right: Value) -> Value:
-    return where((left < right) | left.is_nan(), left, right)
+    return where(left.is_nan(), left, where(left < right, left, right))
 
 
 _EXACT: dict[str, Callable[..., Value]] = {

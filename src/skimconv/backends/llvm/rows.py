@@ -138,8 +138,12 @@ class Spacing(enum.Enum):
 
     ADJACENT = enum.auto()
     SAME = enum.auto()
+    ALTERNATE = enum.auto()  # as a channel shuffle leaves them
     STRIDED = enum.auto()
     LISTED = enum.auto()  # in a table
+
+
+_SPACINGS = {0: Spacing.SAME, 1: Spacing.ADJACENT, 2: Spacing.ALTERNATE}
 
 
 class Access(NamedTuple):
@@ -152,7 +156,7 @@ def access(x: TensorSpec, number: int, line: Sequence[Extent]) -> tuple[Access, 
     own = merged([Extent(size, (strides[number],)) for size, strides in line], 1)
     if len(own) == 1:
         size, (step,) = own[0]
-        spacing = {0: Spacing.SAME, 1: Spacing.ADJACENT}.get(step, Spacing.STRIDED)
+        spacing = _SPACINGS.get(step, Spacing.STRIDED)
         return Access(TYPE_OF[x.dtype], spacing if size > 1 else Spacing.ADJACENT), step
     offsets = np.zeros(1, np.int64)
     for size, (step,) in own:
@@ -203,6 +207,11 @@ class Line:
     def load(self, row: Value, piece: Piece) -> Value:
         if self._spacing is Spacing.SAME:
             return self.data.load(row, 1, broadcast=piece.lanes)
+        if self._spacing is Spacing.ALTERNATE and piece.flags is None:
+            # The second half starts one early, so that it ends on the last element.
+            start, lanes = row + piece.at * 2, piece.lanes
+            low, high = (self.data.load(start + at, lanes) for at in (0, lanes - 1))
+            return low.shuffle([*range(0, lanes, 2), *range(lanes + 1, 2 * lanes, 2)], high)
         if self._spacing is not Spacing.ADJACENT:
             return vector_of([place[0] for place in self._places(row, piece)])
         if piece.flags is None:

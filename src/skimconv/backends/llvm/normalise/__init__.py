@@ -29,6 +29,7 @@ from skimconv.jit.links import Link
 from skimconv.jit.types import TYPE_OF
 
 _LANES_CYCLES = 20.0  # to reduce a vector's
+_SPAN = 256  # elements of a line that are one row of `softmax_across`
 
 
 class _Split(NamedTuple):
@@ -97,6 +98,52 @@ class AlongRows(ApplyPlan):
         region = region if is_per_pixel(self.problem.operation) else None
         chunks, arguments = rows.shared_out(count, 2 * self.problem.elements, self.machine, region)
         yield launch, chunks, arguments | {"x": x, "weight": weight, "bias": bias, "out": out}
+
+
+class SoftmaxAcross(ApplyPlan):
+    """For few classes, or a planar map."""
+
+    name, route, reason, skips = "softmax_across", "norm", "along one axis", False
+
+    @staticmethod
+    def _line(split: _Split) -> tuple[Extent, list[Extent]]:
+        """The kept axis that fills the lanes, and the others."""
+        *others, line = rows.merged(sorted(split.kept, key=lambda axis: -axis.strides[0]), 2)
+        return line, others
+
+    @classmethod
+    def estimate(cls, problem: Apply, machine: Machine) -> Cost | None:
+        operation, x = problem.operation, problem.inputs[0]
+        if not (isinstance(operation, Normalisation) and operation.kind.endswith("softmax")):
+            return None
+        split = _split(problem)
+        if split is None or split.reduced.size > kernel.RUN or x.dtype == torch.float64:
+            return None
+        cycles = 2 * _cycles(problem, machine, cls._line(split)[0])
+        return Cost.flat(rows.cost(machine, cycles).whole)
+
+    @lazy
+    def _launch(self) -> tuple[Launch, int]:
+        problem, operation, split = self.problem, self.problem.operation, _split(self.problem)
+        assert isinstance(operation, Normalisation)
+        assert split is not None
+        (line, others), (depth, (x_term, out_term)) = self._line(split), split.reduced
+        (x, x_step), (out, out_step) = (
+            rows.access(spec, number, [line])
+            for number, spec in enumerate((problem.inputs[0], problem.out))
+        )
+        lanes = rows.lanes_for(line.size, self.machine, problem.out)
+        axes = [Extent(size, (*strides, 0)) for size, strides in others]
+        axes.append(Extent(ceil_div(line.size, _SPAN), (0, 0, _SPAN)))
+        tasks = rows.task_count(2 * problem.elements, self.machine)
+        tasks, chunks = rows.in_chunks(rows.size_of(axes), tasks)
+        steps = {"x_step": x_step, "out_step": out_step, "x_term": x_term, "out_term": out_term}
+        sizes = {"length": line.size, "span": _SPAN, "depth": depth, "terms": depth * lanes}
+        variant = kernel.softmax_across(operation.kind, x, out, lanes)
+        return variant.prepare(**steps | sizes | chunks, **rows.describe_rows(axes)), tasks
+
+    def work(self, inputs: Sequence[Tensor], out: Tensor, region: Region | None) -> Iterator[Work]:
+        yield *self._launch, {"x": inputs[0], "out": out}
 
 
 class _Launches(NamedTuple):

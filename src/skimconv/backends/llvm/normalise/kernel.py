@@ -91,6 +91,28 @@ def along_rows(b: Builder, KIND: str, X: Access, OUT: Access, LANES: int) -> Non
 
 
 @kernel
+def softmax_across(b: Builder, KIND: str, X: Access, OUT: Access, LANES: int) -> None:
+    """Each lane has `depth` terms of its own. A row's last offset is its place on the line."""
+    x, out, WIDE = Line(b, "x", X), Line(b, "out", OUT), X.element.widened
+    length, span, depth, x_term, out_term = b.integers("length span depth x_term out_term")
+    terms = b.scratch("terms", WIDE)
+    with b.tasks() as task, row_offsets(b, task, 3) as (source, target, first):
+        for piece in pieces(b, first, minimum(first + span, length), LANES):
+            top, total = b.variable(-math.inf, WIDE * LANES), b.variable(0.0, WIDE * LANES)
+            with b.loop(depth) as n:
+                terms.store(n * LANES, value := x.load(source + n * x_term, piece))
+                top.set(larger(value, top.get()))
+            with b.loop(depth) as n:
+                total += (power := exp(shifted := terms.load(n * LANES, LANES) - top))
+                terms.store(n * LANES, power if KIND == "softmax" else shifted)
+            last = 1.0 / total if KIND == "softmax" else log(total.get())
+            with b.loop(depth) as n:
+                value = terms.load(n * LANES, LANES)
+                value = value * last if KIND == "softmax" else value - last
+                out.store(target + n * out_term, piece, value)
+
+
+@kernel
 def reduce_runs(b: Builder, KIND: str, X: Access, LANES: int) -> None:
     """Each row of `x` is `depth` lines, and its last axis numbers their runs.
 

@@ -25,6 +25,7 @@ from skimconv.jit.tables import table
 
 _MOST_TAPS = 1024  # of a window, which one lane adds up
 _MOST_OVERLAP = 256  # taps for each input; beyond it, pooling axis by axis is far faster
+_MOST_TOGETHER = 4  # vectors of channels that share a walk over the taps
 _SCALAR_TAP_CYCLES, _LINE_CYCLES = 4.0, 100.0
 _LONGEST_AXIS = 1 << 20  # whose tables are a few times its size
 _MOST_ENTRIES = 4 * _LONGEST_AXIS  # of the table of one axis's windows
@@ -146,7 +147,7 @@ class Resample(_ByTables):
         (reading, x_step), (writing, out_step) = (rows.access(x, n, [channels]) for n in (0, 1))
         lanes = rows.lanes_for(channels.size, self.machine, x)
         is_adjacent = reading.spacing is writing.spacing is rows.Spacing.ADJACENT
-        together = max(n for n in (4, 2, 1) if n == 1 or channels.size * is_adjacent >= n * lanes)
+        together = min(max(channels.size // lanes, 1), _MOST_TOGETHER) if is_adjacent else 1
         return resample(recipe.mode, reading, writing, lanes, together).prepare(
             x_step=x_step,
             out_step=out_step,
