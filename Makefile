@@ -16,6 +16,7 @@ help:
 	@echo "make bench [W=M1] [DEVICE=cuda]             every benchmark, or one; on the CPU, or a GPU"
 	@echo "make zoo [N=yolo]                           optimize on deployed networks, or on one"
 	@echo "make zoo N=z2                               Masked on them; z3, z4 and drift are Stream"
+	@echo "make zoo N=z5:load                          a saved model's start; N=callers is two threads"
 
 demo: $(VENV)/.installed-demo
 	@$(BIN)/skimconv demo $(if $(FILE),"$(FILE)") $(if $(PLOT),--plot "$(PLOT)")

@@ -36,6 +36,10 @@ class PeakMemory:
         resident = sum(output.nbytes for output in outputs) - unwritten
         return max(end["VmHWM"] - self._start["VmRSS"] - code - resident, 0)
 
+    def peak(self) -> int:
+        """The peak in bytes, library code included."""
+        return _accounts()["VmHWM"] - self._start["VmRSS"]
+
     def held(self) -> int:
         """The bytes that are still in use, less library code."""
         _release_freed_memory()

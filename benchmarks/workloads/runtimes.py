@@ -11,6 +11,7 @@ import time
 import warnings
 from collections.abc import Callable, Sequence
 from importlib.util import find_spec
+from pathlib import Path
 from types import ModuleType
 from typing import Any
 
@@ -37,7 +38,7 @@ def _in_torch(network: nn.Module, x: Tensor, memory_format: torch.memory_format)
     return lambda: (network(x),)
 
 
-def in_onnx_runtime(exported: bytes, inputs: Sequence[Tensor]) -> Runner:
+def in_onnx_runtime(exported: bytes | Path, inputs: Sequence[Tensor]) -> Runner:
     os.environ["ORT_DISABLE_TELEMETRY"] = "1"
     import onnxruntime
 
@@ -69,7 +70,7 @@ def in_openvino(model: Any, inputs: Sequence[Tensor]) -> Runner:
         "ENABLE_HYPER_THREADING": True,  # or it may use fewer threads than it is given
         "ENABLE_CPU_PINNING": False,  # it would pin the calling thread, which is ours too
     }
-    model = core.read_model(model) if isinstance(model, bytes) else model
+    model = core.read_model(model) if isinstance(model, (bytes, Path)) else model
     compiled, feed = core.compile_model(model, "CPU", settings), [x.numpy() for x in inputs]
     return lambda: tuple(
         map(torch.from_numpy, compiled(feed, share_inputs=True, share_outputs=True).to_tuple())

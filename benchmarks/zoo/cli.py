@@ -19,18 +19,17 @@ from benchmarks.devices import current
 from benchmarks.timing import Budget
 from benchmarks.workloads.runtimes import RUNTIMES, installed_runtimes
 from benchmarks.zoo import report
-from benchmarks.zoo.cases import ROWS, cases
+from benchmarks.zoo.cases import ROWS, START_UP, cases
 from benchmarks.zoo.isolation import in_new_process
 from benchmarks.zoo.measure import described, measure
 from benchmarks.zoo.networks import NETWORKS, OTHERS
 from benchmarks.zoo.outcome import Outcome
 from benchmarks.zoo.start_up import PRUNED_RESNET, measure_start_up
-from benchmarks.zoo.video import VideoOutcome
+from benchmarks.zoo.video import VIDEO_CASES, VideoOutcome
 from benchmarks.zoo.video_plot import speed_against_detections
 
 FULL = Budget(seconds=15, min_rounds=9, max_rounds=100)
 QUICK = Budget(seconds=1, min_rounds=3, max_rounds=10)
-_START_UP = "z5"
 _PIPE_WIDTH = 240
 
 _Cases = Mapping[str, Callable[[], Outcome]]
@@ -41,9 +40,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
     parser = _parser()
     options = parser.parse_args(arguments)
     rows, known = {"z1": list(NETWORKS), **ROWS}, cases(options.quick, options.tolerances)
-    names = [*(options.names or ["z1", _START_UP]), *(OTHERS if options.others else ())]
+    names = [*(options.names or ["z1", "z5"]), *(OTHERS if options.others else ())]
     keys = [key for name in names for key in rows.get(name, [name])]
-    if unknown := set(keys) - {*NETWORKS, *OTHERS, _START_UP, *known}:
+    if unknown := set(keys) - {*NETWORKS, *OTHERS, START_UP, *known}:
         parser.error(f"no network is named {', '.join(sorted(unknown))}; --help lists the names")
     log, numbers, picture = (options.output / f"zoo.{kind}" for kind in ("log", "json", "png"))
     try:
@@ -64,7 +63,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     for key, outcome in run.outcomes.items():
         if isinstance(outcome, VideoOutcome) and outcome.dense:
             clip = key.partition(":")[2]
-            path, title = options.output / f"video-{clip}.svg", f"DETR-R50, {clip}: {run.machine}"
+            path, scene = options.output / f"video-{clip}.svg", VIDEO_CASES[clip].clip.name
+            title = f"{outcome.title}, {Path(scene).stem}: {run.machine}"
             path.write_text(speed_against_detections(outcome, title), encoding="utf-8")
             print(f"Wrote {path}")
     return 1 if run.failed else 0
@@ -82,6 +82,7 @@ def _parser() -> argparse.ArgumentParser:
         ", ".join(f"{key} ({network.title})" for key, network in group.items())
         for group in (NETWORKS, OTHERS)
     )
+    single = ", ".join(key for row, keys in ROWS.items() if row != "z4" for key in keys)
     parser = argparse.ArgumentParser(prog="python -m benchmarks.zoo", description=__doc__)
     add = parser.add_argument
     add(
@@ -89,8 +90,8 @@ def _parser() -> argparse.ArgumentParser:
         nargs="*",
         type=str.lower,
         metavar="NAME",
-        help=f"Z1 to Z5, by default Z1 and Z5; drift; a network of Z1: {zoo}; or one case: "
-        f"{', '.join([*ROWS['z2'], *ROWS['z3']])}, z3:dashcam, z4:NETWORK",
+        help=f"Z1 to Z5, by default Z1 and Z5; drift; callers; a network of Z1: {zoo}; "
+        f"or one case: {single}, z3:dashcam, z4:NETWORK",
     )
     add("--others", action="store_true", help=f"also these, which NAME takes too: {others}")
     add("--quick", action="store_true", help="few repeats, and few frames")
@@ -134,7 +135,7 @@ def _run(keys: Sequence[str], known: _Cases, budget: Budget, log: Path) -> repor
 def _add(run: report.Run, key: str, known: _Cases, budget: Budget, log: Path) -> str:
     """Record the outcome in `run`, and describe it."""
     try:
-        if key == _START_UP:
+        if key == START_UP:
             run.start_up = measure_start_up(PRUNED_RESNET, log)
             return "done"
         if key in known:

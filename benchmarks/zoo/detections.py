@@ -1,9 +1,9 @@
-"""DETR's detections, and how many of them two results share."""
+"""Detections, and how many of them two results share."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
@@ -11,6 +11,7 @@ from torch import Tensor
 # A detection that scores over the first needs a partner that scores over the second.
 _SURE, _LIKELY = 0.9, 0.7
 _OVERLAP = 0.7
+_SURE_CELL, _LIKELY_CELL = 0.65, 0.6
 
 
 class Detections(NamedTuple):
@@ -30,6 +31,9 @@ class Detections(NamedTuple):
 class Agreement:
     """Counts of sure detections."""
 
+    heading: ClassVar[str] = "both ways %"
+    axis: ClassVar[str] = "detections kept, both ways (%)"
+
     expected: int = 0
     kept: int = 0  # of those expected
     found: int = 0
@@ -40,7 +44,7 @@ class Agreement:
         return cls(*_sure_and_matched(expected, actual), *_sure_and_matched(actual, expected))
 
     def __add__(self, other: Agreement) -> Agreement:
-        return Agreement(*(count + vars(other)[name] for name, count in vars(self).items()))
+        return type(self)(*(count + vars(other)[name] for name, count in vars(self).items()))
 
     @property
     def share(self) -> float | None:
@@ -52,8 +56,29 @@ class Agreement:
         return {
             "dense's kept": f"{self.kept} of {self.expected}",
             "ours confirmed": f"{self.confirmed} of {self.found}",
-            "both ways %": self.share and 100 * self.share,
+            self.heading: self.share and 100 * self.share,
         }
+
+
+class CellAgreement(Agreement):
+    """Counts of the sure cells of a grid. Only the share that is kept is judged."""
+
+    heading, axis = "kept %", "cells kept (%)"
+
+    @classmethod
+    def of_fastestdet(cls, actual: Tensor, expected: Tensor) -> CellAgreement:
+        """Its channels are objectness, four of the box, and the classes' shares."""
+        ours, true = (each[:, 0] ** 0.6 * each[:, 5:].amax(1) ** 0.4 for each in (actual, expected))
+        return cls(*_sure_and_likely(true, ours), *_sure_and_likely(ours, true))
+
+    @property
+    def share(self) -> float | None:
+        return self.kept / self.expected if self.expected else None
+
+
+def _sure_and_likely(scores: Tensor, others: Tensor) -> tuple[int, int]:
+    is_sure = scores > _SURE_CELL
+    return int(is_sure.sum()), int((is_sure & (others > _LIKELY_CELL)).sum())
 
 
 def _sure_and_matched(these: Detections, others: Detections) -> tuple[int, int]:

@@ -1,4 +1,4 @@
-"""Frames [1, 3, H, W] for DETR: real, or with noise, a fade and a cut added."""
+"""Frames [1, 3, H, W] for detectors: real, or with noise, a fade and a cut added."""
 
 from __future__ import annotations
 
@@ -18,6 +18,10 @@ _LAST_BRIGHTNESS = 0.6
 def normalised(frame: Tensor) -> Tensor:
     standardised: Tensor = (frame - _MEAN) / _DEVIATION
     return standardised.contiguous(memory_format=torch.channels_last)
+
+
+def as_bgr(frame: Tensor) -> Tensor:
+    return frame.flip(1).contiguous(memory_format=torch.channels_last)
 
 
 def with_noise(frames: Iterable[Tensor]) -> Iterator[Tensor]:

@@ -12,15 +12,17 @@ from typing import TypeVar
 T = TypeVar("T")
 
 
-def in_new_process(call: Callable[[], T], log: Path, **environment: str) -> T:
-    """What it prints is appended to `log`, since exporters are talkative."""
+def in_new_process(call: Callable[[], T], log: Path | None, **environment: str) -> T:
+    """What it prints is appended to `log`, if there is one, since exporters are talkative."""
     context = multiprocessing.get_context("spawn")
     with ProcessPoolExecutor(1, context, _start, (log, environment)) as process:
         return process.submit(call).result()
 
 
-def _start(log: Path, environment: dict[str, str]) -> None:
+def _start(log: Path | None, environment: dict[str, str]) -> None:
     os.environ.update(environment)
+    if log is None:
+        return
     with log.open("a") as file:
         for stream in 1, 2:
             os.dup2(file.fileno(), stream)

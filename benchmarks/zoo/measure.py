@@ -9,6 +9,7 @@ import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from pathlib import Path
 
 import torch
 from rich.text import Text
@@ -22,7 +23,7 @@ from benchmarks.timing import HOPELESS, Budget, time_call
 from benchmarks.workloads.runtimes import let_workers_sleep
 from benchmarks.zoo.networks import Network
 from benchmarks.zoo.outputs import check_detections, tensors_of
-from benchmarks.zoo.peers import PEERS, Inputs, laid_out, ways_to_run
+from benchmarks.zoo.peers import ORIGINAL, PEERS, Inputs, laid_out, ways_to_run
 
 OURS = "skimconv"
 # Of an element, or of a typical one. DETR's decoder magnifies the rounding of its backbone.
@@ -74,7 +75,7 @@ def measure(network: Network, budget: Budget) -> Result:
         ours = functools.partial(fast, *(laid_out(x, layout) for x in inputs))
         check(tensors_of(ours()), expected)
         calls[OURS, layout.value] = ours
-    peers, left_out = checked_peers(model, inputs, expected, check)
+    peers, left_out = checked_peers(model, inputs, expected, check, network.onnx_file)
     return Result(race(calls | peers, budget), first_call_seconds, not_captured(), left_out)
 
 
@@ -91,17 +92,23 @@ def capture_warnings() -> Iterator[Callable[[], str]]:
 
 
 def checked_peers(
-    model: nn.Module, inputs: Inputs, expected: Outputs, check: Check = check_elements
+    model: nn.Module,
+    inputs: Inputs,
+    expected: Outputs,
+    check: Check = check_elements,
+    original: Path | None = None,
 ) -> tuple[Calls, dict[str, str]]:
     """The ways that give `expected`, and why each of the others was left out."""
     calls: Calls = {}
     left_out = {}
-    for (peer, way), build in ways_to_run(model, inputs).items():
+    for (peer, way), build in ways_to_run(model, inputs, original).items():
         try:
             call = build()
             check(tensors_of(call()), expected)
             calls[peer, way] = call
-        except Exception as error:  # noqa: BLE001, PERF203 - the peer's other ways may work
+        except Exception as error:  # noqa: PERF203 - the peer's other ways may work
+            if (peer, way) == ("ONNX Runtime", ORIGINAL):
+                raise  # `expected` is our own reading of that file, and nothing else checks it
             left_out[f"{peer}, {way}"] = described(error)
     return calls, left_out
 

@@ -1,4 +1,4 @@
-"""Deployed networks as their own packages build them, and their inputs."""
+"""Deployed networks as their own packages build them or their files hold them, and their inputs."""
 
 from __future__ import annotations
 
@@ -6,12 +6,15 @@ import copy
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+import skimconv as sc
 from benchmarks.workloads.clips import Video
+from benchmarks.workloads.masks import data_file
 
 _BATCH_NORMS = nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d
 # Unlike each other, or a batch norm after global pooling would see no variance.
@@ -36,6 +39,14 @@ def standardised_pictures(shape: tuple[int, ...], count: int) -> Tensor:
     return (pictures(shape, count) - 0.45) / 0.225
 
 
+def _bgr_pictures(shape: tuple[int, ...], count: int) -> Tensor:
+    return pictures(shape, count).flip(1)
+
+
+def _centred_pictures(shape: tuple[int, ...], count: int) -> Tensor:
+    return (255 * pictures(shape, count) - 127) / 128
+
+
 def noise(shape: tuple[int, ...], count: int) -> Tensor:
     return torch.randn(count, *shape, generator=torch.Generator().manual_seed(0))
 
@@ -48,6 +59,11 @@ class Network:
     samples: Callable[[tuple[int, ...], int], Tensor] = standardised_pictures
     is_trained: bool = False
     gives_detections: bool = False  # as torchvision's detectors do: boxes, scores and labels
+    onnx_name: str | None = None  # of the file in the data that it is loaded from
+
+    @property
+    def onnx_file(self) -> Path | None:
+        return data_file(self.onnx_name) if self.onnx_name else None
 
     def build(self) -> nn.Module:
         """In evaluation mode, never called, and with the same weights every time."""
@@ -137,6 +153,16 @@ def _detr() -> nn.Module:
     return DetrForObjectDetection.from_pretrained("facebook/detr-resnet-50")
 
 
+def _loaded(name: str) -> nn.Module:
+    return sc.load_onnx(data_file(name))
+
+
+def _from_onnx(
+    title: str, name: str, shape: tuple[int, ...], samples: Callable[[tuple[int, ...], int], Tensor]
+) -> Network:
+    return Network(title, partial(_loaded, name), shape, samples, is_trained=True, onnx_name=name)
+
+
 def _sub_pixel_upscaler() -> nn.Module:
     """Shi et al., 2016. No package here has it whole."""
     from monai.networks.blocks import SubpixelUpsample
@@ -185,6 +211,10 @@ NETWORKS: dict[str, Network] = {
     "unet3d": Network("3-D UNet", _unet_3d, (1, 64, 96, 96)),
     "decoder": Network("AutoencoderKL's decoder", _decoder, (4, 32, 48), noise),
     "detr": Network("DETR-R50", _detr, (3, 256, 448), is_trained=True),
+    "fastestdet": _from_onnx("FastestDet", "models/fastestdet.onnx", (3, 352, 352), _bgr_pictures),
+    "ultraface": _from_onnx(
+        "UltraFace RFB-640", "models/ultraface_640.onnx", (3, 480, 640), _centred_pictures
+    ),
 }
 
 # Other kinds of block, which count towards no target.

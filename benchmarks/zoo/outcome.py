@@ -1,4 +1,4 @@
-"""What a report needs of a case of `Masked` or `Stream`."""
+"""What a report needs of a case beyond Z1."""
 
 from __future__ import annotations
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import functools
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -16,6 +17,7 @@ from benchmarks.workloads.runtimes import RUNTIMES, Runner
 from benchmarks.zoo.outputs import tensors_of
 
 PEERS = "PyTorch", *RUNTIMES
+ORIGINAL = "the original file"
 Inputs = tuple[Tensor, ...]
 
 
@@ -35,7 +37,9 @@ def laid_out(x: Tensor, layout: Layout) -> Tensor:
     return layout.empty(x.shape).copy_(x) if x.ndim > 3 else x
 
 
-def ways_to_run(model: nn.Module, inputs: Inputs) -> dict[tuple[str, str], Callable[[], Runner]]:
+def ways_to_run(
+    model: nn.Module, inputs: Inputs, original: Path | None = None
+) -> dict[tuple[str, str], Callable[[], Runner]]:
     """By peer and way. Each may fail to build: no exporter takes every network."""
     ways = {
         ("PyTorch", layout.value): functools.partial(_in_torch, model, inputs, layout)
@@ -50,6 +54,8 @@ def ways_to_run(model: nn.Module, inputs: Inputs) -> dict[tuple[str, str], Calla
         return RUNTIMES[peer][1](exported(exporter), inputs)
 
     for peer in runtimes.installed_runtimes():
+        if original:
+            ways[peer, ORIGINAL] = functools.partial(RUNTIMES[peer][1], original, inputs)
         exporters = {"traced ONNX": runtimes.traced_onnx, "exported ONNX": exported_onnx}
         if peer == "OpenVINO":
             exporters["its own converter"] = converted_by_openvino

@@ -1,11 +1,14 @@
-"""Z3: `Stream` on trained DETR, its speed against the detections that it keeps."""
+"""Z3: `Stream` on trained detectors, its speed against the detections that it keeps."""
 
 from __future__ import annotations
 
+import operator
 import statistics
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import partial
+from functools import partial, reduce
+from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -15,8 +18,9 @@ from benchmarks.devices import current
 from benchmarks.timing import Budget, time_call
 from benchmarks.workloads.clips import Video
 from benchmarks.workloads.runtimes import let_workers_sleep
-from benchmarks.zoo.detections import Agreement, Detections
-from benchmarks.zoo.footage import THRESHOLD, normalised, with_noise
+from benchmarks.zoo.detections import Agreement
+from benchmarks.zoo.detectors import DETR, FASTESTDET, Detector
+from benchmarks.zoo.footage import with_noise
 from benchmarks.zoo.measure import (
     Calls,
     Samples,
@@ -26,15 +30,12 @@ from benchmarks.zoo.measure import (
     fastest,
     race,
 )
-from benchmarks.zoo.networks import NETWORKS, Network
 from benchmarks.zoo.outcome import Line, Outcome
 from benchmarks.zoo.outputs import tensors_of
 from benchmarks.zoo.peers import PEERS
 from benchmarks.zoo.streams import check_stream, work_left
 from benchmarks.zoo.targets import Target
 
-TOLERANCES = 0.0, 0.05, 0.1, 0.15, 0.2
-KEPT_SHARE, MUST, GOAL = 0.97, 2.8, 6
 OPTIMIZE = "optimize"
 _CHECKED_FRAMES = 4
 _FRAMES_IN_A_TURN = 10
@@ -46,17 +47,19 @@ class VideoCase:
     clip: Video
     is_still: bool = False  # its first frame over and over, with noise; not timed
     has_target: bool = False
-    size: tuple[int, int] = 432, 768
-    network: Network = NETWORKS["detr"]
+    detector: Detector = DETR
 
     def frames(self, length: int) -> list[Tensor]:
         clip = Video(self.clip.name, self.clip.start, 1 if self.is_still else length)
-        real = list(clip.one_by_one(self.size))
-        return list(map(normalised, with_noise(real * length) if self.is_still else real))
+        real = list(clip.one_by_one(self.detector.size))
+        frames = with_noise(real * length) if self.is_still else real
+        return list(map(self.detector.prepared, frames))
 
 
+_WALKING = Video("video/indoor.mp4", 160, 80)
 VIDEO_CASES = {
-    "indoor": VideoCase(Video("video/indoor.mp4", 160, 80), has_target=True),
+    "indoor": VideoCase(_WALKING, has_target=True),
+    "fastestdet": VideoCase(_WALKING, has_target=True, detector=FASTESTDET),
     "still": VideoCase(Video("video/indoor.mp4", 170, 24), is_still=True),
     "dashcam": VideoCase(Video("video/dashcam.mp4", 0, 80)),
 }
@@ -78,6 +81,9 @@ class VideoOutcome(Outcome):
     dense: Samples = field(default_factory=dict)  # empty where nothing was timed
     has_target: bool = False
     is_whole: bool = True
+    title: str = DETR.network.title
+    kept_share: float = DETR.kept_share
+    must_and_goal: tuple[float, float] = DETR.must, DETR.goal
 
     def speed_up(self, setting: Setting, *sides: str) -> float:
         """Over the fastest of `sides`, which are by default the peers."""
@@ -100,58 +106,63 @@ class VideoOutcome(Outcome):
     def targets(self, case: str) -> Iterator[Target]:
         if not self.has_target:
             return
-        faithful = [each for each in self.settings if (each.agreement.share or 0) >= KEPT_SHARE]
+        kept = self.kept_share
+        faithful = [each for each in self.settings if (each.agreement.share or 0) >= kept]
         best = max(faithful, key=self.speed_up, default=None)
         which = f"tolerance {best.tolerance:g}" if best else "no tolerance"
-        name = f"{case} over the best peer, {which} keeping {KEPT_SHARE:.0%}"
-        yield Target(name, self.speed_up(best) if best else 0, MUST, GOAL, is_judged=self.is_whole)
+        name = f"{case} over the best peer, {which} keeping {kept:.0%}"
+        speed_up = self.speed_up(best) if best else 0
+        yield Target(name, speed_up, *self.must_and_goal, is_judged=self.is_whole)
 
 
 def measure_video(case: VideoCase, tolerances: Sequence[float], length: int) -> VideoOutcome:
     current().start_torch()
-    frames, model = case.frames(length), case.network.build()
-    streams = {each: sc.Stream(model, THRESHOLD, tolerance=each) for each in tolerances}
+    detector = case.detector
+    frames, model = case.frames(length), detector.network.build()
+    streams = {each: sc.Stream(model, detector.threshold, tolerance=each) for each in tolerances}
     with capture_warnings() as not_captured:
         for stream in streams.values():
             check_stream(stream, model, frames[:_CHECKED_FRAMES])
     with torch.no_grad():
-        expected = [_detections(model, frame) for frame in frames[1:]]
+        expected = [model(frame) for frame in frames[1:]]
     # A pass of its own, which also compiles every kernel that the timed one needs.
-    settings = {stream: _followed(stream, frames, expected) for stream in streams.values()}
+    settings = {
+        stream: _followed(detector, stream, frames, expected) for stream in streams.values()
+    }
     if case.is_still:
         return VideoOutcome([*settings.values()], not_captured=not_captured())
-    dense, left_out = _dense_sides(model, frames[0])
+    dense, left_out = _dense_sides(model, frames[0], detector.network.onnx_file)
     return VideoOutcome(
         [*settings.values()],
         _take_turns(settings, dense, frames),
         case.has_target,
         is_whole=length == case.clip.length,
+        title=detector.network.title,
+        kept_share=detector.kept_share,
+        must_and_goal=(detector.must, detector.goal),
         not_captured=not_captured(),
         left_out=left_out,
     )
 
 
-def _detections(detector: nn.Module, frame: Tensor) -> Detections:
-    result = detector(frame)
-    return Detections.of_detr(result["logits"], result["pred_boxes"])
-
-
 def _followed(
-    stream: sc.Stream, frames: Sequence[Tensor], expected: Sequence[Detections]
+    detector: Detector, stream: sc.Stream, frames: Sequence[Tensor], expected: Sequence[Any]
 ) -> Setting:
     stream(frames[0])
-    agreement, work = Agreement(), []
+    agreements, work = [], []
     for frame, true in zip(frames[1:], expected, strict=True):
-        agreement += Agreement.between(_detections(stream, frame), true)
+        agreements.append(detector.agreement(stream(frame), true))
         work.append(work_left(stream))
-    return Setting(stream.tolerance, statistics.mean(work), agreement)
+    return Setting(stream.tolerance, statistics.mean(work), reduce(operator.add, agreements))
 
 
-def _dense_sides(model: nn.Module, frame: Tensor) -> tuple[Calls, dict[str, str]]:
+def _dense_sides(
+    model: nn.Module, frame: Tensor, original: Path | None
+) -> tuple[Calls, dict[str, str]]:
     """Each in the way that wins a short heat, and the ways that were left out."""
     with torch.no_grad():
         expected = tensors_of(model(frame))
-    calls, left_out = checked_peers(model, (frame.contiguous(),), expected)
+    calls, left_out = checked_peers(model, (frame.contiguous(),), expected, original=original)
     optimized = calls[OPTIMIZE, "channels-last"] = partial(sc.optimize(model), frame)
     check_elements(tensors_of(optimized()), expected)
     heat = race(calls, _HEAT)

@@ -7,7 +7,7 @@ from functools import partial
 from matplotlib.figure import Figure
 
 from benchmarks.plots import DENSE, small_svg
-from benchmarks.zoo.video import KEPT_SHARE, VideoOutcome
+from benchmarks.zoo.video import VideoOutcome
 
 
 def speed_against_detections(outcome: VideoOutcome, title: str) -> str:
@@ -27,10 +27,10 @@ def _draw(outcome: VideoOutcome, title: str, figure: Figure) -> None:
     for tolerance, point in points.items():
         axes.annotate(f"{tolerance:g}", point, (6, 3), textcoords="offset points", size="small")
     axes.axhline(1, label="the best dense runtime", **DENSE)
-    axes.axvline(100 * KEPT_SHARE, color=DENSE["color"], linestyle=":", linewidth=0.8)
+    axes.axvline(100 * outcome.kept_share, color=DENSE["color"], linestyle=":", linewidth=0.8)
     axes.margins(0.1)
     axes.set_ylim(bottom=0)
-    axes.set(xlabel="detections kept, both ways (%)", ylabel="speed-up")
+    axes.set(xlabel=outcome.settings[0].agreement.axis, ylabel="speed-up")
     axes.set_title(title, fontsize="medium")
     axes.grid(alpha=0.25)
     axes.legend(frameon=False, fontsize="small")

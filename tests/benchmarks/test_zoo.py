@@ -2,6 +2,7 @@
 
 import json
 import os
+from dataclasses import replace
 from functools import partial
 
 import pytest
@@ -10,11 +11,12 @@ import torch
 from torch import nn
 
 import skimconv as sc
+from benchmarks.case import UnavailableError
 from benchmarks.check import WrongResultError
 from benchmarks.timing import Budget
 from benchmarks.workloads import networks, runtimes
 from benchmarks.workloads.networks import Model
-from benchmarks.zoo import cli, measure, report, start_up
+from benchmarks.zoo import cli, measure, peers, report, start_up
 from benchmarks.zoo.networks import NETWORKS, Network, noise
 from benchmarks.zoo.outputs import check_detections
 from models.networks import Lambda
@@ -39,7 +41,7 @@ def test_a_crash_costs_only_its_own_network(monkeypatch, tmp_path, capsys):
     assert cli.main(["crash", "tiny", "--quick", "--output", str(tmp_path)]) == 1
     output, saved = capsys.readouterr().out, json.loads((tmp_path / "zoo.json").read_text())
     assert "crash: FAILED" in output
-    assert "Z1 geometric mean, of 1 of 12 networks" in output
+    assert "Z1 geometric mean, of 1 of 14 networks" in output
     assert (list(saved["ratios"]), list(saved["failed"])) == (["tiny"], ["crash"])
     assert set(saved["results"]["tiny"]["samples"]["skimconv"]) == {"contiguous", "channels-last"}
     assert saved["results"]["tiny"]["not_captured"] == ""
@@ -77,7 +79,7 @@ def test_our_wrong_result_is_not_timed(monkeypatch):
 
 
 def test_a_peers_wrong_way_is_left_out(monkeypatch):
-    def ways(model, inputs):
+    def ways(model, inputs, original):
         return {
             ("PyTorch", "right"): lambda: lambda: model(*inputs),
             ("OpenVINO", "wrong"): lambda: lambda: model(*inputs) * 1.01,
@@ -87,6 +89,37 @@ def test_a_peers_wrong_way_is_left_out(monkeypatch):
     result = measure.measure(TINY, ONCE)
     assert set(result.samples) == {"skimconv", "PyTorch"}
     assert result.left_out["OpenVINO, wrong"].startswith("WrongResultError")
+
+
+@pytest.fixture
+def from_a_file(monkeypatch, tmp_path):
+    """With ONNX Runtime as a peer, less the slow exporter."""
+    pytest.importorskip("onnxruntime")
+    monkeypatch.setattr(runtimes, "installed_runtimes", lambda: ["ONNX Runtime"])
+    monkeypatch.setattr(peers, "exported_onnx", None)
+    monkeypatch.setenv("SKIMCONV_DATA", str(tmp_path))
+    (tmp_path / "models").mkdir()
+    exported = runtimes.traced_onnx(TINY.build(), TINY.inputs())
+    (tmp_path / "models/fastestdet.onnx").write_bytes(exported)
+    return replace(NETWORKS["fastestdet"], shape=TINY.shape, samples=noise)
+
+
+def test_peers_run_the_original_file_too(from_a_file):
+    result = measure.measure(from_a_file, ONCE)
+    assert set(result.samples["ONNX Runtime"]) == {peers.ORIGINAL, "traced ONNX"}
+
+
+def test_a_file_that_we_misread_is_not_timed(from_a_file, monkeypatch):
+    monkeypatch.setattr(sc, "load_onnx", lambda path: nn.ReLU())
+    with pytest.raises(WrongResultError):
+        measure.measure(from_a_file, ONCE)
+
+
+@pytest.mark.parametrize("key", ["fastestdet", "ultraface"])
+def test_a_missing_file_is_named(monkeypatch, tmp_path, key):
+    monkeypatch.setenv("SKIMCONV_DATA", str(tmp_path))
+    with pytest.raises(UnavailableError, match=f"needs models/{key}"):
+        measure.measure(NETWORKS[key], ONCE)
 
 
 def test_a_network_that_is_not_captured_says_so():
@@ -110,12 +143,12 @@ def test_detections_may_change_order_but_not_value():
 
 def test_z1_is_of_the_zoo_alone_and_against_the_best_peer(capsys):
     def result(ours):
-        peers = {"PyTorch": {"a": [9.0]}, "OpenVINO": {"a": [3.0], "b": [0.1, 2.0, 2.1]}}
-        return measure.Result({"skimconv": {"a": [ours]}, **peers}, 1.0, "", {})
+        others = {"PyTorch": {"a": [9.0]}, "OpenVINO": {"a": [3.0], "b": [0.1, 2.0, 2.1]}}
+        return measure.Result({"skimconv": {"a": [ours]}, **others}, 1.0, "", {})
 
     results = dict.fromkeys(NETWORKS, result(1.0)) | {"yolo": result(4.0), "other": result(99.0)}
     text = printed(report.Run("", {}, results, start_up.StartUp(0.9, 0.5, 0.1, 10**8)), capsys)
-    assert "Z1 lowest ratio 0.50 0.9 1.3 no Z1 geometric mean 1.74 1.2 2 must" in text
+    assert "Z1 lowest ratio 0.50 0.9 1.3 no Z1 geometric mean 1.78 1.2 2 must" in text
     assert "Z5 first call, s 0.90 3 1 goal Z5 new size, s 0.50 0.4 0.05 no" in text
 
 

@@ -1,6 +1,7 @@
 """Z3, Z4 and drift, on a tiny stand-in for DETR and a made-up clip."""
 
 import json
+from dataclasses import replace
 from types import SimpleNamespace
 from xml.etree import ElementTree
 
@@ -14,7 +15,8 @@ from benchmarks.timing import Budget
 from benchmarks.workloads import runtimes
 from benchmarks.workloads.clips import Video
 from benchmarks.zoo import cli, footage
-from benchmarks.zoo.detections import Agreement, Detections
+from benchmarks.zoo.detections import Agreement, CellAgreement, Detections
+from benchmarks.zoo.detectors import DETR, FASTESTDET
 from benchmarks.zoo.drift import DriftCase, measure_drift
 from benchmarks.zoo.extremes import ExtremesOutcome, measure_extremes
 from benchmarks.zoo.networks import Network, noise
@@ -98,6 +100,33 @@ def test_detr_has_centres_and_a_class_for_no_object():
     )
 
 
+def test_sure_cells_must_stay_likely_and_only_that_way_is_judged():
+    def grid(*scores):
+        result = torch.ones(1, 7, 1, len(scores))
+        result[:, 5], result[:, 6] = 0.1, 0.8
+        result[:, 0] = (torch.tensor(scores) / 0.8**0.4) ** (1 / 0.6)
+        return result
+
+    ours, true = grid(0.61, 0.59, 0.1, 0.9, 0.9, 0.9), grid(0.66, 0.66, 0.64, 0.1, 0.1, 0.1)
+    agreement = CellAgreement.of_fastestdet(ours, true)
+    assert agreement == CellAgreement(2, 1, 3, 0)
+    assert (agreement + agreement).cells()["kept %"] == 50
+
+
+@pytest.mark.usefixtures("_moving_dot")
+def test_fastestdet_has_its_own_target():
+    def always_sure():
+        conv = nn.Conv2d(3, 8, 3, padding=1)
+        nn.init.constant_(conv.bias, 9)
+        return nn.Sequential(conv, nn.Sigmoid())
+
+    detector = replace(FASTESTDET, network=replace(TINY, architecture=always_sure), size=SIZE)
+    outcome = measure_video(VideoCase(Video("", 0, 3), has_target=True, detector=detector), [0], 3)
+    assert outcome.settings[0].agreement == CellAgreement(*[2 * 16 * 24] * 4)
+    (target,) = outcome.targets("Z3")
+    assert (target.name[-11:], target.must, target.goal) == ("keeping 93%", 1.8, 4)
+
+
 def test_the_threshold_holds_five_levels_of_each_channel_but_not_six():
     black, five, six = (footage.normalised(torch.full((1, 3, 1, 1), n / 255)) for n in (0, 5, 6))
     assert (five - black).max() < footage.THRESHOLD < (six - black).min()
@@ -129,7 +158,9 @@ def test_a_stream_that_misses_a_change_is_not_timed(monkeypatch):
 
 @pytest.mark.usefixtures("_moving_dot")
 def test_every_frame_but_the_first_is_timed_and_compared():
-    case = VideoCase(Video("", 0, 80), has_target=True, size=SIZE, network=TINY)
+    case = VideoCase(
+        Video("", 0, 80), has_target=True, detector=replace(DETR, size=SIZE, network=TINY)
+    )
     outcome = measure_video(case, [0, 0.1], 13)
     for setting in outcome.settings:
         assert (len(setting.seconds), setting.agreement) == (12, Agreement(12, 12, 12, 12))
@@ -176,7 +207,7 @@ def test_a_row_runs_its_cases_and_writes_its_plot(monkeypatch, tmp_path, capsys)
     def in_new_process(call, log):
         case, tolerances, length = call.args
         assert (tolerances, length) == ([0, 0.3], case.clip.length)
-        if case.is_still:
+        if case.is_still or case.detector is FASTESTDET:
             return VideoOutcome([Setting(0.3, 0.25, Agreement())])
         return timed_outcome((100, [6.0]), (98, [2.0]))
 
