@@ -1,3 +1,5 @@
+import json
+import sys
 from functools import partial
 
 import av
@@ -6,6 +8,53 @@ import pytest
 from PIL import Image
 
 from skimconv.cli import main
+
+NETS = """
+from torch import nn
+
+def build():
+    print("building")
+    model = nn.Sequential()
+    model.add_module("stem", nn.Conv2d(3, 16, 3, padding=1))
+    model.add_module("norm", nn.BatchNorm2d(16))
+    model.add_module("head", nn.Conv2d(16, 16, 1))
+    return model
+
+class Pair(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.conv = nn.Conv2d(3, 16, 1).double()
+
+    def forward(self, x, scale):
+        strides.append(x.stride())
+        return {"map": self.conv(x), "scale": scale * 2}
+
+class Branching(nn.Module):
+    def forward(self, x):
+        return x if x.sum() > 0 else -x
+
+def deep():
+    return nn.Sequential(*(nn.Conv2d(16, 16, 1) for _ in range(48)))
+
+def broken():
+    raise OSError("no weights\\nand more words")
+
+class Detector(nn.Module):
+    def forward(self, x):
+        return (x > 0.5).nonzero().tolist() or [[0]]
+
+def missed(result, reference):
+    return abs(len(result) - len(reference))
+
+def broken_metric(result, reference):
+    raise KeyError("boxes")
+
+same = nn.Identity()
+gray = nn.Conv2d(1, 4, 1)
+flat = nn.Linear(4, 2)
+number = 3
+strides = []
+"""
 
 
 @pytest.fixture
@@ -19,6 +68,35 @@ def skimconv(capsys, monkeypatch):
         return status, *capsys.readouterr()
 
     return run
+
+
+@pytest.fixture
+def layers(skimconv):
+    def run(*arguments):
+        status, output, _ = skimconv("profile", *arguments, "--json", "--repeats", 1)
+        assert status == 0
+        return {layer["name"]: layer for layer in json.loads(output)["layers"]}
+
+    return run
+
+
+@pytest.fixture
+def _project(tmp_path, monkeypatch):
+    """The current folder, with nets.py in it."""
+    (tmp_path / "nets.py").write_text(NETS)
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", sys.path.copy())
+    yield
+    sys.modules.pop("nets", None)
+
+
+@pytest.fixture
+def _clip(write_video):
+    """In clip.mkv a box of 4 x 4 blinks, and the top row fades in by one level a frame."""
+    frames = np.zeros((8, 16, 24, 3), np.uint8)
+    frames[1::2, 8:12, 8:12] = 255, 102, 51
+    frames[:, 0] = np.arange(8)[:, None, None]
+    write_video("clip.mkv", frames)
 
 
 @pytest.fixture

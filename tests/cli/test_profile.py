@@ -1,6 +1,5 @@
 """`skimconv profile`, on models in the current folder."""
 
-import json
 import re
 import sys
 from pathlib import Path
@@ -9,61 +8,10 @@ import pytest
 import torch
 from torch import nn
 
-pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
-
-NETS = """
-from torch import nn
-
-def build():
-    print("building")
-    model = nn.Sequential()
-    model.add_module("stem", nn.Conv2d(3, 16, 3, padding=1))
-    model.add_module("norm", nn.BatchNorm2d(16))
-    model.add_module("head", nn.Conv2d(16, 16, 1))
-    return model
-
-class Pair(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.conv = nn.Conv2d(3, 16, 1).double()
-
-    def forward(self, x, scale):
-        strides.append(x.stride())
-        return {"map": self.conv(x), "scale": scale * 2}
-
-class Branching(nn.Module):
-    def forward(self, x):
-        return x if x.sum() > 0 else -x
-
-def deep():
-    return nn.Sequential(*(nn.Conv2d(16, 16, 1) for _ in range(48)))
-
-def broken():
-    raise OSError("no weights\\nand more words")
-
-flat = nn.Linear(4, 2)
-number = 3
-strides = []
-"""
-
-
-@pytest.fixture(autouse=True)
-def _project(tmp_path, monkeypatch):
-    (tmp_path / "nets.py").write_text(NETS)
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(sys, "path", sys.path.copy())
-    yield
-    sys.modules.pop("nets", None)
-
-
-@pytest.fixture
-def layers(skimconv):
-    def run(*arguments):
-        status, output, _ = skimconv("profile", *arguments, "--json", "--repeats", 1)
-        assert status == 0
-        return {layer["name"]: layer for layer in json.loads(output)["layers"]}
-
-    return run
+pytestmark = [
+    pytest.mark.filterwarnings("error::RuntimeWarning"),
+    pytest.mark.usefixtures("_project"),
+]
 
 
 @pytest.mark.parametrize("width", [80, 200])
@@ -117,6 +65,10 @@ def test_exported_program_keeps_its_layer_names(layers, skimconv):
     assert "fails on input of shape [1, 3, 9, 9]" in skimconv("profile", "net.pt2", "1x3x9x9")[2]
 
 
+def test_a_shape_may_follow_an_option(layers):
+    assert layers("nets:build", "--channels-last", "1x3x4x4")["head"]["multiply_adds"] == 16**3
+
+
 def test_model_that_cannot_be_captured_says_why(layers):
     assert layers("nets:Branching", "4")["Branching"]["reason"].startswith("not captured: ")
 
@@ -124,7 +76,8 @@ def test_model_that_cannot_be_captured_says_why(layers):
 @pytest.mark.parametrize(
     ("arguments", "words"),
     [
-        ("nets.py 4", "MODEL is 'nets.py', but must be a .pt2 file or module:factory"),
+        ("nets 4", "MODEL is 'nets', which is no file, but must be a .onnx file"),
+        ("nets:flat", "nets:flat needs a SHAPE for each input"),
         ("absent:build 4", "cannot import absent: ModuleNotFoundError"),
         ("nets:absent 4", "cannot build nets:absent: AttributeError"),
         ("nets:broken 4", "cannot build nets:broken: OSError: no weights"),

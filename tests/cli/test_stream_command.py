@@ -2,7 +2,6 @@
 
 import gc
 import re
-import sys
 from pathlib import Path
 
 import numpy as np
@@ -13,42 +12,9 @@ from torch import nn
 import skimconv as sc
 from skimconv.models.sweeping import replay
 
-NETS = """
-from torch import nn
+pytestmark = pytest.mark.usefixtures("_project", "_clip")
 
-def build():
-    print("building")
-    return nn.Sequential(nn.Conv2d(3, 16, 3, padding=1), nn.ReLU())
-
-class Detector(nn.Module):
-    def forward(self, x):
-        return (x > 0.5).nonzero().tolist() or [[0]]
-
-def missed(result, reference):
-    return abs(len(result) - len(reference))
-
-def broken(result, reference):
-    raise KeyError("boxes")
-
-same = nn.Identity()
-gray = nn.Conv2d(1, 4, 1)
-number = 3
-"""
 ONE = "--threshold", "2%", "--tolerance", "0"
-
-
-@pytest.fixture(autouse=True)
-def _project(tmp_path, monkeypatch, write_video):
-    """In the clip a box of 4 x 4 blinks, and the top row fades in by one level a frame."""
-    frames = np.zeros((8, 16, 24, 3), np.uint8)
-    frames[1::2, 8:12, 8:12] = 255, 102, 51
-    frames[:, 0] = np.arange(8)[:, None, None]
-    write_video("clip.mkv", frames)
-    (tmp_path / "nets.py").write_text(NETS)
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(sys, "path", sys.path.copy())
-    yield
-    sys.modules.pop("nets", None)
 
 
 @pytest.fixture
@@ -162,7 +128,7 @@ def test_a_long_clip_is_not_held_in_memory(skimconv, write_video, monkeypatch):
 @pytest.mark.parametrize(
     ("arguments", "words"),
     [
-        ("nets.py clip.mkv", "MODEL is 'nets.py'"),
+        ("nets.py clip.mkv", "a .pt2 file or module:factory"),
         ("nets:same absent.mp4", "cannot read absent.mp4: No such file"),
         ("nets:same nets.py", "cannot read nets.py: it"),
         ("nets:same clip.mkv --start 7", "fewer than two frames from frame 7 on"),
@@ -173,7 +139,7 @@ def test_a_long_clip_is_not_held_in_memory(skimconv, write_video, monkeypatch):
         ("nets:same clip.mkv --metric missed", "must be module:function"),
         ("nets:same clip.mkv --metric nets:absent", "cannot find nets:absent"),
         ("nets:same clip.mkv --metric nets:number", "must be a function"),
-        ("nets:same clip.mkv --metric nets:broken", "KeyError: 'boxes'"),
+        ("nets:same clip.mkv --metric nets:broken_metric", "KeyError: 'boxes'"),
         ("nets:same clip.mkv --plot absent/a.png", "cannot write the plot"),
     ],
 )

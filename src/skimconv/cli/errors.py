@@ -16,11 +16,16 @@ _EXTRAS = {
     "video": ("av", "PyAV", "reading a video"),
     "image": ("PIL.Image", "Pillow", "reading an image"),
     "plot": ("matplotlib", "Matplotlib", "--plot"),
+    "onnx": ("onnx", "onnx", "reading an ONNX file"),
 }
 
 
 class CommandError(Exception):
     """A command cannot do what was asked; the message says what is wrong."""
+
+
+def warn(message: str) -> None:
+    print("skimconv: warning:", *message.splitlines(), file=sys.stderr)
 
 
 def reason(error: Exception) -> str:

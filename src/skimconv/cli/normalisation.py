@@ -25,7 +25,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--channels", choices=_MIXES, default="rgb", help="their order (default: %(default)s)"
     )
     group.add_argument(
-        "--white", type=arguments.positive, default=1.0, help="usually 1 or 255 (default: 1)"
+        "--white",
+        type=arguments.positive,
+        default=1.0,
+        help="usually 1 or 255 (default: 1, or 255 for a model that takes integers)",
     )
     group.add_argument(
         "--mean",
@@ -49,9 +52,8 @@ class Normalisation:
     std: list[float]
 
     def __post_init__(self) -> None:
-        count = len(_MIXES[self.channels])
         for option, numbers in ("--mean", self.mean), ("--std", self.std):
-            if len(numbers) not in (1, count):
+            if len(numbers) not in (1, self.count):
                 raise CommandError(
                     f"{option} has {len(numbers)} numbers, but must have one, or one for each "
                     f"channel of {self.channels}"
@@ -61,6 +63,11 @@ class Normalisation:
                 f"--mean has {max(self.mean):g}, but pixels run from 0 to {self.white:g}: "
                 "add --white 255 if they should run to 255"
             )
+
+    @property
+    def count(self) -> int:
+        """Of channels."""
+        return len(_MIXES[self.channels])
 
     @property
     def pixel_range(self) -> float:

@@ -12,15 +12,17 @@ import torch
 from rich import box
 from rich.console import Console
 from rich.table import Table
-from torch import Tensor, nn
+from torch import Tensor
 
 import skimconv as sc
-from skimconv.cli import arguments, user_model
+from skimconv.cli import arguments, signatures, user_model
 from skimconv.cli.display import check_plot_destination, save_plot
 from skimconv.cli.errors import (
     CommandError,
     errors_of_user_code,
+    warn,
 )
+from skimconv.cli.user_model import UserModel
 from skimconv.compiler.structure import split
 from skimconv.models.profiling.grouping import rows_of
 from skimconv.models.profiling.report import Profile
@@ -32,14 +34,16 @@ _MAP_AXES = 3  # A batch, channels and at least one spatial axis.
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    user_model.add_argument(parser)
-    parser.add_argument(
+    user_model.add_arguments(parser)
+    shapes = parser.add_argument(
         "shapes",
         nargs="+",
         type=arguments.shape,
         metavar="SHAPE",
-        help="one for each input, such as 1x3x224x224 or 1,3,224,224",
+        help="one for each input, such as 1x3x224x224 or 1,3,224,224 (default: what "
+        "a .onnx or saved file says)",
     )
+    shapes.required = False  # With nargs="*", no SHAPE could follow an option.
     wrapper = parser.add_mutually_exclusive_group()
     wrapper.add_argument(
         "--mask",
@@ -78,11 +82,16 @@ def run(args: argparse.Namespace, console: Console) -> None:
         warnings.filterwarnings("ignore", ".* cannot be captured")  # The report says why.
         warnings.filterwarnings("ignore", ".*LeafSpec")  # PyTorch's, on copying an exported model.
         with Console(stderr=True).status("Profiling"):
-            report = _measure(args)
+            model = user_model.load(args.model)
+            inputs = _random_inputs(model, args.shapes or _own_shapes(model), args.channels_last)
+            report = _measure(model, inputs, args)
 
     if args.json:
         print(report.to_json())
     else:
+        if not args.shapes:
+            used = tuple(signatures.Input(tuple(x.shape), x.dtype) for x in inputs)
+            console.print(f"Input, from the file: {signatures.describe(used)}")
         console.print(report.overview(), markup=False, highlight=False)
         _print_tables(report, console, args.every_layer)
     if args.plot:
@@ -91,18 +100,18 @@ def run(args: argparse.Namespace, console: Console) -> None:
             console.print(f"Saved the plot to {args.plot}", soft_wrap=True)
 
 
-def _measure(args: argparse.Namespace) -> Profile:
-    model = user_model.load(args.model)
-    inputs = _random_inputs(model, args.shapes, args.channels_last)
-    result = user_model.dense_result(
-        model, inputs
-    )  # First, so that a wrong shape is named as such.
+def _measure(model: UserModel, inputs: Sequence[Tensor], args: argparse.Namespace) -> Profile:
+    result = model.dense_result(inputs)  # First, so that a wrong shape is named as such.
+    exact = model.is_exact(args)
     with errors_of_user_code(f"cannot profile {args.model}"):
         if args.mask is not None:
-            return _profile_masked(model, inputs, result, args.mask, args.repeats)
+            masked = sc.Masked(model.module, exact=exact)
+            return _profile_masked(masked, inputs, result, args.mask, args.repeats)
         if args.stream is not None:
-            return _profile_stream(model, inputs, args.stream, args.repeats)
-        return sc.profile(model, *inputs, repeats=args.repeats)
+            if any(each.is_nhwc for each in model.signature_for([x.shape for x in inputs]) or ()):
+                warn(f"{model.what_it_takes()}, but --stream puts its box in [N, C, H, W]")
+            return _profile_stream(model.stream(args), inputs, args.stream, args.repeats)
+        return sc.profile(sc.optimize(model.module, exact=exact), *inputs, repeats=args.repeats)
 
 
 def _print_tables(report: Profile, console: Console, every_layer: bool) -> None:
@@ -123,37 +132,65 @@ def _print_tables(report: Profile, console: Console, every_layer: bool) -> None:
     console.print(words, numbers)
 
 
+def _own_shapes(model: UserModel) -> list[tuple[int, ...]]:
+    if not model.signatures:
+        raise CommandError(f"{model.source} needs a SHAPE for each input, such as 1x3x224x224")
+    shapes = [each.whole_shape for each in model.signatures[0]]
+    if None in shapes:
+        raise CommandError(
+            f"{model.what_it_takes()}, with dynamic axes, so it needs a SHAPE for each input, "
+            "such as 1x3x224x224"
+        )
+    return [each for each in shapes if each is not None]
+
+
 def _random_inputs(
-    model: nn.Module, shapes: Sequence[Sequence[int]], channels_last: bool
+    model: UserModel, shapes: Sequence[Sequence[int]], channels_last: bool
 ) -> list[Tensor]:
-    """Uniform in [0, 1), with the dtype and device of the model's weights."""
-    like, generator = user_model.typical_weight(model), torch.Generator().manual_seed(0)
+    """With the dtypes that the model's file names, or else the dtype and device of its weights."""
+    like, generator = model.typical_weight(), torch.Generator().manual_seed(0)
+    signature = model.signature_for(shapes)
+    dtypes = [each.dtype for each in signature] if signature else [like.dtype] * len(shapes)
     with errors_of_user_code(f"cannot make input of shape {user_model.describe(shapes)}"):
-        inputs = [torch.rand(shape, generator=generator).to(like) for shape in shapes]
+        pairs = zip(shapes, dtypes, strict=True)
+        inputs = [_random(*pair, generator).to(like.device) for pair in pairs]
     if not channels_last:
         return inputs
     return [x.movedim(1, -1).contiguous().movedim(-1, 1) if _is_map(x) else x for x in inputs]
 
 
+def _random(shape: Sequence[int], dtype: torch.dtype, generator: torch.Generator) -> Tensor:
+    if dtype == torch.uint8:
+        return torch.randint(256, (*shape,), generator=generator, dtype=dtype)
+    if dtype.is_floating_point:
+        return torch.rand(shape, generator=generator).to(dtype)
+    return torch.ones(shape, dtype=dtype)  # likely to be valid as an index, a size or a flag
+
+
 def _profile_masked(
-    model: nn.Module, inputs: Sequence[Tensor], result: Any, share: float, repeats: int
+    masked: sc.Masked, inputs: Sequence[Tensor], result: Any, share: float, repeats: int
 ) -> Profile:
     """Into an existing output like `result`, as a loop over frames would call it."""
     outputs, structure = split(result)
     _check_has_map("--mask", "an output", outputs)
     masks: list[Any] = [_central_box(y, share) if _is_map(y) else None for y in outputs]
     out = structure.filled([torch.zeros_like(y) for y in outputs])
-    return sc.profile(model, *inputs, mask=structure.filled(masks), out=out, repeats=repeats)
+    return sc.profile(masked, *inputs, mask=structure.filled(masks), out=out, repeats=repeats)
 
 
 def _profile_stream(
-    model: nn.Module, inputs: Sequence[Tensor], share: float, repeats: int
+    stream: sc.Stream, inputs: Sequence[Tensor], share: float, repeats: int
 ) -> Profile:
     _check_has_map("--stream", "an input", inputs)
-    stream = sc.Stream(model)
     out = stream(*inputs)
-    changed = [x.clone().add_(_central_box(x, share)) if _is_map(x) else x for x in inputs]
+    step = 1 + round(stream.threshold)  # A saved stream's may be in levels of 255.
+    changed = [_changed(x, share, step) if _is_map(x) else x for x in inputs]
     return sc.profile(stream, *changed, out=out, repeats=repeats)
+
+
+def _changed(x: Tensor, share: float, step: int) -> Tensor:
+    """In a central box. For bytes the sum wraps around, which is a change too."""
+    return x.clone().add_((step * _central_box(x, share)).to(x.dtype))
 
 
 def _is_map(tensor: Tensor) -> bool:

@@ -14,27 +14,34 @@ from rich.console import Console
 from torch import Tensor
 
 import skimconv as sc
-from skimconv.cli import arguments, decoding, normalisation, user_model
+from skimconv.cli import arguments, decoding, feeding, normalisation, user_model
 from skimconv.cli.display import check_plot_destination, fact_table, save_plot
 from skimconv.cli.errors import (
     CommandError,
     check_has_content,
     errors_of_reading,
     errors_of_user_code,
+    warn,
 )
+from skimconv.cli.user_model import UserModel
+from skimconv.models.optimized import Optimized
 from skimconv.models.sweeping.metric import Metric
 from skimconv.models.sweeping.replay import Replay
 from skimconv.models.sweeping.report import Sweep
 
+_THRESHOLDS = [0.0, 0.01, 0.02, 0.04]
+_TO_NHWC = "model.register_forward_pre_hook(lambda _, x: x[0].permute(0, 2, 3, 1))"
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    user_model.add_argument(parser)
+    user_model.add_arguments(parser)
     parser.add_argument("video", type=Path, metavar="VIDEO", help="a clip from your camera")
     parser.add_argument(
         "--size",
         type=arguments.picture_size,
         metavar="WxH",
-        help="stretch the frames to this width and height (default: the video's own)",
+        help="stretch the frames to this width and height (default: what a .onnx or saved file "
+        "says, or else the video's own)",
     )
     parser.add_argument(
         "--start",
@@ -56,16 +63,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--thresholds",
         "--threshold",
         type=arguments.several(arguments.share),
-        default=[0.0, 0.01, 0.02, 0.04],
+        default=_THRESHOLDS,
         metavar="SHARES",
-        help="shares of the pixel range, whatever the normalisation (default: 0,1%%,2%%,4%%)",
+        help="shares of the pixel range, whatever the normalisation (default: 0,1%%,2%%,4%%; "
+        "or 0, 0.5, 1 and 2 times a saved Stream's)",
     )
     parser.add_argument(
         "--tolerances",
         "--tolerance",
         type=arguments.several(arguments.share),
         metavar="SHARES",
-        help="for the maps inside the model (default: 0,0.02,0.05,0.1)",
+        help="for the maps inside the model (default: 0,0.02,0.05,0.1, and a saved Stream's)",
     )
     parser.add_argument(
         "--metric",
@@ -95,54 +103,77 @@ def run(args: argparse.Namespace, console: Console) -> None:
     with errors_of_reading(args.video):
         check_has_content(args.video)
         decoding.check_complete(args.video)
-    if len(first := list(islice(_pixels(args), 2))) < 2:
+    if len(first := list(islice(_pixels(args, args.size), 2))) < 2:
         raise CommandError(f"{args.video} has fewer than two frames from frame {args.start} on")
 
     with contextlib.redirect_stdout(sys.stderr), _warnings_in_one_line():
-        report = _measure(args, normalise, first[0])
+        model, metric = user_model.load(args.model), _metric(args.metric)
+        height, width, _ = first[0].shape
+        feed = feeding.feed_for(model, args, normalise, (width, height))
+        frame = feed(next(_pixels(args, feed.size)))
+        model.dense_result([frame])  # So that a wrong size is named as such.
+        # A Stream follows the pixels of [N, C, H, W]. A saved graph takes no hook.
+        is_hooked = feed.is_nhwc and model.saved is None
+        if is_hooked:
+            model.module.register_forward_pre_hook(lambda _, x: x[0].permute(0, 2, 3, 1))
+            feed = replace(feed, is_nhwc=False, layout=torch.channels_last)
+        elif feed.is_nhwc:
+            warn(f"{model.what_it_takes()}, with its channels last, so a Stream skips little")
+        report = _measure(args, model, feed, metric)
 
-    last, shape = args.start + report.frames - 1, list(normalise(first[0]).shape)
+    last, shape = args.start + report.frames - 1, list(frame.shape)
     facts = {
         "Video": f"{args.video.name}, frames {args.start} to {last}, as {shape}",
-        "Threshold": f"a share of the pixel range, which is {normalise.pixel_range:.4g} in the "
-        "model's units",
+        "Threshold": f"a share of the pixel range, which is {feed.normalise.pixel_range:.4g} in "
+        "the model's units",
         "Error": f"{args.metric or 'relative'}, against sc.optimize on the true frames",
     }
     console.print(fact_table(facts), report._table(), report._verdict())
-    console.print(report._code(), soft_wrap=True)  # Unbroken, to be pasted.
+    if is_hooked:
+        console.print(f"{_TO_NHWC}  # so that it takes [1, C, H, W]", soft_wrap=True)
+    console.print(_code(report, model, args), soft_wrap=True)  # Unbroken, to be pasted.
     if args.plot:
         save_plot(report.plot(), args.plot)
         console.print(f"Saved the plot to {args.plot}", soft_wrap=True)
 
 
 def _measure(
-    args: argparse.Namespace, normalise: normalisation.Normalisation, first: Tensor
+    args: argparse.Namespace, model: UserModel, feed: feeding.Feed, metric: Metric | None
 ) -> Sweep:
-    model, metric = user_model.load(args.model), _metric(args.metric)
-    like = user_model.typical_weight(model)
-    layout = torch.channels_last if args.channels_last else torch.contiguous_format
-
-    def as_input(pixels: Tensor) -> Tensor:
-        return normalise(pixels).to(like).contiguous(memory_format=layout)
-
-    user_model.dense_result(model, [as_input(first)])  # So that a wrong size is named as such.
+    pixel_range = feed.normalise.pixel_range
+    is_around_own = isinstance(model.saved, sc.Stream) and args.thresholds is _THRESHOLDS
     # Rounded now, so that the line to paste is short and yet is just what was measured.
-    thresholds = [float(f"{share * normalise.pixel_range:.4g}") for share in args.thresholds]
+    thresholds = [float(f"{share * pixel_range:.4g}") for share in args.thresholds]
     with errors_of_user_code(f"cannot sweep {args.model}"):
-        report = sc.Stream(model).sweep(
-            Replay(lambda: map(as_input, _pixels(args))),
+        report = model.stream(args).sweep(
+            Replay(lambda: map(feed, _pixels(args, feed.size))),
             metric,
-            thresholds=thresholds,
+            thresholds=None if is_around_own else thresholds,
             tolerances=args.tolerances,
             max_error=args.max_error,
             progress=True,
         )
-    return replace(report, _pixel_range=normalise.pixel_range, _first_frame=args.start)
+    return replace(report, _pixel_range=pixel_range, _first_frame=args.start)
 
 
-def _pixels(args: argparse.Namespace) -> Iterator[Tensor]:
+def _code(report: Sweep, model: UserModel, args: argparse.Namespace) -> str:
+    """A loaded wrapper keeps its kind and its `exact`, and cannot be put into another."""
+    if (saved := model.saved) is None:
+        return report._code()
+    best, loading = report.recommended, f"sc.load({model.source!r})"
+    if model.is_exact(args) == saved._exact:
+        if best is None and isinstance(saved, Optimized):
+            return f"fast = {loading}"
+        if best is not None and isinstance(saved, sc.Stream):
+            settings = [f"threshold = {best.threshold!r}", f"tolerance = {best.tolerance!r}"]
+            settings += ["layer_thresholds = {}"] if args.no_layer_thresholds else []
+            return "; stream.".join([f"stream = {loading}", *settings])
+    return f"{report._code()}  # of the model that {model.source} was made from"
+
+
+def _pixels(args: argparse.Namespace, size: tuple[int, int] | None) -> Iterator[Tensor]:
     with errors_of_reading(args.video):
-        frames = decoding.frames(args.video, lambda *own: args.size or own, args.start)
+        frames = decoding.frames(args.video, lambda *own: size or own, args.start)
         yield from map(torch.tensor, islice(frames, args.frames))
 
 
@@ -165,4 +196,4 @@ def _warnings_in_one_line() -> Iterator[None]:
         warnings.filterwarnings("ignore", ".*LeafSpec")  # PyTorch's, on copying an exported model.
         yield
     for message in dict.fromkeys(str(each.message) for each in caught):
-        print("skimconv: warning:", *message.splitlines(), file=sys.stderr)
+        warn(message)
