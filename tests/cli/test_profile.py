@@ -77,7 +77,6 @@ def test_model_that_cannot_be_captured_says_why(layers):
     ("arguments", "words"),
     [
         ("nets 4", "MODEL is 'nets', which is no file, but must be a .onnx file"),
-        ("nets:flat", "nets:flat needs a SHAPE for each input"),
         ("absent:build 4", "cannot import absent: ModuleNotFoundError"),
         ("nets:absent 4", "cannot build nets:absent: AttributeError"),
         ("nets:broken 4", "cannot build nets:broken: OSError: no weights"),

@@ -44,6 +44,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "a .onnx or saved file says)",
     )
     shapes.required = False  # With nargs="*", no SHAPE could follow an option.
+    parser.set_defaults(usage_error=parser.error)
     wrapper = parser.add_mutually_exclusive_group()
     wrapper.add_argument(
         "--mask",
@@ -75,6 +76,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace, console: Console) -> None:
+    if not args.shapes and not user_model.names_its_inputs(args.model):
+        args.usage_error("SHAPE is required, unless MODEL is a .onnx or saved file")
     if args.plot:
         check_plot_destination(args.plot, source=Path(args.model))
     # What the model's own code prints must not end up in the JSON.
@@ -133,8 +136,6 @@ def _print_tables(report: Profile, console: Console, every_layer: bool) -> None:
 
 
 def _own_shapes(model: UserModel) -> list[tuple[int, ...]]:
-    if not model.signatures:
-        raise CommandError(f"{model.source} needs a SHAPE for each input, such as 1x3x224x224")
     shapes = [each.whole_shape for each in model.signatures[0]]
     if None in shapes:
         raise CommandError(

@@ -96,7 +96,7 @@ class UserModel:
 def load(source: str) -> UserModel:
     path = Path(source)
     suffix = path.suffix.lower()
-    if source.lower().endswith(".pt2"):
+    if _is_exported(source):
         return UserModel(source, model_files.exported(path))
     if is_name(source):
         return UserModel(source, _built(source))
@@ -113,6 +113,15 @@ def load(source: str) -> UserModel:
             raise CommandError(f"{error}. MODEL must be {_KINDS}") from error
         raise
     return UserModel(source, wrapper._model, calls, wrapper)
+
+
+def names_its_inputs(source: str) -> bool:
+    """Whether `load` will give signatures."""
+    return not (_is_exported(source) or is_name(source))
+
+
+def _is_exported(source: str) -> bool:
+    return source.lower().endswith(".pt2")
 
 
 def is_name(source: str) -> bool:
