@@ -166,11 +166,13 @@ def flags(parser=None, command="skimconv"):
 
 
 def keeps_flag(old, new):
-    """Whether `new` is `old`, or only offers more choices."""
+    """Whether `new` is `old`, or only offers more choices or has become optional."""
     offers_all = new["choices"] is None or (
         old["choices"] is not None and set(old["choices"]) <= set(new["choices"])
     )
-    return offers_all and old | {"choices": None} == new | {"choices": None}
+    asks_no_more = old["required"] or not new["required"]
+    judged = {"choices": None, "required": None}
+    return offers_all and asks_no_more and old | judged == new | judged
 
 
 def newly_required(old, new):
