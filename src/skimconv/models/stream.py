@@ -14,7 +14,8 @@ from skimconv.compiler.held import Held, changes_of
 from skimconv.compiler.instruction import Context
 from skimconv.compiler.program import Program
 from skimconv.compiler.store import Store
-from skimconv.compiler.streaming import StreamProgram, stream_program
+from skimconv.compiler.stream_chain import stream_program
+from skimconv.compiler.streaming import StreamProgram
 from skimconv.compiler.structure import Structure, is_ordinary
 from skimconv.core import private
 from skimconv.core.cache import Cache
@@ -234,12 +235,12 @@ class Stream(Forking):
         return sweep(self, frames, metric, thresholds, tolerances, max_error, progress)
 
     def _answer(self, request: Request, mask: object, out: object) -> Any:
-        inputs, _, _, outcome, selector, watcher = request
-        if (capture := outcome.capture) is None:
+        inputs, watcher = request.inputs, request.watcher
+        if (capture := request.capture) is None:
             return self._answer_in_parts(request, out)
         values, structure = capture.graph.outputs, capture.trace.results
         _, outs = masks_and_outs(structure, values, inputs, None, out)
-        program: StreamProgram = self._program(capture, selector, Mode.STREAM)
+        program: StreamProgram = self._program(request, Mode.STREAM)
         state, changes = self._held(request)
         frames = [frame.tensor for frame in state.frames]
         shares = (1 if each is None else each.share or 0 for each in changes.values())
@@ -247,16 +248,17 @@ class Stream(Forking):
             results = self._whole(request, frames, outs)
             vars(self)["_state"] = state._replace(program=None)
             return structure.filled(results)
+        pairs = zip(values, outs, strict=True)
+        outs = [outputs.fresh(y, inputs, False) if own is None else own for y, own in pairs]
+        if out is not None:
+            torch.autograd.graph.increment_version(outs)  # which the kernels do not do
         if state.program is not program:
-            program.restart(frames, watcher)
+            program.restart(frames, watcher, outs)
         else:
-            program.advance(changes, watcher)
+            program.advance(changes, watcher, outs)
             if not self._layers:  # whose errors `tune` has bounded for this very sequence
                 state.pace.note(change, program.load)
         vars(self)["_state"] = state._replace(program=program)
-        outs = outputs.bind(program, program.tensors, outs, [None] * len(outs), inputs)
-        for value, target in zip(values, outs, strict=True):
-            program.copy(program.tensors[value], target)
         return structure.filled(outs)
 
     def _answer_in_parts(self, request: Request, out: object) -> Any:
