@@ -49,6 +49,18 @@ def test_external_data_that_is_missing_or_short(tmp_path):
         sc.load_onnx(path)
 
 
+def test_a_model_and_its_data_may_be_links_into_one_folder(tmp_path):
+    for name in "blobs", "snapshot":
+        (tmp_path / name).mkdir()
+    path = with_external_data(tmp_path)
+    expected = sc.load_onnx(path).state_dict()
+    for number, file in enumerate([path, tmp_path / "weights.bin"]):
+        (tmp_path / "snapshot" / file.name).symlink_to(file.rename(tmp_path / f"blobs/{number}"))
+    torch.testing.assert_close(
+        sc.load_onnx(tmp_path / "snapshot" / path.name).state_dict(), expected
+    )
+
+
 def test_external_data_must_lie_beside_the_model(tmp_path):
     model = onnx.load(with_external_data(tmp_path), load_external_data=False)
     model.graph.initializer[0].external_data[0].value = "../weights.bin"
@@ -220,3 +232,12 @@ def test_the_docs_list_the_supported_operators():
     section = page.partition("## Operators")[2].partition("\n## ")[0]
     rows = re.findall(r"^\| [\w ,]+ \| (`.*) \|$", section, re.MULTILINE)
     assert sorted(re.findall(r"`(\w+)`", " ".join(rows))) == sorted(SUPPORTED)
+
+
+def test_a_model_of_declared_sizes_is_saved_without_a_call(tmp_path):
+    body, file, x = "y = Conv (x, w)", tmp_path / "saved", torch.rand(1, 3, 8, 8)
+    model = sc.load_onnx(written(tmp_path, body, inputs="float[1, 3, 8, 8] x", w=(4, 3, 3, 3)))
+    sc.save(sc.Stream(model), file)
+    torch.testing.assert_close(sc.load(file)(x), model(x))
+    with pytest.raises(ValueError, match="call the wrapper first"):
+        sc.save(sc.optimize(sc.load_onnx(written(tmp_path, body, w=(4, 3, 3, 3)))), file)

@@ -344,5 +344,7 @@ def test_boxes_are_chosen_outside_a_capture(tmp_path):
     model = assert_as_runtime(path, x)
     with pytest.raises(RuntimeError, match="depends on the data"):
         sc.optimize(model, strict=True)(x)
-    with pytest.warns(RuntimeWarning, match="depends on the data"):
-        assert torch.equal(sc.optimize(model)(x), model(x))
+    for wrap in sc.optimize, sc.Masked, sc.Stream:
+        with pytest.warns(RuntimeWarning, match="depends on the data.*Captured: network. Left"):
+            assert torch.equal(wrap(model)(x), model(x))
+    assert [y.shape for y in sc.optimize(model.network, strict=True)(x)] == [(2, 36, 4), (2, 2, 36)]

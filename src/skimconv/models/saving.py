@@ -3,7 +3,7 @@
 import json
 import os
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -74,11 +74,24 @@ def _contents(wrapper: Wrapper) -> tuple[list[Any], list[Tensor]]:
     if isinstance(model, SavedModel):
         graphs, tensors = model.contents()
         return json.loads(graphs), tensors
+    if not captures.attempts:
+        _capture_as_declared(wrapper)
     if captures.failure:
         raise ValueError(f"it is not captured whole, because {captures.failure}")
     if not (traces := captures.traces()):
         raise ValueError("nothing has been captured yet; call the wrapper first")
     return writing.described(traces, captures.store)
+
+
+def _capture_as_declared(wrapper: Wrapper) -> None:
+    """An ONNX file without dynamic axes says how it will be called."""
+    from skimconv.compiler.onnx.model import OnnxModel
+
+    if isinstance(model := wrapper._model, OnnxModel):
+        shapes, device = cast("Any", model.input_shapes), next(model.buffers()).device
+        if all(each is not None and None not in each for each in shapes):
+            pairs = zip(shapes, model.input_dtypes, strict=True)
+            wrapper._request([torch.ones(s, dtype=dtype, device=device) for s, dtype in pairs], {})
 
 
 def _text(description: object) -> str:

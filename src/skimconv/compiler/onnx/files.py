@@ -21,8 +21,9 @@ _TAKEN = "skimconv.taken"  # the key of a tensor's external data that gives its 
 
 
 class Weights:
-    def __init__(self, folder: Path) -> None:
-        self._folder, self._taken = folder, list[Tensor]()
+    def __init__(self, model: Path) -> None:
+        self._folder, self._real_folder = model.absolute().parent, model.resolve().parent
+        self._taken: list[Tensor] = []
 
     def take(self, proto: TensorProto) -> None:
         if proto.data_type not in DTYPES:  # which is reported with all else that is unsupported
@@ -47,12 +48,19 @@ class Weights:
         return _tensor(proto)
 
     def _read_external(self, proto: TensorProto) -> None:
-        location = next((each.value for each in proto.external_data if each.key == "location"), "")
+        entry = next((each for each in proto.external_data if each.key == "location"), None)
+        location, folder = "" if entry is None else entry.value, self._folder
         where = f'the weight "{proto.name}" lies in the external file "{location}"'
         if not os.path.lexists(self._folder / location):
             raise ValueError(f"{where}, which is not in {self._folder}")
+        # In a model hub's cache, both files are links into one other folder.
+        if (
+            entry is not None
+            and (real := (folder / location).resolve()).parent == self._real_folder
+        ):
+            entry.value, folder = real.name, real.parent
         try:
-            load_external_data_for_tensor(proto, str(self._folder))
+            load_external_data_for_tensor(proto, str(folder))
         except (onnx.checker.ValidationError, OSError, ValueError, TypeError) as error:
             raise ValueError(f"{where}, which cannot be read: {error}") from error
         proto.data_location = TensorProto.DEFAULT
@@ -69,7 +77,7 @@ def read(path: str) -> tuple[ModelProto, Weights]:
         raise ValueError(f"it is not an ONNX file, or is cut short{_hint(path)}") from error
     if not proto.graph.output:
         raise ValueError("it is not an ONNX file, or is cut short: it has no graph with outputs")
-    weights = Weights(Path(path).absolute().parent)
+    weights = Weights(Path(path))
     for tensor in tensors_of(proto):
         weights.take(tensor)
     return proto, weights

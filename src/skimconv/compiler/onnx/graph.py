@@ -1,12 +1,14 @@
 """A file's graph as plain data. Pickles name these two classes, so their fields may only grow.
 
-Nodes keep ONNX's own operators, whose meaning is fixed by the standard, and have three more.
+Nodes keep ONNX's own operators, whose meaning is fixed by the standard, and have a few more.
 """
 
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 LAYER = "skimconv.Layer"  # calls the submodule at the attribute `path`
+NETWORK = "skimconv.Network"  # calls the submodule `network`, which is a model of its own
+COPY = "skimconv.Copy"
 PAD_SAME = "skimconv.PadSame"  # what `auto_pad` adds before a convolution with a stride
 CROP = "skimconv.Crop"  # what padding cuts from the result of a transposed convolution
 

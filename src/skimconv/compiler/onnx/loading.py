@@ -15,6 +15,7 @@ from skimconv.compiler.onnx.operators import OPERATORS
 from skimconv.compiler.onnx.operators.table import Form
 from skimconv.compiler.onnx.ranks import add_ranks
 from skimconv.compiler.onnx.recognition import recognised
+from skimconv.compiler.onnx.splitting import split
 from skimconv.compiler.onnx.values import DTYPES
 
 _MOST_INDICES, _MOST_SETTINGS = 1024, 16  # elements of a constant on the host: integers, floats
@@ -37,13 +38,17 @@ def _load(path: str) -> OnnxModel:
     model = OnnxModel(*declared, opset)
     graph = without_unread(folded(without_unread(graph), draft))
     add_ranks(graph, draft)
-    graph = without_unread(with_layers(recognised(graph, draft), draft, model))
+    network, graph = split(without_unread(recognised(graph, draft)), draft)
+    if network is not None:
+        model.network = OnnxModel(*declared[:3], network.outputs, opset)
+        _fill(model.network, network, draft)
     _fill(model, graph, draft)
     return model.eval()
 
 
 def _fill(model: OnnxModel, graph: Graph, draft: Draft) -> None:
     """Constants that say how to compute stay on the host, and the others become buffers."""
+    graph = without_unread(with_layers(graph, draft, model))
     constants = {name: draft.constants[name] for name in graph.reads() if name in draft.constants}
     settings, on_host, buffer_names = _settings(graph, constants), {}, {}
     for name, x in constants.items():

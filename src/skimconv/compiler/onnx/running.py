@@ -7,9 +7,10 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from skimconv.compiler.onnx.graph import LAYER, Graph, Node
+from skimconv.compiler.onnx.graph import COPY, LAYER, NETWORK, Graph, Node
 from skimconv.compiler.onnx.operators import OPERATORS
 from skimconv.compiler.onnx.values import Place, number
+from skimconv.core import private
 
 CONTROL = {"If", "Loop"}
 
@@ -37,6 +38,11 @@ class Run(NamedTuple):
         inputs = [values[name] if name else None for name in node.inputs]
         if node.operator == LAYER:
             return [self.layer_at(node.attributes["path"])(self.place.tensor(inputs[0]))]
+        if node.operator == NETWORK:
+            results = self.layer_at("network")(*inputs)
+            return results if isinstance(results, tuple) else [results]
+        if node.operator == COPY:
+            return [private.tree_map_only(torch.Tensor, torch.clone, inputs[0])]
         if node.operator == "If":
             branch = "then_branch" if number(inputs[0]) else "else_branch"
             return self.graph(node.attributes[branch], (), values)
