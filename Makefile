@@ -12,6 +12,7 @@ help:
 	@echo "make test-gpu                               the test suite on a CUDA device"
 	@echo "make fuzz [CASES=100000] [SEED=0]           random calls against the reference"
 	@echo "make fuzz SUBJECT=models CASES=5000         random models against eager PyTorch"
+	@echo "make fuzz SUBJECT=files CASES=20000         damaged and forged files for load"
 	@echo "make lint                                   ruff, mypy and import-linter"
 	@echo "make bench [W=M1] [DEVICE=cuda]             every benchmark, or one; on the CPU, or a GPU"
 	@echo "make zoo [N=yolo]                           optimize on deployed networks, or on one"

@@ -9,7 +9,7 @@ from fuzz.supervisor import BACKENDS, CASES_PER_SEED, SUBJECTS, supervise
 def main():
     parser = argparse.ArgumentParser("python -m fuzz", description="Fuzz skimconv.")
     parser.add_argument(
-        "--subject", choices=SUBJECTS, default="calls", help="single calls, or whole models"
+        "--subject", choices=SUBJECTS, default="calls", help="single calls, models, or saved files"
     )
     parser.add_argument("--cases", type=int, default=100_000, help="how many to run")
     parser.add_argument("--seed", type=int, default=0, help="each seed has cases of its own")

@@ -12,7 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 BACKENDS = ("mix", "llvm", "auto", "torch", "triton")
-SUBJECTS = ("calls", "models")
+SUBJECTS = ("calls", "models", "files")
 CASES_PER_SEED = 10**9
 WORKER = (sys.executable, "-m", "fuzz.worker")
 _MOST_FAILURES = 20

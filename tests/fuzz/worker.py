@@ -4,6 +4,7 @@ import faulthandler
 import gc
 import json
 import os
+import resource
 import signal
 import sys
 import traceback
@@ -11,7 +12,7 @@ import traceback
 import torch
 
 import skimconv as sc
-from fuzz import blocks, convolutions, pooling, saved, sparse, wrappers
+from fuzz import blocks, convolutions, files, pooling, saved, schemas, sparse, wrappers
 from fuzz.arena import ARENA
 from fuzz.draw import Draw
 from fuzz.operands import guarded_results
@@ -35,17 +36,18 @@ KINDS = {
     saved.saved: 7,
 }
 MODEL_KINDS = {wrappers.graph: 15, wrappers.arithmetic: 1}
+FILE_KINDS = {schemas.one_operator: 25, files.forged: 20, files.damaged: 4, files.intact: 1}
 _MODEL_MIX = {"llvm": 3, "auto": 5, "torch": 2}
 _MIX = {"llvm": 8, "auto": 1, "torch": 1}
 _THREADS = (2, 1, 3, 2, 1, 2, 5)
 _HUNG_AFTER_SECONDS = 300
+_MOST_BYTES_FOR_FILES = 8 << 30  # so that a file which gets past the limits fails by itself
 
 
 def run_case(number, backend, subject):
     draw = Draw(number)
-    kind, mixed = map(
-        draw.weighted, (KINDS, _MIX) if subject == "calls" else (MODEL_KINDS, _MODEL_MIX)
-    )
+    kind = draw.weighted({"calls": KINDS, "models": MODEL_KINDS, "files": FILE_KINDS}[subject])
+    mixed = draw.weighted(_MIX if subject == "calls" else _MODEL_MIX)
     threads = _THREADS[number // 50 % len(_THREADS)]  # a change rebuilds PyTorch's pools
     backend = mixed if backend == "mix" else backend
     # Estimates alone would leave most algorithms idle on problems this small.
@@ -70,6 +72,10 @@ def main():
     # Whatever else prints must not get among the messages.
     messages = os.fdopen(os.dup(1), "w", buffering=1)
     os.dup2(2, 1)
+    if subject == "files" and sys.platform == "linux":
+        most = resource.getrlimit(resource.RLIMIT_DATA)[1]
+        if most == resource.RLIM_INFINITY:
+            resource.setrlimit(resource.RLIMIT_DATA, (_MOST_BYTES_FOR_FILES, most))
     faulthandler.enable()
     faulthandler.register(signal.SIGALRM, chain=True)
     gc.freeze()  # or each full collection walks all of PyTorch

@@ -26,35 +26,44 @@ ELEMENTWISE = {
     logical_and logical_not logical_or logical_xor logit lt masked_fill maximum minimum mish mul
     multiply nan_to_num ne neg pow reciprocal relu relu6 remainder round rsqrt rsub selu sigmoid
     sign silu sin sinh softplus softshrink sqrt square sub subtract tan tanh threshold true_divide
-    trunc where __and__ __or__ __xor__""".split()  # noqa: SIM905
+    trunc where __and__ __or__ __xor__ __lshift__ __rshift__""".split()  # noqa: SIM905
 }
 CONVOLUTIONS = {*_ranks("conv conv_transpose"), "convolution"}
 NORMS = {"batch_norm", "_native_batch_norm_legit_no_training", "group_norm", "instance_norm"}
+RECURRENT = {"gru": 3, "lstm": 4}  # with their gates
 _OTHERS = {
     *_ranks("max_pool avg_pool adaptive_avg_pool adaptive_max_pool"),
     *_ranks("upsample_nearest _upsample_nearest_exact reflection_pad replication_pad"),
     *"""max_pool1d_with_indices max_pool2d_with_indices max_pool3d_with_indices max_unpool2d
     upsample_linear1d upsample_bilinear2d upsample_trilinear3d upsample_bicubic2d
     _upsample_bilinear2d_aa _upsample_bicubic2d_aa grid_sampler im2col col2im pad constant_pad_nd
-    pixel_shuffle pixel_unshuffle channel_shuffle prelu glu
+    pixel_shuffle pixel_unshuffle channel_shuffle prelu glu affine_grid_generator
     linear matmul mm bmm addmm baddbmm einsum scaled_dot_product_attention embedding
+    outer tensordot cosine_similarity
     layer_norm native_layer_norm rms_norm softmax _softmax _safe_softmax log_softmax _log_softmax
     sum mean prod amax amin max min argmax argmin any all var std var_mean std_mean logsumexp norm
-    linalg_vector_norm linalg_norm cumsum topk sort argsort
-    alias clone contiguous copy detach lift_fresh_copy to _to_copy fill
-    view _unsafe_view reshape flatten unflatten ravel squeeze unsqueeze expand broadcast_to
+    linalg_vector_norm linalg_norm cumsum cumprod aminmax median topk sort argsort
+    alias clone contiguous copy detach lift_fresh_copy to _to_copy fill zero
+    view _unsafe_view reshape flatten unflatten ravel squeeze unsqueeze expand broadcast_to broadcast_tensors
     permute transpose movedim moveaxis swapaxes swapdims t mT numpy_T unfold diagonal
     slice narrow select chunk split split_with_sizes tensor_split unbind unsafe_chunk unsafe_split
-    cat concat concatenate stack repeat tile repeat_interleave flip roll tril triu
-    slice_scatter select_scatter index index_select index_put gather take_along_dim scatter
-    scatter_add rand randn rand_like randn_like""".split(),  # noqa: SIM905
+    cat concat concatenate stack hstack vstack meshgrid repeat tile repeat_interleave
+    flip fliplr flipud rot90 roll tril triu
+    slice_scatter select_scatter diagonal_scatter index index_select index_put put gather
+    take_along_dim scatter scatter_add rand randn rand_like randn_like""".split(),  # noqa: SIM905
 }
 _OURS = {"conv", "pruned_conv", "max_pool", "avg_pool"}
-KNOWN = {f"aten.{name}" for name in ELEMENTWISE | CONVOLUTIONS | NORMS | _OTHERS}
+KNOWN = {f"aten.{name}" for name in ELEMENTWISE | CONVOLUTIONS | NORMS | {*RECURRENT} | _OTHERS}
 KNOWN |= {f"skimconv.{name}" for name in _OURS}
-_OVERLOADS_LEFT_OUT = {"aten.view.dtype"}
+# The first reinterprets memory, and the others read sizes from a tensor.
+_OVERLOADS_LEFT_OUT = {"aten.view.dtype", "aten.narrow.Tensor", "aten.lstm.data", "aten.gru.data"}
+_OVERLOADS_LEFT_OUT |= {"aten.repeat_interleave.Tensor", "aten.repeat_interleave.self_Tensor"}
+_OVERLOADS_LEFT_OUT |= {"aten.tensor_split.tensor_indices_or_sections"}
 _KEYS = ["CPU", "CompositeImplicitAutograd", "CompositeExplicitAutograd"]
 _KEYS += ["CompositeExplicitAutogradNonFunctional"]
+
+MOST_INTEGER = 2**31 - 1  # since PyTorch's sums and products of sizes overflow unchecked
+MOST_INTEGERS = 4096  # in a list
 
 _TYPES: dict[str, tuple[type, ...]] = {
     "Tensor": (fx.Node,),
@@ -95,14 +104,22 @@ def takes_pruned_weight(target: Any) -> bool:
 def check_arguments(target: Any, positional: Sequence[Any], named: Mapping[str, Any]) -> None:
     """Stricter than PyTorch, which would read a size from a tensor, or a dtype from a number."""
     types, required, most = _signature(target)
-    given = dict(zip(types, positional, strict=False))
-    is_listed = len(positional) <= most and not given.keys() & named.keys()
-    if not (is_listed and required <= (given := given | dict(named)).keys() <= types.keys()):
-        raise ValueError(f"{target} is given {[*given][:20]}, but takes {[*types]}")
-    takes_numbers = name_of(target) in ELEMENTWISE
+    given = dict(zip(types, positional, strict=False)) | dict(named)
+    # The rules of lowering count on the order, as in a recording.
+    if len(positional) > most or named.keys() - {*[*types][most:]} or required - given.keys():
+        found = f"{len(positional)} arguments and {[*named][:20]}"
+        raise ValueError(f"{target} is given {found}, but takes {[*types]}, {most} without a name")
+    takes_numbers, is_slice = name_of(target) in ELEMENTWISE, "slice" in name_of(target)
     for name, argument in given.items():
         if not _is_a(types[name], argument, takes_numbers):
             raise ValueError(f"{name} of {target} is not of the type {types[name]}")
+        if "int" in types[name].lower() and not (is_slice and name in ("start", "end")):
+            numbers = argument if type(argument) is list else [argument or 0]
+            if len(numbers) > MOST_INTEGERS or any(abs(n) > MOST_INTEGER for n in numbers):
+                raise ValueError(
+                    f"{name} of {target} is too large: the limit is {MOST_INTEGERS:,} integers, "
+                    f"each within {MOST_INTEGER:,} of zero"
+                )
 
 
 @functools.cache

@@ -1,6 +1,5 @@
 """A graph's description as a trace. All that holds at every size is checked here."""
 
-import math
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -12,6 +11,7 @@ from skimconv.compiler.capture.aliasing import leaves, varies
 from skimconv.compiler.capture.operation import is_random
 from skimconv.compiler.capture.tracing import Trace
 from skimconv.compiler.saving import T, fields, typed
+from skimconv.compiler.saving.bounds import elements_of
 from skimconv.compiler.saving.calls import Call
 from skimconv.compiler.saving.literals import decoded
 from skimconv.compiler.saving.operators import check_arguments, known_operator, takes_pruned_weight
@@ -32,7 +32,10 @@ class Constants:
         self._pruned: dict[object, PrunedWeight] = {}
 
     def tensor(self, number: Any) -> Tensor:
-        return _entry(self.tensors, number, "tensor")
+        x = _entry(self.tensors, number, "tensor")
+        if elements_of(x.shape) > MOST_ELEMENTS:
+            raise ValueError(f"tensor {number} stands for over {MOST_ELEMENTS:,} elements")
+        return x
 
     def pruned(self, found: Any) -> PrunedWeight:
         if len(typed(found, list, "a pruned weight")) != 3:
@@ -40,8 +43,8 @@ class Constants:
         values, positions = map(self.tensor, found[:2])
         shape = [typed(size, int, "a size") for size in typed(found[2], list, "a shape")]
         if (key := (*found[:2], *shape)) not in self._pruned:
-            self._elements += math.prod(max(size, 1) for size in shape[:64])
-            if self._elements > MOST_ELEMENTS or len(shape) > 64:
+            self._elements += elements_of(shape)
+            if self._elements > MOST_ELEMENTS:
                 raise ValueError(f"its pruned weights stand for over {MOST_ELEMENTS:,} elements")
             if not values.is_floating_point() or positions.dtype != torch.int64:
                 raise ValueError("a pruned weight must have floats as values, and int64 positions")

@@ -1,0 +1,77 @@
+"""What PyTorch leaves unchecked in a call, or would take otherwise than our kernels."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from skimconv.compiler.capture.operators import by_name, name_of, tensors_in, written_by
+from skimconv.compiler.saving.operators import CONVOLUTIONS, NORMS, RECURRENT
+
+_DIVISIONS = {"div", "divide", "floor_divide", "remainder", "fmod"}
+
+
+def check_operands(
+    target: Any, positional: Sequence[Any], named: dict[str, Any], varies: Callable[[Tensor], bool]
+) -> None:
+    name, given = name_of(target), by_name(target, positional, named)
+    x, *others = tensors_in(positional, named) or [torch.empty(0)]
+    if written_by(target, positional, named):
+        raise ValueError(f"{name} would change its statistics")
+    if name in CONVOLUTIONS or name in RECURRENT or name == "max_pool1d":
+        is_alike = all((y.dtype, y.device) == (x.dtype, x.device) for y in others)
+        if not (is_alike and x.is_floating_point()):
+            raise ValueError(
+                f"{name} is given {x.dtype} on {x.device}, but needs floats, all alike"
+            )
+    if name in _DIVISIONS and (name not in ("div", "divide") or given.get("rounding_mode")):
+        _check_divisor(given["self"], given["other"], varies)
+    if not _fits(name, given, x, others):
+        shapes = ", ".join(str([*each.shape]) for each in (x, *others[:8]))
+        raise ValueError(f"the operands of {name}, {shapes}, do not fit each other or its settings")
+
+
+def _check_divisor(x: Any, divisor: Any, varies: Callable[[Tensor], bool]) -> None:
+    """The least integer divided by -1 ends the process."""
+    if (dtype := torch.result_type(x, divisor)) in (torch.int32, torch.int64):
+        is_known = not (isinstance(divisor, Tensor) and varies(divisor))
+        if not is_known or (torch.as_tensor(divisor).to(dtype) == -1).any():
+            raise ValueError("it divides integers by what may be -1")
+
+
+def _fits(name: str, given: dict[str, Any], x: Tensor, others: list[Tensor]) -> bool:
+    if name in NORMS:
+        is_fit = x.ndim > 1 and all(each.shape == x.shape[1:2] for each in others)
+        return is_fit and given.get("num_groups", 1) > 0
+    if name in CONVOLUTIONS:  # an empty batch gets past these checks of PyTorch's
+        stride, dilation, extra = (
+            given.get(each, [default]) * x.ndim
+            for each, default in (("stride", 1), ("dilation", 1), ("output_padding", 0))
+        )
+        is_fit = all(n < max(a, b) for n, a, b in zip(extra, stride, dilation, strict=False))
+        return is_fit and min(*dilation, *x.shape[1:], *others[0].shape) > 0
+    if name == "scaled_dot_product_attention":
+        key, value = given["key"], given["value"]
+        return key.shape[:-1] == value.shape[:-1] and all(y.numel() for y in (x, key, value))
+    if name == "grid_sampler":
+        return {given["interpolation_mode"], given["padding_mode"]} <= {0, 1, 2}
+    if "upsample" in name and "self" in given:
+        scales = [scale for key, scale in given.items() if key.startswith("scales")]
+        sizes = zip(scales, x.shape[2:], given["output_size"], strict=False)
+        return all(scale is None or math.floor(scale * old) == new for scale, old, new in sizes)
+    return name not in RECURRENT or _fits_recurrence(RECURRENT[name], given, x)
+
+
+def _fits_recurrence(gates: int, given: dict[str, Any], x: Tensor) -> bool:
+    states, weights, ways = tensors_in(given["hx"]), given["params"], 1 + given["bidirectional"]
+    count, width = ways * given["num_layers"], states[0].shape[-1]
+    if x.ndim != 3 or given["train"] or not (0 < count <= len(weights) and x.numel() and width):
+        return False
+    rows, shapes = gates * width, list[tuple[int, ...]]()
+    for number in range(count):
+        shapes += [(rows, x.shape[2] if number < ways else ways * width), (rows, width)]
+        shapes += [(rows,)] * 2 * given["has_biases"]
+    shapes += [(count, x.shape[not given["batch_first"]], width)] * len(states)
+    return shapes == [each.shape for each in (*weights, *states)]
