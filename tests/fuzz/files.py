@@ -126,11 +126,8 @@ def _put(draw, places, new):
     if places:
         holder, key = draw.choice(places)
         old, holder[key] = holder[key], copy.deepcopy(new(holder[key]))
-        draw.note(
-            **{
-                f"change {len(draw.notes)}": f"{old!r:.80} to {holder[key]!r:.80} in {holder!r:.200}"
-            }
-        )
+        change = f"{old!r:.80} to {holder[key]!r:.80} in {holder!r:.200}"
+        draw.note(**{f"change {len(draw.notes)}": change})
 
 
 # Each changes a file in place.

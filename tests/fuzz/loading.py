@@ -17,10 +17,12 @@ from skimconv.compiler.capture.operation import is_random
 from skimconv.compiler.capture.operators import tensors_in
 from skimconv.compiler.saving import container, reading, sizes
 from skimconv.compiler.structure import split, split_arguments
+from skimconv.core import private
 
 _MOST_ELEMENTS = 1 << 21
 _OUT_OF_MEMORY = re.compile("(to|t) allocate|bad_alloc|MemoryError")
 _OF_VALUES = re.compile("out of (bounds|range)|ZeroDivisionError|invalid max index")
+_IN_ANY_ORDER = re.compile(r"[._]put\.|\.scatter\.|unpool")  # where indices repeat
 _ROUNDINGS = {torch.float64: 1e-7, torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 2e-2}
 _LARGEST = 1e4  # beyond which the order of a sum decides what overflows
 
@@ -92,7 +94,8 @@ def _call(draw, loaded, inputs, is_first=False):
     if isinstance(loaded, sc.Masked) and not is_first:
         shapes = [(len(y), 1, *y.shape[2:]) if y.ndim > 2 and y.numel() else None for y in results]
         masks = [shape and operands.flags(draw, shape) for shape in shapes]
-        results = split(loaded(*given, mask=structure.filled(masks)))[0]
+        mask = private.tree_map_only(str, lambda _: None, structure.filled(masks))
+        results = split(loaded(*given, mask=mask))[0]
     assert all(
         torch.equal(a.nan_to_num(), b.nan_to_num()) for a, b in zip(given, inputs, strict=True)
     )
@@ -101,7 +104,8 @@ def _call(draw, loaded, inputs, is_first=False):
 
 def _compare(trace, inputs, results, masks):
     """A forged model may magnify rounding without bound, so noise shows how much to allow."""
-    is_tame = not any(map(is_random, trace.graph.nodes))
+    nodes = trace.graph.nodes
+    is_tame = not any(is_random(x) or _IN_ANY_ORDER.search(str(x.target)) for x in nodes)
 
     def plain(_, target, /, *positional, **named):
         nonlocal is_tame

@@ -33,6 +33,8 @@ _WORDS = {
 _USUAL = {"has_biases": True, "num_layers": 1, "train": False, "bidirectional": False}
 _RANKS = dict.fromkeys(("mm", "addmm", "t", "embedding"), 0) | {"outer": -1, "meshgrid": -1}
 _RANKS |= dict.fromkeys(("bmm", "baddbmm", "col2im", *RECURRENT), 1)
+_OF_COL2IM = {"output_size": [3, 3], "kernel_size": [2, 2], "padding": [0, 0]}
+_OF_COL2IM |= {"stride": [1, 1], "dilation": [1, 1]}
 _FORMATS = [torch.contiguous_format, torch.preserve_format, torch.channels_last]
 _FORMATS += [torch.channels_last_3d]
 _OF_CHANNELS = {"weight", "bias", "running_mean", "running_var"}
@@ -130,7 +132,9 @@ class _Arguments:
         if name in _OF_WINDOWS or name == "scale_factors":
             count = 2 if "col" in self.name else self.rank * (2 if "_pad" in self.name else 1)
         elif name in ("pad", "repeats"):
-            count = len(self.shape) if name == "repeats" else 2 * draw.randint(1, self.rank + 1)
+            count = (
+                len(self.shape) if name == "repeats" else 2 * draw.randint(1, max(self.rank + 1, 1))
+            )
         if draw.chance(self.share / 2):
             count = draw.choice([0, 0, 1, count + 1, max(count - 1, 0), 70])
         found = {
@@ -141,7 +145,8 @@ class _Arguments:
             "output_size": [3] * self.rank if self.name in ("conv", "pruned_conv") else None,
             "split_sizes": [1, self.shape[0] - 1],
             "dims": draw.sample(range(len(self.shape)), len(self.shape)),
-        }.get(name)
+        }
+        found = (_OF_COL2IM if self.name == "col2im" else found).get(name)
         if found is not None and draw.chance(0.8):
             return [draw.choice(INTEGERS) if draw.chance(self.share) else n for n in found]
         if "Tensor" not in kind and draw.chance(0.3):

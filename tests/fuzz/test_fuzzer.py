@@ -57,6 +57,13 @@ def test_a_slice_of_models():
     assert {"direct", "winograd", "mark_full_squares", "elementwise", "grow"} < set(report.kernels)
 
 
+def test_a_slice_of_files():
+    report = supervise(range(100), subject="files")
+    assert report.failed == []
+    for kind in "operator", "forged":
+        assert all(report.kinds[f"{kind} {each}"] for each in ("agreed", "refused by a call"))
+
+
 def test_stale_memory_in_a_model_is_reported(capsys):
     worker = [sys.executable, "-c", FORGETFUL_WORKER]
     assert supervise(range(26), worker=worker, subject="models").failed

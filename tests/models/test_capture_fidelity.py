@@ -306,6 +306,7 @@ def test_a_view_takes_every_layout():
         (3, lambda y: F.pixel_unshuffle(y, 2)),
         (2, lambda y: F.max_pool3d(y, 2)),
         (2, lambda y: F.max_pool3d(y, 2, return_indices=True)[0]),
+        (2, lambda y: torch.take_along_dim(y, (y > 0).long())),
         (1, lambda y: torch.native_group_norm(y, None, None, 2, 4, 4, 2, 1e-5)[0]),
     ],
 )

@@ -133,3 +133,9 @@ def test_a_layer_threshold_holds_that_layers_input(backend):
 def test_bad_thresholds_are_refused(named, error, message):
     with pytest.raises(error, match=message):
         sc.Stream(encoder(1), **named)(torch.rand(1, 3, 8, 8))
+
+
+def test_an_integer_that_moves_by_half_its_range_has_changed():
+    video, x = sc.Stream(nn.ReLU().eval(), 0), torch.full((1, 1, 2, 2), -1)
+    video(x)
+    assert torch.equal(video(largest := torch.full_like(x, 2**63 - 1)), largest)

@@ -11,6 +11,7 @@ import torch
 from torch import nn
 
 import skimconv as sc
+from fuzz.files import RARE, RARE_LAYERS, rare_model
 from models.networks import Lambda, UNet, assert_same, encoder, pruned, random_graph, ready
 from skimconv.jit.target import NEON, use_target
 
@@ -46,6 +47,13 @@ def test_a_loaded_model_gives_the_bits_of_the_saved_one(seed, reloaded):
     loaded = reloaded(fast, x)
     assert torch.equal(loaded(x), fast(x))
     assert_same(loaded(x.contiguous(memory_format=torch.channels_last)), model(x))
+
+
+@pytest.mark.parametrize("parts", [*zip(RARE), *RARE_LAYERS])
+def test_rarer_operators(parts, reloaded):
+    model, x = rare_model(*parts), torch.randn(2, 3, 8, 8)
+    with sc.backend("torch"), torch.no_grad():
+        assert_same(reloaded(sc.optimize(model), x)(x)[0], model(x)[0])
 
 
 def test_the_kind_and_the_settings_are_kept(reloaded):

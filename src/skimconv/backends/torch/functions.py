@@ -25,7 +25,7 @@ ANY_STRIDES: dict[Any, Any] = dict.fromkeys(
 }
 # The only number of axes, if any, at which each of these takes a channels-last tensor.
 _CHANNELS_LAST_RANKS = {"pixel_shuffle": 4, "pixel_unshuffle": 4, "native_group_norm": 0}
-_CHANNELS_LAST_RANKS |= {"max_pool3d": 5, "max_pool3d_with_indices": 5}
+_CHANNELS_LAST_RANKS |= {"max_pool3d": 5, "max_pool3d_with_indices": 5, "take_along_dim": 0}
 _STEPS: dict[str, Callable[..., Tensor]] = {
     "affine": lambda x, scale, shift: torch.addcmul(shift, x, scale),
     "prelu": lambda x, slopes: torch.where(x < 0, x * slopes, x),

@@ -61,7 +61,9 @@ class TorchRegion(Region):
     def follow(cls, x: Tensor, within: Region | None, held: Tensor, threshold: float) -> Region:
         """Integers and booleans are taken too."""
         wide = wide_dtype(x) if x.is_floating_point() or x.is_complex() else torch.int64
-        is_near = ((x.to(wide) - held.to(wide)).abs() <= threshold) | (x == held)
+        moved = x.to(wide) - held.to(wide)
+        moved = moved.float() if wide == torch.int64 else moved  # whose least has no `abs`
+        is_near = (moved.abs() <= threshold) | (x == held)
         changed = ~is_near.all(1, keepdim=True)
         if within is not None:
             changed &= within.flags

@@ -10,6 +10,7 @@ from torch import Tensor
 from skimconv.compiler.capture.operators import by_name, name_of, tensors_in, written_by
 from skimconv.compiler.saving.operators import CONVOLUTIONS, NORMS, RECURRENT
 
+MOST_TAPS = 1 << 22  # of a window, which costs time and tables even where it lies in the padding
 _DIVISIONS = {"div", "divide", "floor_divide", "remainder", "fmod"}
 
 
@@ -26,11 +27,20 @@ def check_operands(
             raise ValueError(
                 f"{name} is given {x.dtype} on {x.device}, but needs floats, all alike"
             )
+    if math.prod(_window(name, given)) > MOST_TAPS:
+        raise ValueError(f"the window of {name} has over {MOST_TAPS:,} elements")
     if name in _DIVISIONS and (name not in ("div", "divide") or given.get("rounding_mode")):
         _check_divisor(given["self"], given["other"], varies)
     if not _fits(name, given, x, others):
         shapes = ", ".join(str([*each.shape]) for each in (x, *others[:8]))
         raise ValueError(f"the operands of {name}, {shapes}, do not fit each other or its settings")
+
+
+def _window(name: str, given: dict[str, Any]) -> Sequence[int]:
+    if "conv" in name:
+        return tuple(given["shape"] if name == "pruned_conv" else given["weight"].shape)[2:]
+    sizes: list[int] = given.get("kernel_size", [])
+    return sizes * (3 if "3d" in name else 2 if "2d" in name else 1) if len(sizes) == 1 else sizes
 
 
 def _check_divisor(x: Any, divisor: Any, varies: Callable[[Tensor], bool]) -> None:
@@ -54,14 +64,23 @@ def _fits(name: str, given: dict[str, Any], x: Tensor, others: list[Tensor]) -> 
         return is_fit and min(*dilation, *x.shape[1:], *others[0].shape) > 0
     if name == "scaled_dot_product_attention":
         key, value = given["key"], given["value"]
-        return key.shape[:-1] == value.shape[:-1] and all(y.numel() for y in (x, key, value))
+        is_fit = key.shape[:-1] == value.shape[:-1] and 0 <= given.get("dropout_p", 0) <= 1
+        return is_fit and all(y.numel() for y in (x, key, value))
     if name == "grid_sampler":
         return {given["interpolation_mode"], given["padding_mode"]} <= {0, 1, 2}
-    if "upsample" in name and "self" in given:
-        scales = [scale for key, scale in given.items() if key.startswith("scales")]
-        sizes = zip(scales, x.shape[2:], given["output_size"], strict=False)
-        return all(scale is None or math.floor(scale * old) == new for scale, old, new in sizes)
+    if "upsample" in name:
+        return _fits_resizing(name, given, x.shape[2:])
     return name not in RECURRENT or _fits_recurrence(RECURRENT[name], given, x)
+
+
+def _fits_resizing(name: str, given: dict[str, Any], sizes: Sequence[int]) -> bool:
+    scales = given.get("scale_factors") or [given[key] for key in given if "scales" in key]
+    pairs = zip(scales, sizes, strict=False)
+    scaled = [None if scale is None else math.floor(scale * size) for scale, size in pairs]
+    wanted = given["output_size"] or scaled
+    if name.endswith("_aa") and wanted[-1:] == [1]:  # for which PyTorch's result is wrong
+        return False
+    return all(each in (None, size) for each, size in zip(scaled, wanted, strict=False))
 
 
 def _fits_recurrence(gates: int, given: dict[str, Any], x: Tensor) -> bool:

@@ -44,8 +44,8 @@ _OTHERS = {
     sum mean prod amax amin max min argmax argmin any all var std var_mean std_mean logsumexp norm
     linalg_vector_norm linalg_norm cumsum cumprod aminmax median topk sort argsort
     alias clone contiguous copy detach lift_fresh_copy to _to_copy fill zero
-    view _unsafe_view reshape flatten unflatten ravel squeeze unsqueeze expand broadcast_to broadcast_tensors
-    permute transpose movedim moveaxis swapaxes swapdims t mT numpy_T unfold diagonal
+    view _unsafe_view reshape flatten unflatten ravel squeeze unsqueeze expand broadcast_to
+    broadcast_tensors permute transpose movedim moveaxis swapaxes swapdims t mT numpy_T unfold diagonal
     slice narrow select chunk split split_with_sizes tensor_split unbind unsafe_chunk unsafe_split
     cat concat concatenate stack hstack vstack meshgrid repeat tile repeat_interleave
     flip fliplr flipud rot90 roll tril triu
@@ -63,7 +63,7 @@ _KEYS = ["CPU", "CompositeImplicitAutograd", "CompositeExplicitAutograd"]
 _KEYS += ["CompositeExplicitAutogradNonFunctional"]
 
 MOST_INTEGER = 2**31 - 1  # since PyTorch's sums and products of sizes overflow unchecked
-MOST_INTEGERS = 4096  # in a list
+MOST_ENTRIES = 64  # of a list with one for each axis, since `roll` recurses on each
 
 _TYPES: dict[str, tuple[type, ...]] = {
     "Tensor": (fx.Node,),
@@ -109,17 +109,17 @@ def check_arguments(target: Any, positional: Sequence[Any], named: Mapping[str, 
     if len(positional) > most or named.keys() - {*[*types][most:]} or required - given.keys():
         found = f"{len(positional)} arguments and {[*named][:20]}"
         raise ValueError(f"{target} is given {found}, but takes {[*types]}, {most} without a name")
-    takes_numbers, is_slice = name_of(target) in ELEMENTWISE, "slice" in name_of(target)
+    takes_numbers = name_of(target) in ELEMENTWISE
+    is_slice, is_split = "slice" in name_of(target), "split" in name_of(target)
     for name, argument in given.items():
         if not _is_a(types[name], argument, takes_numbers):
             raise ValueError(f"{name} of {target} is not of the type {types[name]}")
-        if "int" in types[name].lower() and not (is_slice and name in ("start", "end")):
-            numbers = argument if type(argument) is list else [argument or 0]
-            if len(numbers) > MOST_INTEGERS or any(abs(n) > MOST_INTEGER for n in numbers):
-                raise ValueError(
-                    f"{name} of {target} is too large: the limit is {MOST_INTEGERS:,} integers, "
-                    f"each within {MOST_INTEGER:,} of zero"
-                )
+        entries = argument if type(argument) is list else [argument]
+        if len(entries) > MOST_ENTRIES and "Tensor" not in types[name] and not is_split:
+            raise ValueError(f"{name} of {target} has over {MOST_ENTRIES:,} entries")
+        is_bounded = "int" in types[name].lower() and not (is_slice and name in ("start", "end"))
+        if is_bounded and any(abs(each or 0) > MOST_INTEGER for each in entries):
+            raise ValueError(f"{name} of {target} is further than {MOST_INTEGER:,} from zero")
 
 
 @functools.cache

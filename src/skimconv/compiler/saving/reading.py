@@ -1,5 +1,6 @@
 """A graph's description as a trace. All that holds at every size is checked here."""
 
+import json
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -22,6 +23,7 @@ from skimconv.operands.pattern import Pattern
 from skimconv.operands.pruned import PrunedWeight
 
 MOST_NODES = 20_000  # of a graph
+MOST_CHARACTERS_OF_A_PART = 1 << 16  # since long ones cost more than their share of time
 
 
 class Constants:
@@ -58,7 +60,13 @@ def parts_of(graph: Any) -> tuple[Call, list[Any], Any]:
     call, nodes, results = fields(graph, "a graph", call=dict, nodes=list, results=results)
     if len(nodes) > MOST_NODES:
         raise ValueError(f"a graph has {len(nodes):,} nodes, but the limit is {MOST_NODES:,}")
-    return Call.read(call), nodes, results
+    return Call.read(_short(call, "a call")), nodes, _short(results, "the results")
+
+
+def _short(part: T, what: str) -> T:
+    if len(json.dumps(part)) > MOST_CHARACTERS_OF_A_PART:
+        raise ValueError(f"it describes {what} in over {MOST_CHARACTERS_OF_A_PART:,} characters")
+    return part
 
 
 def trace_of(graph: Any, constants: Constants, device: torch.device) -> Trace:
@@ -75,6 +83,7 @@ class _Reader:
     def __init__(self, constants: Constants, device: torch.device) -> None:
         self._graph, self.values = fx.Graph(), list[fx.Node]()
         self._constants: dict[str, Tensor | PrunedWeight] = {}
+        self._placeholders: dict[int, fx.Node] = {}
         self._references: dict[str, Callable[[Any], Any]] = {
             "value": lambda number: _entry(self.values, number, "value"),
             "tensor": lambda number: self._constant(constants.tensor(number)),
@@ -88,13 +97,14 @@ class _Reader:
         return node
 
     def _constant(self, constant: Tensor | PrunedWeight) -> fx.Node:
-        node = self.placeholder("constant", is_varying=False)
-        self._constants[node.name] = node.meta["val"] = constant
-        return node
+        if id(constant) not in self._placeholders:
+            node = self._placeholders[id(constant)] = self.placeholder("constant", is_varying=False)
+            self._constants[node.name] = node.meta["val"] = constant
+        return self._placeholders[id(constant)]
 
     def node(self, found: Any) -> fx.Node:
         kinds = {"operator": str, "layer": str, "positional": list, "named": dict}
-        name, layer, positional, named = fields(found, "a node", **kinds)
+        name, layer, positional, named = fields(_short(found, "a node"), "a node", **kinds)
         positional = decoded(positional, self._references)
         named = {key: decoded(each, self._references) for key, each in named.items()}
         target = operator.getitem if name == "getitem" else known_operator(name)

@@ -101,7 +101,10 @@ def _windowed_shape(
         x, *rest = positional
         selector_for(x, rest[-1])  # which refuses a backend that cannot run
         if "conv" in name:
-            return checked(x, rest[0], rest[1], rest[2], rest[3:]).output
+            geometry, *_, output = checked(x, rest[0], rest[1], rest[2], rest[3:])
+            if not geometry.transposed and any(-a.after >= a.stride for a in geometry.axes):
+                raise ValueError(f"{name} leaves out windows that fit its input")
+            return output
         return output_shape(x.shape, checked_pooling(x, x.shape, rest[:-1]))
     if name not in CONVOLUTIONS:
         return None
