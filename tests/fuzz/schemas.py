@@ -77,7 +77,7 @@ class _Arguments:
     """Most fit each other, so that the few which do not get past the operator's first checks."""
 
     def __init__(self, draw, name):
-        self.draw, self.name, self.inputs = draw, name, []
+        self.draw, self.name, self.inputs, self.values = draw, name, [], []
         self.share = draw.choice([0, 0.1, 0.2, 0.4])  # of those that are hostile
         found = re.search(r"(\d)d", name)
         self.rank = int(found[1]) if found else draw.choice([2, 2, 2, 2, 1, 0, 3])
@@ -203,7 +203,24 @@ class _Arguments:
         if x.ndim > 8 or draw.chance(later if self.inputs else 0.05):
             return x
         self.inputs.append(x)
-        return Value(len(self.inputs) - 1)
+        self.values.append(Value(len(self.inputs) - 1))
+        return self.values[-1]
+
+
+def _source(draw, x, value):
+    """Another input, and a call that makes one like `x` of it: a view, or a kernel's result."""
+    dim, ways = draw.randrange(x.ndim), [(x.transpose(0, -1), "transpose.int", 0, -1)]
+    ways.append((x.narrow(dim, 0, 1), "expand.default", [*x.shape]))
+    ways.append((x.repeat_interleave(2, dim), "slice.Tensor", dim, 1, None, 2))
+    ways.append((x.flatten(), "view.default", [*x.shape]))
+    if x.shape[dim] == 1:
+        ways += [(x.squeeze(dim), "unsqueeze.default", dim)] * 4
+    if x.is_floating_point() and 2 < x.ndim < 6:
+        weight = torch.eye(x.shape[1], dtype=x.dtype)[(..., *[None] * (x.ndim - 2))]
+        ways += [(x, f"conv{x.ndim - 2}d.default", weight)] * 3
+    x, name, *rest = draw.choice(ways)
+    draw.note(source=(name, _described(rest)))
+    return x.contiguous(), (f"aten.{name}", [value, *rest])
 
 
 def _described(each):
@@ -226,9 +243,17 @@ def one_operator(draw):
         if not is_left_out and (is_named or not has_ended):
             found = arguments.of(str(each.real_type), each.name)
             named.update({each.name: found}) if is_named else positional.append(found)
-    inputs, calls = arguments.inputs, [(name, positional, named)]
+    inputs, calls = arguments.inputs, []
+    for number, x in enumerate(inputs):
+        if x.ndim and x.numel() and draw.chance(0.4):
+            inputs[number], call = _source(draw, x, Value(number))
+            arguments.values[number].value = len(inputs) + len(calls)
+            calls.append(call)
+    calls.append((name, positional, named))
     if [str(each.type) for each in schema.returns] != ["Tensor"]:
-        calls.append(("getitem", [Value(len(inputs)), draw.choice([0, 0, 0, 1, 1, -1, 2])]))
+        calls.append(
+            ("getitem", [Value(len(inputs) + len(calls) - 1), draw.choice([0, 0, 0, 1, 1, -1, 2])])
+        )
     draw.note(operator=name, inputs=_described(inputs), positional=_described(positional))
     draw.note(named={key: _described(each) for key, each in named.items()})
     wrapper = draw.choice(["optimize", "Masked", "Stream"])

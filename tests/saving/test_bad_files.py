@@ -157,6 +157,7 @@ def _pruned(positions, shape=(2, 2, 3, 3)):
         (aten("view.dtype", INPUT, torch.bool), "no operator"),
         (aten("repeat_interleave.Tensor", INPUT, output_size=2), "no operator"),
         (aten("narrow.Tensor", INPUT, 0, INPUT, 1), "no operator"),
+        (aten("median.dim", INPUT, 1), "no operator"),  # it crashes on an expanded axis
         (aten("relu", FIRST), "names value 1"),
         (aten("relu", Value(-1)), "names value -1"),
         (aten("relu", X), "nothing but constants"),
@@ -215,6 +216,7 @@ _THREE = torch.ones(3)
         (X, aten("conv2d", INPUT, WEIGHT, None, [1], [0], [0]), _UNFIT),
         (X, aten("conv_transpose2d.input", INPUT, WEIGHT, None, [1], [0], [0, 6]), _UNFIT),
         (X, aten("conv2d", INPUT, WEIGHT, _THREE), "bias"),
+        (X, aten("linear", INPUT, torch.ones(1, 4), torch.ones(0)), _UNFIT),
         (X, aten("conv2d", INPUT, WEIGHT.double()), "needs floats, all alike"),
         (X.int(), aten("conv2d", INPUT, WEIGHT.int()), "needs floats"),
         (X[0].int(), aten("max_pool1d", INPUT, [2]), "needs floats"),

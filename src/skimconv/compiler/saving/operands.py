@@ -66,6 +66,8 @@ def _fits(name: str, given: dict[str, Any], x: Tensor, others: list[Tensor]) -> 
         key, value = given["key"], given["value"]
         is_fit = key.shape[:-1] == value.shape[:-1] and 0 <= given.get("dropout_p", 0) <= 1
         return is_fit and all(y.numel() for y in (x, key, value))
+    if name == "linear" and len(others) > 1:  # other biases are taken in some layouts only
+        return others[1].shape in ((), (1,), others[0].shape[:-1])
     if name == "grid_sampler":
         return {given["interpolation_mode"], given["padding_mode"]} <= {0, 1, 2}
     if "upsample" in name:

@@ -42,7 +42,7 @@ _OTHERS = {
     outer tensordot cosine_similarity
     layer_norm native_layer_norm rms_norm softmax _softmax _safe_softmax log_softmax _log_softmax
     sum mean prod amax amin max min argmax argmin any all var std var_mean std_mean logsumexp norm
-    linalg_vector_norm linalg_norm cumsum cumprod aminmax median topk sort argsort
+    linalg_vector_norm linalg_norm cumsum cumprod aminmax topk sort argsort
     alias clone contiguous copy detach lift_fresh_copy to _to_copy fill zero
     view _unsafe_view reshape flatten unflatten ravel squeeze unsqueeze expand broadcast_to
     broadcast_tensors permute transpose movedim moveaxis swapaxes swapdims t mT numpy_T unfold diagonal
