@@ -316,6 +316,13 @@ def test_an_operation_that_refuses_channels_last_is_not_given_it(rank, function)
     assert_same(sc.optimize(model)(x), model(x))
 
 
+def test_nor_is_it_given_one_channel_with_those_strides():
+    model = ready(nn.Sequential(nn.Conv3d(1, 1, 1), nn.PixelShuffle(2)))
+    x = torch.randn(4, 1, 4, 4, 7)
+    with sc.backend("llvm"):
+        assert_same(sc.optimize(model)(x), model(x))
+
+
 def _in_another_thread(y):
     results = []
     worker = threading.Thread(target=lambda: results.append(y * 2))

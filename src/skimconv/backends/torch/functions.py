@@ -127,6 +127,8 @@ def _called(call: operations.Operator) -> Callable[..., Any]:
             inputs = inputs[0].clone(), *inputs[1:]
         if rank is not None:
             inputs = tuple(x if x.ndim == rank else x.contiguous() for x in inputs)
+        if rank and inputs[0].ndim != rank:  # with one channel, it may count as both layouts
+            inputs = inputs[0].flatten().view(inputs[0].shape), *inputs[1:]
         positional, named = map_aggregate(
             template, lambda each: inputs[each.number] if isinstance(each, Slot) else each
         )

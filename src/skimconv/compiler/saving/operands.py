@@ -54,6 +54,7 @@ def _check_divisor(x: Any, divisor: Any, varies: Callable[[Tensor], bool]) -> No
 def _fits(name: str, given: dict[str, Any], x: Tensor, others: list[Tensor]) -> bool:
     if name in NORMS:
         is_fit = x.ndim > 1 and all(each.shape == x.shape[1:2] for each in others)
+        is_fit &= any(all(y.dtype == each for y in others) for each in (x.dtype, torch.float32))
         return is_fit and given.get("num_groups", 1) > 0
     if name in CONVOLUTIONS:  # an empty batch gets past these checks of PyTorch's
         stride, dilation, extra = (
@@ -61,13 +62,16 @@ def _fits(name: str, given: dict[str, Any], x: Tensor, others: list[Tensor]) -> 
             for each, default in (("stride", 1), ("dilation", 1), ("output_padding", 0))
         )
         is_fit = all(n < max(a, b) for n, a, b in zip(extra, stride, dilation, strict=False))
+        is_fit &= name != "convolution" or x.ndim == others[0].ndim
         return is_fit and min(*dilation, *x.shape[1:], *others[0].shape) > 0
     if name == "scaled_dot_product_attention":
         key, value = given["key"], given["value"]
         is_fit = key.shape[:-1] == value.shape[:-1] and 0 <= given.get("dropout_p", 0) <= 1
         return is_fit and all(y.numel() for y in (x, key, value))
     if name == "linear" and len(others) > 1:  # other biases are taken in some layouts only
-        return others[1].shape in ((), (1,), others[0].shape[:-1])
+        return others[1].shape in ((), (1,), others[0].shape[:-1]) and others[1].dtype == x.dtype
+    if name == "pruned_conv":
+        return bool(given["positions"].dtype == torch.int64)
     if name == "grid_sampler":
         return {given["interpolation_mode"], given["padding_mode"]} <= {0, 1, 2}
     if "upsample" in name:
