@@ -45,8 +45,9 @@ _OTHERS = {
     linalg_vector_norm linalg_norm cumsum cumprod aminmax topk sort argsort
     alias clone contiguous copy detach lift_fresh_copy to _to_copy fill zero
     view _unsafe_view reshape flatten unflatten ravel squeeze unsqueeze expand broadcast_to
-    broadcast_tensors permute transpose movedim moveaxis swapaxes swapdims t mT numpy_T unfold diagonal
-    slice narrow select chunk split split_with_sizes tensor_split unbind unsafe_chunk unsafe_split
+    broadcast_tensors permute transpose movedim moveaxis swapaxes swapdims t mT numpy_T
+    unfold diagonal slice narrow select chunk split split_with_sizes tensor_split unbind
+    unsafe_chunk unsafe_split
     cat concat concatenate stack hstack vstack meshgrid repeat tile repeat_interleave
     flip fliplr flipud rot90 roll tril triu
     slice_scatter select_scatter diagonal_scatter index index_select index_put put gather
