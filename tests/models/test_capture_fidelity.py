@@ -306,6 +306,7 @@ def test_a_view_takes_every_layout():
         (3, lambda y: F.pixel_unshuffle(y, 2)),
         (2, lambda y: F.max_pool3d(y, 2)),
         (2, lambda y: F.max_pool3d(y, 2, return_indices=True)[0]),
+        (2, lambda y: torch.take_along_dim(y, (y > 0).long())),
         (1, lambda y: torch.native_group_norm(y, None, None, 2, 4, 4, 2, 1e-5)[0]),
     ],
 )
@@ -313,6 +314,13 @@ def test_an_operation_that_refuses_channels_last_is_not_given_it(rank, function)
     model = ready(Lambda(lambda x, conv: function(conv(x)), sc.nn.Conv(3, 4, 1, ndim=rank)))
     x = torch.randn(2, 3, *[4] * rank)
     assert_same(sc.optimize(model)(x), model(x))
+
+
+def test_nor_is_it_given_one_channel_with_those_strides():
+    model = ready(nn.Sequential(nn.Conv3d(1, 1, 1), nn.PixelShuffle(2)))
+    x = torch.randn(4, 1, 4, 4, 7)
+    with sc.backend("llvm"):
+        assert_same(sc.optimize(model)(x), model(x))
 
 
 def _in_another_thread(y):

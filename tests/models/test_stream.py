@@ -146,3 +146,9 @@ def test_results_follow_the_layout_of_each_call(backend):
         assert out is None or found[0] is out
         for own, expected in zip(found, model(x), strict=True):
             assert_same(own.float(), expected.float())
+
+
+def test_an_integer_that_moves_by_half_its_range_has_changed():
+    video, x = sc.Stream(nn.ReLU().eval(), 0), torch.full((1, 1, 2, 2), -1)
+    video(x)
+    assert torch.equal(video(largest := torch.full_like(x, 2**63 - 1)), largest)

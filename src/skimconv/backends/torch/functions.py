@@ -25,7 +25,7 @@ ANY_STRIDES: dict[Any, Any] = dict.fromkeys(
 }
 # The only number of axes, if any, at which each of these takes a channels-last tensor.
 _CHANNELS_LAST_RANKS = {"pixel_shuffle": 4, "pixel_unshuffle": 4, "native_group_norm": 0}
-_CHANNELS_LAST_RANKS |= {"max_pool3d": 5, "max_pool3d_with_indices": 5}
+_CHANNELS_LAST_RANKS |= {"max_pool3d": 5, "max_pool3d_with_indices": 5, "take_along_dim": 0}
 _STEPS: dict[str, Callable[..., Tensor]] = {
     "affine": lambda x, scale, shift: torch.addcmul(shift, x, scale),
     "prelu": lambda x, slopes: torch.where(x < 0, x * slopes, x),
@@ -127,6 +127,8 @@ def _called(call: operations.Operator) -> Callable[..., Any]:
             inputs = inputs[0].clone(), *inputs[1:]
         if rank is not None:
             inputs = tuple(x if x.ndim == rank else x.contiguous() for x in inputs)
+        if rank and inputs[0].ndim != rank:  # with one channel, it may count as both layouts
+            inputs = inputs[0].flatten().view(inputs[0].shape), *inputs[1:]
         positional, named = map_aggregate(
             template, lambda each: inputs[each.number] if isinstance(each, Slot) else each
         )

@@ -1,6 +1,6 @@
 """A graph's description as a trace. All that holds at every size is checked here."""
 
-import math
+import json
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -12,6 +12,7 @@ from skimconv.compiler.capture.aliasing import leaves, varies
 from skimconv.compiler.capture.operation import is_random
 from skimconv.compiler.capture.tracing import Trace
 from skimconv.compiler.saving import T, fields, typed
+from skimconv.compiler.saving.bounds import elements_of
 from skimconv.compiler.saving.calls import Call
 from skimconv.compiler.saving.literals import decoded
 from skimconv.compiler.saving.operators import check_arguments, known_operator, takes_pruned_weight
@@ -22,6 +23,7 @@ from skimconv.operands.pattern import Pattern
 from skimconv.operands.pruned import PrunedWeight
 
 MOST_NODES = 20_000  # of a graph
+MOST_CHARACTERS_OF_A_PART = 1 << 16  # since long ones cost more than their share of time
 
 
 class Constants:
@@ -32,7 +34,10 @@ class Constants:
         self._pruned: dict[object, PrunedWeight] = {}
 
     def tensor(self, number: Any) -> Tensor:
-        return _entry(self.tensors, number, "tensor")
+        x = _entry(self.tensors, number, "tensor")
+        if elements_of(x.shape) > MOST_ELEMENTS:
+            raise ValueError(f"tensor {number} stands for over {MOST_ELEMENTS:,} elements")
+        return x
 
     def pruned(self, found: Any) -> PrunedWeight:
         if len(typed(found, list, "a pruned weight")) != 3:
@@ -40,8 +45,8 @@ class Constants:
         values, positions = map(self.tensor, found[:2])
         shape = [typed(size, int, "a size") for size in typed(found[2], list, "a shape")]
         if (key := (*found[:2], *shape)) not in self._pruned:
-            self._elements += math.prod(max(size, 1) for size in shape[:64])
-            if self._elements > MOST_ELEMENTS or len(shape) > 64:
+            self._elements += elements_of(shape)
+            if self._elements > MOST_ELEMENTS:
                 raise ValueError(f"its pruned weights stand for over {MOST_ELEMENTS:,} elements")
             if not values.is_floating_point() or positions.dtype != torch.int64:
                 raise ValueError("a pruned weight must have floats as values, and int64 positions")
@@ -55,7 +60,13 @@ def parts_of(graph: Any) -> tuple[Call, list[Any], Any]:
     call, nodes, results = fields(graph, "a graph", call=dict, nodes=list, results=results)
     if len(nodes) > MOST_NODES:
         raise ValueError(f"a graph has {len(nodes):,} nodes, but the limit is {MOST_NODES:,}")
-    return Call.read(call), nodes, results
+    return Call.read(_short(call, "a call")), nodes, _short(results, "the results")
+
+
+def _short(part: T, what: str) -> T:
+    if len(json.dumps(part)) > MOST_CHARACTERS_OF_A_PART:
+        raise ValueError(f"it describes {what} in over {MOST_CHARACTERS_OF_A_PART:,} characters")
+    return part
 
 
 def trace_of(graph: Any, constants: Constants, device: torch.device) -> Trace:
@@ -72,6 +83,7 @@ class _Reader:
     def __init__(self, constants: Constants, device: torch.device) -> None:
         self._graph, self.values = fx.Graph(), list[fx.Node]()
         self._constants: dict[str, Tensor | PrunedWeight] = {}
+        self._placeholders: dict[int, fx.Node] = {}
         self._references: dict[str, Callable[[Any], Any]] = {
             "value": lambda number: _entry(self.values, number, "value"),
             "tensor": lambda number: self._constant(constants.tensor(number)),
@@ -85,13 +97,14 @@ class _Reader:
         return node
 
     def _constant(self, constant: Tensor | PrunedWeight) -> fx.Node:
-        node = self.placeholder("constant", is_varying=False)
-        self._constants[node.name] = node.meta["val"] = constant
-        return node
+        if id(constant) not in self._placeholders:
+            node = self._placeholders[id(constant)] = self.placeholder("constant", is_varying=False)
+            self._constants[node.name] = node.meta["val"] = constant
+        return self._placeholders[id(constant)]
 
     def node(self, found: Any) -> fx.Node:
         kinds = {"operator": str, "layer": str, "positional": list, "named": dict}
-        name, layer, positional, named = fields(found, "a node", **kinds)
+        name, layer, positional, named = fields(_short(found, "a node"), "a node", **kinds)
         positional = decoded(positional, self._references)
         named = {key: decoded(each, self._references) for key, each in named.items()}
         target = operator.getitem if name == "getitem" else known_operator(name)
