@@ -5,8 +5,10 @@ Stored results came from `use`, so a case never changes once it is released: add
 
 # ruff: noqa: E731 - cases are made of small functions
 
+import tempfile
 from collections.abc import Callable
 from functools import partial
+from pathlib import Path
 from typing import NamedTuple
 
 import torch
@@ -154,10 +156,27 @@ def _after_calls(build, use):
     return wrapper
 
 
+def _loaded():
+    with tempfile.TemporaryDirectory() as folder:
+        wrapper = _after_calls(lambda: sc.optimize(_pruned_network()), _call_each)
+        sc.save(wrapper, path := Path(folder, "model"))
+        return sc.load(path)
+
+
+def _from_onnx():
+    from onnx_files.building import written
+
+    body = "a = Conv(x, w) b = Relu(a) c = MaxPool<kernel_shape = [2, 2]>(b) y = Mul(c, gain)"
+    with tempfile.TemporaryDirectory() as folder:
+        return sc.load_onnx(written(Path(folder), body, w=(4, CHANNELS, 3, 3), gain=(4, 1, 1)))
+
+
 def _wrappers():
     for name, (build, use) in {
         "optimize": (lambda: sc.optimize(_pruned_network()), _call_each),
         "optimize converted": (lambda: sc.optimize(sc.convert(_pruned_network())), _call_each),
+        "load": (_loaded, _call_each),
+        "load_onnx": (_from_onnx, _call_each),
         "Masked": (lambda: sc.Masked(network()), _call_masked),
         "Stream": (lambda: sc.Stream(network(), 0.25), _call_stream),
         # No change reaches this threshold, so rounding cannot decide what is held.
