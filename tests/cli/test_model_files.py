@@ -190,12 +190,11 @@ def test_a_saved_stream_is_swept_around_its_own_settings(swept):
     assert 0.3 in {each.tolerance for each in report.settings}
 
 
-def test_the_line_to_paste_loads_a_saved_stream(swept):
+def test_the_line_to_paste_takes_a_saved_stream(swept):
     write_saved("net.sc", tuned_stream())
     *_, output, _ = swept("net.sc", *ONE, "--no-layer-thresholds", "--max-error", 9)
-    exec(output.splitlines()[-1], names := {"sc": sc})
+    exec(output.splitlines()[-1], names := {"sc": sc, "model": sc.load("net.sc")})
     assert settings(names["stream"]) == (0.02, 0, {}, True)
-    assert swept("net.sc", *ONE, "--no-exact")[3].endswith("that net.sc was made from\n")
 
 
 def refused(skimconv, arguments):

@@ -2,7 +2,6 @@ import collections
 import copy
 import dataclasses
 import pickle
-import warnings
 from unittest import mock
 
 import pytest
@@ -199,9 +198,34 @@ def test_a_loaded_wrapper_is_an_ordinary_one(reloaded, path):
     state[[*state][-1]] += 1  # the last bias
     loaded.load_state_dict(state)
     assert_same(loaded(x), expected + 1)
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        assert_same(sc.optimize(nn.Sequential(loaded, nn.Tanh()).eval())(x), loaded(x).tanh())
+
+
+def test_a_loaded_wrapper_can_become_another_kind(reloaded):
+    model, x = ready(UNet()), torch.rand(1, 3, 32, 48)
+    loaded, mask = reloaded(sc.Stream(model, 0.5), x), torch.rand(32, 48) < 0.1
+    assert_same(reloaded(sc.Masked(loaded, strict=True))(x, mask=mask), model(x) * mask)
+    assert sc.Stream(loaded).threshold == 0.02
+    loaded.register_forward_hook(lambda *_: None)
+    with pytest.raises(TypeError, match="do not nest"):
+        sc.optimize(loaded)
+
+
+@pytest.mark.parametrize("prepare", [lambda model: model, sc.convert])
+def test_a_loaded_wrapper_is_captured_with_an_outer_model(prepare, reloaded):
+    model, x = pruned_classifier(), torch.rand(1, 3, 9, 9)
+    (inner := sc.optimize(prepare(model)))(other := torch.rand(2, 3, 12, 9))
+    fast = sc.optimize(nn.Sequential(nn.Tanh(), reloaded(inner, x), nn.Tanh()).eval(), strict=True)
+    for each in x, other:
+        assert_same(fast(each), model(each.tanh()).tanh())
+    assert_same(reloaded(fast)(x), fast(x))
+
+
+def test_an_outer_model_does_not_give_it_other_sizes(reloaded):
+    inner = sc.optimize(Lambda(lambda x: x / x.shape[-1]).eval())
+    outer = sc.optimize(nn.Sequential(reloaded(inner, x := torch.rand(1, 2, 4))).eval())
+    assert_same(outer(x), x / 4)
+    with pytest.raises(ValueError, match="the saved model takes"):
+        outer(torch.rand(1, 2, 5))
 
 
 def test_any_reader_of_safetensors_opens_it(reloaded, path):

@@ -24,7 +24,6 @@ from skimconv.cli.errors import (
     warn,
 )
 from skimconv.cli.user_model import UserModel
-from skimconv.models.optimized import Optimized
 from skimconv.models.sweeping.metric import Metric
 from skimconv.models.sweeping.replay import Replay
 from skimconv.models.sweeping.report import Sweep
@@ -131,7 +130,7 @@ def run(args: argparse.Namespace, console: Console) -> None:
     console.print(fact_table(facts), report._table(), report._verdict())
     if is_hooked:
         console.print(f"{_TO_NHWC}  # so that it takes [1, C, H, W]", soft_wrap=True)
-    console.print(_code(report, model, args), soft_wrap=True)  # Unbroken, to be pasted.
+    console.print(report._code(), soft_wrap=True)  # Unbroken, to be pasted.
     if args.plot:
         save_plot(report.plot(), args.plot)
         console.print(f"Saved the plot to {args.plot}", soft_wrap=True)
@@ -154,21 +153,6 @@ def _measure(
             progress=True,
         )
     return replace(report, _pixel_range=pixel_range, _first_frame=args.start)
-
-
-def _code(report: Sweep, model: UserModel, args: argparse.Namespace) -> str:
-    """A loaded wrapper keeps its kind and its `exact`, and cannot be put into another."""
-    if (saved := model.saved) is None:
-        return report._code()
-    best, loading = report.recommended, f"sc.load({model.source!r})"
-    if model.is_exact(args) == saved._exact:
-        if best is None and isinstance(saved, Optimized):
-            return f"fast = {loading}"
-        if best is not None and isinstance(saved, sc.Stream):
-            settings = [f"threshold = {best.threshold!r}", f"tolerance = {best.tolerance!r}"]
-            settings += ["layer_thresholds = {}"] if args.no_layer_thresholds else []
-            return "; stream.".join([f"stream = {loading}", *settings])
-    return f"{report._code()}  # of the model that {model.source} was made from"
 
 
 def _pixels(args: argparse.Namespace, size: tuple[int, int] | None) -> Iterator[Tensor]:

@@ -10,7 +10,6 @@ from torch import Tensor, nn
 
 from skimconv.compiler.saving import container, fields, writing
 from skimconv.compiler.saving.model import SavedModel, as_value_error
-from skimconv.core import private
 from skimconv.core.memory import without_collections
 from skimconv.models.masked import Masked
 from skimconv.models.optimized import Optimized
@@ -35,7 +34,7 @@ def save(wrapper: Optimized | Masked | Stream, path: str | os.PathLike[str]) -> 
         )
     path, name = Path(path), type(wrapper._model).__name__
     with wrapper._lock, torch.no_grad(), as_value_error(f"{name} cannot be saved"):
-        if private.forward_pre_hooks_of(wrapper) or private.forward_hooks_of(wrapper):
+        if wrapper._has_hooks:
             raise ValueError("its wrapper has hooks, which are code; put them on the model")
         settings = {"exact": wrapper._exact, "strict": wrapper._strict}
         settings |= {each: getattr(wrapper, each) for each in _OF_A_STREAM if kind == "Stream"}

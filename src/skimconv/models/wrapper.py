@@ -61,6 +61,8 @@ class Wrapper(Snapshot):
         for name, flag in ("exact", exact), ("strict", strict):
             if not isinstance(flag, bool):
                 raise TypeError(f"{name} is {flag!r}, but must be True or False")
+        if isinstance(model, Wrapper) and model._is_loaded and not model._has_hooks:
+            model = model._model  # which its user has in no other form
         if isinstance(model, Wrapper):
             raise TypeError(
                 f"model is a {type(model).__name__}, but must be the model itself: wrappers do "
@@ -86,9 +88,15 @@ class Wrapper(Snapshot):
 
     def _adds_nothing_to(self, exact: bool) -> bool:
         """Whether its model may take its place, inside a model that is being wrapped."""
-        has_hooks = private.forward_pre_hooks_of(self) or private.forward_hooks_of(self)
-        is_plain = not (has_hooks or isinstance(self._model, SavedModel))
-        return self._mode is Mode.WHOLE and exact >= self._exact and is_plain
+        return self._mode is Mode.WHOLE and exact >= self._exact and not self._has_hooks
+
+    @property
+    def _has_hooks(self) -> bool:
+        return bool(private.forward_pre_hooks_of(self) or private.forward_hooks_of(self))
+
+    @property
+    def _is_loaded(self) -> bool:
+        return isinstance(self._model, SavedModel)
 
     def _start(self) -> None:
         if "_order" in vars(self):

@@ -95,7 +95,7 @@ class SavedModel(nn.Module):
                 "wrapper is saved, call it once in each way in which it will be called"
             )
         device = inputs[0].device if inputs else torch.device("cpu")
-        with as_value_error(f"the saved model cannot take {call}"), torch.no_grad():
+        with as_value_error(f"the saved model cannot take {call}"), _unrecorded():
             trace = trace_of(derived.graphs[number], derived.constants, device)
             return derived.traces.put(key, sized(trace, inputs))
 
@@ -104,7 +104,8 @@ class SavedModel(nn.Module):
         trace, dense = self.traced(inputs, arguments), self._derived.dense
         for each in trace.constants.values():
             if isinstance(each, PrunedWeight) and id(each) not in dense:
-                dense[id(each)] = each.to_dense()  # once, since profiles time this as the peer
+                with _unrecorded():
+                    dense[id(each)] = each.to_dense()  # once, since profiles time this as the peer
         constants = {name: dense.get(id(each), each) for name, each in trace.constants.items()}
         return trace.results.filled(trace._replace(constants=constants).run(inputs))
 
@@ -117,6 +118,13 @@ class SavedModel(nn.Module):
                 )
         private.conversion_of(super())(fn)
         return self
+
+
+@contextlib.contextmanager
+def _unrecorded() -> Iterator[None]:
+    """An outer model's capture sees only the graph's own operators."""
+    with private.without_dispatch_modes(), private.without_function_modes(), torch.no_grad():
+        yield
 
 
 @contextlib.contextmanager
