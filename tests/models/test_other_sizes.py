@@ -79,11 +79,19 @@ def test_a_model_that_asks_for_no_size_is_recorded_once(make):
         lambda y: F.interpolate(y, scale_factor=1.5, recompute_scale_factor=True),
         lambda y: F.interpolate(y, scale_factor=0.5, mode="area"),
         lambda y: y * torch.ops.aten.sym_size(y, 3),
+        lambda y: (y.unsqueeze(1).relu_(), y)[1],
     ],
 )
 def test_one_that_may_is_recorded_at_each(function):
     model = Lambda(lambda x, conv: function(conv(x)), nn.Conv2d(3, 4, 1))
     assert recordings(model) == len(SHAPES)
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+def test_torchscript_may_read_sizes_unseen():
+    source = "def scaled(y):\n    return y / y.shape[2]\n"
+    scaled = torch.jit.CompilationUnit(source).scaled
+    assert recordings(Lambda(lambda x, conv: scaled(conv(x)), nn.Conv2d(3, 4, 1))) == len(SHAPES)
 
 
 def test_a_flattened_map_shares_its_memory_at_some_sizes_only():

@@ -4,11 +4,10 @@ from collections.abc import Sequence
 from typing import Any
 
 # Of functions and of operators. Each leaves the same operators, with the same other arguments,
-# whatever the sizes, and each but the `RESHAPES` always copies or never does.
+# whatever the sizes, and each but a reshape always copies or never does.
 ELEMENTWISE = {"relu", "relu6", "hardtanh", "leaky_relu", "elu", "gelu", "silu", "mish"}
 ELEMENTWISE |= {"sigmoid", "hardsigmoid", "hardswish", "tanh", "dropout"}
-RESHAPES = {"flatten", "reshape", "view"}
-VIEWS = {*RESHAPES, "permute", "transpose", "unsqueeze"}
+VIEWS = {"flatten", "reshape", "view", "permute", "transpose", "unsqueeze"}
 _BLIND = {*ELEMENTWISE, *VIEWS, "linear", "matmul", "cat", "pad", "pixel_shuffle"}
 _BLIND |= {"add", "iadd", "radd", "sub", "rsub", "mul", "imul", "rmul", "div", "truediv", "pow"}
 _BLIND |= {"neg", "abs", "sqrt", "rsqrt", "exp", "log", "erf", "maximum", "minimum", "clamp"}

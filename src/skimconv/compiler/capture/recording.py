@@ -21,7 +21,7 @@ from skimconv.compiler.capture.aliasing import (
     mapped,
     varies,
 )
-from skimconv.compiler.capture.generality import RESHAPES, VIEWS, is_blind_call, is_blind_operator
+from skimconv.compiler.capture.generality import VIEWS, is_blind_call, is_blind_operator
 from skimconv.compiler.capture.operators import name_of, tensors_in
 from skimconv.compiler.capture.sketching import sketch
 from skimconv.core import private
@@ -59,7 +59,8 @@ class Recorder(private.DispatchMode):
         self._may_sketch, self._has_sketched_weights = may_sketch, False
         self._has_drawn = False
         self.is_general = True  # whether all that it has seen would be the same at other sizes
-        self._flattened: set[Memory] = set()  # which is shared at some sizes only
+        self.open_calls = 0  # from Python; TorchScript and C++ may have read sizes unseen
+        self._viewed: set[Memory] = set()  # what a write there reaches may depend on sizes
         self.layers = [""]  # the paths of the modules that are being called
         self.pure = PureGraph(lambda: self.layers[-1])
         self._refusal: tuple[type[CaptureError], str] | None = None
@@ -127,7 +128,7 @@ class Recorder(private.DispatchMode):
         name = name_of(target)
         self._has_drawn |= torch.Tag.nondeterministic_seeded in target.tags
         if self.is_general and any(map(self.pure.varies, tensors_in(positional, named))):
-            self.is_general = is_blind_operator(name)
+            self.is_general = self.open_calls > 0 and is_blind_operator(name)
         if name == "lift_fresh":
             self.pure.add_literal(positional[0])
             return positional[0]
@@ -163,8 +164,8 @@ class Recorder(private.DispatchMode):
         if name in VIEWS and self.pure.varies(result) and nodes == len(self.pure.graph.nodes):
             # It equals an earlier view, which at another size it need not.
             self.is_general &= name == "flatten" and result.ndim == positional[0].ndim
-        if name in RESHAPES:
-            self._flattened |= {self.pure.view(x).memory for x in (positional[0], result)}
+        if name in VIEWS:
+            self._viewed |= {self.pure.view(x).memory for x in (positional[0], result)}
         return result
 
     def _step(self, target: Any, positional: tuple[Any, ...], named: dict[str, Any]) -> Step:
@@ -216,7 +217,7 @@ class Recorder(private.DispatchMode):
         """It is refused before it happens, since the model's tensors are the wrapper's own."""
         x, name, views = written[0], name_of(target), [*map(self.pure.view, written)]
         moves, pure_form = torch.Tag.inplace_view in target.tags, operators.pure_form(target)
-        self.is_general &= views[0].memory not in self._flattened
+        self.is_general &= views[0].memory not in self._viewed
         if moves:
             self.check_may_move(x)
         elif owners := [view.memory.owner for view in views if view.memory.owner]:
@@ -305,7 +306,11 @@ class _Escapes(TorchFunctionMode):
                     raise ReadsDataError(f"a branch or a number depends on the data, at {name}")
             if name in _EXPOSING:  # nothing may write to the wrapper's own tensors
                 arguments = arguments[0].clone(), *arguments[1:]
-        return function(*arguments, **named or {})
+        recorder.open_calls += 1
+        try:
+            return function(*arguments, **named or {})
+        finally:
+            recorder.open_calls -= 1
 
 
 def _read_by(name: str, arguments: Sequence[Any], named: dict[str, Any]) -> list[Tensor]:
