@@ -94,7 +94,7 @@ def _call(draw, loaded, inputs, is_first=False):
     if isinstance(loaded, sc.Masked) and not is_first:
         shapes = [(len(y), 1, *y.shape[2:]) if y.ndim > 2 and y.numel() else None for y in results]
         masks = [shape and operands.flags(draw, shape) for shape in shapes]
-        mask = private.tree_map_only(str, lambda _: None, structure.filled(masks))
+        mask = private.tree_map_only((str, int, float), lambda _: None, structure.filled(masks))
         results = split(loaded(*given, mask=mask))[0]
     assert all(
         torch.equal(a.nan_to_num(), b.nan_to_num()) for a, b in zip(given, inputs, strict=True)

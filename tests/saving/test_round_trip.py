@@ -247,6 +247,7 @@ def _branching(x, net):
         (lambda x, net: torch.fft.rfft(net(x)).abs().sinc(), r"aten\.fft_rfft.*, aten\.sinc"),
         (lambda x, net: (net(x), b"bytes"), "it uses a bytes"),
         (lambda x, net: x * torch.tensor(1j), "tensor of torch.complex64"),
+        (lambda x, net: x.argmax(1) // (x.argmin(1) + 1), "divides integers by what may be -1"),
     ],
 )
 def test_what_cannot_be_saved_says_why_and_leaves_the_old_file(function, reason, path):
@@ -261,6 +262,15 @@ def test_what_cannot_be_saved_says_why_and_leaves_the_old_file(function, reason,
 def test_constants_are_computed_beforehand_by_whatever_operators(reloaded):
     model = Lambda(lambda x: x * torch.fft.fft(torch.arange(4.0)).abs()).eval()
     assert_same(reloaded(sc.optimize(model), x := torch.rand(4))(x), model(x))
+
+
+def test_indices_that_come_from_a_convolution(reloaded):
+    def look_up(x, net):
+        sizes = net(x).abs()
+        return torch.arange(8.0)[(sizes / sizes.amax() * 7.5).long()]
+
+    fast, x = sc.optimize(ready(Lambda(look_up, encoder(1)))), torch.rand(1, 3, 8, 8)
+    assert torch.equal(reloaded(fast, x)(x), fast(x))
 
 
 def test_bad_arguments(path):

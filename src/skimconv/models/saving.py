@@ -39,7 +39,8 @@ def save(wrapper: Optimized | Masked | Stream, path: str | os.PathLike[str]) -> 
         settings = {"exact": wrapper._exact, "strict": wrapper._strict}
         settings |= {each: getattr(wrapper, each) for each in _OF_A_STREAM if kind == "Stream"}
         graphs, tensors = _contents(wrapper)
-        SavedModel(_text(graphs), tensors).check()  # so that whatever is written will load
+        if not wrapper._is_loaded:  # so that whatever is written will load, and run
+            SavedModel(_text(graphs), tensors).try_calls()
         description = {"wrapper": kind, "settings": settings, "graphs": graphs}
         container.write(path, _text(description), tensors)
 
@@ -71,6 +72,7 @@ def load(path: str | os.PathLike[str]) -> Any:
 def _contents(wrapper: Wrapper) -> tuple[list[Any], list[Tensor]]:
     model, captures = wrapper._model, wrapper._captures
     if isinstance(model, SavedModel):
+        model.check()
         graphs, tensors = model.contents()
         return json.loads(graphs), tensors
     if not captures.attempts:

@@ -82,6 +82,14 @@ class SavedModel(nn.Module):
         for graph in derived.graphs:
             trace_of(graph, derived.constants, torch.device("cpu"))
 
+    def try_calls(self) -> None:
+        """All that a first call checks, on inputs of the saved sizes."""
+        derived, cpu = self._current(), torch.device("cpu")
+        for graph, call in zip(derived.graphs, derived.calls, strict=True):
+            pairs = zip(call.shapes, call.dtypes, strict=True)
+            inputs = [torch.zeros(shape, dtype=dtype, device=cpu) for shape, dtype in pairs]
+            sized(trace_of(graph, derived.constants, cpu), inputs)
+
     def traced(self, inputs: Sequence[Tensor], arguments: Structure) -> Trace:
         """Raises a `ValueError` unless a graph serves these inputs, and PyTorch accepts it."""
         derived, call = self._current(), call_of(precision_of(inputs), inputs, arguments)

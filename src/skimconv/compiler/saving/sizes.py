@@ -89,7 +89,10 @@ class _Run:
             self.check_room(elements_of(shape))
             return positional[0].new_zeros(shape)
         varying = [*filter(self._varies, tensors_in(positional, named))]
-        return _Bounding(varying, self.check_room).run(target, positional, named)
+        result = _Bounding(varying, self.check_room).run(target, positional, named)
+        is_cast = name_of(target) in ("to", "_to_copy") and positional[0].is_floating_point()
+        # Floats are made up here, so they would give indices that the real ones do not.
+        return result.zero_() if is_cast and not result.is_floating_point() else result
 
 
 def _windowed_shape(
