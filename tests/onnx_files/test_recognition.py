@@ -96,3 +96,12 @@ def test_what_only_looks_alike_is_kept(body, kept, tmp_path):
 def test_a_pattern_whose_inner_result_is_read_is_kept(tmp_path):
     body = "s = Sigmoid(x); y = Mul(s, x)"
     assert loaded_operators(body, tmp_path, outputs="y, s") == ["Sigmoid", "Mul"]
+
+
+def test_a_norm_whose_groups_become_the_batch_is_kept(tmp_path):
+    body = (
+        "x = Conv(image, kernel); " + GROUPED.format("ones") + "n = Reshape(i, folded); " + AFFINE
+    ).replace(";", "\n")
+    constants = CONSTANTS | {"folded": [-1, 4, 5, 6], "kernel": (8, 3, 1, 1)}
+    path = written(tmp_path, body, inputs="float[n, c, h, w] image", **constants)
+    assert_as_runtime(path, torch.randn(1, 3, 5, 6))

@@ -7,6 +7,7 @@ import functools
 import math
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from skimconv.compiler.onnx.draft import Draft, inside_out
@@ -116,9 +117,12 @@ def _group_norm(match: Match) -> list[Node] | None:
         return None
     nodes = []
     if shape is not None:  # which is nearly always the shape that it has
-        if not shape[1:].all():  # a 0 would now copy another size
+        channels = draft.shapes.get(x, ())[1:2]
+        if shape[1:].min() < 1 or channels not in ((), (None,), (scale.numel(),)):
             return None
-        nodes = [Node("Reshape", (x, match.values["shape"]), (x := draft.new_name(x),), {})]
+        # The groups lie within the items of the batch that the first reshape makes.
+        kept = draft.new_constant(match.values["shape"], torch.cat([grouped[:1], shape[1:]]))
+        nodes = [Node("Reshape", (x, kept), (x := draft.new_name(x),), {})]
     weights = _renamed(match, "scale"), _renamed(match, "bias")
     settings = match.all_of("InstanceNormalization")[0].attributes | {"num_groups": ones.numel()}
     return [*nodes, _last(match, "GroupNormalization", x, *weights, **settings)]
