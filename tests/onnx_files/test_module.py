@@ -331,6 +331,24 @@ def test_inputs_by_name_and_bad_inputs(tmp_path):
         model(a, torch.randn(5))
 
 
+@pytest.mark.parametrize("wrapper", [lambda model, strict: model, *WRAPPERS])
+@pytest.mark.parametrize("last", ["Reshape (c, rows)", "Resize (c, , , sizes)"])
+def test_a_batch_size_that_is_written_into_the_graph_is_checked(last, wrapper, tmp_path):
+    constants = {"w": (4, 3, 1, 1), "rows": [1, 4, -1], "sizes": [1, 4, 8, 8]}
+    body, x = f"c = Conv (x, w)\n y = {last}", torch.randn(2, 3, 4, 4)
+    path = written(tmp_path, body, inputs="float[1, 3, 4, 4] x", **constants)
+    model = wrapper(sc.load_onnx(path), strict=True)
+    torch.testing.assert_close(model(x[:1]), runtime_results(path, x[:1]))
+    with pytest.raises(ValueError, match=r"\(2, 3, 4, 4\), but .* for a first axis of 1"):
+        model(x)
+
+
+def test_a_batch_size_that_is_only_declared_is_not_checked(tmp_path):
+    body, inputs = "c = Conv (x, w)\n y = Reshape (c, rows)", "float[1, 3, 4, 4] x"
+    model = sc.load_onnx(written(tmp_path, body, inputs=inputs, w=(4, 3, 1, 1), rows=[0, 4, -1]))
+    assert model(torch.randn(2, 3, 4, 4)).shape == (2, 4, 16)
+
+
 def test_boxes_are_chosen_outside_a_capture(tmp_path):
     body = """
         convolved = Conv (x, w)

@@ -19,6 +19,7 @@ from skimconv.compiler.onnx.splitting import split
 from skimconv.compiler.onnx.values import DTYPES
 
 _MOST_INDICES, _MOST_SETTINGS = 1024, 16  # elements of a constant on the host: integers, floats
+_TARGETS = {"Reshape": 1, "Resize": 3}  # which of their inputs has the sizes of the result
 
 
 def load(path: str) -> OnnxModel:
@@ -64,7 +65,18 @@ def _fill(model: OnnxModel, graph: Graph, draft: Draft) -> None:
     dtypes = {DTYPES[code] for code in codes if code} | {x.dtype for x in constants.values()}
     floats = [each for each in {*dtypes, *draft.input_dtypes} if each.is_floating_point]
     floats = sorted(floats or [torch.float32], key=str)
-    model.fill(with_lifetimes(graph), on_host, buffer_names, floats)
+    model.fill(with_lifetimes(graph), on_host, buffer_names, floats, _holds_batch(graph, constants))
+
+
+def _holds_batch(graph: Graph, constants: dict[str, Tensor]) -> bool:
+    """Whether a node fixes the first axis. In a batch of another size, it would mix the items."""
+    for node in graph.all_nodes():
+        at = _TARGETS.get(node.operator)
+        if at and len(node.inputs) > at and 0 in node.attributes.get("axes", [0]):
+            sizes = constants.get(node.inputs[at])
+            if sizes is not None and sizes.numel() > 1 and sizes.flatten()[0] > 0:
+                return True
+    return False
 
 
 def _suits_host(x: Tensor, is_setting: bool) -> bool:

@@ -19,9 +19,12 @@ class OnnxModel(nn.Module):
     Attributes:
         input_names, output_names: As in the file.
         input_shapes: As declared, with None for a dynamic axis or in place of an unknown rank.
-            Other sizes are accepted wherever the graph can compute them.
+            Other sizes are accepted wherever the graph can compute them, but no other batch
+            size if the declared one is written into the graph.
         input_dtypes: Those of floats follow `to`.
     """
+
+    _holds_batch = False  # whether the graph has the declared batch size written into it
 
     def __init__(
         self,
@@ -46,9 +49,11 @@ class OnnxModel(nn.Module):
         on_host: Mapping[str, Array],
         buffer_names: Mapping[str, str],
         floats: Iterable[torch.dtype],
+        holds_batch: bool,
     ) -> None:
         """For the loader, once the layers and constants are in their places."""
         self._graph, self._on_host, self._buffer_names = graph, {**on_host}, {**buffer_names}
+        self._holds_batch = holds_batch
         for dtype in floats:
             self._witnesses[dtype] = name = f"_as_{str(dtype).removeprefix('torch.')}"
             witness = torch.zeros((), dtype=dtype, device="cpu")
@@ -80,7 +85,7 @@ class OnnxModel(nn.Module):
         return Place(next(iter(witnesses.values())).device, floats)
 
     def _checked(self, inputs: Sequence[Tensor], by_name: Mapping[str, Tensor]) -> list[Tensor]:
-        """No size is looked at, since a capture would then hold for that size only."""
+        """No size is looked at without need, since a capture then holds for that size only."""
         names = self.input_names
         if len(inputs) > len(names) or by_name.keys() != {*names[len(inputs) :]}:
             named = f" and {[*by_name]} by name" if by_name else ""
@@ -97,6 +102,11 @@ class OnnxModel(nn.Module):
                 raise ValueError(
                     f'input "{name}" has the shape {tuple(x.shape)}, but must have '
                     f"{len(shape)} axes, as in {shape}"
+                )
+            if self._holds_batch and shape and shape[0] and x.shape[0] != shape[0]:
+                raise ValueError(
+                    f'input "{name}" has the shape {tuple(x.shape)}, but the file\'s graph is '
+                    f"written for a first axis of {shape[0]}: export it with a dynamic one"
                 )
             if x.dtype != dtype and not (dtype.is_floating_point and _is_autocast(x)):
                 raise TypeError(f'input "{name}" has the dtype {x.dtype}, but must have {dtype}')
