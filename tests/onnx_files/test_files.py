@@ -184,6 +184,23 @@ def test_bad_graph(body, opset, message, tmp_path):
         sc.load_onnx(written(tmp_path, body, opset, w=(2, 8, 3, 3), yes=True))
 
 
+@pytest.mark.parametrize(
+    ("body", "opset", "message"),
+    [
+        ("y = ReduceMean <axes = [7]> (x)", 13, "axis 7"),
+        ("y = Softmax <axis = -5> (x)", 11, "axis -5"),
+        ("y = Unsqueeze (x, seven)", 13, "axis 7"),
+        ("y = Pad (x, pads, , seven)", 18, "axis 7"),
+        ("y = Resize <axes = [7]> (x, , , seven)", 18, "axis 7"),
+        ("y = Reshape (x, floats)", 13, "float"),
+    ],
+)
+def test_a_node_that_does_not_suit_its_input_is_named(body, opset, message, tmp_path):
+    path = written(tmp_path, body, opset, seven=[7], pads=[1, 1], floats=[2.0, 8.0])
+    with pytest.raises((ValueError, TypeError), match=rf'{message}.* node "y"'):
+        sc.load_onnx(path)(torch.ones(2, 2, 2, 2))
+
+
 def test_bad_path(tmp_path):
     with pytest.raises(FileNotFoundError, match=r"absent\.onnx"):
         sc.load_onnx(tmp_path / "absent.onnx")

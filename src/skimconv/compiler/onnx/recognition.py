@@ -13,6 +13,7 @@ from torch import Tensor
 from skimconv.compiler.onnx.draft import Draft, inside_out
 from skimconv.compiler.onnx.graph import Graph, Node, without_unread
 from skimconv.compiler.onnx.matching import Match, Pattern, Rewrite, rewritten
+from skimconv.compiler.onnx.operators.table import axis_of
 
 
 def recognised(graph: Graph, draft: Draft) -> Graph:
@@ -58,7 +59,7 @@ def _mean_axis(match: Match) -> int | None:
         return None
     if not all(isinstance(each, list) and len(each) == 1 for each in axes):
         return None
-    found = {each[0] % rank - rank if rank else each[0] for each in axes}
+    found = {axis_of(each[0], rank) - rank if rank else each[0] for each in axes}
     return found.pop() if len(found) == 1 and min(found) < 0 else None
 
 
@@ -181,7 +182,7 @@ def _squeezed_pixel(match: Match) -> list[Node] | None:
     axes = match.setting(match.nodes[0], "axes", 1)
     if not isinstance(axes, list) or {*shape[2:]} != {1}:
         return None
-    is_flat = sorted(axis % len(shape) for axis in axes) == [*range(2, len(shape))]
+    is_flat = sorted(axis_of(axis, len(shape)) for axis in axes) == [*range(2, len(shape))]
     return [_last(match, "Flatten", match.values["x"])] if is_flat else None
 
 

@@ -13,6 +13,7 @@ from skimconv.compiler.onnx.values import Place, number
 from skimconv.core import private
 
 CONTROL = {"If", "Loop"}
+_NAMED = RuntimeError, ValueError, IndexError, TypeError  # errors that get their node's name
 
 
 class Run(NamedTuple):
@@ -25,9 +26,9 @@ class Run(NamedTuple):
         for node, last_read in zip(graph.nodes, graph.last_read, strict=True):
             try:
                 values.update(zip(node.outputs, self._node(node, values), strict=False))
-            except (RuntimeError, ValueError, IndexError) as error:
+            except _NAMED as error:
                 # Its type stays, since a capture or an export may be waiting for it.
-                if type(error) in (RuntimeError, ValueError, IndexError):
+                if type(error) in _NAMED:
                     error.args = (f"{error} (in {node.title})",)
                 raise
             for name in last_read:

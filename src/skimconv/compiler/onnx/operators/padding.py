@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from skimconv.compiler.onnx.graph import PAD_SAME
-from skimconv.compiler.onnx.operators.table import operator
+from skimconv.compiler.onnx.operators.table import axis_of, operator
 from skimconv.compiler.onnx.values import Operand, Place, is_on_host, number
 
 AutoPad = Literal["NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER", ""]
@@ -89,7 +89,7 @@ def pad(
     place: Place,
 ) -> Tensor:
     listed = zip(range(x.ndim) if axes is None else axes, paired(pads), strict=True)
-    amounts = {axis % x.ndim: pair for axis, pair in listed if any(pair)}
+    amounts = {axis_of(axis, x.ndim): pair for axis, pair in listed if any(pair)}
     if not amounts:
         return x
     if mode == "constant" and any(min(pair) < 0 < max(pair) for pair in amounts.values()):

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from skimconv.compiler.onnx.operators.convolution import conv
 from skimconv.compiler.onnx.operators.padding import AutoPad
-from skimconv.compiler.onnx.operators.table import cast, operator, widened
+from skimconv.compiler.onnx.operators.table import axis_of, cast, operator, widened
 from skimconv.compiler.onnx.values import DTYPES, Place
 
 
@@ -17,7 +17,7 @@ def _spread(numbers: Tensor, x: Tensor, axis: int, block_size: int = 0) -> Tenso
         return numbers.repeat_interleave(block_size, axis).narrow(axis, 0, x.shape[axis])
     if numbers.numel() == 1:
         return numbers.reshape(())
-    return numbers.reshape(-1, *[1] * (x.ndim - 1 - axis % x.ndim))
+    return numbers.reshape(-1, *[1] * (x.ndim - 1 - axis_of(axis, x.ndim)))
 
 
 def _rounded(x: Tensor, zero: Tensor | int, dtype: torch.dtype) -> Tensor:

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from skimconv.compiler.onnx.operators.table import cast, operator, widened
+from skimconv.compiler.onnx.operators.table import axis_of, cast, operator, widened
 from skimconv.compiler.onnx.values import Operand, number
 
 _Reduction = Callable[[Tensor, list[int], bool], Tensor]
@@ -62,7 +62,7 @@ def _enter_reduction(name: str, reduction: _Reduction) -> None:
         axes = [axes] if isinstance(axes, int) else axes
         if not x.ndim or (noop_with_empty_axes and not axes):  # it still squares, say
             return cast(reduction(x.unsqueeze(0), [0], False), x.dtype)
-        along = sorted({axis % x.ndim for axis in axes or range(x.ndim)})
+        along = sorted({axis_of(axis, x.ndim) for axis in axes or range(x.ndim)})
         return cast(reduction(x, along, bool(keepdims)), x.dtype)
 
 
@@ -82,7 +82,7 @@ def _enter_softmax(name: str, function: Callable[[Tensor, int], Tensor]) -> None
         if opset >= 13:
             return function(x, -1 if axis is None else axis)
         # Until then, `axis` and all after it counted as one.
-        first = (1 if axis is None else axis) % x.ndim
+        first = min(1, x.ndim - 1) if axis is None else axis_of(axis, x.ndim)
         if first == x.ndim - 1:
             return function(x, first)
         return function(x.flatten(first), first).reshape(x.shape)
@@ -122,7 +122,7 @@ def fourier(
     opset: int,
 ) -> Tensor:
     """The last axis holds a real part, and perhaps an imaginary one."""
-    along = ((1 if opset < 20 else -2) if axis is None else axis) % x.ndim
+    along = axis_of((1 if opset < 20 else -2) if axis is None else axis, x.ndim)
     parts = widened(x).unbind(-1)
     signal = torch.complex(*parts) if len(parts) == 2 else parts[0]
     if onesided:

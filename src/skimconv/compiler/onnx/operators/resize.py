@@ -12,7 +12,7 @@ from torch import Tensor
 from skimconv.compiler.onnx.operators import sampling
 from skimconv.compiler.onnx.operators.padding import as_map
 from skimconv.compiler.onnx.operators.sampling import Axis, Coordinates, Mode, Rounding
-from skimconv.compiler.onnx.operators.table import operator
+from skimconv.compiler.onnx.operators.table import axis_of, operator
 
 _Policy = Literal["stretch", "not_larger", "not_smaller"]
 _TORCH_MODES = {
@@ -84,7 +84,7 @@ def resize(
         return x
     filtering = cubic_coeff_a, bool(antialias), bool(exclude_outside), extrapolation_value
     manner = _Manner(mode, coordinate_transformation_mode, nearest_mode, *filtering)
-    listed = [axis % x.ndim for axis in axes or range(x.ndim)]
+    listed = [axis_of(axis, x.ndim) for axis in axes or range(x.ndim)]
     parts: dict[int, tuple[float, float]] = {}
     if roi and manner.coordinates == "tf_crop_and_resize":
         parts = {axis: (roi[at], roi[at + len(listed)]) for at, axis in enumerate(listed)}

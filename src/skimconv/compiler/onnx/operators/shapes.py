@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from skimconv.compiler.onnx.operators.table import operator
+from skimconv.compiler.onnx.operators.table import axis_of, operator
 from skimconv.compiler.onnx.values import Array, Operand, Place, number
 
 
@@ -66,7 +66,7 @@ def squeeze(x: Tensor, axes: list[int] | int | None = None) -> Tensor:
 @operator("Unsqueeze")
 def unsqueeze(x: Tensor, axes: list[int] | int) -> Tensor:
     rank = x.ndim + len(_listed(axes))
-    for axis in sorted(axis % rank for axis in _listed(axes)):
+    for axis in sorted(axis_of(axis, rank) for axis in _listed(axes)):
         x = x.unsqueeze(axis)
     return x
 

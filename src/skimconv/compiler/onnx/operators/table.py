@@ -107,3 +107,10 @@ def widened(x: Tensor) -> Tensor:
 def cast(x: Tensor, dtype: torch.dtype) -> Tensor:
     """Even an idle `Tensor.to` would tie a capture to one size."""
     return x if x.dtype == dtype else x.to(dtype)
+
+
+def axis_of(axis: int, rank: int) -> int:
+    """Counted from the first."""
+    if not -rank <= axis < rank:
+        raise ValueError(f"it names the axis {axis}, but there are only {rank}")
+    return axis % rank
