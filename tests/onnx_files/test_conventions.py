@@ -203,3 +203,16 @@ def test_opset_9(body, tmp_path):
     constants |= {"mean": (4,), "variance": [1.0, 2, 3, 4]}
     path = written(tmp_path, body, 9, matrix=(120, 6), tall=(240, 6), four=(4,), **constants)
     assert_as_runtime(path, torch.randn(2, 4, 5, 6), wrappers=[sc.optimize])
+
+
+def test_where_the_docs_say_that_the_runtime_differs(tmp_path):
+    def result(body, x, inputs="float[n, c, w] x"):
+        constants = {"w": [[[1.0]]], "scales": [1.0, 1, 2]}
+        return sc.load_onnx(written(tmp_path, body, 13, inputs, **constants))(x).flatten().tolist()
+
+    x, same = torch.arange(8.0)[None, None], 'auto_pad = "SAME_UPPER"'
+    assert result(f"y = Conv <strides = [4], {same}> (x, w)", x) == [0, 4]
+    pool = f"y = MaxPool <kernel_shape = [3], dilations = [2], {same}> (x)"
+    assert result(pool, x) == [2, 3, 4, 5, 6, 7, 6, 7]
+    linear = 'y = Resize <mode = "linear"> (x, , scales)'
+    assert result(linear, x[..., :2].byte(), "uint8[n, c, w] x") == [0, 0, 1, 1]
