@@ -7,11 +7,13 @@ import functools
 import math
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from skimconv.compiler.onnx.draft import Draft, inside_out
 from skimconv.compiler.onnx.graph import Graph, Node, without_unread
 from skimconv.compiler.onnx.matching import Match, Pattern, Rewrite, rewritten
+from skimconv.compiler.onnx.operators.table import axis_of
 
 
 def recognised(graph: Graph, draft: Draft) -> Graph:
@@ -57,7 +59,7 @@ def _mean_axis(match: Match) -> int | None:
         return None
     if not all(isinstance(each, list) and len(each) == 1 for each in axes):
         return None
-    found = {each[0] % rank - rank if rank else each[0] for each in axes}
+    found = {axis_of(each[0], rank) - rank if rank else each[0] for each in axes}
     return found.pop() if len(found) == 1 and min(found) < 0 else None
 
 
@@ -116,9 +118,12 @@ def _group_norm(match: Match) -> list[Node] | None:
         return None
     nodes = []
     if shape is not None:  # which is nearly always the shape that it has
-        if not shape[1:].all():  # a 0 would now copy another size
+        channels = draft.shapes.get(x, ())[1:2]
+        if shape[1:].min() < 1 or channels not in ((), (None,), (scale.numel(),)):
             return None
-        nodes = [Node("Reshape", (x, match.values["shape"]), (x := draft.new_name(x),), {})]
+        # The groups lie within the items of the batch that the first reshape makes.
+        kept = draft.new_constant(match.values["shape"], torch.cat([grouped[:1], shape[1:]]))
+        nodes = [Node("Reshape", (x, kept), (x := draft.new_name(x),), {})]
     weights = _renamed(match, "scale"), _renamed(match, "bias")
     settings = match.all_of("InstanceNormalization")[0].attributes | {"num_groups": ones.numel()}
     return [*nodes, _last(match, "GroupNormalization", x, *weights, **settings)]
@@ -177,7 +182,7 @@ def _squeezed_pixel(match: Match) -> list[Node] | None:
     axes = match.setting(match.nodes[0], "axes", 1)
     if not isinstance(axes, list) or {*shape[2:]} != {1}:
         return None
-    is_flat = sorted(axis % len(shape) for axis in axes) == [*range(2, len(shape))]
+    is_flat = sorted(axis_of(axis, len(shape)) for axis in axes) == [*range(2, len(shape))]
     return [_last(match, "Flatten", match.values["x"])] if is_flat else None
 
 
