@@ -17,7 +17,6 @@ from skimconv.compiler.capture.operation import is_random
 from skimconv.compiler.capture.operators import tensors_in
 from skimconv.compiler.saving import container, reading, sizes
 from skimconv.compiler.structure import split, split_arguments
-from skimconv.core import private
 
 _MOST_ELEMENTS = 1 << 21
 _OUT_OF_MEMORY = re.compile("(to|t) allocate|bad_alloc|MemoryError")
@@ -94,8 +93,7 @@ def _call(draw, loaded, inputs, is_first=False):
     if isinstance(loaded, sc.Masked) and not is_first:
         shapes = [(len(y), 1, *y.shape[2:]) if y.ndim > 2 and y.numel() else None for y in results]
         masks = [shape and operands.flags(draw, shape) for shape in shapes]
-        mask = private.tree_map_only((str, int, float), lambda _: None, structure.filled(masks))
-        results = split(loaded(*given, mask=mask))[0]
+        results = split(loaded(*given, mask=structure.filled(masks)))[0]
     assert all(
         torch.equal(a.nan_to_num(), b.nan_to_num()) for a, b in zip(given, inputs, strict=True)
     )

@@ -108,6 +108,13 @@ def test_bad_masks_and_outs_are_refused(named, error, message):
     assert not named["out"].any()
 
 
+def test_an_earlier_result_serves_as_out_with_its_numbers():
+    masked = sc.Masked(Lambda(lambda x: {"y": x * 2, "count": 3}).eval())
+    x, mask = torch.ones(1, 2, 3, 3), torch.eye(3, dtype=torch.bool)
+    result = masked(x * 2, mask={"y": mask, "count": 3}, out=masked(x))
+    assert torch.equal(result["y"], x * 2 + mask * 2)
+
+
 def test_out_may_not_be_an_input():
     x = torch.randn(1, 3, 8, 8)
     with pytest.raises(ValueError, match="out shares memory with input"):

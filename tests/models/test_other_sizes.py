@@ -88,10 +88,11 @@ def test_one_that_may_is_recorded_at_each(function):
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
-def test_torchscript_may_read_sizes_unseen():
-    source = "def scaled(y):\n    return y / y.shape[2]\n"
-    scaled = torch.jit.CompilationUnit(source).scaled
-    assert recordings(Lambda(lambda x, conv: scaled(conv(x)), nn.Conv2d(3, 4, 1))) == len(SHAPES)
+@pytest.mark.parametrize("result", ["y / y.shape[2]", "y.shape[2]", "torch.ones(1) / y.shape[2]"])
+def test_torchscript_may_read_sizes_unseen(result):
+    script = torch.jit.CompilationUnit(f"def gain(y):\n    return {result}\n").gain
+    model = Lambda(lambda x, conv: (y := conv(x)) * script(y), nn.Conv2d(3, 4, 1))
+    assert recordings(model) == len(SHAPES)
 
 
 def test_a_flattened_map_shares_its_memory_at_some_sizes_only():

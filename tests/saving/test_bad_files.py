@@ -192,7 +192,7 @@ def _gru(state):
 
 
 _OF_A_GRU = False, 1, 0.0, False, False, False
-_LEAST, _UNFIT = torch.tensor([-(2**31)], dtype=torch.int32), "do not fit"
+_LEAST, _UNFIT = torch.tensor([-(2**31)], dtype=torch.int32), "with these settings and operands"
 _THREE = torch.ones(3)
 
 

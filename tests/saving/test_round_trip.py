@@ -1,6 +1,7 @@
 import collections
 import copy
 import dataclasses
+import os
 import pickle
 from unittest import mock
 
@@ -271,6 +272,23 @@ def test_indices_that_come_from_a_convolution(reloaded):
 
     fast, x = sc.optimize(ready(Lambda(look_up, encoder(1)))), torch.rand(1, 3, 8, 8)
     assert torch.equal(reloaded(fast, x)(x), fast(x))
+
+
+def test_a_call_that_the_model_refuses_does_not_count(reloaded):
+    fast, x = sc.optimize(encoder()), torch.rand(1, 3, 8, 8)
+    with pytest.raises(TypeError):
+        fast(x.numpy())
+    assert torch.equal(reloaded(fast, x)(x), fast(x))
+
+
+@pytest.mark.skipif(os.name != "posix", reason="modes and pipes")
+def test_a_file_keeps_its_mode_and_a_pipe_stays_one(reloaded, path):
+    path.touch(0o600)
+    reloaded(fast := sc.optimize(encoder()), torch.rand(1, 3, 8, 8))
+    assert path.stat().st_mode & 0o777 == 0o600
+    os.mkfifo(pipe := path.with_name("pipe"))
+    with pytest.raises(ValueError, match="no regular file"):
+        sc.save(fast, pipe)
 
 
 def test_bad_arguments(path):

@@ -81,7 +81,7 @@ def is_ordinary(tensor: Tensor) -> bool:
 
 
 def _match(name: str, result: object, given: object, found: dict[int, Any]) -> None:
-    if given is None:
+    if given is None or given is result:  # such as a number among the results
         return
     if isinstance(result, Tensor):
         found[id(result)] = given

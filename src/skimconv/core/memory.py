@@ -49,8 +49,8 @@ def wide_dtype(like: Tensor) -> torch.dtype:
 @contextlib.contextmanager
 def without_collections() -> Iterator[None]:
     """For planning, whose many objects would set off a full one that takes longer than it."""
-    was_enabled = gc.isenabled()
-    gc.disable()
+    if was_enabled := gc.isenabled():  # or another thread's `enable` might be undone for good
+        gc.disable()
     try:
         yield
     finally:

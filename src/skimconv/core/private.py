@@ -155,6 +155,28 @@ def decomposed(target: Any, /, *positional: Any, **named: Any) -> Any:
 
 
 @contextlib.contextmanager
+def noting_scripts(note: Callable[[], None]) -> Iterator[None]:
+    """`note` is called before any TorchScript is, in every thread. No mode sees such a call."""
+
+    def noting(call: Callable[..., Any]) -> Callable[..., Any]:
+        def noted(*positional: Any, **named: Any) -> Any:
+            note()
+            return call(*positional, **named)
+
+        return noted
+
+    kinds = (getattr(torch, name, None) for name in ("ScriptFunction", "ScriptMethod"))
+    calls = {kind: vars(kind)["__call__"] for kind in kinds if kind is not None}
+    for kind in calls:
+        kind.__call__ = noting(kind.__call__)
+    try:
+        yield
+    finally:
+        for kind, call in calls.items():
+            kind.__call__ = call
+
+
+@contextlib.contextmanager
 def claiming_to_export() -> Iterator[None]:
     """Makes `torch.compiler.is_compiling` and `is_exporting` say yes, in every thread."""
     flags, names = vars(torch.compiler), ("_is_compiling_flag", "_is_exporting_flag")

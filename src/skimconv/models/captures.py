@@ -94,7 +94,7 @@ class Captures:
         self._latest: dict[Hashable, tuple[Trace, Structure]] = {}  # by precision
         self._state = State(model) if is_part else None
         self._changes, self._final_failure = 0, ""
-        self.attempts, self.failure = 0, ""  # of the latest call that was left uncaptured
+        self.attempts, self.failure = 0, ""  # of the latest call that the model itself answered
 
     def __iter__(self) -> Iterator[Capture]:
         outcomes = (each for layouts in self._sizes.values() for each in layouts.values())
@@ -117,8 +117,6 @@ class Captures:
         found = self._find(size, inputs, arguments, may_try)
         if found.capture is None and isinstance(self._model, SavedModel):  # no code can take over
             raise ValueError(found.failure)
-        if found.capture is None and not found.is_refused:
-            self.failure = found.failure
         return found
 
     def _find(

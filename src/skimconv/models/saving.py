@@ -92,7 +92,8 @@ def _capture_as_declared(wrapper: Wrapper) -> None:
         shapes, device = cast("Any", model.input_shapes), next(model.buffers()).device
         if all(each is not None and None not in each for each in shapes):
             pairs = zip(shapes, model.input_dtypes, strict=True)
-            wrapper._request([torch.ones(s, dtype=dtype, device=device) for s, dtype in pairs], {})
+            inputs = [torch.ones(shape, dtype=dtype, device=device) for shape, dtype in pairs]
+            wrapper._captures.failure = wrapper._request(inputs, {}).outcome.failure
 
 
 def _text(description: object) -> str:

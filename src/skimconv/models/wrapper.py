@@ -158,8 +158,10 @@ class Wrapper(Snapshot):
             if gpus and not streams:
                 capture.store.pin_arenas()
             capture.first_calls.setdefault(request.selector, time.perf_counter() - started)
-        elif not self._has_warned:  # only now: inputs that the model refuses deserve no warning
-            self._warn(request.outcome.failure)
+        else:  # only now, since inputs that the model refuses count for nothing
+            self._captures.failure = request.outcome.failure
+            if not self._has_warned:
+                self._warn(request.outcome.failure)
         return result
 
     def _uncast_answer(self, request: Request, mask: object, out: object) -> Any:

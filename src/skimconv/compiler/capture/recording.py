@@ -59,7 +59,7 @@ class Recorder(private.DispatchMode):
         self._may_sketch, self._has_sketched_weights = may_sketch, False
         self._has_drawn = False
         self.is_general = True  # whether all that it has seen would be the same at other sizes
-        self.open_calls = 0  # from Python; TorchScript and C++ may have read sizes unseen
+        self.open_calls = 0  # from Python; an extension in C++ may have read sizes unseen
         self._viewed: set[Memory] = set()  # what a write there reaches may depend on sizes
         self.layers = [""]  # the paths of the modules that are being called
         self.pure = PureGraph(lambda: self.layers[-1])
@@ -79,6 +79,7 @@ class Recorder(private.DispatchMode):
         with (
             _LOCK,
             private.without_compiling(),
+            private.noting_scripts(lambda: setattr(self, "is_general", False)),
             claim(),
             private.below_autograd(),
             _Escapes(self),

@@ -3,6 +3,7 @@
 import hashlib
 import os
 import secrets
+import shutil
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
@@ -29,9 +30,13 @@ def write(path: Path, description: str, tensors: Sequence[Tensor]) -> None:
     metadata = {"format": _FORMAT, "version": str(VERSION), "description": description}
     metadata["checksum"] = checksum(description, stored)
     content, path = safetensors.torch.save(stored, metadata), path.resolve()
+    if path.exists() and not (path.is_file() or path.is_dir()):
+        raise ValueError(f"{path} is no regular file, and would be replaced by one")
     draft = path.with_name(f".{secrets.token_hex(8)}.draft")
     try:
         with draft.open("xb") as file:
+            if path.is_file():
+                shutil.copymode(path, draft)
             file.write(content)
             file.flush()
             os.fsync(file.fileno())

@@ -33,7 +33,7 @@ def check_operands(
         _check_divisor(given["self"], given["other"], varies)
     if not _fits(name, given, x, others):
         shapes = ", ".join(str([*each.shape]) for each in (x, *others[:8]))
-        raise ValueError(f"the operands of {name}, {shapes}, do not fit each other or its settings")
+        raise ValueError(f"saved models have no {name} with these settings and operands, {shapes}")
 
 
 def _window(name: str, given: dict[str, Any]) -> Sequence[int]:
