@@ -27,6 +27,7 @@ from skimconv.backends.llvm import (
     blocks,
     conv,
     depthwise,
+    dots,
     lines,
     matrix,
     matvec,
@@ -37,6 +38,7 @@ from skimconv.backends.llvm import (
     resample,
     scatter,
     separable,
+    strips,
     winograd,
 )
 from skimconv.backends.llvm.conv.gradients import DirectGradients
@@ -114,7 +116,7 @@ def _cpu(is_forced: bool) -> Selector:
     forward = within_windows + _also(ChannelsLast, [winograd.Winograd4.using(plain)])
     gradients: list[Algorithm] = [DirectGradients.using(forward), depthwise.DepthwiseGradients]
     convolutions = forward + _also(Padded, gradients)
-    convolutions += [matrix.MatrixProduct, separable.DepthwiseLines]
+    convolutions += [matrix.MatrixProduct, separable.DepthwiseLines, dots.Dots]
     convolutions += [lines.FewInputs, lines.FewOutputs, BlockedWinograd2]
     convolutions.append(BlockedWinograd4.using(plain))
     sparse_forward: list[Algorithm] = [pruned.PrunedTiles, scatter.Scatter]
@@ -127,7 +129,7 @@ def _cpu(is_forced: bool) -> Selector:
     others += [pointwise.Elementwise, Transposing, blocks.MoveBlocks]
     others += [resample.Resample, resample.ResamplePlanes]
     others += [normalise.AlongRows, normalise.AcrossRows, normalise.SoftmaxAcross]
-    others += [matrix.FormulaAndMatrix, separable.Separable]
+    others += [matrix.FormulaAndMatrix, separable.Separable, strips.StripTiles, strips.Restripe]
     if is_forced:
         others += [LastResort(apply.Whole), LastResort(apply.OnChunks)]
     else:

@@ -8,6 +8,7 @@ from unittest import mock
 
 from skimconv import select
 from skimconv.backends.autotune import TimedChoice
+from skimconv.compiler import striping
 from skimconv.core.plan import Choice
 
 
@@ -82,3 +83,15 @@ def chosen():
         mock.patch.object(TimedChoice, "choose", watched(TimedChoice.choose)),
     ):
         yield names
+
+
+@contextlib.contextmanager
+def everything_in_strips():
+    """Every pruned layer that can be, in whole programs that are planned meanwhile."""
+
+    def seconds(node, context):
+        found = context.choice(node).seconds
+        return found if found == math.inf else found * 1e-9
+
+    with mock.patch.object(striping, "_seconds", seconds):
+        yield

@@ -28,7 +28,7 @@ class AsPool(Plan[Apply, Sequence[Tensor], Tensor]):
     @staticmethod
     def _pool(problem: Apply) -> Pool | None:
         x, pooled = problem.inputs[0], problem.operation
-        if not isinstance(pooled, operations.Pooled):
+        if not (isinstance(pooled, operations.Pooled) and x.dtype.is_floating_point):
             return None
         return Pool(x.shape[:2], x.dtype, pooled.pooling, x.is_channels_last, pooled.average)
 

@@ -16,7 +16,11 @@ def last_reads(nodes: Sequence[Node], kept: Collection[Value]) -> list[list[Valu
 
 def size_of(value: Value) -> int:
     assert value.dtype is not None
-    return -(-math.prod(value.shape) * value.dtype.itemsize // _ALIGNMENT) * _ALIGNMENT
+    if value.strips is None:
+        size = math.prod(value.shape) * value.dtype.itemsize
+    else:
+        size = value.strips.size(value.shape[1], value.dtype)
+    return -(-size // _ALIGNMENT) * _ALIGNMENT
 
 
 def offsets(

@@ -1,9 +1,12 @@
 """Folds a scale and a shift for each output channel into a convolution's weights."""
 
+from dataclasses import replace
+
 import torch
 from torch import Tensor
 
 from skimconv.compiler.graph import Weights
+from skimconv.core.quantization import QuantizedWeight
 from skimconv.operands.pruned import PrunedWeight
 
 # In sums of a channel's absolute weights. Sums start from the bias, so each rounds at its size.
@@ -16,6 +19,10 @@ def folded(
     """None unless that is like rounding the weights once more."""
     old, dtype = weights.weight, weights.weight.dtype
     bias = (shift if weights.bias is None else weights.bias * scale + shift).to(dtype)
+    if isinstance(old, QuantizedWeight):
+        if len(old.scales) != len(scale) or not (scale.isfinite() & bias.isfinite()).all():
+            return None
+        return Weights(replace(old, scales=old.scales * scale), bias, weights.nonzeros)
     values = old if isinstance(old, Tensor) else old.values
     channels = _Channels(old, groups, transposed)
     scaled = channels.values * channels.spread(scale)

@@ -8,14 +8,16 @@ from torch import Tensor
 from skimconv.compiler.folding import folded
 from skimconv.compiler.graph import Convolution, Graph, Node, Value
 from skimconv.compiler.instruction import Context
+from skimconv.compiler.integers import SUMS, is_quantized, with_integers
 from skimconv.compiler.sequences import with_sequences
+from skimconv.compiler.striping import with_strips
 from skimconv.core.activation import IDENTITY, Activation
 from skimconv.core.operations import Formula, Padding
 from skimconv.core.problem import Mode
 
-_MOST_INPUTS, _MOST_STEPS = 8, 32  # of a formula, which then keeps its values in registers
+# Of a formula, which then keeps its values in registers. Its inputs include the numbers.
+_MOST_TENSORS, _MOST_INPUTS, _MOST_STEPS = 8, 24, 32
 _NO_SHIFT = -0.0  # which, unlike 0, keeps the sign of a zero
-_SUMS = Formula.of("add", 0, 1), Formula.of("add", 1, 0)
 # Activations that models spell out.
 _SPELLED = {
     Formula.of("mul", *operands): Formula.of(whole, 0)
@@ -29,12 +31,20 @@ _SPELLED = {
 
 def fuse(graph: Graph, context: Context) -> Graph:
     """A merged node takes the place of its last part, where all that it reads is ready."""
-    fusion = _Fusion(replace(graph, derivations=[*graph.derivations]), context)
-    for node in graph.nodes:
-        fusion.add(node)
-    graph = fusion.graph.with_nodes([*fusion.producers.values()])
+    graph = _merged(replace(graph, derivations=[*graph.derivations]), context)
+    if is_quantized(graph):
+        graph = _merged(with_integers(graph, context), context)
+    if context.mode is Mode.WHOLE and context.selector.chains_regions:
+        graph = with_strips(graph, context)
     # A stream holds the inputs of single convolutions.
     return graph if context.mode is Mode.STREAM else with_sequences(graph, context)
+
+
+def _merged(graph: Graph, context: Context) -> Graph:
+    fusion = _Fusion(graph, context)
+    for node in graph.nodes:
+        fusion.add(node)
+    return graph.with_nodes([*fusion.producers.values()])
 
 
 class _Fusion:
@@ -79,7 +89,8 @@ class _Fusion:
         formula = outer.given(
             [inner if x is first.output else Formula(inputs.index(x)) for x in second.inputs]
         )
-        if len(inputs) > _MOST_INPUTS or len([*formula.steps()]) > _MOST_STEPS:
+        is_wide = len(inputs) > _MOST_INPUTS or sum(bool(x.shape) for x in inputs) > _MOST_TENSORS
+        if is_wide or len([*formula.steps()]) > _MOST_STEPS:
             return None
         origins = first.origins + second.origins
         merged = Node(_SPELLED.get(formula, formula), inputs, second.output, first.name, origins)
@@ -90,7 +101,7 @@ class _Fusion:
         assert isinstance(conv, Convolution)
         assert isinstance(formula, Formula)
         others = [x for x in second.inputs if x is not y]
-        if conv.activation != IDENTITY or y.dtype != second.output.dtype:
+        if conv.activation != IDENTITY or conv.steps or y.dtype != second.output.dtype:
             return None
         merged = replace(first, output=second.output, origins=first.origins + second.origins)
         if isinstance(step := formula.step, Activation) and formula == Formula.of(step, 0):
@@ -102,7 +113,7 @@ class _Fusion:
             return None
         if all(x.constant is not None for x in others):
             return None if self._context.exact else self._scaled(merged, second, y)
-        if formula in _SUMS and (others[0].shape, others[0].dtype) == (y.shape, y.dtype):
+        if formula in SUMS and (others[0].shape, others[0].dtype) == (y.shape, y.dtype):
             merged.inputs = first.inputs + others
         else:
             return None
@@ -153,7 +164,7 @@ def _is_power_of_two(numbers: Tensor) -> bool:
 def _with_padding(node: Node, before: Node) -> Node:
     conv, padding = node.operation, before.operation
     assert isinstance(conv, Convolution)
-    if not isinstance(padding, Padding) or (geometry := conv.geometry).transposed:
+    if not isinstance(padding, Padding) or (geometry := conv.geometry).transposed or conv.steps:
         return node
     (x, fill), axes = before.inputs, []
     pads_itself = any(axis.before or axis.after > 0 for axis in geometry.axes)

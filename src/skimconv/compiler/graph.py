@@ -14,7 +14,9 @@ from skimconv.core.activation import IDENTITY, Activation
 from skimconv.core.cache import lazy
 from skimconv.core.checks import FLOAT_DTYPES
 from skimconv.core.layout import TensorSpec, dense_spec, spec_of
-from skimconv.core.operations import Hold, Operation
+from skimconv.core.operations import Dequantize, Hold, Operation, Quantize, Restripe
+from skimconv.core.quantization import QuantizedWeight, Requantization, Steps
+from skimconv.core.strips import Strips, as_words
 from skimconv.geometry import Geometry
 from skimconv.operands.pruned import PrunedWeight
 
@@ -29,6 +31,8 @@ class Value:
     dtype: torch.dtype | None = None
     device: torch.device | None = None
     constant: Tensor | None = None
+    steps: Steps | None = None  # of bytes that the CPU's kernels keep between quantized layers
+    strips: Strips | None = None  # if it lies so, whatever the strides of its buffer
 
     @classmethod
     def like(cls, example: object) -> Value:
@@ -51,8 +55,12 @@ class Value:
         return self.dtype in FLOAT_DTYPES and 0 not in self.shape
 
     @property
+    def is_loadable(self) -> bool:
+        return self.is_float or self.steps is not None
+
+    @property
     def suits_kernels(self) -> bool:
-        return self.is_map and self.is_float
+        return self.is_map and self.is_loadable
 
     @property
     def is_on_cpu(self) -> bool:
@@ -78,7 +86,7 @@ class Value:
 class Weights:
     """Of a convolution, which graphs for all sizes share."""
 
-    weight: Tensor | PrunedWeight
+    weight: Tensor | PrunedWeight | QuantizedWeight
     bias: Tensor | None
     nonzeros: int  # before any scale was folded in
 
@@ -89,7 +97,13 @@ class Weights:
     @lazy
     def pruned(self) -> PrunedWeight:
         weight = self.weight
-        return PrunedWeight.from_dense(weight) if isinstance(weight, Tensor) else weight
+        return weight if isinstance(weight, PrunedWeight) else PrunedWeight.from_dense(self.dense)
+
+    @lazy
+    def nonzero_runs(self) -> int:
+        """Of four input channels, if they are integers."""
+        assert isinstance(self.weight, QuantizedWeight)
+        return int(as_words(self.weight.integers).count_nonzero())
 
     @lazy
     def packed(self) -> dict[Hashable, Tensor]:
@@ -104,6 +118,7 @@ class Convolution:
     weights: Weights
     geometry: Geometry
     activation: Activation = IDENTITY
+    steps: Requantization | None = None  # if it reads bytes
 
 
 @dataclass(frozen=True)
@@ -140,7 +155,7 @@ View: TypeAlias = Rearrange | Slice | Reshape
 
 @dataclass(eq=False)
 class Node:
-    operation: Operation | Convolution | InTurn | Hold | View
+    operation: Operation | Convolution | InTurn | Hold | View | Quantize | Dequantize | Restripe
     inputs: list[Value]
     output: Value
     name: str = ""  # of the user's layer

@@ -11,7 +11,7 @@ from skimconv.core.operations import Concatenation, Formula, GroupScaling, Hold,
 
 def with_holds(graph: Graph, thresholds: Mapping[str, float], tolerance: float) -> Graph:
     """`thresholds` are for the inputs of the named convolutions."""
-    graph = _with_tolerance(graph, tolerance) if tolerance else graph
+    graph = _with_tolerance(graph, tolerance) if tolerance else _with_held_bytes(graph)
     nodes: list[Node] = []
     for node in graph.nodes:
         if (
@@ -20,21 +20,32 @@ def with_holds(graph: Graph, thresholds: Mapping[str, float], tolerance: float) 
             and node.inputs[0].suits_kernels
         ):
             x, held = node.inputs[0], replace(node.inputs[0])
-            nodes.append(Node(Hold(thresholds[node.name]), [x], held, node.name))
+            hold = Hold(thresholds[node.name] / (x.steps.scale if x.steps else 1))
+            nodes.append(Node(hold, [x], held, node.name))
             nodes.append(replace(node, inputs=[held, *node.inputs[1:]]))
         else:
             nodes.append(node)
     return replace(graph, nodes=nodes)
 
 
+def _with_held_bytes(graph: Graph) -> Graph:
+    """A pixel whose integers are the same as before goes no further, which changes no result."""
+    if not any(node.output.steps for node in graph.nodes):
+        return graph
+    held = {x for x in _worth_holding(graph) if x.steps}
+    parts = (_held(node, Hold(0.0)) if node.output in held else [node] for node in graph.nodes)
+    return replace(graph, nodes=[node for each in parts for node in each])
+
+
 def _with_tolerance(graph: Graph, tolerance: float) -> Graph:
     """The held value takes the place of the computed one, for all that read it."""
-    held, hold, nodes = _worth_holding(graph), Hold(tolerance, "relative"), list[Node]()
+    held, nodes = _worth_holding(graph), list[Node]()
     for node in graph.nodes:
         if isinstance(node.operation, GroupScaling):
             nodes += _with_held_moments(node, Hold(tolerance, "rms"))
         elif node.output in held:
-            nodes += _held(node, hold)
+            steps = node.output.steps
+            nodes += _held(node, Hold(tolerance, "relative", steps.zero if steps else 0))
         else:
             nodes.append(node)
     return replace(graph, nodes=nodes)

@@ -5,6 +5,7 @@ import math
 from collections.abc import Callable, Collection, Hashable, Sequence
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from skimconv.backends.torch.functions import function_of
@@ -13,9 +14,10 @@ from skimconv.compiler.store import Store
 from skimconv.core import problem
 from skimconv.core.cache import Cache, lazy
 from skimconv.core.layout import TensorSpec, dense_spec, spec_of
-from skimconv.core.operations import COPY, Hold, Operator, is_per_pixel
+from skimconv.core.operations import COPY, Dequantize, Hold, Operator, Quantize, Restripe, is_per_pixel
 from skimconv.core.plan import Choice, Plan
 from skimconv.core.problem import Apply, ConvInputs, Mode
+from skimconv.core.quantization import QuantizedWeight
 from skimconv.core.region import Region
 from skimconv.jit.links import Link
 from skimconv.select import Selector
@@ -37,6 +39,16 @@ class Context(NamedTuple):
         is_sparse = 0 < conv.weights.nonzeros <= MOST_PRUNED_DENSITY * math.prod(shape)
         inputs = shape[0] if conv.geometry.transposed else shape[1] * groups
         return is_sparse and self.selector.has_kernels and not groups == inputs > 1
+
+    def nonzero_words(self, conv: Convolution) -> int | None:
+        """Of a pruned weight; for 16-bit floats, as if its zeros lay at random."""
+        weights = conv.weights
+        if not self.is_pruned(conv) or conv.geometry.transposed:
+            return None
+        if conv.steps is not None:
+            return weights.nonzero_runs
+        density = weights.nonzeros / math.prod(weights.weight.shape)
+        return round(weights.nonzeros * (1 - density / 2 * (weights.weight.dtype.itemsize == 2)))
 
     def fills(self, node: Node) -> bool:
         """Whether its result is written into a buffer, where a region leaves the rest as it is."""
@@ -68,24 +80,36 @@ class Context(NamedTuple):
 
     def _problem(
         self, node: Node, inputs: Sequence[TensorSpec], out: TensorSpec, is_fresh: bool = False
-    ) -> Apply | problem.Conv:
-        if not isinstance(operation := node.operation, Convolution):
-            assert not isinstance(operation, InTurn | Hold | View)
+    ) -> Any:
+        operation, striped = node.operation, node.output.strips
+        if isinstance(operation, Restripe):
+            layout = striped or node.inputs[0].strips
+            assert layout is not None
+            return problem.Restriping(inputs[0] if striped else out, layout, striped is not None)
+        if not isinstance(operation, Convolution):
+            assert not isinstance(operation, InTurn | Hold | View | Quantize | Dequantize)
             return Apply(operation, (*inputs,), out)
-        weight, is_pruned = operation.weights.weight, self.is_pruned(operation)
+        weight, nonzeros = operation.weights.weight, None
+        if striped is not None:
+            nonzeros = self.nonzero_words(operation)
+        elif self.is_pruned(operation) and operation.steps is None:
+            nonzeros = operation.weights.nonzeros
         is_whole = self.mode is Mode.MASKED and node.inputs[0] in self.given
-        return problem.Conv(
+        conv = problem.Conv(
             inputs[0],
-            dense_spec(weight.shape, False, weight.dtype),
+            dense_spec(weight.shape, False, torch.int8 if operation.steps else weight.dtype),
             out,
             operation.geometry,
-            problem.rounded_count(operation.weights.nonzeros) if is_pruned else None,
+            nonzeros and problem.rounded_count(nonzeros),
             self.fills(node) and not is_fresh,
             operation.activation,
             len(inputs) > 1,
             Mode.WHOLE if is_whole else self.mode,
             self.exact,
         )
+        if striped is not None and (read := node.inputs[0].strips) is not None:
+            return problem.StripConv(conv, operation.steps, read, striped)
+        return problem.QuantizedConv(conv, operation.steps) if operation.steps else conv
 
 
 class Instruction:
@@ -152,6 +176,9 @@ class Instruction:
         if not isinstance(conv := node.operation, Convolution):
             return inputs
         weights, residual = conv.weights, inputs[1] if len(inputs) > 1 else None
+        if conv.steps and isinstance(weight := weights.weight, QuantizedWeight):
+            rest = weights.bias, None, residual, weights.packed, weight.scales
+            return ConvInputs(inputs[0], weight.integers, *rest)
         is_pruned = self._context.is_pruned(conv)
         values = weights.pruned.values if is_pruned else weights.dense
         pattern = weights.pruned.pattern if is_pruned else None
@@ -167,7 +194,7 @@ class Instruction:
         if self._function is not None:
             return self._function(*inputs)
         if self._is_residual_apart(out, inputs):
-            copy = out.new_empty_strided(out.shape, out.stride())
+            copy = inputs[-1].new_empty_strided(out.shape, out.stride())
             if region is None:
                 copy.copy_(inputs[-1])
             else:
@@ -190,7 +217,7 @@ class Instruction:
         before: Sequence[Link] | None = []
         plan = plan or self.choice_for(out, inputs).whole
         if self._is_residual_apart(out, inputs):
-            copy = out.new_empty_strided(out.shape, out.stride())
+            copy = inputs[-1].new_empty_strided(out.shape, out.stride())
             copying = self._context.selector.choice(
                 Apply(COPY, (spec_of(inputs[-1]),), spec_of(copy))
             )

@@ -58,7 +58,7 @@ class Layouts:
 
     def _copies(self, value: Value) -> bool:
         """Whether a kernel can, inside a chain."""
-        return value.is_float and value.is_on_cpu and self._context.selector.has_kernels
+        return value.is_loadable and value.is_on_cpu and self._context.selector.has_kernels
 
     def _with_output_copies(self, graph: Graph) -> Graph:
         """For the outputs that cannot be written where the caller wants them."""
@@ -101,6 +101,8 @@ class Layouts:
         """The axes of its result, from the outermost to the innermost."""
         y, operation, is_whole = node.output, node.operation, self._context.mode is Mode.WHOLE
         first, last = [*range(len(y.shape))], [0, *range(2, len(y.shape)), 1]
+        if y.strips is not None:
+            return last
         if node.is_convolution and is_whole:
             return first if self._is_planar(node) else last
         if not isinstance(operation, _FOLLOWERS):

@@ -16,11 +16,13 @@ def with_sequences(graph: Graph, context: Context) -> Graph:
     followers: dict[Value, Node] = {
         node.inputs[0]: node
         for node, _ in graph.convolutions()
-        if uses[node.inputs[0]] == 1 and node.inputs[0] not in node.inputs[1:]
+        if _may_join(node)
+        and uses[node.inputs[0]] == 1
+        and node.inputs[0] not in node.inputs[1:]
     }
     for first in graph.nodes:
         is_joined = nodes.get(first.output) is not first
-        if is_joined or not isinstance(first.operation, (Convolution, Formula)):
+        if is_joined or not _may_join(first):
             continue
         parts, best, most_saved = [first], None, 0.0
         while len(parts) < _MOST_PARTS and parts[-1].output in followers:
@@ -36,6 +38,12 @@ def with_sequences(graph: Graph, context: Context) -> Graph:
                 del nodes[part.output]
             nodes[best.output] = best
     return graph.with_nodes([*nodes.values()])
+
+
+def _may_join(node: Node) -> bool:
+    if isinstance(node.operation, Convolution):
+        return node.operation.steps is None and node.output.strips is None
+    return isinstance(node.operation, Formula)
 
 
 def _joined(parts: list[Node]) -> Node:

@@ -31,13 +31,14 @@ class Machine:
     torch_rates: Mapping[torch.dtype, TorchRates]
     torch_sums_directly: bool = True  # or it may take Winograd's algorithm unasked
     expands: bool = False  # one instruction spreads a vector's lanes as a mask says
+    dot_products: frozenset[torch.dtype] = frozenset()  # the narrow dtypes that have one
     l1_bytes: int = 32 << 10
     l2_bytes: int = 512 << 10
     threads: int = 1
     hertz: float = 3e9
 
     def lanes(self, dtype: torch.dtype) -> int:
-        """16-bit floats are widened as they are loaded."""
+        """Narrow elements are widened as they are loaded."""
         return self.vector_bytes // max(dtype.itemsize, 4)
 
     def tiles_for(self, dtype: torch.dtype) -> tuple[Tile, ...]:
@@ -45,6 +46,15 @@ class Machine:
         spare = 3 if dtype == torch.float16 else 1
         return tuple(
             Tile(min(rows, (self.registers - spare) // vectors - 1), vectors)
+            for rows, vectors in self.tiles
+        )
+
+    def dot_tiles(self, dtype: torch.dtype) -> tuple[Tile, ...]:
+        """Without the instruction, each operand is split in two registers."""
+        if dtype in self.dot_products:
+            return self.tiles
+        return tuple(
+            Tile(min(rows, (self.registers - 4) // vectors - 2), vectors)
             for rows, vectors in self.tiles
         )
 

@@ -9,6 +9,7 @@ from typing import Any, Literal, TypeAlias
 import torch
 
 from skimconv.core.activation import Activation
+from skimconv.core.quantization import Steps
 from skimconv.geometry import Pooling
 from skimconv.geometry.resampling import InterpolatedAxis
 
@@ -18,7 +19,8 @@ class Formula:
     """A function of each element, whose inputs broadcast. Each step rounds by itself.
 
     A `step` is the number of an input, a dtype to round to, an activation, "affine" for
-    `x * scale + shift`, or the name of a function of PyTorch's. Numbers are inputs too.
+    `x * scale + shift`, "quantize" for `round(clamp(x, low, high)) + zero`, "dequantize" for
+    `(x - zero) * scale`, or the name of a function of PyTorch's. Numbers are inputs too.
     """
 
     step: int | torch.dtype | Activation | str
@@ -42,6 +44,24 @@ class Formula:
 
 
 COPY = Formula(0)
+
+
+@dataclass(frozen=True)
+class Quantize:
+    """From float32 to uint8. It and `Dequantize` become formulas, unless a convolution takes them."""
+
+    steps: Steps
+    divides: bool = False  # by the scale; otherwise it multiplies by its reciprocal
+
+
+@dataclass(frozen=True)
+class Dequantize:
+    steps: Steps
+
+
+@dataclass(frozen=True)
+class Restripe:
+    """A copy into strips, or out of them."""
 
 
 @dataclass(frozen=True)
@@ -109,6 +129,7 @@ class Hold:
 
     threshold: float
     measure: Literal["largest", "rms", "relative"] = "largest"
+    zero: int = 0  # of a map of bytes
 
 
 @dataclass(frozen=True)

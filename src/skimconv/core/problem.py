@@ -19,6 +19,8 @@ from skimconv.core.activation import IDENTITY, Activation
 from skimconv.core.cache import lazy
 from skimconv.core.layout import TensorSpec, dense_spec
 from skimconv.core.operations import Operation
+from skimconv.core.quantization import Requantization
+from skimconv.core.strips import Strips
 from skimconv.geometry import Geometry, Pooling
 
 if TYPE_CHECKING:
@@ -66,6 +68,7 @@ class ConvInputs(NamedTuple):
     pattern: Pattern | None = None
     residual: Tensor | None = None  # with the strides of the result
     packed: dict[Hashable, Tensor] | None = None  # what plans derive from weights that never change
+    scales: Tensor | None = None  # of a weight of integers
 
 
 @dataclass(frozen=True)
@@ -134,6 +137,31 @@ class Conv(Problem[ConvInputs, Tensor]):
     @lazy
     def is_channels_last(self) -> bool:
         return self.out.is_channels_last
+
+
+@dataclass(frozen=True)
+class QuantizedConv(Problem[ConvInputs, Tensor]):
+    """Of uint8 with int8 weights, summed exactly. The bias is float32."""
+
+    conv: Conv
+    steps: Requantization
+
+
+@dataclass(frozen=True)
+class StripConv(Problem[ConvInputs, Tensor]):
+    """Of tensors that only mark where strips start. Its `nonzeros` count words."""
+
+    conv: Conv
+    steps: Requantization | None
+    x: Strips
+    out: Strips  # and of a residual, which has its dtype too
+
+
+@dataclass(frozen=True)
+class Restriping(Problem[Sequence[Tensor], Tensor]):
+    map: TensorSpec
+    strips: Strips
+    is_into: bool  # the strips
 
 
 def rounded_count(count: int) -> int:

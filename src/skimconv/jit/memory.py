@@ -7,12 +7,12 @@ cannot link, so the conversions are spelled out.
 from __future__ import annotations
 
 from skimconv.jit.code import Code
-from skimconv.jit.types import BF16, F16, F32, I16, I32, I64, Type
+from skimconv.jit.types import BF16, F16, F32, I8, I16, I32, I64, INTEGER_OF_BITS, U8, Type
 from skimconv.jit.values import Operand, Value, coerce, where
 
 
 class Pointer:
-    """Points at elements of one scalar type. 16-bit floats load as float32 and store from it."""
+    """Points at elements of one scalar type. Narrower floats load as float32 and store from it."""
 
     __slots__ = ("_held", "code", "element", "name")
 
@@ -20,7 +20,7 @@ class Pointer:
         self.code = code
         self.element = element
         self.name = name
-        self._held = element if element.widened == element else I16
+        self._held = element if element.widened == element else INTEGER_OF_BITS[element.bits]
 
     @staticmethod
     def at(address: Value, element: Type) -> Pointer:
@@ -105,21 +105,33 @@ class Pointer:
     def __setitem__(self, offset: Value | int, value: Operand) -> None:
         self.store(offset, coerce(self.code, self.element.widened, value))
 
-    def prefetch(self, offset: Value | int = 0, *, write: bool = False) -> None:
-        """Ask for a cache line early. Any address is harmless."""
+    def prefetch(
+        self, offset: Value | int = 0, *, write: bool = False, is_near: bool = True
+    ) -> None:
+        """Ask for a cache line early; unless its use `is_near`, for L2. Any address is harmless."""
         self.code.declare("void @llvm.prefetch.p0(ptr, i32, i32, i32)")
         place = (self + offset).name
-        self.code.do(f"call void @llvm.prefetch.p0(ptr {place}, i32 {int(write)}, i32 3, i32 1)")
+        self.code.do(
+            f"call void @llvm.prefetch.p0(ptr {place}, i32 {int(write)}, i32 {2 + is_near}, i32 1)"
+        )
 
 
 _F32_INFINITY = 0x7F800000
 _MAGNITUDE = 0x7FFFFFFF
+ROUNDER = 1.5 * 2**23  # a sum with it is whole, and stands in the low bits
+
+
+def rounded(value: Value) -> Value:
+    """To the nearest whole number, ties to even, of float32 below 2^22."""
+    return value + ROUNDER - ROUNDER
 
 
 def widen(bits: Value, stored: Type) -> Value:
     if stored == F16 and bits.code.target.cpu.converts_float16:
         return bits.view(F16).to(F32)
     wide = bits.unsigned(I32)
+    if stored == U8:
+        return wide.to(F32)
     if stored == BF16:
         return (wide << 16).view(F32)
     # Multiplying moves the exponent to float32's bias, and normalises subnormals.
@@ -129,7 +141,9 @@ def widen(bits: Value, stored: Type) -> Value:
 
 
 def narrow(value: Value, stored: Type) -> Value:
-    """Round to nearest, ties to even."""
+    """Round to nearest, ties to even. For `U8` the value must be within its range."""
+    if stored == U8:
+        return (value + ROUNDER).view(I32).to(I8)
     if stored == F16 and value.code.target.cpu.converts_float16:
         return value.to(F16).view(I16)
     bits = value.view(I32)

@@ -2,6 +2,7 @@
 
 import contextlib
 import contextvars
+import dataclasses
 import functools
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -12,7 +13,7 @@ import torch
 from skimconv.core import machine
 from skimconv.core.machine import Machine
 from skimconv.jit import threads
-from skimconv.jit.types import Type
+from skimconv.jit.types import BF16, TYPE_OF, U8, Type
 
 
 class Cpu(NamedTuple):
@@ -25,6 +26,10 @@ class Cpu(NamedTuple):
     @property
     def is_arm(self) -> bool:
         return self.triple.startswith(("aarch64", "arm64"))
+
+    @property
+    def is_x86(self) -> bool:
+        return self.triple.startswith("x86_64")
 
     @property
     def converts_float16(self) -> bool:
@@ -45,6 +50,15 @@ class Target(NamedTuple):
     def lanes(self, type: Type) -> int:
         return self.machine.vector_bytes // type.widened.size
 
+    def dots(self, type: Type) -> bool:
+        """Whether one instruction adds the products of 32 bits of such elements to each lane."""
+        has, is_wide = self.cpu.has, self.machine.vector_bytes == 64
+        if type == BF16:
+            return has("avx512bf16")
+        return type == U8 and (
+            has("avx512vnni") or has("dotprod") or (has("avxvnni") and not is_wide)
+        )
+
     def on_host(self) -> "Target":
         """This target's vector width and tiles in the host's instructions."""
         return self._replace(cpu=host_cpu())
@@ -55,7 +69,7 @@ AVX2 = Target(machine.AVX2, Cpu(_X86, "haswell", "+avx2,+fma,+f16c"))
 AVX512 = Target(
     machine.AVX512, Cpu(_X86, "skylake-avx512", "+avx512f,+avx512vl,+avx512bw,+avx512dq,+f16c")
 )
-NEON = Target(machine.NEON, Cpu("aarch64-unknown-linux-gnu", "neoverse-n1", "+neon"))
+NEON = Target(machine.NEON, Cpu("aarch64-unknown-linux-gnu", "neoverse-n1", "+neon,+dotprod"))
 BASELINE = Target(machine.BASELINE, Cpu(_X86, "x86-64", ""))
 TARGETS = (AVX2, AVX512, NEON, BASELINE)
 
@@ -95,7 +109,9 @@ def current_machine() -> Machine:
 
 @functools.lru_cache(maxsize=64)
 def _described(target: Target, thread_count: int) -> Machine:
-    return machine.described(target.machine, torch.cpu.get_capabilities(), thread_count)
+    found = machine.described(target.machine, torch.cpu.get_capabilities(), thread_count)
+    dot_products = frozenset(dtype for dtype, type in TYPE_OF.items() if target.dots(type))
+    return dataclasses.replace(found, dot_products=dot_products)
 
 
 @contextlib.contextmanager

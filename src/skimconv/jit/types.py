@@ -33,8 +33,8 @@ class Type(NamedTuple):
 
     @property
     def widened(self) -> "Type":
-        """The type that arithmetic uses: 16-bit floats exist only in memory."""
-        return F32 * self.lanes if self.is_float and self.bits == 16 else self
+        """The type that arithmetic uses: narrower floats, and `U8`, exist only in memory."""
+        return F32 * self.lanes if self.is_float and self.bits < 32 else self
 
 
 BOOL = Type("i1", 1, False)
@@ -42,6 +42,7 @@ I8 = Type("i8", 8, False)
 I16 = Type("i16", 16, False)
 I32 = Type("i32", 32, False)
 I64 = Type("i64", 64, False)
+U8 = Type("byte", 8, True)  # the whole numbers from 0 to 255
 F16 = Type("half", 16, True)
 BF16 = Type("bfloat", 16, True)
 F32 = Type("float", 32, True)
@@ -49,7 +50,7 @@ F64 = Type("double", 64, True)
 
 TYPE_OF = {
     torch.bool: I8,
-    torch.uint8: I8,
+    torch.uint8: U8,
     torch.int16: I16,
     torch.int32: I32,
     torch.int64: I64,

@@ -95,6 +95,10 @@ class Value:
     def __rshift__(self, other: Operand) -> Value:
         return self._arithmetic("lshr", "", other)
 
+    def shifted_down(self, bits: int) -> Value:
+        """As `>>`, but keeping the sign."""
+        return self._arithmetic("ashr", "", bits)
+
     __radd__ = __add__
     __rmul__ = __mul__
 

@@ -8,9 +8,9 @@ import torch
 from skimconv.backends.llvm.activation import activate, polynomial
 from skimconv.core.activation import Activation
 from skimconv.core.operations import Formula
-from skimconv.jit.memory import narrow, widen
+from skimconv.jit.memory import narrow, rounded, widen
 from skimconv.jit.types import F32, I32, TYPE_OF
-from skimconv.jit.values import Value, fma, intrinsic, where
+from skimconv.jit.values import Value, fma, intrinsic, maximum, minimum, where
 
 _ROUNDER = 1.5 * 2**23 + 254  # a sum with it is whole, and its low bits are two exponents
 _ROOT_OF_A_HALF = 0x3F3504F3
@@ -66,6 +66,10 @@ def _mish(x: Value) -> Value:
     return x * (n / (n + 2.0))
 
 
+def _quantized(steps: Value, zero: Value, low: Value, high: Value) -> Value:
+    return rounded(minimum(maximum(steps, low), high)) + zero
+
+
 def larger(left: Value, right: Value) -> Value:
     """NaN if either is."""
     return where(left.is_nan(), left, where(left > right, left, right))
@@ -91,6 +95,8 @@ _EXACT: dict[str, Callable[..., Value]] = {
     "prelu": lambda x, slopes: where(x < 0.0, x * slopes, x),
 }
 _FLOAT32_ONLY: dict[str, Callable[..., Value]] = {
+    "quantize": _quantized,
+    "dequantize": lambda x, zero, scale: (x - zero) * scale,
     "exp": exp,
     "log": log,
     "pow": _pow,

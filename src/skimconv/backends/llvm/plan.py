@@ -25,7 +25,7 @@ I = TypeVar("I")  # noqa: E741
 Work: TypeAlias = tuple[Launch, int | Counted, dict[str, Any]]  # its tasks and open arguments
 
 _LAUNCH_SECONDS = 35e-6
-_CHAINED_SECONDS = 6e-6  # in a model's chain
+CHAINED_SECONDS = 6e-6  # in a model's chain
 _REGION_SECONDS, _CHAINED_REGION_SECONDS = 40e-6, 1e-6  # counting and listing one
 _CLEAR_CYCLES = 0.9  # for each element
 _SCATTERED = 1.1  # the slowness of listed rows
@@ -37,7 +37,7 @@ _SORTED_TOGETHER = 768  # rows, whose inputs stay in L2 while their kinds take t
 
 def cost(conv: Conv, machine: Machine, cycles: float, once: float = 0, launches: int = 1) -> Cost:
     """Of a kernel whose `cycles` shrink with the region, and that spends `once` regardless."""
-    each = _CHAINED_SECONDS if conv.has_fixed_weights else _LAUNCH_SECONDS
+    each = CHAINED_SECONDS if conv.has_fixed_weights else _LAUNCH_SECONDS
     fixed, variable = launches * each + machine.seconds(once), machine.seconds(cycles)
     masking = launches * (_CHAINED_REGION_SECONDS if conv.has_fixed_weights else _REGION_SECONDS)
     if not conv.is_into:
@@ -102,7 +102,7 @@ class PhaseLaunch:
         self._packing = phase.kernel_coordinates, tiling.width, tiling.panel_size
 
     def work(self, inputs: ConvInputs, out: Tensor, rows: Region | None, **more: Any) -> Work:
-        x, weight, bias, _, residual, packed = inputs
+        x, weight, bias, _, residual, packed, _ = inputs
         tasks: int | Counted
         if rows is None:
             tasks, split = self._wholes[packed is not None]

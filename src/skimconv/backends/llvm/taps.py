@@ -99,7 +99,10 @@ class TapTable(NamedTuple):
         """Where a row lies in the output. Rows beyond a short tile's last repeat that one."""
         return (tensor.view(I8) + self.header[row]).view(tensor.element)
 
-    def outputs(self, tensor: Pointer) -> list[Pointer]:
+    def outputs(self, tensor: Pointer, like: Pointer | None = None) -> list[Pointer]:
+        """If `tensor` has another dtype than the output, give that as `like`."""
+        if like is not None and like.element != tensor.element:
+            return [tensor + self.header[row] // like.element.size for row in range(self.tile_rows)]
         return [self.output(tensor, row) for row in range(self.tile_rows)]
 
     def inputs(self, entry: Value) -> list[Value]:
@@ -140,8 +143,12 @@ class Block(NamedTuple):
 class TapTables:
     """Room for the tables of two blocks of tiles, and the means to fill them."""
 
-    def __init__(self, b: Builder, ROWS: int, PADDING_MODE: str = "zeros") -> None:
+    def __init__(
+        self, b: Builder, ROWS: int, PADDING_MODE: str = "zeros", keeps_taps: Value | None = None
+    ) -> None:
+        """Under `keeps_taps`, also those on padding get entries."""
         self.builder, self.tile_rows, self._mode = b, ROWS, PADDING_MODE
+        self._keeps_taps = keeps_taps
         self._lanes = _lanes_for(ROWS)
         self._legs, self._list = b.pointer("legs", F64), b.pointer("rows", I64)
         self._rank, self.taps, self.block_tiles = b.integers("rank taps block_tiles")
@@ -249,7 +256,8 @@ class TapTables:
             inside = (coordinate >= 0.0) & (coordinate < leg.size)
             self._shifts.store(live * LINE, where(inside, coordinate * leg.input_bytes, math.nan))
             self._live[live] = tap
-            live += inside.any().to(I64)
+            is_met = inside.any()
+            live += (is_met if self._keeps_taps is None else is_met | self._keeps_taps).to(I64)
             at += leg.reach
         return live.get()
 

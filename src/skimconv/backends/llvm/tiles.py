@@ -1,7 +1,7 @@
 """The register tile that the convolution kernels share: a sum of outer products."""
 
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 from skimconv.backends.llvm.activation import activate
 from skimconv.core.activation import Activation
@@ -9,6 +9,8 @@ from skimconv.jit.builder import Builder
 from skimconv.jit.memory import Pointer
 from skimconv.jit.types import Type
 from skimconv.jit.values import Value
+
+Adding: TypeAlias = Callable[[Value, Value], Value]
 
 
 def unrolled(element: Type) -> int:
@@ -36,9 +38,13 @@ class Accumulators:
         for number in range(len(self._rows)):
             self._add_to_row(number, row)
 
-    def _add_to_row(self, number: int, row: Pointer) -> None:
+    def _add_to_row(self, number: int, row: Pointer, add: Adding = Value.__add__) -> None:
         for total, column in zip(self._rows[number], self._load_row(row), strict=True):
-            total.set(total + column)
+            total.set(add(total.get(), column))
+
+    def set_column(self, vector: int, values: Sequence[Value]) -> None:
+        for sums, value in zip(self._rows, values, strict=True):
+            sums[vector].set(value)
 
     def add_outer_product(self, scalars: Sequence[Pointer], row: Pointer) -> None:
         """Each row of sums gains its scalar times `row`."""
@@ -111,7 +117,9 @@ class Accumulators:
         has_masks = self._b.target.cpu.masks(row.element)
         return stride != 1 if has_masks else (stride != 1) | (columns != self.width)
 
-    def add_from(self, sources: Sequence[Pointer], columns: Value, stride: Value) -> None:
+    def add_from(
+        self, sources: Sequence[Pointer], columns: Value, stride: Value, add: Adding = Value.__add__
+    ) -> None:
         """Add to each row its source's first `columns`, which lie `stride` apart."""
         b, stack = self._b, self._b.stack(sources[0].element.widened, self.width)
         for flags in self._adjacent(sources[0], columns, stride):
@@ -120,18 +128,21 @@ class Accumulators:
                     at = v * self.lanes
                     is_whole = own is None
                     value = source.load(at, self.lanes) if is_whole else source.load_where(at, own)
-                    total.set(total + value)
+                    total.set(add(total.get(), value))
         with b.when(self._is_apart(sources[0], columns, stride)):
             clear(b, stack, self.width)
             for row, source in enumerate(sources):
                 with b.loop(columns) as column:
                     stack[column] = source[column * stride]
-                self._add_to_row(row, stack)
+                self._add_to_row(row, stack, add)
 
-    def activate(self, activation: Activation) -> None:
+    def apply(self, function: Callable[[Value], Value]) -> None:
         for sums in self._rows:
             for total in sums:
-                total.set(activate(total.get(), activation))
+                total.set(function(total.get()))
+
+    def activate(self, activation: Activation) -> None:
+        self.apply(lambda total: activate(total, activation))
 
     def store_columns(self, targets: Sequence[Pointer], columns: Value, stride: Value) -> None:
         """Write each row's first `columns`, `stride` apart. Where targets agree the first wins."""

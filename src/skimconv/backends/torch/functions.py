@@ -32,6 +32,8 @@ _STEPS: dict[str, Callable[..., Tensor]] = {
     "softplus": lambda x, threshold: torch.where(x > threshold, x, -F.logsigmoid(-x)),
     "elu": lambda x, factor: torch.where(x > 0, x, x.expm1() * factor),
     "mish": F.mish,
+    "quantize": lambda steps, zero, low, high: steps.clamp(low, high).round() + zero,
+    "dequantize": lambda x, zero, scale: (x.float() - zero) * scale,
 }
 
 

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from skimconv.compiler.capture import CaptureError, formulas, norms, views, windowed
+from skimconv.compiler.capture import CaptureError, formulas, norms, quantized, views, windowed
 from skimconv.compiler.capture.building import GraphBuilder
 from skimconv.compiler.capture.operation import ANY_STRIDES, Operation, Seen, is_random
 from skimconv.compiler.capture.tracing import Trace, layer_name
@@ -72,6 +72,9 @@ class _Lowering:
         if operation.target is operator.getitem and not isinstance(operation.positional[0], Seen):
             return operator.getitem(*operation.positional)
         if not operation.computed and not is_random(operation.traced):
+            is_weight = operation.name == "skimconv::dequantize"
+            if is_weight and (weight := quantized.as_weight(self.g, operation)):
+                return weight
             target = ANY_STRIDES.get(operation.target, operation.target)
             return self.g.derived(target, *operation.positional, **operation.named)
         if operation.name in _NEED_STRIDES:
@@ -93,7 +96,7 @@ class _Lowering:
         x = computed[0]
         if name in views.OF_ANY_ARGUMENT:
             return views.OF_ANY_ARGUMENT[name](g, operation, x)
-        rule = None
+        rule = quantized.RULES.get(name)
         if name in views.RULES and x is operation.positional[0]:
             rule = views.RULES[name]
         elif operation.only_float():

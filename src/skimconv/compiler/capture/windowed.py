@@ -14,6 +14,7 @@ from skimconv.compiler.capture.operation import Operation, Seen
 from skimconv.compiler.capture.views import named
 from skimconv.compiler.graph import Convolution, Value, Weights
 from skimconv.core.operations import Interpolation, Padding, PixelShuffle, Pooled
+from skimconv.core.quantization import QuantizedWeight
 from skimconv.geometry import AdaptiveAxis, Pooling
 from skimconv.geometry.resampling import InterpolatedAxis
 from skimconv.operands.pattern import Pattern
@@ -35,13 +36,18 @@ def _per_axis(numbers: Sequence[int], rank: int) -> tuple[int, ...]:
     return tuple(numbers) * (rank if len(numbers) == 1 else 1)
 
 
-def _weights(weight: Tensor | PrunedWeight, bias: Tensor | None, rank: int) -> Weights:
+def _weights(
+    weight: Tensor | PrunedWeight | QuantizedWeight, bias: Tensor | None, rank: int
+) -> Weights:
     """A linear layer's weight gets a kernel of `rank` ones."""
     bias = None if bias is None else bias.to(weight.dtype).contiguous()
     if isinstance(weight, PrunedWeight):
         shape, positions = (*weight.shape, *[1] * rank), weight.pattern.positions
         pattern = Pattern(shape, positions) if rank else weight.pattern
         return Weights(PrunedWeight(pattern, weight.values), bias, weight.nnz)
+    if isinstance(weight, QuantizedWeight):
+        integers = weight.integers[(..., *[None] * rank)]
+        return Weights(replace(weight, integers=integers), bias, int(integers.count_nonzero()))
     nonzeros = weight.numel() if weight.is_meta else int(weight.count_nonzero())
     return Weights(weight.contiguous()[(..., *[None] * rank)], bias, nonzeros)
 

@@ -101,7 +101,7 @@ class PrunedTiles(KernelPlan):
         return PrunedTiles(problem, self.machine)
 
     def work(self, inputs: ConvInputs, out: Tensor, region: Region | None) -> Iterator[Work]:
-        x, values, bias, pattern, residual, _ = inputs
+        x, values, bias, pattern, residual, *_ = inputs
         if region is None and self._thinned is not None:
             steps = (slice(0, a.output * a.stride, a.stride) for a in self.problem.geometry.axes)
             met = x[(slice(None), slice(None), *steps)]

@@ -35,7 +35,7 @@ class ImageTiling(NamedTuple):
         return math.prod(self.extents)
 
 
-def _side(leg: Leg, extent: int) -> tuple[Integers, Integers, Integers]:
+def side(leg: Leg, extent: int) -> tuple[Integers, Integers, Integers]:
     """One axis of a box of slots: their coordinates, and each position's and tap's share of it."""
     positions, taps = np.arange(extent) * leg.step, np.arange(len(leg.taps)) * leg.reach
     low = taps.min(initial=0)
@@ -91,7 +91,7 @@ def choose_tiling(
     return min(options, key=lambda tiling: cycles(tiling, lanes, inputs, outputs, entries))
 
 
-def _grid(sides: list[Integers]) -> Integers:
+def grid(sides: list[Integers]) -> Integers:
     return np.stack(np.meshgrid(*sides, indexing="ij"), -1).reshape(-1, len(sides))
 
 
@@ -105,19 +105,19 @@ class Slots(NamedTuple):
 
 
 def slots_of(phase: Phase, tiling: ImageTiling, shifts: Integers) -> Slots:
-    tile = _grid([np.arange(extent) for extent in tiling.extents]) * tiling.spread
+    tile = grid([np.arange(extent) for extent in tiling.extents]) * tiling.spread
     steps, reaches = np.array([(leg.step, leg.reach) for leg in phase.legs]).T
     width = tiling.extents[-1]
     if not tiling.is_box:
         patch = ((shifts * reaches)[:, None] + tile * steps).reshape(-1, len(steps))
         shape = Shape(tuple(range(len(tile))), width, width)
         return Slots(tile, patch, np.arange(len(shifts)) * len(tile), shape)
-    coordinates, positions, taps = zip(*map(_side, phase.legs, tiling.extents), strict=True)
+    coordinates, positions, taps = zip(*map(side, phase.legs, tiling.extents), strict=True)
     patch_width = len(coordinates[-1]) if (np.diff(coordinates[-1]) == 1).all() else width
-    pitches = np.cumprod([1, *(len(side) for side in coordinates[:0:-1])])[::-1]
-    of_taps = np.stack([side[along] for side, along in zip(taps, shifts.T, strict=True)], 1)
-    shape = Shape(tuple((_grid(list(positions)) @ pitches).tolist()), width, patch_width)
-    return Slots(tile, _grid(list(coordinates)), of_taps @ pitches, shape)
+    pitches = np.cumprod([1, *(len(each) for each in coordinates[:0:-1])])[::-1]
+    of_taps = np.stack([own[along] for own, along in zip(taps, shifts.T, strict=True)], 1)
+    shape = Shape(tuple((grid(list(positions)) @ pitches).tolist()), width, patch_width)
+    return Slots(tile, grid(list(coordinates)), of_taps @ pitches, shape)
 
 
 def describe_groups(phase: Phase, batch: int, tiling: ImageTiling, lanes: int) -> dict[str, Any]:

@@ -26,7 +26,7 @@ from skimconv.core.memory import wide_dtype
 from skimconv.core.operations import Hold
 from skimconv.jit.builder import Builder
 from skimconv.jit.kernel import CACHE_LINE, kernel
-from skimconv.jit.types import F64, I8, I64, TYPE_OF, Type
+from skimconv.jit.types import F64, I8, I64, TYPE_OF, U8, Type
 from skimconv.jit.values import Value, maximum, where
 
 _SLACK = 1.25  # how far a held pixel may lie beyond the limit, once a fading map has lowered that
@@ -44,6 +44,7 @@ def compare(b: Builder, X: Access, HELD: Access, LANES: int, MEASURE: str) -> No
     )
     RELATIVE, SQUARED = MEASURE == "relative", MEASURE != "largest"
     is_forced = b.pointer("forced", I64)[0] != 0
+    zero = b.integer("zero").to(WIDE)
 
     def inside(value: Value, piece: Piece) -> Value:
         return value if piece.flags is None else where(piece.flags, value, 0.0)
@@ -57,7 +58,8 @@ def compare(b: Builder, X: Access, HELD: Access, LANES: int, MEASURE: str) -> No
                 held.data.prefetch(target + piece.at + _AHEAD // HELD.element.size)
             if SQUARED:
                 sums[0].add_product(new - old, new - old)
-                sums[1].add_product(new, new)
+                size = inside(new - zero, piece) if X.element == U8 else new
+                sums[1].add_product(size, size)
             else:
                 beyond.set(beyond | is_beyond(new, old, limit).lane_bits())
         error = sums[0].get().sum()
@@ -155,6 +157,7 @@ class Holder:
             held_step=step,
             channels=channels.size,
             forced=recorder.forced,
+            zero=self._hold.zero,
             **rows.describe_rows(rows.merged(axes, 4)),
         )
         tasks, listed = rows.shared_out(pixels, 2 * x.numel(), machine, compared)

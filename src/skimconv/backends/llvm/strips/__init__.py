@@ -1,0 +1,236 @@
+"""A model's pruned layers on maps that stay in strips, and the copies into and out of those."""
+
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from skimconv.backends.llvm import plan, tiling
+from skimconv.backends.llvm.dots.epilogue import Epilogue
+from skimconv.backends.llvm.plan import Launches, Work
+from skimconv.backends.llvm.pruned.kernel import partial_sums
+from skimconv.backends.llvm.strips import patches
+from skimconv.backends.llvm.strips.kernel import OFFSET_UNIT, K, restripe, strips
+from skimconv.backends.llvm.strips.packing import Packing
+from skimconv.backends.llvm.tiling import ceil_div
+from skimconv.core.cache import lazy
+from skimconv.core.machine import Machine
+from skimconv.core.plan import Cost
+from skimconv.core.problem import ConvInputs, Restriping, StripConv
+from skimconv.core.region import Region
+from skimconv.core.strips import WORD, Strips, words_for
+from skimconv.jit.dot import byte_offset
+from skimconv.jit.kernel import CACHE_LINE, Launch
+from skimconv.jit.tables import table
+from skimconv.jit.target import current_target
+from skimconv.jit.types import INTEGER_OF_BITS
+
+# Rows by columns. Up to 14 sums leave AVX2 a register for the weight, and 7 divides common maps.
+_TILES = ((1, 7), (2, 4), (2, 7), (3, 4), (2, 3), (2, 2), (1, 4), (1, 1))
+_MOST_BLOCK_BYTES = OFFSET_UNIT << 16
+_MOST_ENTRIES = 2**31 - 1
+_SLOWNESS, _SPELLED_SLOWNESS = 1.7, 3.0  # the second, without an instruction for the dot product
+_VISIT_CYCLES, _RESULT_CYCLES, _MOVE_CYCLES = 12.0, 5.0, 3.0  # the last two for each vector
+_SQUARE_CYCLES, _ELEMENT_CYCLES = 12.0, 3.0  # for each vector of a square, and each element else
+
+
+def layouts(shape: Sequence[int], machine: Machine) -> list[Strips]:
+    """For maps of this batch and these spatial sizes."""
+    tiles = ((*[1] * len(shape), *each)[-len(shape) :] for each in _TILES)
+    lanes = machine.lanes(torch.float32)
+    return [Strips((*shape,), tile, lanes) for tile in tiles if tile[0] == 1]
+
+
+class _Blocking(NamedTuple):
+    is_in_place: bool
+    inputs: int  # words
+    outputs: int  # channels, to a whole word
+    slots: int
+    block: int  # words
+    slices: int
+
+    @classmethod
+    def of(cls, problem: StripConv, machine: Machine) -> "_Blocking":
+        conv, out, (phase,) = problem.conv, problem.out, problem.conv.geometry.phases()
+        is_in_place = problem.x == out and all(
+            a[2:4] == (1, 1) and not a.before for a in conv.geometry.axes
+        )
+        inputs, out_words = (words_for(each.shape[1], each.dtype) for each in (conv.x, conv.out))
+        outputs, slots = (
+            out_words * WORD // conv.out.dtype.itemsize,
+            patches.slot_count(phase, out.tile),
+        )
+        word_bytes = slots * machine.vector_bytes
+        wanted = K("VISIT", 12) * inputs * outputs // max(conv.nonzeros or 0, 1)
+        block = min(
+            max(K("L1", 28) * 1024 // word_bytes, wanted), machine.l2_bytes // 4 // word_bytes
+        )
+        blocks = ceil_div(inputs, max(block, 1))
+        waiting = outputs * out.positions * machine.vector_bytes * (blocks > 1)
+        for slices in itertools.count(max(ceil_div(waiting, K("WAIT", 256) * 1024), 1)):
+            tasks = slices * out.count
+            if (
+                slices >= out_words
+                or ceil_div(tasks, machine.threads) * machine.threads <= 1.07 * tasks
+            ):
+                break
+        return cls(
+            is_in_place, inputs, outputs, slots, ceil_div(inputs, blocks), min(slices, out_words)
+        )
+
+
+class StripTiles(Launches[StripConv, ConvInputs]):
+    name, solves, route, skips = "strips", StripConv, "pruned", False
+
+    @staticmethod
+    def estimate(problem: StripConv, machine: Machine) -> Cost | None:
+        conv, positions, dtype = problem.conv, problem.out.positions, problem.conv.x.dtype
+        geometry, is_native = conv.geometry, dtype == torch.float32 or dtype in machine.dot_products
+        if (
+            geometry.transposed
+            or not conv.is_zero_padded
+            or not 0 < (conv.nonzeros or 0) < _MOST_ENTRIES
+        ):
+            return None
+        if not (dtype == torch.uint8 or (is_native and (dtype == torch.float32 or not conv.exact))):
+            return None
+        if geometry.groups > 1 and conv.weight.shape[1] * dtype.itemsize % WORD:
+            return None
+        own = _Blocking.of(problem, machine)
+        if own.slots * machine.vector_bytes > min(machine.l2_bytes // 4, _MOST_BLOCK_BYTES):
+            return None
+        each = max((positions + 2) / 2, 4 / partial_sums(positions))
+        cycles = (conv.nonzeros or 0) * each * (_SLOWNESS if is_native else _SPELLED_SLOWNESS)
+        cycles += ceil_div(own.inputs, own.block) * own.outputs * (_VISIT_CYCLES + 2 * positions)
+        cycles += own.outputs * positions * _RESULT_CYCLES
+        if not own.is_in_place:
+            moves = math.prod(axis.stride for axis in geometry.axes)
+            cycles += (
+                own.slices * own.inputs * own.slots * min(moves, problem.x.lanes) * _MOVE_CYCLES
+            )
+        return Cost.flat(plan.cost(conv, machine, cycles * problem.out.count).whole)
+
+    @lazy
+    def _prepared(self) -> tuple[Launch, Packing, Epilogue, _Blocking]:
+        problem, machine, conv = self.problem, self.machine, self.problem.conv
+        own, (phase,) = _Blocking.of(problem, machine), conv.geometry.phases()
+        patch, lanes = patches.patch_of(phase, problem.out.tile), problem.out.lanes
+        epilogue, groups = Epilogue(conv, problem.steps), conv.geometry.groups
+        packing = Packing(
+            own.outputs,
+            conv.out.shape[1] // groups,
+            own.inputs,
+            own.inputs // groups,
+            own.block,
+            own.slots * machine.vector_bytes,
+            (*(patch.of_taps * machine.vector_bytes).tolist(),),
+        )
+        moves: dict[str, Any] = dict.fromkeys(("first_moves", "moves", "picks"))
+        x_word = problem.x.positions * lanes
+        lines = ceil_div(own.block * x_word * WORD, CACHE_LINE) * own.is_in_place
+        launch = strips(epilogue.form, patch.of_positions).prepare(
+            inputs=own.inputs,
+            outputs=own.outputs,
+            block_words=own.block,
+            x_strip=own.inputs * x_word,
+            x_word=x_word,
+            out_strip=words_for(conv.out.shape[1], conv.out.dtype) * problem.out.positions * lanes,
+            patch_word=own.slots * lanes,
+            patches=0 if own.is_in_place else own.block * own.slots * lanes,
+            waiting=own.outputs * problem.out.positions * lanes * (own.block < own.inputs),
+            pace=ceil_div(lines * own.slices, own.outputs) * K("PF_X", 1),
+            padding=problem.steps.x.zero * 0x01010101 if problem.steps else 0,
+            slices=own.slices,
+            **(
+                moves
+                if own.is_in_place
+                else patches.moves(phase, problem.x, problem.out, own.inputs)
+            ),
+        )
+        return launch, packing, epilogue, own
+
+    def _first_sums(self, inputs: ConvInputs, outputs: int) -> Tensor:
+        """They make up for the input's zero."""
+        assert inputs.packed is not None
+        steps = self.problem.steps
+        missed = byte_offset(current_target().cpu) - steps.x.zero if steps else 0
+        if (key := ("first sums", missed)) not in inputs.packed:
+            sums = inputs.weight.new_zeros(outputs, dtype=torch.int32)
+            if missed:
+                sums[: len(inputs.weight)] = inputs.weight.flatten(1).sum(1) * missed
+            inputs.packed[key] = sums
+        return inputs.packed[key]
+
+    def _cuts(self, starts: Tensor, own: _Blocking) -> Any:
+        """Of the output channels, at whole words, into slices of level work."""
+        per_word = WORD // self.problem.conv.out.dtype.itemsize
+        entries = np.diff(starts.numpy()).reshape(-1, own.outputs // per_word, per_word)
+        work = np.cumsum((entries + 2).sum((0, 2)))
+        inner = np.searchsorted(work, work[-1] * np.arange(1, own.slices) / own.slices)
+        return table([0, *inner * per_word, own.outputs])
+
+    def work(self, inputs: ConvInputs, out: Tensor, region: Region | None) -> Iterator[Work]:
+        launch, packing, epilogue, own = self._prepared
+        kept: Any = inputs.packed
+        if packing not in kept:
+            kept[packing] = packing.tables(inputs)
+        weights, offsets, starts = kept[packing]
+        scales, biases = epilogue.of_channels(inputs, WORD)
+        yield (
+            launch,
+            self.problem.out.count * own.slices,
+            {
+                "x": inputs.x,
+                "out": out,
+                "residual": inputs.residual,
+                "weights": weights,
+                "offsets": offsets,
+                "starts": starts,
+                "cuts": self._cuts(starts, own),
+                "first_sums": self._first_sums(inputs, own.outputs),
+                "numbers": epilogue.numbers,
+                "scales": scales,
+                "biases": biases,
+            },
+        )
+
+
+def _goes_by_squares(problem: Restriping) -> bool:
+    size = problem.map.shape[1] * problem.map.dtype.itemsize
+    return not problem.map.is_planar and size % WORD == 0 and size >= WORD * problem.strips.lanes
+
+
+class Restripe(Launches[Restriping, Sequence[Tensor]]):
+    name, solves, skips, prefers_planar = "restripe", Restriping, False, False
+    route, reason = "per-pixel", "to or from the layout of pruned layers"
+
+    @staticmethod
+    def estimate(problem: Restriping, machine: Machine) -> Cost:
+        vectors = (
+            problem.strips.size(problem.map.shape[1], problem.map.dtype) / machine.vector_bytes
+        )
+        is_quick = _goes_by_squares(problem)
+        cycles = _SQUARE_CYCLES * vectors if is_quick else _ELEMENT_CYCLES * problem.map.elements
+        return Cost.flat(plan.CHAINED_SECONDS + machine.seconds(cycles))
+
+    @lazy
+    def _launch(self) -> Launch:
+        (shape, strides, dtype), layout = self.problem.map, self.problem.strips
+        pixels, element = layout.pixels(), INTEGER_OF_BITS[8 * dtype.itemsize]
+        offsets = np.tensordot([strides[0], *strides[2:]], pixels, 1)
+        return restripe(element, self.problem.is_into, _goes_by_squares(self.problem)).prepare(
+            pixels=table(np.where(layout.holds(pixels), offsets, -1)),
+            channels=shape[1],
+            words=words_for(shape[1], dtype),
+            positions=layout.positions,
+            map_channel=strides[1],
+            dump=shape[1],
+        )
+
+    def work(self, inputs: Sequence[Tensor], out: Tensor, region: Region | None) -> Iterator[Work]:
+        given, striped = (inputs[0], out) if self.problem.is_into else (out, inputs[0])
+        yield self._launch, self.problem.strips.count, {"map": given, "strips": striped}

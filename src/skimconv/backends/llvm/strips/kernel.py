@@ -1,0 +1,204 @@
+"""A pruned convolution from strips to strips, of float32, bfloat16 or bytes.
+
+    task: a strip by a slice of the output channels
+      block of input words, which stays in cache: make its patches, unless the layer is 1 x 1
+        output channel: its tile in registers
+          word of weights that is not 0: one broadcast, and a load and a dot product for each position
+
+A patch is [word][slot][lane], with a slot for each input pixel that a tile meets. So each tap is
+an aligned load, and the input of a 1 x 1 layer is its own patch. Sums wait in scratch between blocks.
+"""
+
+from collections.abc import Sequence
+
+from skimconv.backends.llvm.dots.epilogue import Finish, Form
+from skimconv.backends.llvm.pruned.kernel import partial_sums
+from skimconv.backends.llvm.transpose import transposed
+from skimconv.core.strips import WORD
+from skimconv.jit.builder import Builder
+from skimconv.jit.dot import dot, sum_type
+from skimconv.jit.kernel import CACHE_LINE, kernel
+from skimconv.jit.memory import Pointer, narrow, widen
+from skimconv.jit.types import F32, I8, I16, I32, I64, INTEGER_OF_BITS, Type
+from skimconv.jit.values import Value, Variable, intrinsic, minimum, where
+
+OFFSET_UNIT = 8  # bytes, which an address can be scaled by
+import os
+
+K = lambda n, d: int(os.environ.get(n, d))
+
+
+def _make_patches(b: Builder, x: Pointer, strip: Value, words: Value, patches: Pointer) -> None:
+    """A move brings some lanes of one of the input's vectors to a slot, for every word.
+
+    `moves` has its offset in `x`, its slot's offset, and whether it is the first for that slot.
+    `picks` has the lane that each takes, which is negative for none.
+    """
+    firsts, moves, picks = (
+        b.pointer("first_moves", I64),
+        b.pointer("moves", I64),
+        b.pointer("picks", I8),
+    )
+    x_word, patch_word, lanes = *b.integers("x_word patch_word"), b.lanes(F32)
+    padding, ahead = b.integer("padding").to(I32), words * x_word
+    with b.span(firsts[strip], firsts[strip + 1]) as number:
+        move, picked = moves + number * 3, picks.load(number * lanes, lanes).to(I32)
+        source, slot, is_taken = x + move[0], patches + move[1], picked >= 0
+        picked, is_first = picked & (lanes - 1), move[2] != 0
+        for starts in True, False:
+            with b.when(is_first if starts else ~is_first), b.loop(words) as word:
+                given, target = source + word * x_word, slot + word * patch_word
+                if K("PF_PATCH", 1):
+                    given.prefetch(ahead, is_near=False)
+                others = padding if starts else target.load(0, lanes)
+                target.store(0, where(is_taken, given.load(0, lanes).permuted(picked), others))
+
+
+def _add_products(
+    b: Builder, KIND: Type, SLOTS: Sequence[int], sums: list[Variable], block: Pointer, own: Pointer
+) -> None:
+    """Of the entries from `own[0]` to `own[1]`."""
+    weights, offsets, lanes = b.pointer("weights", I32), b.pointer("offsets", I16), b.lanes(F32)
+
+    def add(totals: list[Variable], entry: Value) -> None:
+        weight = weights.load(entry, 1, broadcast=lanes)
+        start = (block + offsets[entry].unsigned(I64) * (OFFSET_UNIT // WORD)).opaque()
+        for total, slot in zip(totals, SLOTS, strict=True):
+            total.set(dot(KIND, start.load(slot * lanes, lanes), weight, total.get()))
+
+    first, stop = own[0].to(I64), own[1].to(I64)
+    if K("PF_W", 256):
+        weights.prefetch(first + K("PF_W", 256))
+        offsets.prefetch(first + K("PF_W", 256))
+    if (copies := partial_sums(len(sums))) > 1 and K("PARTIAL", 1):
+        spares = [[b.variable(0, total.type) for total in sums] for _ in range(copies - 1)]
+        whole = stop - (stop - first) % copies
+        with b.span(first, whole, copies) as entry:
+            for step, totals in enumerate([sums, *spares]):
+                add(totals, entry + step)
+        for total, *rest in zip(sums, *spares, strict=True):
+            total.set(sum(rest, total.get()))
+        first = whole
+    with b.span(first, stop) as entry:
+        add(sums, entry)
+
+
+class _Results:
+    """Channels are shifted into their words from the top, and the last one stores those."""
+
+    def __init__(self, b: Builder, FORM: Form, positions: int) -> None:
+        self._b, self._form, self._finish, self._lanes = b, FORM, Finish(b, FORM), b.lanes(F32)
+        self._words = [b.variable(0, I32 * self._lanes) for _ in range(positions)]
+
+    def store(self, sums: list[Variable], channel: Value, start: Value) -> None:
+        b, finish, lanes, OUT = self._b, self._finish, self._lanes, self._form.out
+        out, residual, per_word = (
+            b.pointer("out", I32),
+            b.pointer("residual", I32),
+            WORD // OUT.size,
+        )
+        at, place = start + channel // per_word * (len(sums) * lanes), channel % per_word
+        scale, bias = (b.pointer(name, F32)[channel] for name in ("scales", "biases"))
+        for number, (total, word) in enumerate(zip(sums, self._words, strict=True)):
+            y = finish.scaled(total.get(), scale, bias)
+            if K("PF_OUT", 4) and number % per_word == 0:
+                later = at + (K("PF_OUT", 4) * len(sums) + number + place) * lanes
+                out.prefetch(later, write=True)
+                if self._form.residual:
+                    residual.prefetch(later)
+            if self._form.residual:
+                bits = residual.load(at + number * lanes, lanes) >> (place * OUT.bits).to(I32)
+                added = (
+                    bits.view(F32) if OUT == F32 else widen(bits.to(INTEGER_OF_BITS[OUT.bits]), OUT)
+                )
+                y = finish.with_residual(y, added)
+            y = finish.activated(y)
+            if OUT == F32:
+                word.set(y.view(I32))
+            else:
+                word.set(intrinsic("fshr", narrow(y, OUT).unsigned(I32), word.get(), OUT.bits))
+        with b.when(place == per_word - 1):
+            for number, word in enumerate(self._words):
+                out.store(at + number * lanes, word.get())
+
+
+@kernel
+def strips(b: Builder, FORM: Form, SLOTS: tuple[int, ...]) -> None:
+    """`SLOTS` has that of each position at the first tap. A `residual` lies as `out` does.
+
+    Entries are ordered by block and output channel, and `starts` has the first of each. An entry
+    is a word of `weights`, and its place in the block's patches among the `offsets`.
+    """
+    x, starts, cuts = b.pointer("x", I32), b.pointer("starts", I32), b.pointer("cuts", I64)
+    inputs, outputs, block_words, slices = b.integers("inputs outputs block_words slices")
+    x_strip, x_word, out_strip, pace = b.integers("x_strip x_word out_strip pace")
+    SUM, lanes, has_patches = sum_type(FORM.x), b.lanes(F32), b.pointer("moves", I64).is_given
+    patches, waiting = b.scratch("patches", I32), b.scratch("waiting", SUM)
+    first_sums, results = b.pointer("first_sums", SUM), _Results(b, FORM, len(SLOTS))
+    with b.tasks() as task, b.blocks(0, inputs, block_words) as (first, words):
+        strip, cut = task // slices, cuts + task % slices
+        own = x + strip * x_strip + first * x_word
+        with b.when(has_patches):
+            _make_patches(b, x + first * x_word, strip, words, patches)
+        block = Pointer.at(where(has_patches, patches.address, own.address), I32).opaque()
+        ahead, row = b.variable((own + words * x_word).address), first // block_words * outputs
+        opens, closes, lowest = first == 0, first + words == inputs, cut[0]
+        with b.span(lowest, cut[1]) as channel:
+            with b.loop(pace):
+                Pointer.at(ahead, I8).prefetch(is_near=False)
+                ahead += CACHE_LINE
+            tile = waiting + (channel - lowest) * (len(SLOTS) * lanes)
+            sums = [b.variable(first_sums.load(channel, 1, broadcast=lanes)) for _ in SLOTS]
+            with b.when(~opens):
+                for number, total in enumerate(sums):
+                    total.set(tile.load(number * lanes, lanes))
+            _add_products(b, FORM.x, SLOTS, sums, block, starts + (row + channel))
+            with b.when(closes):
+                results.store(sums, channel, strip * out_strip)
+            with b.when(~closes):
+                for number, total in enumerate(sums):
+                    tile.store(number * lanes, total)
+
+
+@kernel
+def restripe(b: Builder, ELEMENT: Type, IS_INTO: bool, BY_SQUARES: bool) -> None:
+    """Between a `map` of any strides and `strips`; by squares of words if channels are adjacent.
+
+    `pixels` has the offset in the map of each lane of each position, which is negative for none.
+    """
+    given, striped, pixels = (
+        b.pointer("map", ELEMENT),
+        b.pointer("strips", I32),
+        b.pointer("pixels", I64),
+    )
+    channels, words, positions, map_channel = b.integers("channels words positions map_channel")
+    dump, lanes, per_word = b.scratch("dump", ELEMENT), b.lanes(F32), WORD // ELEMENT.size
+    pitch = positions * lanes
+    with b.tasks() as strip, b.loop(positions) as position:
+        offsets = pixels + (strip * pitch + position * lanes)
+        vectors = striped + (strip * words * pitch + position * lanes)
+        if BY_SQUARES:
+            spare = (given if IS_INTO else dump).address
+            places = [
+                Pointer.at(where(offsets[n] < 0, spare, (given + offsets[n]).address), I32)
+                for n in range(lanes)
+            ]
+            for word, _ in b.cover(words, [lanes]):
+                ends = (
+                    [each + word for each in places],
+                    [vectors + (word + n) * pitch for n in range(lanes)],
+                )
+                sources, targets = ends if IS_INTO else ends[::-1]
+                square = transposed([each.load(0, lanes) for each in sources])
+                for target, values in zip(targets, square, strict=True):
+                    target.store(0, values)
+        else:
+            with b.loop(words) as word:
+                vector, first = vectors + word * pitch, word * per_word
+                if IS_INTO:
+                    vector.store(0, b.constant(I32 * lanes, 0))
+                with b.span(first, minimum(first + per_word, channels)) as channel:
+                    with b.loop(lanes) as lane, b.when(offsets[lane] >= 0):
+                        pixel = given + (offsets[lane] + channel * map_channel)
+                        own = (vector + lane).view(ELEMENT) + (channel - first)
+                        own.copy_from(pixel) if IS_INTO else pixel.copy_from(own)
