@@ -14,7 +14,15 @@ from skimconv.compiler.store import Store
 from skimconv.core import problem
 from skimconv.core.cache import Cache, lazy
 from skimconv.core.layout import TensorSpec, dense_spec, spec_of
-from skimconv.core.operations import COPY, Dequantize, Hold, Operator, Quantize, Restripe, is_per_pixel
+from skimconv.core.operations import (
+    COPY,
+    Dequantize,
+    Hold,
+    Operator,
+    Quantize,
+    Restripe,
+    is_per_pixel,
+)
 from skimconv.core.plan import Choice, Plan
 from skimconv.core.problem import Apply, ConvInputs, Mode
 from skimconv.core.quantization import QuantizedWeight
@@ -33,6 +41,7 @@ class Context(NamedTuple):
     exact: bool
     store: Store
     given: Collection[Value] = ()  # the graph's inputs, which are never stale
+    pieces: int = 1  # of a call's batch, for each of which the graph runs
 
     def is_pruned(self, conv: Convolution) -> bool:
         shape, groups = conv.weights.weight.shape, conv.geometry.groups
@@ -120,6 +129,7 @@ class Instruction:
 
     def __init__(self, node: Node, context: Context, fills: bool) -> None:
         self.node, self._context, self.fills = node, context, fills
+        self.pieces = context.pieces
         self._choices: Cache[Hashable, Choice[Any, Any]] = Cache(16)
         # Of the latest call, unless it left nothing to choose.
         self.plan: Plan[Any, Any, Any] | None = None
@@ -135,7 +145,7 @@ class Instruction:
     def estimated_seconds(self) -> float:
         """For whole channels-last maps. Those of PyTorch's operators and of holds do not count."""
         is_known = self._function is None and not isinstance(self.node.operation, Hold | Operator)
-        return self._context.choice(self.node).seconds if is_known else 0.0
+        return self.pieces * self._context.choice(self.node).seconds if is_known else 0.0
 
     @property
     def route(self) -> str:

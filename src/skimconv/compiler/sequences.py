@@ -16,9 +16,7 @@ def with_sequences(graph: Graph, context: Context) -> Graph:
     followers: dict[Value, Node] = {
         node.inputs[0]: node
         for node, _ in graph.convolutions()
-        if _may_join(node)
-        and uses[node.inputs[0]] == 1
-        and node.inputs[0] not in node.inputs[1:]
+        if _may_join(node) and uses[node.inputs[0]] == 1 and node.inputs[0] not in node.inputs[1:]
     }
     for first in graph.nodes:
         is_joined = nodes.get(first.output) is not first

@@ -66,18 +66,18 @@ def _seconds(node: Node, context: Context) -> float:
 
 def _best_layouts(nodes: list[Node], context: Context) -> _Layouts:
     """Maps of one size share theirs, so that 1 x 1 layers and residuals read them as they lie."""
-    machine, writers = context.selector.machine(), defaultdict[tuple[int, ...], list[Node]](list)
+    machine, users = context.selector.machine(), defaultdict[tuple[int, ...], list[Node]](list)
     for node in nodes:
-        writers[_pixels(node.output)].append(node)
-    sizes = [*(_pixels(node.inputs[0]) for node in nodes), *writers]
-    chosen = {size: layouts(size, machine)[0] for size in sizes}
+        for size in {_pixels(node.inputs[0]), _pixels(node.output)}:
+            users[size].append(node)
+    chosen = {size: layouts(size, machine)[0] for size in users}
 
     def total(layout: Strips) -> float:
         trial = chosen | {layout.shape: layout}
-        times = (_seconds(_striped(node, trial), context) for node in writers[layout.shape])
+        times = (_seconds(_striped(node, trial), context) for node in users[layout.shape])
         return sum(each for each in times if each < math.inf)
 
-    for size in writers:
+    for size in sorted(users, key=math.prod):
         chosen[size] = min(layouts(size, machine), key=total)
     return chosen
 

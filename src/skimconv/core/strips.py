@@ -58,9 +58,9 @@ class Strips(NamedTuple):
         """In bytes."""
         return self.count * words_for(channels, dtype) * self.positions * self.lanes * WORD
 
-    def corners(self) -> Integers:
+    def corners(self, strips: Integers) -> Integers:
         """[axis, strip, 1, lane]. Those of spare lanes lie beyond the batch."""
-        numbers = np.arange(self.count * self.lanes).reshape(self.lanes, 1, -1).T
+        numbers = strips[:, None, None] + np.arange(self.lanes) * self.count
         found = np.empty((len(self.shape), *numbers.shape), np.int64)
         for axis in self._order[:0:-1]:
             numbers, found[axis] = np.divmod(numbers, self._grid[axis])
@@ -69,7 +69,9 @@ class Strips(NamedTuple):
 
     def pixels(self) -> Integers:
         """[axis, strip, position, lane]."""
-        return self.corners() + np.indices(self.tile).reshape(len(self.tile), 1, -1, 1)
+        return self.corners(np.arange(self.count)) + np.indices(self.tile).reshape(
+            len(self.tile), 1, -1, 1
+        )
 
     def holds(self, pixels: Integers) -> Integers:
         sizes = np.reshape(self.shape, (-1, *[1] * (pixels.ndim - 1)))

@@ -14,6 +14,7 @@ from skimconv.compiler.capture.recording import refuse_if_recording
 from skimconv.compiler.fusion import fuse
 from skimconv.compiler.graph import Graph, Value
 from skimconv.compiler.instruction import Context, Instruction
+from skimconv.compiler.pieces import in_pieces
 from skimconv.compiler.program import Program, Watcher
 from skimconv.compiler.saving.model import SavedModel
 from skimconv.compiler.store import Store
@@ -207,7 +208,10 @@ class Wrapper(Snapshot):
 
     def _fused(self, capture: Capture, selector: Selector, mode: Mode) -> tuple[Graph, Context]:
         context = Context(selector, mode, self._exact, capture.store, capture.graph.inputs)
-        return fuse(capture.graph, context), context
+        graph = capture.graph
+        if mode is Mode.WHOLE:
+            graph, context = in_pieces(graph, context)
+        return fuse(graph, context), context
 
     def _planned(self, graph: Graph, context: Context) -> Program:
         return Program(graph, context)
@@ -215,10 +219,14 @@ class Wrapper(Snapshot):
     def _whole(self, request: Request, inputs: list[Tensor], outs: list[Any]) -> list[Tensor]:
         """All of every output, in `outs` where those are given."""
         program: Program = self._program(request, Mode.WHOLE)
-        tensors = program.start(inputs)
-        outs = outputs.bind(program, tensors, outs, [None] * len(outs), request.inputs)
-        program.run(tensors, None, request.watcher)
-        return [*map(outputs.deliver, map(tensors.__getitem__, program.graph.outputs), outs)]
+        if (pieces := program.context.pieces) == 1:
+            return _run_whole(program, request, inputs, outs)
+        assert request.capture is not None
+        pairs = zip(request.capture.graph.outputs, outs, strict=True)
+        outs = [outputs.fresh(y, request.inputs, False) if out is None else out for y, out in pairs]
+        for piece in zip(*(x.detach().chunk(pieces) for x in (*inputs, *outs)), strict=True):
+            _run_whole(program, request, piece[: len(inputs)], piece[len(inputs) :])
+        return outs
 
     def _answer(self, request: Request, mask: object, out: object) -> Any:
         raise NotImplementedError
@@ -280,6 +288,15 @@ class Wrapper(Snapshot):
             kept = result if flags is None else torch.where(flags, result, outs[number])
             outputs.deliver(kept, outs[number])
         return structure.filled(outs)
+
+
+def _run_whole(
+    program: Program, request: Request, inputs: Sequence[Tensor], outs: Sequence[Any]
+) -> list[Tensor]:
+    tensors = program.start(inputs)
+    outs = outputs.bind(program, tensors, outs, [None] * len(outs), request.inputs)
+    program.run(tensors, None, request.watcher)
+    return [*map(outputs.deliver, map(tensors.__getitem__, program.graph.outputs), outs)]
 
 
 def _callers_level() -> int:

@@ -3,7 +3,7 @@
 import math
 import statistics
 import time
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
 from functools import partial
@@ -34,6 +34,7 @@ class Clock:
         self._devices = {x.device for x in inputs if not (x.is_cpu or x.is_meta)}
         self.samples: dict[Hashable, list[float]] = defaultdict(list)
         self.computed: dict[Instruction, float] = {}  # the share of each watched one's output
+        self._runs: Counter[Instruction] = Counter()
 
     def _now(self) -> float:
         for device in self._devices:
@@ -54,6 +55,10 @@ class Clock:
     def watch(self, instruction: Instruction, call: Callable[[], Any]) -> Any:
         result, region = self.timed(instruction, call), instruction.computed
         self.computed[instruction] = 1.0 if region is None else region.count / region.flags.numel()
+        if self._runs[instruction] % instruction.pieces:  # a later piece of the same call
+            times = self.samples[instruction]
+            times[-2:] = [sum(times[-2:])]
+        self._runs[instruction] += 1
         return result
 
 
@@ -206,7 +211,7 @@ def described(
     for conv, size in zip(convs, sizes, strict=True):
         geometry, kept = conv.geometry, conv.weights.nonzeros
         narrow = geometry.input_shape if geometry.transposed else geometry.output_shape
-        positions = node.output.shape[0] * math.prod(narrow)
+        positions = instruction.pieces * node.output.shape[0] * math.prod(narrow)
         density, whole = (density or 0) + kept / sum(sizes), whole + positions * size
         done += round(computed * positions * (kept if route == "pruned" else size))
     plan = instruction.usual_plan

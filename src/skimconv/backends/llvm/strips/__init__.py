@@ -1,7 +1,6 @@
 """A model's pruned layers on maps that stay in strips, and the copies into and out of those."""
 
 import itertools
-import math
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -29,18 +28,22 @@ from skimconv.jit.tables import table
 from skimconv.jit.target import current_target
 from skimconv.jit.types import INTEGER_OF_BITS
 
-# Rows by columns. Up to 14 sums leave AVX2 a register for the weight, and 7 divides common maps.
-_TILES = ((1, 7), (2, 4), (2, 7), (3, 4), (2, 3), (2, 2), (1, 4), (1, 1))
+# Rows by columns. Larger tiles were no faster, since fewer words fit a block; 7 divides common maps.
+_TILES = ((1, 7), (2, 4), (2, 3), (2, 2), (1, 4), (1, 1))
 _MOST_BLOCK_BYTES = OFFSET_UNIT << 16
 _MOST_ENTRIES = 2**31 - 1
 _SLOWNESS, _SPELLED_SLOWNESS = 1.7, 3.0  # the second, without an instruction for the dot product
-_VISIT_CYCLES, _RESULT_CYCLES, _MOVE_CYCLES = 12.0, 5.0, 3.0  # the last two for each vector
+_VISIT_CYCLES, _RESULT_CYCLES, _MOVE_CYCLES, _SLOT_CYCLES = 12.0, 5.0, 2.5, 3.0
 _SQUARE_CYCLES, _ELEMENT_CYCLES = 12.0, 3.0  # for each vector of a square, and each element else
 
 
 def layouts(shape: Sequence[int], machine: Machine) -> list[Strips]:
     """For maps of this batch and these spatial sizes."""
-    tiles = ((*[1] * len(shape), *each)[-len(shape) :] for each in _TILES)
+    tiles = (
+        (*[1] * len(shape), *each)[-len(shape) :]
+        for each in _TILES
+        if K("T%d" % shape[-1], 0) in (0, 10 * each[0] + each[1])
+    )
     lanes = machine.lanes(torch.float32)
     return [Strips((*shape,), tile, lanes) for tile in tiles if tile[0] == 1]
 
@@ -65,9 +68,9 @@ class _Blocking(NamedTuple):
             patches.slot_count(phase, out.tile),
         )
         word_bytes = slots * machine.vector_bytes
-        wanted = K("VISIT", 12) * inputs * outputs // max(conv.nonzeros or 0, 1)
+        wanted = K("VISIT", 24) * inputs * outputs // max(conv.nonzeros or 0, 1)
         block = min(
-            max(K("L1", 28) * 1024 // word_bytes, wanted), machine.l2_bytes // 4 // word_bytes
+            max(K("L1", 40) * 1024 // word_bytes, wanted), machine.l2_bytes // 4 // word_bytes
         )
         blocks = ceil_div(inputs, max(block, 1))
         waiting = outputs * out.positions * machine.vector_bytes * (blocks > 1)
@@ -108,10 +111,8 @@ class StripTiles(Launches[StripConv, ConvInputs]):
         cycles += ceil_div(own.inputs, own.block) * own.outputs * (_VISIT_CYCLES + 2 * positions)
         cycles += own.outputs * positions * _RESULT_CYCLES
         if not own.is_in_place:
-            moves = math.prod(axis.stride for axis in geometry.axes)
-            cycles += (
-                own.slices * own.inputs * own.slots * min(moves, problem.x.lanes) * _MOVE_CYCLES
-            )
+            moves = patches.move_count(geometry.phases()[0], problem.x, problem.out)
+            cycles += own.slices * own.inputs * (moves * _MOVE_CYCLES + own.slots * _SLOT_CYCLES)
         return Cost.flat(plan.cost(conv, machine, cycles * problem.out.count).whole)
 
     @lazy
@@ -139,7 +140,7 @@ class StripTiles(Launches[StripConv, ConvInputs]):
             x_strip=own.inputs * x_word,
             x_word=x_word,
             out_strip=words_for(conv.out.shape[1], conv.out.dtype) * problem.out.positions * lanes,
-            patch_word=own.slots * lanes,
+            slots=own.slots,
             patches=0 if own.is_in_place else own.block * own.slots * lanes,
             waiting=own.outputs * problem.out.positions * lanes * (own.block < own.inputs),
             pace=ceil_div(lines * own.slices, own.outputs) * K("PF_X", 1),
@@ -148,7 +149,7 @@ class StripTiles(Launches[StripConv, ConvInputs]):
             **(
                 moves
                 if own.is_in_place
-                else patches.moves(phase, problem.x, problem.out, own.inputs)
+                else patches.describe_moves(phase, problem.x, problem.out, own.inputs)
             ),
         )
         return launch, packing, epilogue, own

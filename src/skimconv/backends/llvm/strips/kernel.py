@@ -23,6 +23,7 @@ from skimconv.jit.types import F32, I8, I16, I32, I64, INTEGER_OF_BITS, Type
 from skimconv.jit.values import Value, Variable, intrinsic, minimum, where
 
 OFFSET_UNIT = 8  # bytes, which an address can be scaled by
+_MOVED_TOGETHER = 4  # words
 import os
 
 K = lambda n, d: int(os.environ.get(n, d))
@@ -31,27 +32,24 @@ K = lambda n, d: int(os.environ.get(n, d))
 def _make_patches(b: Builder, x: Pointer, strip: Value, words: Value, patches: Pointer) -> None:
     """A move brings some lanes of one of the input's vectors to a slot, for every word.
 
-    `moves` has its offset in `x`, its slot's offset, and whether it is the first for that slot.
+    `first_moves` has the first for each strip and slot, and `moves` the vector's offset in `x`.
     `picks` has the lane that each takes, which is negative for none.
     """
-    firsts, moves, picks = (
-        b.pointer("first_moves", I64),
-        b.pointer("moves", I64),
-        b.pointer("picks", I8),
-    )
-    x_word, patch_word, lanes = *b.integers("x_word patch_word"), b.lanes(F32)
-    padding, ahead = b.integer("padding").to(I32), words * x_word
-    with b.span(firsts[strip], firsts[strip + 1]) as number:
-        move, picked = moves + number * 3, picks.load(number * lanes, lanes).to(I32)
-        source, slot, is_taken = x + move[0], patches + move[1], picked >= 0
-        picked, is_first = picked & (lanes - 1), move[2] != 0
-        for starts in True, False:
-            with b.when(is_first if starts else ~is_first), b.loop(words) as word:
-                given, target = source + word * x_word, slot + word * patch_word
-                if K("PF_PATCH", 1):
-                    given.prefetch(ahead, is_near=False)
-                others = padding if starts else target.load(0, lanes)
-                target.store(0, where(is_taken, given.load(0, lanes).permuted(picked), others))
+    firsts, moves = b.pointer("first_moves", I64), b.pointer("moves", I64)
+    (x_word, slots), picks, lanes = b.integers("x_word slots"), b.pointer("picks", I8), b.lanes(F32)
+    padding = b.integer("padding").to(I32).broadcast(lanes)
+    for first, count in b.cover(words, (_MOVED_TOGETHER, 1)):
+        sources = [(x + (first + n) * x_word).opaque() for n in range(count)]
+        targets = [(patches + (first + n) * slots * lanes).opaque() for n in range(count)]
+        with b.loop(slots) as slot:
+            vectors, own = [b.variable(padding) for _ in sources], firsts + (strip * slots + slot)
+            with b.span(own[0], own[1]) as move:
+                picked, at = picks.load(move * lanes, lanes).to(I32), moves[move]
+                for source, vector in zip(sources, vectors, strict=True):
+                    moved = source.load(at, lanes).permuted(picked)
+                    vector.set(where(picked >= 0, moved, vector.get()))
+            for target, vector in zip(targets, vectors, strict=True):
+                target.store(slot * lanes, vector.get())
 
 
 def _add_products(

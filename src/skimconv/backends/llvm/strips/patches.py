@@ -36,25 +36,35 @@ def patch_of(phase: Phase, tile: tuple[int, ...]) -> Patch:
     )
 
 
-@functools.lru_cache(maxsize=16)
-def moves(phase: Phase, x: Strips, out: Strips, words: int) -> dict[str, Any]:
-    """The tables that make patches, for an input of so many `words`."""
-    shifts, lanes, corners = patch_of(phase, out.tile).shifts, x.lanes, out.corners()
-    pixels = np.repeat(corners, len(shifts), 2)
+def _moves(phase: Phase, x: Strips, out: Strips, strips: Integers) -> tuple[Integers, ...]:
+    """For these strips: the slot of each move, counted through all, its vector and its picks."""
+    shifts, lanes = patch_of(phase, out.tile).shifts, x.lanes
+    pixels = np.repeat(out.corners(strips), len(shifts), 2)
     for axis, leg in enumerate(phase.legs, 1):
         pixels[axis] = pixels[axis] * leg.step + leg.origin + shifts[:, axis - 1, None]
     strip, position, lane = x.places(pixels)
-    is_met = x.holds(pixels).reshape(-1, lanes)
-    sources = ((strip * words * x.positions + position) * lanes).reshape(-1, lanes)
-    # Lanes that meet nothing join another's move, so that each slot has at least one.
-    sources = np.where(is_met, sources, (sources * is_met).max(1, keepdims=True))
-    ordered = np.sort(sources)
+    vectors = np.where(x.holds(pixels), strip * x.positions + position, -1).reshape(-1, lanes)
+    ordered = np.sort(vectors)
     slots, ranks = np.nonzero(np.diff(ordered, prepend=-1))
-    offsets = ordered[slots, ranks]
-    is_taken = is_met[slots] & (sources[slots] == offsets[:, None])
-    picks = np.where(is_taken, lane.reshape(-1, lanes)[slots], -1)
+    own = ordered[slots, ranks]
+    picks = np.where(vectors[slots] == own[:, None], lane.reshape(-1, lanes)[slots], -1)
+    return slots, own, picks
+
+
+@functools.lru_cache(maxsize=1024)
+def move_count(phase: Phase, x: Strips, out: Strips) -> int:
+    """Of a typical strip."""
+    return len(_moves(phase, x, out, np.array([out.count // 2]))[0])
+
+
+@functools.lru_cache(maxsize=16)
+def describe_moves(phase: Phase, x: Strips, out: Strips, words: int) -> dict[str, Any]:
+    """For an input of so many `words`."""
+    slots, vectors, picks = _moves(phase, x, out, np.arange(out.count))
+    strip, position = np.divmod(vectors, x.positions)
+    every_slot = np.arange(out.count * slot_count(phase, out.tile) + 1)
     return {
-        "first_moves": table(np.searchsorted(slots, np.arange(out.count + 1) * len(shifts))),
-        "moves": table(np.stack([offsets, slots % len(shifts) * lanes, ranks == 0], 1)),
+        "first_moves": table(np.searchsorted(slots, every_slot)),
+        "moves": table((strip * words * x.positions + position) * x.lanes),
         "picks": torch.from_numpy(picks.astype(np.int8)),
     }
