@@ -45,6 +45,7 @@ from skimconv.backends.llvm.conv.gradients import DirectGradients
 from skimconv.backends.llvm.pointwise.transposing import ChannelsLast, Transposing
 from skimconv.backends.llvm.region import LlvmRegion
 from skimconv.backends.llvm.sparse import LlvmNeighbours
+from skimconv.backends.llvm.strips.restriping import Restripe
 from skimconv.backends.llvm.winograd.blocked import BlockedWinograd2, BlockedWinograd4
 from skimconv.backends.pool_adapters import AsPool, InPieces
 from skimconv.backends.torch import apply, dense, unfolded
@@ -129,7 +130,7 @@ def _cpu(is_forced: bool) -> Selector:
     others += [pointwise.Elementwise, Transposing, blocks.MoveBlocks]
     others += [resample.Resample, resample.ResamplePlanes]
     others += [normalise.AlongRows, normalise.AcrossRows, normalise.SoftmaxAcross]
-    others += [matrix.FormulaAndMatrix, separable.Separable, strips.StripTiles, strips.Restripe]
+    others += [matrix.FormulaAndMatrix, separable.Separable, strips.StripTiles, Restripe]
     if is_forced:
         others += [LastResort(apply.Whole), LastResort(apply.OnChunks)]
     else:

@@ -105,15 +105,11 @@ class Pointer:
     def __setitem__(self, offset: Value | int, value: Operand) -> None:
         self.store(offset, coerce(self.code, self.element.widened, value))
 
-    def prefetch(
-        self, offset: Value | int = 0, *, write: bool = False, is_near: bool = True
-    ) -> None:
-        """Ask for a cache line early; unless its use `is_near`, for L2. Any address is harmless."""
+    def prefetch(self, offset: Value | int = 0, *, write: bool = False) -> None:
+        """Ask for a cache line early. Any address is harmless."""
         self.code.declare("void @llvm.prefetch.p0(ptr, i32, i32, i32)")
         place = (self + offset).name
-        self.code.do(
-            f"call void @llvm.prefetch.p0(ptr {place}, i32 {int(write)}, i32 {2 + is_near}, i32 1)"
-        )
+        self.code.do(f"call void @llvm.prefetch.p0(ptr {place}, i32 {int(write)}, i32 3, i32 1)")
 
 
 _F32_INFINITY = 0x7F800000

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from skimconv.core.strips import WORD
 from skimconv.backends.llvm.tiling import ceil_div
+from skimconv.core.strips import WORD
 
 
 class Packing(NamedTuple):

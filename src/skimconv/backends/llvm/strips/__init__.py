@@ -1,4 +1,4 @@
-"""A model's pruned layers on maps that stay in strips, and the copies into and out of those."""
+"""A model's pruned layers on maps that stay in strips."""
 
 import itertools
 from collections.abc import Iterator, Sequence
@@ -13,7 +13,7 @@ from skimconv.backends.llvm.dots.epilogue import Epilogue
 from skimconv.backends.llvm.plan import Launches, Work
 from skimconv.backends.llvm.pruned.kernel import partial_sums
 from skimconv.backends.llvm.strips import patches
-from skimconv.backends.llvm.strips.kernel import OFFSET_UNIT, K, restripe, strips
+from skimconv.backends.llvm.strips.kernel import OFFSET_UNIT, strips
 from skimconv.backends.llvm.strips.packing import Packing
 from skimconv.backends.llvm.tiling import ceil_div
 from skimconv.core.cache import lazy
@@ -23,7 +23,7 @@ from skimconv.core.problem import ConvInputs, Restriping, StripConv
 from skimconv.core.region import Region
 from skimconv.core.strips import WORD, Strips, words_for
 from skimconv.jit.dot import byte_offset
-from skimconv.jit.kernel import CACHE_LINE, Launch
+from skimconv.jit.kernel import Launch
 from skimconv.jit.tables import table
 from skimconv.jit.target import current_target
 from skimconv.jit.types import INTEGER_OF_BITS
@@ -31,19 +31,15 @@ from skimconv.jit.types import INTEGER_OF_BITS
 # Rows by columns. Larger tiles were no faster, since fewer words fit a block; 7 divides common maps.
 _TILES = ((1, 7), (2, 4), (2, 3), (2, 2), (1, 4), (1, 1))
 _MOST_BLOCK_BYTES = OFFSET_UNIT << 16
+_ENTRIES_PER_VISIT = 16  # of a block to a channel; with fewer it is better to outgrow L1
 _MOST_ENTRIES = 2**31 - 1
 _SLOWNESS, _SPELLED_SLOWNESS = 1.7, 3.0  # the second, without an instruction for the dot product
 _VISIT_CYCLES, _RESULT_CYCLES, _MOVE_CYCLES, _SLOT_CYCLES = 12.0, 5.0, 2.5, 3.0
-_SQUARE_CYCLES, _ELEMENT_CYCLES = 12.0, 3.0  # for each vector of a square, and each element else
 
 
 def layouts(shape: Sequence[int], machine: Machine) -> list[Strips]:
     """For maps of this batch and these spatial sizes."""
-    tiles = (
-        (*[1] * len(shape), *each)[-len(shape) :]
-        for each in _TILES
-        if K("T%d" % shape[-1], 0) in (0, 10 * each[0] + each[1])
-    )
+    tiles = ((*[1] * len(shape), *each)[-len(shape) :] for each in _TILES)
     lanes = machine.lanes(torch.float32)
     return [Strips((*shape,), tile, lanes) for tile in tiles if tile[0] == 1]
 
@@ -68,13 +64,13 @@ class _Blocking(NamedTuple):
             patches.slot_count(phase, out.tile),
         )
         word_bytes = slots * machine.vector_bytes
-        wanted = K("VISIT", 24) * inputs * outputs // max(conv.nonzeros or 0, 1)
+        wanted = _ENTRIES_PER_VISIT * inputs * outputs // max(conv.nonzeros or 0, 1)
         block = min(
-            max(K("L1", 40) * 1024 // word_bytes, wanted), machine.l2_bytes // 4 // word_bytes
+            max(machine.l1_bytes // word_bytes, wanted), machine.l2_bytes // 4 // word_bytes
         )
         blocks = ceil_div(inputs, max(block, 1))
         waiting = outputs * out.positions * machine.vector_bytes * (blocks > 1)
-        for slices in itertools.count(max(ceil_div(waiting, K("WAIT", 256) * 1024), 1)):
+        for slices in itertools.count(max(ceil_div(waiting, machine.l2_bytes // 4), 1)):
             tasks = slices * out.count
             if (
                 slices >= out_words
@@ -132,7 +128,6 @@ class StripTiles(Launches[StripConv, ConvInputs]):
         )
         moves: dict[str, Any] = dict.fromkeys(("first_moves", "moves", "picks"))
         x_word = problem.x.positions * lanes
-        lines = ceil_div(own.block * x_word * WORD, CACHE_LINE) * own.is_in_place
         launch = strips(epilogue.form, patch.of_positions).prepare(
             inputs=own.inputs,
             outputs=own.outputs,
@@ -143,7 +138,6 @@ class StripTiles(Launches[StripConv, ConvInputs]):
             slots=own.slots,
             patches=0 if own.is_in_place else own.block * own.slots * lanes,
             waiting=own.outputs * problem.out.positions * lanes * (own.block < own.inputs),
-            pace=ceil_div(lines * own.slices, own.outputs) * K("PF_X", 1),
             padding=problem.steps.x.zero * 0x01010101 if problem.steps else 0,
             slices=own.slices,
             **(
@@ -198,40 +192,3 @@ class StripTiles(Launches[StripConv, ConvInputs]):
                 "biases": biases,
             },
         )
-
-
-def _goes_by_squares(problem: Restriping) -> bool:
-    size = problem.map.shape[1] * problem.map.dtype.itemsize
-    return not problem.map.is_planar and size % WORD == 0 and size >= WORD * problem.strips.lanes
-
-
-class Restripe(Launches[Restriping, Sequence[Tensor]]):
-    name, solves, skips, prefers_planar = "restripe", Restriping, False, False
-    route, reason = "per-pixel", "to or from the layout of pruned layers"
-
-    @staticmethod
-    def estimate(problem: Restriping, machine: Machine) -> Cost:
-        vectors = (
-            problem.strips.size(problem.map.shape[1], problem.map.dtype) / machine.vector_bytes
-        )
-        is_quick = _goes_by_squares(problem)
-        cycles = _SQUARE_CYCLES * vectors if is_quick else _ELEMENT_CYCLES * problem.map.elements
-        return Cost.flat(plan.CHAINED_SECONDS + machine.seconds(cycles))
-
-    @lazy
-    def _launch(self) -> Launch:
-        (shape, strides, dtype), layout = self.problem.map, self.problem.strips
-        pixels, element = layout.pixels(), INTEGER_OF_BITS[8 * dtype.itemsize]
-        offsets = np.tensordot([strides[0], *strides[2:]], pixels, 1)
-        return restripe(element, self.problem.is_into, _goes_by_squares(self.problem)).prepare(
-            pixels=table(np.where(layout.holds(pixels), offsets, -1)),
-            channels=shape[1],
-            words=words_for(shape[1], dtype),
-            positions=layout.positions,
-            map_channel=strides[1],
-            dump=shape[1],
-        )
-
-    def work(self, inputs: Sequence[Tensor], out: Tensor, region: Region | None) -> Iterator[Work]:
-        given, striped = (inputs[0], out) if self.problem.is_into else (out, inputs[0])
-        yield self._launch, self.problem.strips.count, {"map": given, "strips": striped}

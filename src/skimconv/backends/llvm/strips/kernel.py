@@ -13,20 +13,16 @@ from collections.abc import Sequence
 
 from skimconv.backends.llvm.dots.epilogue import Finish, Form
 from skimconv.backends.llvm.pruned.kernel import partial_sums
-from skimconv.backends.llvm.transpose import transposed
 from skimconv.core.strips import WORD
 from skimconv.jit.builder import Builder
 from skimconv.jit.dot import dot, sum_type
-from skimconv.jit.kernel import CACHE_LINE, kernel
+from skimconv.jit.kernel import kernel
 from skimconv.jit.memory import Pointer, narrow, widen
 from skimconv.jit.types import F32, I8, I16, I32, I64, INTEGER_OF_BITS, Type
-from skimconv.jit.values import Value, Variable, intrinsic, minimum, where
+from skimconv.jit.values import Value, Variable, intrinsic, where
 
 OFFSET_UNIT = 8  # bytes, which an address can be scaled by
 _MOVED_TOGETHER = 4  # words
-import os
-
-K = lambda n, d: int(os.environ.get(n, d))
 
 
 def _make_patches(b: Builder, x: Pointer, strip: Value, words: Value, patches: Pointer) -> None:
@@ -65,10 +61,7 @@ def _add_products(
             total.set(dot(KIND, start.load(slot * lanes, lanes), weight, total.get()))
 
     first, stop = own[0].to(I64), own[1].to(I64)
-    if K("PF_W", 256):
-        weights.prefetch(first + K("PF_W", 256))
-        offsets.prefetch(first + K("PF_W", 256))
-    if (copies := partial_sums(len(sums))) > 1 and K("PARTIAL", 1):
+    if (copies := partial_sums(len(sums))) > 1:
         spares = [[b.variable(0, total.type) for total in sums] for _ in range(copies - 1)]
         whole = stop - (stop - first) % copies
         with b.span(first, whole, copies) as entry:
@@ -99,11 +92,6 @@ class _Results:
         scale, bias = (b.pointer(name, F32)[channel] for name in ("scales", "biases"))
         for number, (total, word) in enumerate(zip(sums, self._words, strict=True)):
             y = finish.scaled(total.get(), scale, bias)
-            if K("PF_OUT", 4) and number % per_word == 0:
-                later = at + (K("PF_OUT", 4) * len(sums) + number + place) * lanes
-                out.prefetch(later, write=True)
-                if self._form.residual:
-                    residual.prefetch(later)
             if self._form.residual:
                 bits = residual.load(at + number * lanes, lanes) >> (place * OUT.bits).to(I32)
                 added = (
@@ -129,7 +117,7 @@ def strips(b: Builder, FORM: Form, SLOTS: tuple[int, ...]) -> None:
     """
     x, starts, cuts = b.pointer("x", I32), b.pointer("starts", I32), b.pointer("cuts", I64)
     inputs, outputs, block_words, slices = b.integers("inputs outputs block_words slices")
-    x_strip, x_word, out_strip, pace = b.integers("x_strip x_word out_strip pace")
+    x_strip, x_word, out_strip = b.integers("x_strip x_word out_strip")
     SUM, lanes, has_patches = sum_type(FORM.x), b.lanes(F32), b.pointer("moves", I64).is_given
     patches, waiting = b.scratch("patches", I32), b.scratch("waiting", SUM)
     first_sums, results = b.pointer("first_sums", SUM), _Results(b, FORM, len(SLOTS))
@@ -139,12 +127,9 @@ def strips(b: Builder, FORM: Form, SLOTS: tuple[int, ...]) -> None:
         with b.when(has_patches):
             _make_patches(b, x + first * x_word, strip, words, patches)
         block = Pointer.at(where(has_patches, patches.address, own.address), I32).opaque()
-        ahead, row = b.variable((own + words * x_word).address), first // block_words * outputs
+        row = first // block_words * outputs
         opens, closes, lowest = first == 0, first + words == inputs, cut[0]
         with b.span(lowest, cut[1]) as channel:
-            with b.loop(pace):
-                Pointer.at(ahead, I8).prefetch(is_near=False)
-                ahead += CACHE_LINE
             tile = waiting + (channel - lowest) * (len(SLOTS) * lanes)
             sums = [b.variable(first_sums.load(channel, 1, broadcast=lanes)) for _ in SLOTS]
             with b.when(~opens):
@@ -156,47 +141,3 @@ def strips(b: Builder, FORM: Form, SLOTS: tuple[int, ...]) -> None:
             with b.when(~closes):
                 for number, total in enumerate(sums):
                     tile.store(number * lanes, total)
-
-
-@kernel
-def restripe(b: Builder, ELEMENT: Type, IS_INTO: bool, BY_SQUARES: bool) -> None:
-    """Between a `map` of any strides and `strips`; by squares of words if channels are adjacent.
-
-    `pixels` has the offset in the map of each lane of each position, which is negative for none.
-    """
-    given, striped, pixels = (
-        b.pointer("map", ELEMENT),
-        b.pointer("strips", I32),
-        b.pointer("pixels", I64),
-    )
-    channels, words, positions, map_channel = b.integers("channels words positions map_channel")
-    dump, lanes, per_word = b.scratch("dump", ELEMENT), b.lanes(F32), WORD // ELEMENT.size
-    pitch = positions * lanes
-    with b.tasks() as strip, b.loop(positions) as position:
-        offsets = pixels + (strip * pitch + position * lanes)
-        vectors = striped + (strip * words * pitch + position * lanes)
-        if BY_SQUARES:
-            spare = (given if IS_INTO else dump).address
-            places = [
-                Pointer.at(where(offsets[n] < 0, spare, (given + offsets[n]).address), I32)
-                for n in range(lanes)
-            ]
-            for word, _ in b.cover(words, [lanes]):
-                ends = (
-                    [each + word for each in places],
-                    [vectors + (word + n) * pitch for n in range(lanes)],
-                )
-                sources, targets = ends if IS_INTO else ends[::-1]
-                square = transposed([each.load(0, lanes) for each in sources])
-                for target, values in zip(targets, square, strict=True):
-                    target.store(0, values)
-        else:
-            with b.loop(words) as word:
-                vector, first = vectors + word * pitch, word * per_word
-                if IS_INTO:
-                    vector.store(0, b.constant(I32 * lanes, 0))
-                with b.span(first, minimum(first + per_word, channels)) as channel:
-                    with b.loop(lanes) as lane, b.when(offsets[lane] >= 0):
-                        pixel = given + (offsets[lane] + channel * map_channel)
-                        own = (vector + lane).view(ELEMENT) + (channel - first)
-                        own.copy_from(pixel) if IS_INTO else pixel.copy_from(own)
