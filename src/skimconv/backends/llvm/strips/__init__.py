@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from skimconv.backends.llvm import plan, tiling
+from skimconv.backends.llvm import plan
 from skimconv.backends.llvm.dots.epilogue import Epilogue
 from skimconv.backends.llvm.plan import Launches, Work
 from skimconv.backends.llvm.pruned.kernel import partial_sums
@@ -19,14 +19,13 @@ from skimconv.backends.llvm.tiling import ceil_div
 from skimconv.core.cache import lazy
 from skimconv.core.machine import Machine
 from skimconv.core.plan import Cost
-from skimconv.core.problem import ConvInputs, Restriping, StripConv
+from skimconv.core.problem import ConvInputs, StripConv
 from skimconv.core.region import Region
 from skimconv.core.strips import WORD, Strips, words_for
 from skimconv.jit.dot import byte_offset
 from skimconv.jit.kernel import Launch
 from skimconv.jit.tables import table
 from skimconv.jit.target import current_target
-from skimconv.jit.types import INTEGER_OF_BITS
 
 # Rows by columns. Larger tiles were no faster, since fewer words fit a block; 7 divides common maps.
 _TILES = ((1, 7), (2, 4), (2, 3), (2, 2), (1, 4), (1, 1))
