@@ -111,6 +111,7 @@ schema_of = _member("_schema")
 unsafe_view = _find("torch", "ops.aten._unsafe_view.default")
 assert_tensor_metadata = _find("torch", "ops.aten._assert_tensor_metadata.default")
 to_copy = _find("torch", "ops.aten._to_copy.default")
+GUARDS = "_guards_fn"  # the submodule of an exported program that checks the inputs
 
 # For recording them. Below autograd a mode sees `conv2d` and its like whole.
 below_autograd: Callable[[], Any] = _find("torch", "_C._AutoDispatchBelowAutograd")
@@ -199,6 +200,11 @@ def call_hooks_of(module: nn.Module) -> Iterator[Any]:
     for kind in "forward_pre", "forward", "backward_pre", "backward":
         yield from _member(f"_{kind}_hooks")(module).values()
         yield from _member(f"_global_{kind}_hooks")(nn.modules.module).values()
+
+
+def forget_tracer(graph: torch.fx.Graph) -> None:
+    """Loading a pickle traces the code again, which the tracer of an export cannot do."""
+    graph._tracer_cls = None
 
 
 def set_parameters(module: nn.Module, parameters: dict[str, Any]) -> None:

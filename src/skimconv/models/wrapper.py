@@ -70,7 +70,7 @@ class Wrapper(Snapshot):
             )
         if not isinstance(model, nn.Module):
             raise TypeError(f"model is a {type(model).__name__}, but must be a torch.nn.Module")
-        _check_is_evaluating(model)
+        check_is_evaluating(model)
         unwrapped: dict[nn.Module, nn.Module] = {
             each: independent_copy(each._model, with_hooks=True)
             for each in model.modules()
@@ -303,15 +303,23 @@ def masks_and_outs(
     return masks, outs
 
 
-def _check_is_evaluating(model: nn.Module) -> None:
-    if isinstance(model, torch.fx.GraphModule) and "eval" in vars(model):
-        return  # from `ExportedProgram.module()`: its mode was fixed when it was exported
+def check_is_evaluating(model: nn.Module) -> None:
+    fixed = {part for each in model.modules() if _is_exported(each) for part in each.modules()}
     for name, module in model.named_modules():
-        if module.training:
+        if module.training and module not in fixed:
             raise ValueError(
                 f"{f'model.{name}' if name else 'model'} is in training mode, but this is for "
                 "inference: call model.eval() first, or use skimconv.convert(model) to train"
             )
+
+
+def _is_exported(module: nn.Module) -> bool:
+    """Its mode was fixed when it was exported, whatever it reports. A copy has lost its `eval`."""
+    if not isinstance(module, torch.fx.GraphModule):
+        return False
+    called = {node.target for node in module.graph.find_nodes(op="call_module")}
+    has_operators = any(private.has_schema(node.target) for node in module.graph.nodes)
+    return "eval" in vars(module) or (has_operators and called <= {private.GUARDS})
 
 
 def _labelled(instruction: Instruction, call: Callable[[], Any]) -> Any:

@@ -96,6 +96,8 @@ def needs_dispatcher(arguments: tuple[object, ...]) -> bool:
 
 def is_unwatched(tensors: Sequence[Any]) -> bool:
     """Whether all are None or ordinary tensors, and nothing traces or transforms calls."""
+    if private.has_function_mode():  # first, since it would see the questions below
+        return False
     for each in tensors:
         if each is not None and (
             type(each) not in _PLAIN_TYPES
@@ -108,7 +110,6 @@ def is_unwatched(tensors: Sequence[Any]) -> bool:
             return False
     return not (
         private.dispatch_modes()
-        or private.has_function_mode()
         or private.has_transforms()
         or private.is_profiling()
         or private.tracing_state()

@@ -4,6 +4,8 @@
 float32, or in float64 if an operand has that.
 """
 
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
 
@@ -11,6 +13,15 @@ from skimconv.core.checks import FLOAT_DTYPES, check_memory, check_shape
 from skimconv.ops.library import Operator
 
 INTEGER_DTYPES = torch.uint8, torch.int8, torch.int16, torch.int32
+
+
+class QuantizedWeight(NamedTuple):
+    """The operands of `dequantize`."""
+
+    integers: Tensor
+    scale: Tensor
+    zero: Tensor
+    axis: int
 
 
 def _check_steps(x: Tensor, scale: Tensor, zero: Tensor, axis: int) -> None:
@@ -97,3 +108,5 @@ quantize = Operator(
 dequantize = Operator(
     "dequantize(Tensor x, Tensor scale, Tensor zero, int axis) -> Tensor", _dequantize, _scaled
 )
+# As traces name them.
+QUANTIZE, DEQUANTIZE = torch.ops.skimconv.quantize.default, torch.ops.skimconv.dequantize.default

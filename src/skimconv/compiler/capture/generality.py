@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from typing import Any
 
+from skimconv.core import private
+
 # Of functions and of operators. Each leaves the same operators, with the same other arguments,
 # whatever the sizes, and each but a reshape always copies or never does.
 ELEMENTWISE = {"relu", "relu6", "hardtanh", "leaky_relu", "elu", "gelu", "silu", "mish"}
@@ -26,6 +28,11 @@ _BLIND |= {
     )
     for rank in (1, 2, 3)
 }
+_BLIND |= {
+    f"{name}{how}"
+    for name in ("quantize", "dequantize")
+    for how in ("", "_per_tensor", "_per_channel")
+}
 _ABOUT_NO_SIZE = {"dim", "ndim", "dtype", "device", "is_floating_point"}
 
 
@@ -34,7 +41,8 @@ def is_blind_operator(name: str) -> bool:
 
 
 def is_blind_call(function: Any, arguments: Sequence[Any], named: dict[str, Any]) -> bool:
-    """Of a function or a property that the model's code uses."""
+    """Of a function, an operator or a property that the model's code uses."""
+    function = function.overloadpacket if private.has_schema(function) else function
     name = getattr(function, "__name__", "")
     name = getattr(function.__self__, "__name__", "") if name == "__get__" else name.strip("_")
     if name == "interpolate":  # these would turn the input's sizes into arguments

@@ -19,7 +19,7 @@ _ABOUT_TYPES |= {"_batch_norm_impl_index"}
 # The shapes of their results follow from the values of their later operands, and no tag says so.
 _SIZED_BY_OPERANDS = {"tensor_split", "_reshape_from_tensor", "masked_select"}
 _SIZED_BY_OPERANDS |= {"_pack_padded_sequence", "_pad_packed_sequence"}
-_OURS_OF_FIXED_SIZE = {"conv", "pruned_conv", "max_pool", "avg_pool"}
+_OURS_OF_FIXED_SIZE = {"conv", "pruned_conv", "max_pool", "avg_pool", "quantize", "dequantize"}
 
 
 def name_of(target: Any) -> str:

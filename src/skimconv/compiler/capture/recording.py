@@ -21,6 +21,7 @@ from skimconv.compiler.capture.aliasing import (
     mapped,
     varies,
 )
+from skimconv.compiler.capture.decomposed import as_ours
 from skimconv.compiler.capture.generality import VIEWS, is_blind_call, is_blind_operator
 from skimconv.compiler.capture.operators import name_of, tensors_in
 from skimconv.compiler.capture.sketching import sketch
@@ -126,6 +127,8 @@ class Recorder(private.DispatchMode):
             return self._record(target, tuple(positional), named or {})
 
     def _record(self, target: Any, positional: tuple[Any, ...], named: dict[str, Any]) -> Any:
+        if (result := as_ours(target, positional, named, self._record)) is not None:
+            return result
         name = name_of(target)
         self._has_drawn |= torch.Tag.nondeterministic_seeded in target.tags
         if self.is_general and any(map(self.pure.varies, tensors_in(positional, named))):

@@ -14,7 +14,7 @@ from skimconv.compiler.capture import CaptureError
 from skimconv.compiler.capture.aliasing import Place, PureGraph, leaves, varies
 from skimconv.compiler.capture.generality import is_blind_operator
 from skimconv.compiler.capture.operation import ANY_STRIDES, is_random
-from skimconv.compiler.capture.operators import name_of
+from skimconv.compiler.capture.operators import name_of, pure_form
 from skimconv.compiler.capture.recording import Recorder
 from skimconv.compiler.capture.sketching import stand_in
 from skimconv.compiler.capture.state import State, are_equal
@@ -23,6 +23,7 @@ from skimconv.core import private
 from skimconv.core.layout import span
 from skimconv.nn.copying import copy_sharing_tensors
 from skimconv.operands.pruned import PrunedWeight
+from skimconv.ops.quantization import DEQUANTIZE, QUANTIZE
 
 
 def _called(name: str, function: Callable[..., Any], /, *positional: Any, **named: Any) -> Any:
@@ -247,8 +248,12 @@ def _copy_layer_names(exported: fx.Graph, traced: fx.Graph) -> None:
     """An exported program calls no modules, but remembers which of them each operation was in."""
     paths: dict[object, deque[str]] = defaultdict(deque)
     for node in exported.nodes:
-        if private.has_schema(node.target) and (stack := node.meta.get("nn_module_stack")):
-            paths[node.target].append([*stack.values()][-1][0].partition("@")[0])
+        if private.has_schema(node.target):
+            stack = node.meta.get("nn_module_stack") or {"": [""]}
+            target = pure_form(node.target) if private.schema_of(node.target).is_mutable else None
+            paths[target or node.target].append([*stack.values()][-1][0].partition("@")[0])
     for node in traced.nodes:
         if paths[node.target]:
             node.meta["layer"] = paths[node.target].popleft()
+        elif node.target in (QUANTIZE, DEQUANTIZE):
+            node.meta["layer"] = layer_name(node.all_input_nodes[0])

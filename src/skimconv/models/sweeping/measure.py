@@ -20,7 +20,6 @@ from skimconv.models.sweeping.progress import Bar
 from skimconv.models.sweeping.replay import Replay, copied
 from skimconv.models.sweeping.report import Setting, Sweep
 from skimconv.models.sweeping.work import picture_of, typical, work_of
-from skimconv.nn.copying import independent_copy
 
 if TYPE_CHECKING:
     from skimconv.models.stream import Stream
@@ -75,12 +74,8 @@ def sweep(
 
 
 def _optimized(stream: Stream) -> Optimized:
-    """Made as a pickle is: `optimize` would take a copy of an exported model to be training."""
     with stream._lock:
-        model = independent_copy(stream._model, with_hooks=True)
-    optimized = object.__new__(Optimized)
-    optimized.__setstate__({"_model": model, "_exact": stream._exact})
-    return optimized
+        return Optimized(stream._model, exact=stream._exact)
 
 
 class _Trial:
