@@ -10,6 +10,7 @@ from skimconv.models.convert import convert, dense_state_dict
 from skimconv.models.masked import Masked
 from skimconv.models.optimized import optimize
 from skimconv.models.profiling.measure import profile
+from skimconv.models.quantizing import quantize
 from skimconv.models.saving import load, save
 from skimconv.models.stream import Stream
 from skimconv.operands.pruned import PrunedWeight
@@ -43,6 +44,7 @@ __all__ = [
     "nn",
     "optimize",
     "profile",
+    "quantize",
     "save",
     "voxelize",
 ]

@@ -90,6 +90,13 @@ def swap_depthwise(layer: nn.Module) -> None:
         set_class(layer, ours)
 
 
+def restore_depthwise(layer: nn.Module) -> None:
+    """In place, if `swap_depthwise` has swapped it."""
+    for theirs, ours in _OURS.items():
+        if type(layer) is ours:
+            set_class(layer, theirs)
+
+
 def _can_stand_in(ours: type, layer: Any) -> bool:
     """Ours is a subclass, so hooks and patches go on working, but for the method it overrides."""
     transposed, rank = issubclass(ours, _Transposed), int(ours.__name__[-2])
