@@ -89,7 +89,8 @@ def test_weights_behind_other_nodes(body, tmp_path):
     constants |= {"integers": (weight * 99).astype(np.int8), "scales": [0.01, 0.02, 0.03, 0.04]}
     constants |= {"step": 0.01, "zero": np.uint8(128), "yes": True}
     path = written(tmp_path, f"{body}\n y = Conv (x, w)", **constants)
-    assert operators(assert_as_runtime(path, X)) == ["Conv2d"]
+    kind = "QuantizedConv2d" if "Dequantize" in body else "Conv2d"
+    assert operators(assert_as_runtime(path, X)) == [kind]
 
 
 @pytest.mark.parametrize("are_flat", [True, False])

@@ -10,6 +10,7 @@ import onnx
 import onnx.inliner
 from onnx import ModelProto, NodeProto, TensorProto
 
+from skimconv.compiler.onnx.contributed import CONTRIBUTED
 from skimconv.compiler.onnx.files import graphs_of, subgraphs_of, tensors_of
 from skimconv.compiler.onnx.operators import OPERATORS
 from skimconv.compiler.onnx.operators.attention import ACTIVATIONS
@@ -87,9 +88,13 @@ def _since(operator: str, opset: int) -> int | None:
         return None
 
 
+def _name(node: NodeProto) -> str:
+    return f"{node.domain!s}.{node.op_type!s}".lstrip(".")
+
+
 def _missing(node: NodeProto, opset: int) -> str | None:
     if node.domain or node.op_type not in SUPPORTED:
-        return f"{node.domain!s}.{node.op_type!s}".lstrip(".") or "one without a name"
+        return None if _name(node) in CONTRIBUTED else _name(node) or "one without a name"
     since = _since(node.op_type, opset)
     is_outdated = opset < OLDEST_OPSET and since != _since(node.op_type, OLDEST_OPSET)
     if since is None or is_outdated or since > NEWEST_OPSET:
@@ -98,7 +103,10 @@ def _missing(node: NodeProto, opset: int) -> str | None:
 
 
 def _unsupported_features(node: NodeProto, read: set[str]) -> Iterator[str]:
-    name = node.op_type
+    name = _name(node)
+    if name in CONTRIBUTED:
+        known = CONTRIBUTED[name].attributes
+        yield from (f"{name} with {each.name}" for each in node.attribute if each.name not in known)
     if name == "Constant":
         yield from (f"{name} with {each.name}" for each in node.attribute if each.name in _TEXTS)
     if (operator := OPERATORS.get(name)) is None:
@@ -155,6 +163,8 @@ def _check_node(node: NodeProto, opset: int) -> None:
             each.t.CopyFrom(_ZERO)
         if each.HasField("sparse_tensor"):
             each.sparse_tensor.CopyFrom(onnx.helper.make_sparse_tensor(_ZERO, _ZERO, [1]))
+    if node.domain:  # of which ONNX knows nothing
+        return
     context = onnx.checker.C.CheckerContext()
     context.ir_version = onnx.IR_VERSION
     context.opset_imports = {

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from skimconv.compiler.onnx.graph import Graph
+from skimconv.ops.quantization import QuantizedWeight
 
 
 @dataclass
@@ -14,6 +15,8 @@ class Draft:
     opset: int
     input_dtypes: list[torch.dtype] = field(default_factory=list)
     constants: dict[str, Tensor] = field(default_factory=dict)
+    # What some of those have been dequantized from, with the weight's name in the file.
+    quantized: dict[str, tuple[str, QuantizedWeight]] = field(default_factory=dict)
     # Only what holds for inputs of all sizes. None is a size that follows theirs.
     shapes: dict[str, tuple[int | None, ...]] = field(default_factory=dict)
     dtypes: dict[str, torch.dtype] = field(default_factory=dict)
@@ -29,6 +32,9 @@ class Draft:
     def new_constant(self, wanted: str, x: Tensor) -> str:
         self.constants[name := self.new_name(wanted)] = x
         return name
+
+    def dtype(self, name: str) -> torch.dtype | None:
+        return self.constants[name].dtype if name in self.constants else self.dtypes.get(name)
 
     def rank(self, name: str) -> int | None:
         return len(self.shapes[name]) if name in self.shapes else None

@@ -1,11 +1,14 @@
 """Computes at load time all that depends on no input, and drops the nodes that do nothing."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
 from skimconv.compiler.onnx.draft import Draft
 from skimconv.compiler.onnx.graph import Graph, Node
 from skimconv.compiler.onnx.operators import OPERATORS
+from skimconv.compiler.onnx.quantized_weights import as_weight, permuted
 from skimconv.compiler.onnx.values import CODES, DTYPES, HOST
 
 
@@ -16,6 +19,7 @@ def folded(graph: Graph, draft: Draft) -> Graph:
 class _Folding:
     def __init__(self, draft: Draft) -> None:
         self._draft, self._same_as = draft, dict[str, str]()
+        self._rounded_from: dict[str, str] = {}  # a layer is named after the float weight
 
     def graph(self, graph: Graph) -> Graph:
         nodes = [kept for node in graph.nodes for kept in self._node(node)]
@@ -64,7 +68,22 @@ class _Folding:
             raise ValueError(f"{node.title} fails on its constants: {error}") from error
         results = [*map(HOST.tensor, result if isinstance(result, tuple) else [result])]
         if are_tensors := all(isinstance(each, Tensor) for each in results):
+            self._remember_integers(node, inputs)
             draft.constants.update(
                 (name, x) for name, x in zip(node.outputs, results, strict=False) if name
             )
         return are_tensors
+
+    def _remember_integers(self, node: Node, inputs: list[Any]) -> None:
+        """A layer that gets the node's result as its weight keeps those instead."""
+        quantized, given = self._draft.quantized, node.attributes
+        if node.operator == "QuantizeLinear":
+            self._rounded_from[node.outputs[0]] = node.inputs[0]
+        if node.operator == "Transpose" and node.inputs[0] in quantized:
+            name, weight = quantized[node.inputs[0]]
+            quantized[node.outputs[0]] = name, permuted(weight, given.get("perm"))
+        is_plain = not (given.get("block_size") or given.get("output_dtype"))
+        if node.operator == "DequantizeLinear" and inputs[0].itemsize == 1 and is_plain:
+            weight = as_weight(*inputs, axis=given.get("axis", 1))
+            name = self._rounded_from.get(node.inputs[0], node.inputs[0])
+            quantized[node.outputs[0]] = name, weight

@@ -16,6 +16,9 @@ from skimconv.compiler.onnx.operators.convolution import (
     transposed_crops,
 )
 from skimconv.compiler.onnx.operators.padding import extents, fixed_pads, is_symmetric
+from skimconv.compiler.onnx.quantized_layers import set_quantized
+from skimconv.compiler.onnx.quantized_weights import permuted
+from skimconv.ops.quantization import QuantizedWeight
 
 _CONVOLUTIONS = nn.Conv1d, nn.Conv2d, nn.Conv3d
 _TRANSPOSED = nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d
@@ -87,6 +90,15 @@ class _Layers:
         """`layer` is on the meta device. Nodes that would get equal layers share one."""
         key = repr((layer, node.inputs[1:], sorted(node.attributes.items())))
         if key not in self._paths:
+            if (found := self._quantized(node)) is not None:
+                source, weight = found
+                del tensors["weight"]
+                if weight.integers.shape != (expected := layer.get_parameter("weight").shape):
+                    raise ValueError(f"its weight does not have the shape {tuple(expected)}")
+                integers, scale, zero = map(self._own, weight[:3])
+                set_quantized(layer, QuantizedWeight(integers, scale, zero, weight.axis))
+                names = (each.removesuffix("_quantized") for each in (source, *node.inputs[2:]))
+                node = node._replace(inputs=(node.inputs[0], *names))
             for name, x in tensors.items():
                 if x is None:
                     continue
@@ -96,6 +108,16 @@ class _Layers:
                 setattr(layer, name, nn.Parameter(self._own(x)) if is_parameter else self._own(x))
             self._paths[key] = attach(self._model, layer, node)
         return LAYER, (), {"path": self._paths[key]}
+
+    def _quantized(self, node: Node) -> tuple[str, QuantizedWeight] | None:
+        """The layer's weight, if the file has it in integers; and its name."""
+        found, given = self._draft.quantized.get(node.inputs[1]), node.attributes
+        if found is None or "Norm" in node.operator:
+            return None
+        name, weight = found
+        if node.operator in ("MatMul", "Gemm") and not given.get("transB"):
+            weight = permuted(weight)
+        return name, weight._replace(scale=weight.scale * given.get("alpha", 1))
 
     def _own(self, x: Tensor) -> Tensor:
         """In memory that no other layer has, without copying what need not be."""

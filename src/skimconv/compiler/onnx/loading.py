@@ -6,9 +6,11 @@ import torch
 from torch import Tensor
 
 from skimconv.compiler.onnx import checking, files, reading
+from skimconv.compiler.onnx.contributed import with_standard_operators
 from skimconv.compiler.onnx.draft import Draft
 from skimconv.compiler.onnx.folding import folded
 from skimconv.compiler.onnx.graph import LAYER, Graph, with_lifetimes, without_unread
+from skimconv.compiler.onnx.integer_forms import in_qdq_form
 from skimconv.compiler.onnx.layers import with_layers
 from skimconv.compiler.onnx.model import OnnxModel
 from skimconv.compiler.onnx.operators import OPERATORS
@@ -37,7 +39,8 @@ def _load(path: str) -> OnnxModel:
     graph, draft = reading.translated(proto, weights, opset)
     del proto, weights
     model = OnnxModel(*declared, opset)
-    graph = without_unread(folded(without_unread(graph), draft))
+    graph = folded(without_unread(with_standard_operators(graph, draft)), draft)
+    graph = without_unread(folded(in_qdq_form(without_unread(graph), draft), draft))
     add_ranks(graph, draft)
     network, graph = split(without_unread(recognised(graph, draft)), draft)
     if network is not None:

@@ -4,9 +4,10 @@ from skimconv.compiler.onnx.draft import Draft
 from skimconv.compiler.onnx.graph import Graph, Node
 
 _AS_FIRST_INPUT = """
-    AveragePool BatchNormalization Cast Clip Concat DepthToSpace Elu Erf Exp Gelu GroupNormalization
-    HardSigmoid HardSwish InstanceNormalization LRN LayerNormalization LeakyRelu MaxPool Mish Neg
-    PRelu Pad Reciprocal Relu Resize Sigmoid Slice Softmax Softplus Split Sqrt Tanh Upsample
+    AveragePool BatchNormalization Cast Clip Concat DepthToSpace DequantizeLinear Elu Erf Exp Gelu
+    GroupNormalization HardSigmoid HardSwish InstanceNormalization LRN LayerNormalization LeakyRelu
+    MaxPool Mish Neg PRelu Pad QuantizeLinear Reciprocal Relu Resize Sigmoid Slice Softmax Softplus
+    Split Sqrt Tanh Upsample
 """.split()  # noqa: SIM905
 _BROADCASTING = "Add", "Sub", "Mul", "Div", "Pow", "Max", "Min", "Sum", "Where"
 

@@ -144,7 +144,8 @@ class _Reader:
         while inputs and not inputs[-1] and proto.op_type != "Loop":
             inputs.pop()
         outputs = tuple(self._defined(name, names) for name in proto.output)
-        node = Node(proto.op_type, tuple(inputs), outputs, attributes, _text(proto.name))
+        operator = f"{proto.domain}.{proto.op_type}" if proto.domain else proto.op_type
+        node = Node(operator, tuple(inputs), outputs, attributes, _text(proto.name))
         if node.operator == "Constant":
             if len(attributes) != 1 or len(outputs) != 1:
                 raise ValueError(f"{node.title} must have one value")

@@ -1,4 +1,6 @@
-"""Quantized operators, for their results and not for speed. Integers are summed in float64."""
+"""Quantized operators. Those on integers run only where they do not fit the QDQ form, for their
+results and not for speed: they sum in float64.
+"""
 
 from typing import Any
 
@@ -9,6 +11,14 @@ from skimconv.compiler.onnx.operators.convolution import conv
 from skimconv.compiler.onnx.operators.padding import AutoPad
 from skimconv.compiler.onnx.operators.table import axis_of, cast, operator, widened
 from skimconv.compiler.onnx.values import DTYPES, Place
+from skimconv.ops import quantization
+
+
+def paired_steps(scale: Tensor, zero: Tensor | None, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    """Of one shape, without axes for a whole tensor. A missing zero point gets the `dtype`."""
+    zero = torch.zeros((), dtype=dtype, device=scale.device) if zero is None else zero
+    scale, zero = (x.reshape(()) if x.ndim and x.numel() == 1 else x for x in (scale, zero))
+    return scale, zero if zero.shape == scale.shape else zero.expand(scale.shape)
 
 
 def _spread(numbers: Tensor, x: Tensor, axis: int, block_size: int = 0) -> Tensor:
@@ -36,10 +46,13 @@ def quantize(
     output_dtype: int = 0,
     saturate: int = 1,
 ) -> Tensor:
-    steps = x / _spread(scale, x, axis, block_size)
-    if zero is None:
-        return _rounded(steps, 0, DTYPES.get(output_dtype, torch.uint8))
-    return _rounded(steps, _spread(zero, x, axis, block_size), zero.dtype)
+    dtype = DTYPES.get(output_dtype, torch.uint8) if zero is None else zero.dtype
+    if block_size:
+        offset = 0 if zero is None else _spread(zero, x, axis, block_size)
+        return _rounded(x / _spread(scale, x, axis, block_size), offset, dtype)
+    x, scale = (each if each.is_floating_point() else each.float() for each in (x, scale))
+    steps, bounds = paired_steps(scale, zero, dtype), torch.iinfo(dtype)
+    return quantization.quantize(x, *steps, axis, bounds.min, bounds.max, True)
 
 
 @operator("DequantizeLinear")
@@ -53,10 +66,12 @@ def dequantize(
     output_dtype: int = 0,
     place: Place,
 ) -> Tensor:
-    steps = x.to(torch.promote_types(scale.dtype, torch.float32))
-    steps = steps if zero is None else steps - _spread(zero, x, axis, block_size)
-    y = steps * _spread(scale, x, axis, block_size)
-    return cast(y, place.dtype(output_dtype) if output_dtype else scale.dtype)
+    dtype = place.dtype(output_dtype) if output_dtype else scale.dtype
+    if block_size:
+        steps = widened(x) if zero is None else widened(x) - _spread(zero, x, axis, block_size)
+        return cast(steps * _spread(scale, x, axis, block_size), dtype)
+    scale = cast(scale, torch.promote_types(scale.dtype, dtype))
+    return cast(quantization.dequantize(x, *paired_steps(scale, zero, x.dtype), axis), dtype)
 
 
 @operator("DynamicQuantizeLinear", outputs=3)
