@@ -12,11 +12,13 @@ import skimconv as sc
 from fuzz import loading, schemas
 from fuzz.draw import Draw
 from fuzz.graphs import Graph, Step, random_graph
+from skimconv.ops.quantization import dequantize, quantize
 from support.files import File
 
 _CASES_PER_MODEL = 25  # since making one takes as long as forging many
 _DTYPES = {torch.float32: 12, torch.bfloat16: 1, torch.float16: 1, torch.float64: 1}
 _MARKS = "value", "tensor", "pruned", "device", "torch", "tuple", "dict", "record", "namedtuple"
+_MARKS += ("quantized",)
 _ODD = [None, True, False, "", "same", "\ud800", [], {}, [[]], 10**30, {"torch": "int64"}]
 
 
@@ -76,9 +78,37 @@ def rare_model(function, *layers):
     return Graph([first, Step("rare", [1], function, *(make() for make in layers))], [2]).eval()
 
 
+def quantized_model(draw):
+    """As the front ends leave one, without waiting for torchao."""
+    dtype, density = draw.choice([torch.uint8, torch.int8]), draw.choice([0.2, 1])
+    bounds, divides = torch.iinfo(dtype), draw.chance(0.5)
+    steps = torch.tensor(0.03), torch.tensor(bounds.min + draw.choice([0, 128]), dtype=dtype), 1
+
+    def rounded(x):
+        return dequantize(quantize(x, *steps, bounds.min, bounds.max, divides), *steps)
+
+    def layer(function, *shape, axis=0, **settings):
+        integers = (torch.randint(-127, 128, shape) * (torch.rand(shape) < density)).char()
+        scale = (torch.rand(draw.choice([(), (shape[axis],)])) + 0.5) / 400
+        weight, bias = (integers, scale, scale.char(), axis), torch.randn(shape[axis])
+        return lambda x: function(rounded(x), dequantize(*weight), bias, **settings)
+
+    first, second = layer(F.conv2d, 8, 4, 3, 3, padding=1), layer(F.conv2d, 4, 8, 1, 1)
+    depthwise = layer(F.conv2d, 8, 1, 3, 3, padding=1, groups=8)
+    last = draw.choice([layer(F.linear, 5, 4), layer(F.conv_transpose2d, 4, 3, 2, 2, axis=1)])
+
+    def function(x):
+        y = second(F.relu6(depthwise(first(x).relu()))) + rounded(x)
+        return last(F.max_pool2d(rounded(y), 2))
+
+    return rare_model(function)
+
+
 def _saved(draw, path):
     """The input of the model that is now in the file."""
-    if draw.chance(0.25):
+    if draw.chance(0.15):
+        x, model = torch.randn(2, 3, 8, 8), quantized_model(draw)
+    elif draw.chance(0.25):
         x = torch.randn(2, 3, 8, 8)
         model = rare_model(*draw.choice([*zip(RARE), *RARE_LAYERS]))
     else:

@@ -10,7 +10,7 @@ import torch
 from fuzz import loading
 from skimconv.compiler.saving.literals import DTYPES
 from skimconv.compiler.saving.operators import ELEMENTWISE, KNOWN, RECURRENT, known_operator
-from support.files import File, Pruned, Value
+from support.files import File, Pruned, Quantized, Value
 
 INTEGERS = [*range(-3, 9), 0, 0, -1, 63, 64, 65, 1000, 1 << 14, 1 << 16, 1 << 20, -(1 << 20)]
 INTEGERS += [
@@ -31,6 +31,7 @@ _WORDS = {
     "equation": ["...a,...b->...ab", "abcd,abed->abce", "...,...", "abcd,efgh", "...aa", "ab,bc"],
 }
 _USUAL = {"has_biases": True, "num_layers": 1, "train": False, "bidirectional": False}
+_USUAL |= {"low": 0, "high": 127}
 _RANKS = dict.fromkeys(("mm", "addmm", "t", "embedding"), 0) | {"outer": -1, "meshgrid": -1}
 _RANKS |= dict.fromkeys(("bmm", "baddbmm", "col2im", *RECURRENT), 1)
 _OF_COL2IM = {"output_size": [3, 3], "kernel_size": [2, 2], "padding": [0, 0]}
@@ -90,6 +91,9 @@ class _Arguments:
         self.shape = [2, 8, 4] if name == "col2im" else self.shape
         self.dtype = draw.choice([*DTYPES.values()]) if draw.chance(0.3) else torch.float32
         self.is_extreme = draw.chance(0.1)
+        if name.endswith("quantize"):
+            self.integers = draw.choice([torch.uint8, torch.int8, torch.int8, torch.int32])
+            self.steps = draw.choice([[], [], self.shape[:1]])
 
     def of(self, kind, name):
         draw, (outer, _, inner) = self.draw, kind.removesuffix("]").partition("[")
@@ -170,7 +174,10 @@ class _Arguments:
             return draw.choice([*FLOATS, *INTEGERS, True] if is_hostile else [2, -1, 0.5])
         if name == "positions" and not is_hostile:
             return torch.tensor([0, 1])
-        if name in ("index", "indices"):
+        if self.name.endswith("quantize"):
+            shape = shape if name == "x" else self.steps
+            dtype = self.integers if name == "zero" or (name, self.name[0]) == ("x", "d") else dtype
+        elif name in ("index", "indices"):
             dtype = draw.choice([torch.int64] * 5 + [torch.int32, torch.bool, torch.uint8])
             shape = draw.choice([shape, shape, shape[:1], shape[:1], []])
         elif name in ("mask", "condition"):
@@ -199,12 +206,26 @@ class _Arguments:
         x = hostile_tensor(draw, shape, dtype) if is_hostile else x
         if name == "weight" and x.ndim > 1 and draw.chance(0.2):
             return Pruned(x.flatten()[::3], torch.arange(x.numel())[::3], [*x.shape])
-        later = 0.85 if name in _OF_CHANNELS else 0.5
+        if name == "weight" and x.ndim > 1 and draw.chance(0.25):
+            return self._quantized(x.shape)
+        later = 0.85 if name in (*_OF_CHANNELS, "scale", "zero") else 0.5
         if x.ndim > 8 or draw.chance(later if self.inputs else 0.05):
             return x
         self.inputs.append(x)
         self.values.append(Value(len(self.inputs) - 1))
         return self.values[-1]
+
+    def _quantized(self, shape):
+        draw, axis = self.draw, self.draw.choice([0, 0, 0, 1, -1])
+        dtype, steps = draw.choice([torch.int8, torch.uint8]), draw.choice([[], [shape[axis]]])
+        integers, scale, zero = (
+            (hostile_tensor if draw.chance(self.share) else _tensor)(draw, *each)
+            for each in ((shape, dtype), (steps, self.dtype), (steps, dtype))
+        )
+        if draw.chance(0.4):
+            kept = torch.arange(integers.numel())[::3]
+            integers = [integers.flatten()[kept], kept, [*shape]]
+        return Quantized(integers, scale, zero, axis)
 
 
 def _source(draw, x, value):

@@ -26,12 +26,18 @@ class File:
         """A call is an operator's name, a list and perhaps a dict. By default it gives the last."""
         tensors = {}
 
+        def numbered(each):
+            if isinstance(each, list):
+                return [*map(numbered, each)]
+            return reference(each)["tensor"] if isinstance(each, torch.Tensor) else each
+
         def reference(each):
             if isinstance(each, Value):
                 return dataclasses.asdict(each)
             if isinstance(each, Pruned):
-                parts = (reference(x)["tensor"] for x in (each.values, each.positions))
-                return {"pruned": [*parts, each.shape]}
+                return {"pruned": numbered([each.values, each.positions, each.shape])}
+            if isinstance(each, Quantized):
+                return {"quantized": numbered([each.integers, each.scale, each.zero, each.axis])}
             if isinstance(each, torch.Tensor):
                 tensors[str(len(tensors))] = each.clone(memory_format=torch.contiguous_format)
                 return {"tensor": len(tensors) - 1}
@@ -77,3 +83,11 @@ class Pruned:
     values: torch.Tensor
     positions: torch.Tensor
     shape: list
+
+
+@dataclasses.dataclass
+class Quantized:
+    integers: torch.Tensor | list  # or values, positions and a shape
+    scale: torch.Tensor
+    zero: torch.Tensor
+    axis: int

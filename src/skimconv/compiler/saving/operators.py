@@ -53,7 +53,7 @@ _OTHERS = {
     slice_scatter select_scatter diagonal_scatter index index_select index_put put gather
     take_along_dim scatter scatter_add rand randn rand_like randn_like""".split(),  # noqa: SIM905
 }
-_OURS = {"conv", "pruned_conv", "max_pool", "avg_pool"}
+_OURS = {"conv", "pruned_conv", "max_pool", "avg_pool", "quantize", "dequantize"}
 KNOWN = {f"aten.{name}" for name in ELEMENTWISE | CONVOLUTIONS | NORMS | {*RECURRENT} | _OTHERS}
 KNOWN |= {f"skimconv.{name}" for name in _OURS}
 # The first reinterprets memory, and the others read sizes from a tensor.

@@ -12,15 +12,17 @@ from skimconv.compiler.capture.aliasing import leaves, varies
 from skimconv.compiler.capture.operation import is_random
 from skimconv.compiler.capture.tracing import Trace
 from skimconv.compiler.saving import T, fields, typed
-from skimconv.compiler.saving.bounds import elements_of
+from skimconv.compiler.saving.bounds import MOST_AXES, elements_of
 from skimconv.compiler.saving.calls import Call
 from skimconv.compiler.saving.literals import decoded
 from skimconv.compiler.saving.operators import check_arguments, known_operator, takes_pruned_weight
+from skimconv.compiler.saving.quantized import expanded
 from skimconv.compiler.saving.sizes import MOST_ELEMENTS
 from skimconv.compiler.structure import split
 from skimconv.core import private
 from skimconv.operands.pattern import Pattern
 from skimconv.operands.pruned import PrunedWeight
+from skimconv.ops.quantization import DEQUANTIZE, QuantizedWeight, check_dequantize
 
 MOST_NODES = 20_000  # of a graph
 MOST_CHARACTERS_OF_A_PART = 1 << 16  # since long ones cost more than their share of time
@@ -32,6 +34,7 @@ class Constants:
     def __init__(self, tensors: Sequence[Tensor]) -> None:
         self.tensors, self._elements = tensors, 0
         self._pruned: dict[object, PrunedWeight] = {}
+        self._quantized: dict[str, QuantizedWeight] = {}
 
     def tensor(self, number: Any) -> Tensor:
         x = _entry(self.tensors, number, "tensor")
@@ -40,18 +43,44 @@ class Constants:
         return x
 
     def pruned(self, found: Any) -> PrunedWeight:
-        if len(typed(found, list, "a pruned weight")) != 3:
-            raise ValueError("a pruned weight must have values, positions and a shape")
-        values, positions = map(self.tensor, found[:2])
-        shape = [typed(size, int, "a size") for size in typed(found[2], list, "a shape")]
+        values, positions, shape = self._parts(found)
         if (key := (*found[:2], *shape)) not in self._pruned:
-            self._elements += elements_of(shape)
-            if self._elements > MOST_ELEMENTS:
-                raise ValueError(f"its pruned weights stand for over {MOST_ELEMENTS:,} elements")
+            self._count(shape)
             if not values.is_floating_point() or positions.dtype != torch.int64:
                 raise ValueError("a pruned weight must have floats as values, and int64 positions")
             self._pruned[key] = PrunedWeight(Pattern(shape, positions), values)
         return self._pruned[key]
+
+    def quantized(self, found: Any) -> QuantizedWeight:
+        if len(typed(found, list, "a quantized weight")) != 4:
+            raise ValueError("a quantized weight must have integers, a scale, a zero and an axis")
+        if (key := repr(found)) not in self._quantized:
+            steps = self.tensor(found[1]), self.tensor(found[2]), typed(found[3], int, "an axis")
+            if abs(steps[2]) > MOST_AXES:
+                raise ValueError(f"the axis of a quantized weight is beyond {MOST_AXES}")
+            if type(found[0]) is list:
+                values, positions, shape = self._parts(found[0])
+                self._count(shape)
+                integers = expanded(values, positions, shape, *steps)
+            else:
+                self._count((integers := self.tensor(found[0])).shape)
+                check_dequantize(integers, *steps)
+            self._quantized[key] = QuantizedWeight(integers, *steps)
+        return self._quantized[key]
+
+    def _parts(self, found: Any) -> tuple[Tensor, Tensor, list[int]]:
+        if len(typed(found, list, "a pruned weight")) != 3:
+            raise ValueError("a pruned weight must have values, positions and a shape")
+        values, positions = map(self.tensor, found[:2])
+        shape = [typed(size, int, "a size") for size in typed(found[2], list, "a shape")]
+        return values, positions, shape
+
+    def _count(self, shape: Sequence[int]) -> None:
+        self._elements += elements_of(shape)
+        if self._elements > MOST_ELEMENTS:
+            raise ValueError(
+                f"its quantized and pruned weights stand for over {MOST_ELEMENTS:,} elements"
+            )
 
 
 def parts_of(graph: Any) -> tuple[Call, list[Any], Any]:
@@ -83,11 +112,12 @@ class _Reader:
     def __init__(self, constants: Constants, device: torch.device) -> None:
         self._graph, self.values = fx.Graph(), list[fx.Node]()
         self._constants: dict[str, Tensor | PrunedWeight] = {}
-        self._placeholders: dict[int, fx.Node] = {}
+        self._nodes: dict[int, fx.Node] = {}  # of the constants
         self._references: dict[str, Callable[[Any], Any]] = {
             "value": lambda number: _entry(self.values, number, "value"),
             "tensor": lambda number: self._constant(constants.tensor(number)),
             "pruned": lambda found: self._constant(constants.pruned(found)),
+            "quantized": lambda found: self._dequantized(constants.quantized(found)),
             "device": lambda _: device,
         }
 
@@ -97,10 +127,17 @@ class _Reader:
         return node
 
     def _constant(self, constant: Tensor | PrunedWeight) -> fx.Node:
-        if id(constant) not in self._placeholders:
-            node = self._placeholders[id(constant)] = self.placeholder("constant", is_varying=False)
+        if id(constant) not in self._nodes:
+            node = self._nodes[id(constant)] = self.placeholder("constant", is_varying=False)
             self._constants[node.name] = node.meta["val"] = constant
-        return self._placeholders[id(constant)]
+        return self._nodes[id(constant)]
+
+    def _dequantized(self, weight: QuantizedWeight) -> fx.Node:
+        if id(weight) not in self._nodes:
+            operands: Any = *map(self._constant, weight[:3]), weight.axis
+            node = self._nodes[id(weight)] = self._graph.call_function(DEQUANTIZE, operands)
+            node.meta["varies"] = False
+        return self._nodes[id(weight)]
 
     def node(self, found: Any) -> fx.Node:
         kinds = {"operator": str, "layer": str, "positional": list, "named": dict}

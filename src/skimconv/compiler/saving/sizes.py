@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from skimconv.compiler.capture.aliasing import Place, mapped
+from skimconv.compiler.capture.aliasing import Place, mapped, varies
 from skimconv.compiler.capture.operation import is_random
 from skimconv.compiler.capture.operators import Inspector, by_name, name_of, tensors_in
 from skimconv.compiler.capture.tracing import Trace
@@ -23,15 +23,19 @@ from skimconv.compiler.saving.operators import CONVOLUTIONS
 from skimconv.operands.pruned import PrunedWeight
 from skimconv.ops.conv.operators import checked
 from skimconv.ops.pool.rules import checked_pooling, output_shape
+from skimconv.ops.quantization import DEQUANTIZE, QUANTIZE
 from skimconv.select import selector_for
 
-MOST_ELEMENTS = 1 << 32  # of the results that are alive at once; and of all pruned weights
+MOST_ELEMENTS = 1 << 32  # of the results that are alive at once; and of all compact weights
 MOST_RESULTS = 40_000  # of all the operators of a graph
+_CASTS = "to", "_to_copy", "quantize"
 
 
 def sized(trace: Trace, inputs: Sequence[Tensor]) -> Trace:
     """With an example of each result for these inputs. It raises whatever PyTorch does."""
-    run, nodes = _Run(inputs), {node.name: node for node in trace.graph.nodes}
+    nodes = {node.name: node for node in trace.graph.nodes}
+    weights = {name for name, x in nodes.items() if x.target is DEQUANTIZE and not varies(x)}
+    run = _Run(inputs, weights)
     constants = {name: _stand_in(each) for name, each in trace.constants.items()}
     draws, gpus = any(map(is_random, nodes.values())), {x.device for x in inputs if x.is_cuda}
     with torch.random.fork_rng([*gpus]) if draws else contextlib.nullcontext():
@@ -53,7 +57,8 @@ def _example(x: Tensor) -> Tensor:
 
 
 class _Run:
-    def __init__(self, inputs: Sequence[Tensor]) -> None:
+    def __init__(self, inputs: Sequence[Tensor], weights: set[str]) -> None:
+        self._weights = weights  # the nodes that would dequantize one
         self.examples: dict[str, Any] = {}
         self._alive = self._results = 0
         self._varying = weakref.WeakSet(x.untyped_storage() for x in inputs)
@@ -61,6 +66,8 @@ class _Run:
     def call(self, name: str, target: Any, /, *positional: Any, **named: Any) -> Any:
         if target is operator.getitem:
             result = operator.getitem(*positional)
+        elif name in self._weights:  # which reading has checked
+            result = positional[1].new_zeros(()).expand(positional[0].shape)
         else:
             check_operands(target, positional, named, self._varies)
             result = self._result(target, positional, named)
@@ -90,7 +97,7 @@ class _Run:
             return positional[0].new_zeros(shape)
         varying = [*filter(self._varies, tensors_in(positional, named))]
         result = _Bounding(varying, self.check_room).run(target, positional, named)
-        is_cast = name_of(target) in ("to", "_to_copy") and positional[0].is_floating_point()
+        is_cast = name_of(target) in _CASTS and positional[0].is_floating_point()
         # Floats are made up here, so they would give indices that the real ones do not.
         return result.zero_() if is_cast and not result.is_floating_point() else result
 
@@ -100,7 +107,7 @@ def _windowed_shape(
 ) -> Sequence[int] | None:
     """Of a convolution or one of our pools, whose operands are checked; None for all else."""
     name = name_of(target)
-    if target.namespace == "skimconv":
+    if target.namespace == "skimconv" and target not in (QUANTIZE, DEQUANTIZE):
         x, *rest = positional
         selector_for(x, rest[-1])  # which refuses a backend that cannot run
         if "conv" in name:

@@ -15,9 +15,11 @@ from skimconv.compiler.instruction import MOST_PRUNED_DENSITY
 from skimconv.compiler.saving.calls import Call
 from skimconv.compiler.saving.literals import DTYPES, encoded
 from skimconv.compiler.saving.operators import known_operator, takes_pruned_weight
+from skimconv.compiler.saving.quantized import compacted
 from skimconv.compiler.store import Store
 from skimconv.core import private
 from skimconv.operands.pruned import PrunedWeight
+from skimconv.ops.quantization import DEQUANTIZE, QuantizedWeight
 
 
 def described(
@@ -34,6 +36,11 @@ def described(
 
 def _computes(node: fx.Node) -> bool:
     return node.op == "call_function" and varies(node)
+
+
+def _takes_as_weight(user: fx.Node, node: fx.Node) -> bool:
+    is_layer = _computes(user) and private.has_schema(user.target)
+    return is_layer and takes_pruned_weight(user.target) and user.args[1] is node
 
 
 class _Writer:
@@ -53,6 +60,8 @@ class _Writer:
             if isinstance(each, PrunedWeight):
                 parts = map(self._number, (each.values, each.pattern.positions))
                 return {"pruned": [*parts, [*each.shape]]}
+            if isinstance(each, QuantizedWeight):
+                return {"quantized": self._quantized(each)}
             if isinstance(each, torch.device):
                 return {"device": None}
             return {"tensor": self._number(each)} if isinstance(each, Tensor) else None
@@ -79,6 +88,8 @@ class _Writer:
             return self._derived(Tensor.detach, trace.constants[node.name])
         if node.target is operator.getitem:
             return operator.getitem(*positional)
+        if node.target is DEQUANTIZE and all(_takes_as_weight(each, node) for each in node.users):
+            return QuantizedWeight(*positional)
         with private.without_autocast():
             return self._derived(ANY_STRIDES.get(node.target, node.target), *positional, **named)
 
@@ -86,6 +97,13 @@ class _Writer:
         if takes_pruned_weight(target) and isinstance(positional[1], Tensor):
             return [positional[0], self._derived(_pruned, positional[1]), *positional[2:]]
         return [*positional]
+
+    def _quantized(self, weight: QuantizedWeight) -> list[Any]:
+        integers, scale, zero, axis = weight
+        steps = self._number(scale), self._number(zero), axis
+        if (parts := self._derived(compacted, integers, zero, axis)) is None:
+            return [self._number(integers), *steps]
+        return [[*map(self._number, parts), [*integers.shape]], *steps]
 
     def _number(self, x: Tensor) -> int:
         if not has_plain_memory(x) or x.is_meta or x.dtype not in DTYPES.values():
