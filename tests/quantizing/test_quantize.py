@@ -3,6 +3,7 @@
 import copy
 import pickle
 import sys
+from unittest import mock
 
 import pytest
 import torch
@@ -23,6 +24,7 @@ from quantizing.checks import (
     traced,
 )
 from skimconv.compiler.capture.tracing import layer_name
+from skimconv.models.quantizing import exporting
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
 
@@ -168,10 +170,19 @@ def test_a_model_that_asks_for_sizes_takes_others_too(function):
 @pytest.mark.parametrize("is_other", [lambda x: len(x) > 1, lambda x: x.shape[2] > 16])
 def test_a_branch_that_the_sample_does_not_take_is_refused(is_other):
     model = between(lambda x: -x if is_other(x) else x)
-    small = sc.quantize(model, X)
+    with pytest.warns(RuntimeWarning, match="refuses some sizes"):
+        small = sc.quantize(model, X)
     assert_near(small(X), model(X), LOSS)
     with pytest.raises(AssertionError, match="Guard failed"):
         small(OTHER)
+
+
+def test_an_axis_that_the_model_fixes_is_not_left_to_the_export():
+    model = between(lambda x: x.view(x.size(0), 4, 256, 1))
+    with mock.patch.object(exporting, "_symbolic", wraps=exporting._symbolic) as export:
+        small = sc.quantize(model, X)
+    assert export.call_args.args[2] == {(0, 0)}
+    assert_near(small(x := X.repeat(3, 1, 1, 1)), model(x), LOSS)
 
 
 def test_what_follows_the_last_layer_stays_in_floats():
@@ -188,9 +199,18 @@ def test_what_follows_the_last_layer_stays_in_floats():
         small(X, X, 320)
 
 
-def test_an_activation_that_is_written_out_is_rounded_once():
-    small = sc.quantize(between(lambda x: x * x.sigmoid()), X)
-    assert steps(traced(small, X)) == "q conv2d sigmoid mul q conv2d"
+@pytest.mark.parametrize(
+    ("function", "expected"),
+    [
+        (lambda x, *_: x * x.sigmoid(), "sigmoid mul"),
+        (lambda x, a, b: a(x) + b(x), "q conv2d q conv2d add"),
+        (lambda x, *_: torch.stack([x, x.relu()])[1], "q relu q stack q select"),
+        (lambda x, *_: x.softmax(1) + 1, "softmax add"),
+    ],
+)
+def test_where_values_are_rounded(function, expected):
+    small = sc.quantize(between(function, nn.Conv2d(4, 4, 1), nn.Conv2d(4, 4, 1)), X)
+    assert steps(traced(small, X)) == f"q conv2d {expected} q conv2d"
 
 
 @pytest.mark.parametrize(

@@ -4,9 +4,10 @@ An observer between a view and a write to it would take the write for itself.
 """
 
 import contextlib
+import itertools
 import operator
 import warnings
-from collections.abc import Callable
+from collections.abc import Collection
 from typing import Any, cast
 
 import torch
@@ -19,46 +20,54 @@ from skimconv.compiler.structure import split_arguments
 from skimconv.core import private
 
 Arguments = tuple[Any, ...]
+Axes = set[tuple[int, int]]  # the number of a tensor among the arguments, and an axis of it
 
 
 def exported(model: nn.Module, arguments: Arguments) -> fx.GraphModule:
     """It refuses the sizes for which it does not hold."""
-    expected = model(*_copied(arguments))
-    attempts: list[Callable[[], fx.GraphModule]] = [
-        lambda: _with_symbolic_sizes(model, _copied(arguments, _doubled)),
-        lambda: _with_symbolic_sizes(model, _copied(arguments)),
-    ]
-    if _is_general(model, arguments):  # which spares the seconds that symbolic sizes cost
-        attempts = [lambda: _unguarded(_module(torch.export.export(model, _copied(arguments))))]
-    for attempt in attempts:
-        with contextlib.suppress(Exception):  # the last attempt gives the reason
-            if _agree((found := attempt())(*_copied(arguments)), expected):
-                return found
-    try:
-        found = _module(torch.export.export(model, _copied(arguments)))
-    except Exception as error:
-        reason = str(error).strip().partition("\n")[0]
-        raise ValueError(
-            f"model cannot be quantized, because torch.export fails on it: {reason}. Quantize "
-            "those of its submodules that can be exported"
-        ) from error
-    message = f"{type(model).__name__} could be exported only for the sizes of the first sample"
-    warnings.warn(message, RuntimeWarning, stacklevel=3)
+    expected = model(*_doubled(arguments))
+    if _is_general(model, arguments):  # which spares the time that symbolic sizes cost
+        found = _unguarded(_fixed(model, arguments))
+        if _gives(found, arguments, expected):
+            return found
+    free = _free_axes(model, arguments)
+    for doubles in (True, False) if free else ():
+        with contextlib.suppress(Exception):  # with fixed sizes it may work, or else says why not
+            found = _symbolic(model, arguments, set().union(*free), doubles)
+            if _gives(found, arguments, expected):
+                break
+    else:
+        found = _fixed(model, arguments)
+    if lost := [axes for axes in free if not _takes(found, _doubled(arguments, axes))]:
+        warnings.warn(
+            f"the quantized {type(model).__name__} refuses some sizes that the model takes, on the "
+            f"axes {sorted({axis for axes in lost for _, axis in axes})}: its code depends on them "
+            "in a way that torch.export fixes at those of the first sample",
+            RuntimeWarning,
+            stacklevel=3,
+        )
     return found
 
 
-def _copied(arguments: Arguments, copy: Callable[[Tensor], Tensor] = torch.clone) -> Any:
-    return private.tree_map_only(Tensor, copy, arguments)
+def _tensors(arguments: Arguments) -> list[Tensor]:
+    return [each for each in private.tree_leaves(arguments) if isinstance(each, Tensor)]
 
 
-def _doubled(x: Tensor) -> Tensor:
-    """An export takes a size of 1 to be fixed."""
-    return torch.cat([x, x]) if x.shape[:1] == (1,) else x.clone()
+def _doubled(arguments: Arguments, axes: Collection[tuple[int, int]] = ()) -> Any:
+    """Copies, since a model may write to its inputs."""
+    numbers = itertools.count()
+
+    def doubled(x: Tensor) -> Tensor:
+        number = next(numbers)
+        counts = [2 if (number, axis) in axes else 1 for axis in range(x.ndim)]
+        return x.repeat(counts) if 2 in counts else x.clone()
+
+    return private.tree_map_only(Tensor, doubled, arguments)
 
 
 def _is_general(model: nn.Module, arguments: Arguments) -> bool:
     """Whether it never learns a size, and has no other arguments that would need a guard."""
-    if not all(isinstance(each, Tensor) for each in private.tree_leaves(arguments)):
+    if len(_tensors(arguments)) < len(private.tree_leaves(arguments)):
         return False
     try:
         return trace(model, *split_arguments(arguments, {}), Manner()).is_general
@@ -66,11 +75,45 @@ def _is_general(model: nn.Module, arguments: Arguments) -> bool:
         return False
 
 
-def _with_symbolic_sizes(model: nn.Module, arguments: Arguments) -> fx.GraphModule:
+def _free_axes(model: nn.Module, arguments: Arguments) -> list[Axes]:
+    """Those that may be twice as long. An export can take minutes to find that one may not."""
+    ranks, found = [x.ndim for x in _tensors(arguments)], list[Axes]()
+    for axis in range(max(ranks, default=0)):
+        together = {(number, axis) for number, rank in enumerate(ranks) if axis < rank}
+        if _takes(model, _doubled(arguments, together)):
+            found.append(together)
+        elif len(together) > 1:
+            found += [{each} for each in together if _takes(model, _doubled(arguments, {each}))]
+    return found
+
+
+def _takes(model: nn.Module, arguments: Arguments) -> bool:
+    try:
+        model(*arguments)
+    except Exception:  # noqa: BLE001  (the model's code may raise anything)
+        return False
+    return True
+
+
+def _fixed(model: nn.Module, arguments: Arguments) -> fx.GraphModule:
+    try:
+        return _module(torch.export.export(model, _doubled(arguments)))
+    except Exception as error:
+        reason = str(error).strip().partition("\n")[0]
+        raise ValueError(
+            f"model cannot be quantized, because torch.export fails on it: {reason}. Quantize "
+            "those of its submodules that can be exported"
+        ) from error
+
+
+def _symbolic(model: nn.Module, arguments: Arguments, free: Axes, doubles: bool) -> fx.GraphModule:
+    """An export takes a size of 1 to be fixed, unless this `doubles` it."""
+    tensors = _tensors(arguments)
+    ones = {(number, axis) for number, axis in free if tensors[number].shape[axis] == 1}
+    arguments = _doubled(arguments, ones if doubles else ())
     shapes: Any = torch.export.ShapesCollection()
-    for x in private.tree_leaves(arguments):
-        if isinstance(x, Tensor):
-            shapes[x] = [Dim.AUTO if size > 1 else Dim.STATIC for size in x.shape]
+    for number, x in enumerate(_tensors(arguments)):
+        shapes[x] = [Dim.AUTO if (number, axis) in free else Dim.STATIC for axis in range(x.ndim)]
     return _module(torch.export.export(model, arguments, dynamic_shapes=shapes))
 
 
@@ -104,10 +147,10 @@ def _unguarded(module: fx.GraphModule) -> fx.GraphModule:
     return fx.GraphModule(module, module.graph)
 
 
-def _agree(found: Any, expected: Any) -> bool:
-    pairs = zip(private.tree_leaves(found), private.tree_leaves(expected), strict=True)
+def _gives(module: fx.GraphModule, arguments: Arguments, expected: Any) -> bool:
+    found = private.tree_leaves(module(*_doubled(arguments)))
     return all(
         (x.shape, x.dtype) == (y.shape, y.dtype) and torch.allclose(x, y, 1e-3, 1e-4, True)
-        for x, y in pairs
+        for x, y in zip(found, private.tree_leaves(expected), strict=True)
         if isinstance(y, Tensor)
     )

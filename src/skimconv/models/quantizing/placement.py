@@ -23,10 +23,10 @@ _LAYERS = _named("linear", "conv conv_transpose")
 _MOVING = _named(
     """cat concat concatenate max_pool amax pad pixel_shuffle pixel_unshuffle channel_shuffle
     flatten unflatten view _unsafe_view reshape squeeze unsqueeze permute transpose movedim
-    contiguous clone slice narrow""",
+    contiguous clone slice narrow select index_select stack""",
     "max_pool upsample_nearest _upsample_nearest_exact",
 )
-_SPLITTING = _named("chunk split split_with_sizes")
+_SPLITTING = _named("chunk split split_with_sizes unbind")
 _AVERAGING = _named(
     "mean avg_pool upsample_linear1d upsample_bilinear2d upsample_trilinear3d",
     "avg_pool adaptive_avg_pool",
@@ -104,12 +104,14 @@ def _operands(node: fx.Node) -> list[fx.Node]:
     return [*filter(_is_float, node.all_input_nodes)]
 
 
-def _rounded_operands(node: fx.Node, operands: list[fx.Node], layers: list[fx.Node]) -> Any:
+def _rounded_operands(
+    node: fx.Node, operands: list[fx.Node], layers: list[fx.Node]
+) -> list[fx.Node]:
     """Of a residual sum or a gate, but not of an activation such as x * sigmoid(x)."""
     if len({_source(each) for each in operands}) == 1:
         return []
-    sums = [each for each in operands if each in layers and len(each.users) == 1]
-    return [each for each in operands if name(node) != "add" or each not in sums[:1]]
+    sums = sorted(each for each in operands if each in layers and len(each.users) == 1)
+    return [each for each in operands if name(node) != "add" or each not in sums[-1:]]
 
 
 def _source(node: fx.Node) -> fx.Node:
