@@ -1,5 +1,6 @@
 """Layers in any number of dimensions, interchangeable with those of `torch.nn`."""
 
+from skimconv.nn.block_pruning import prune_blocks
 from skimconv.nn.conv import (
     Conv,
     Conv1d,
@@ -62,4 +63,5 @@ __all__ = [
     "SubmanifoldConv2d",
     "SubmanifoldConv3d",
     "SubmanifoldConv4d",
+    "prune_blocks",
 ]
