@@ -76,4 +76,14 @@ P4 = Case(
     goal=Target(2),
 )
 
-CASES = (*P1_AND_P2, *P2_LEVELS, *P3, P4)
+# Shapes beside ResNet-50's, so that tuning for those alone would show.
+P5 = [
+    Case(
+        "P5",
+        f"90% random zeros, {channels} on {side} x {side}, batch {batch}",
+        PrunedLayer(Layer(channels, channels, (side, side), batch=batch, bias=False), 90),
+    )
+    for channels, side, batch in [(256, 13, 1), (128, 19, 17), (48, 160, 1)]
+]
+
+CASES = (*P1_AND_P2, *P2_LEVELS, *P3, P4, *P5)
