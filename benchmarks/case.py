@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, replace
 from enum import Enum
 from typing import Any
 
@@ -59,6 +59,8 @@ class Trial:
     # without the masking that makes the two comparable.
     expected: Call | None = None
     writes_in_place: bool = False
+    # A right result at a lower precision than `expected`. Ours may be about as far off as it is.
+    rounded: Call | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -140,6 +142,14 @@ class Mean:
 
 
 @dataclass(frozen=True)
+class DotProduct:
+    """A condition on the CPU: that it has an instruction for this type, or that it has none."""
+
+    dtype: str
+    is_present: bool = True
+
+
+@dataclass(frozen=True)
 class Case:
     row: str
     label: str
@@ -151,6 +161,14 @@ class Case:
     gpu_must: Target | None = None  # on an H100
     # Names a set of cases too many to list, of which a report gives a count and the worst.
     group: str | None = None
+    judged_if: DotProduct | None = None  # on other CPUs the case is only reported
+
+    def judged_with(self, dot_products: Collection[str]) -> Case:
+        """With the targets that apply on a CPU with dot products for these types."""
+        needed = self.judged_if
+        if needed and (needed.dtype in dot_products) != needed.is_present:
+            return replace(self, must=None, goal=None)
+        return self
 
     @property
     def is_in_sweep(self) -> bool:

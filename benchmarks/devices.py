@@ -27,6 +27,8 @@ FLOAT32_TOLERANCE = 5e-4
 # a CPU, moves the worst output by 0.4% after one layer, 2.6% after five and 11% after ResNet-50.
 TF32_PER_LAYER, TF32_AT_MOST = 0.01, 0.2
 _MATMUL_SIDE = 8192  # milliseconds on the fastest cards, so the launch does not count
+# As `torch.cpu.get_capabilities` names them, on x86 and on ARM.
+_DOT_PRODUCTS = {"int8": ("avx512_vnni", "avx_vnni", "dot"), "bfloat16": ("avx512_bf16", "bf16")}
 
 
 class Device(ABC):
@@ -59,6 +61,10 @@ class Device(ABC):
         """For each element of a result, after `depth` layers in a row."""
         return FLOAT32_TOLERANCE * typical
 
+    def dot_products(self) -> tuple[str, ...]:
+        """The types for which a CPU has such an instruction."""
+        return ()
+
     def start_torch(self) -> None:
         """Pay for PyTorch's own thread pool and for the imports of its first backward pass."""
         x = torch.ones(1 << 17, requires_grad=True, device=self.torch_device)
@@ -87,6 +93,10 @@ class Cpu(Device):
         from benchmarks import fma  # not at the top: a probe's first call has to import the JIT
 
         return f"{fma.cpu_name()}, {torch.get_num_threads()} threads"
+
+    def dot_products(self) -> tuple[str, ...]:
+        facts = torch.cpu.get_capabilities()
+        return tuple(dtype for dtype, names in _DOT_PRODUCTS.items() if any(map(facts.get, names)))
 
     def time_call(self, call: Callable[..., object], *args: object) -> float:
         start = perf_counter()

@@ -22,6 +22,7 @@ class Headline(NamedTuple):
 
 
 _BEST = "The best dense runtime"
+_IN_INT8, _IN_BFLOAT16 = f"{_BEST} in int8", f"{_BEST} in bfloat16"
 
 LAYERS = [
     Headline("Masked 720p layer into `out`, 10% active in blocks", "M1", "blocks"),
@@ -46,6 +47,11 @@ MODELS = [
     Headline("`Stream`: the same, moving camera", "G3", "dashcam", _BEST),
     Headline("`optimize`: ResNet-50, 90% zeros, batch 1 and 16", "G4", peer=_BEST),
     Headline("`optimize`: dense MobileNetV2, batch 1", "G5", peer=_BEST),
+    Headline("`optimize`: int8 ResNet-50, dense", "Q1", "50, dense", _IN_INT8),
+    Headline("`optimize`: the same, 90% scattered zeros", "Q1", "50, 90% scattered", _IN_INT8),
+    Headline("`optimize`: the same, 90% zeros in runs of four", "Q1", "50, 90% zeros", _IN_INT8),
+    Headline("`optimize`: bfloat16 ResNet-50, dense", "Q2", "dense", _IN_BFLOAT16),
+    Headline("`optimize`: bfloat16 ResNet-50, 90% zeros", "Q2", "90%", _IN_BFLOAT16),
     Headline("`convert`: a training step of MobileNetV1 or ConvNeXt-T", "D5"),
     Headline("`SparseTensor`: SECOND's backbone on a LiDAR scan", "S1", peer="spconv on the CPU"),
 ]

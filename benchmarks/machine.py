@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
@@ -20,6 +21,7 @@ class Machine:
     torch_version: str
     flops_per_second: float
     bytes_per_second: float  # read plus written
+    dot_products: Sequence[str] = ()  # their types
 
     @property
     def is_cpu(self) -> bool:
@@ -44,7 +46,8 @@ class Machine:
 def measure_machine() -> Machine:
     """A limit is the best that was seen, not a median."""
     device = current()
-    return Machine(device.kind, device.describe(), str(torch.__version__), _peak(), _copy_speed())
+    names = device.kind, device.describe(), str(torch.__version__)
+    return Machine(*names, _peak(), _copy_speed(), device.dot_products())
 
 
 def _peak() -> float:

@@ -94,7 +94,7 @@ class Run:
 
 
 def measure(case: Case, machine: Machine, budget: Budget, *, probed: bool) -> Result:
-    workload = case.workload
+    case, workload = case.judged_with(machine.dot_products), case.workload
     work = workload.work(workload.draw(0))
     peer, ours = race(workload, budget)
     first_calls = probe(workload, ours.layout) if probed else None

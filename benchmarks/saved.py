@@ -53,7 +53,9 @@ def load(folder: Path, cases: Sequence[Case]) -> dict[str, Saved]:
         machine = Machine(**run["machine"])
         empty = Saved(cases if machine.is_cpu else [on_gpu(case) for case in cases])
         saved = found.setdefault(machine.device, empty)
-        known = {identity(case.name): case for case in saved.cases}
+        known = {
+            identity(case.name): case.judged_with(machine.dot_products) for case in saved.cases
+        }
         for record in run["results"]:
             name = identity(f"{record['row']} {record['case']}")
             if name in known:

@@ -11,6 +11,7 @@ from benchmarks.rows import (
     masked,
     models,
     never_slower,
+    precision,
     pruned,
     sparse,
 )
@@ -23,6 +24,7 @@ CASES = (
     *blocks.CASES,
     *sparse.CASES,
     *models.CASES,
+    *precision.CASES,
     *never_slower.CASES,
 )
 

@@ -9,5 +9,6 @@ from benchmarks.rows.sparse import PLAIN, SPCONV
 
 def on_gpu(case: Case) -> Case:
     label = case.label.replace(PEERS, "against Torch").replace(SPCONV, PLAIN)
+    label = label.partition(" (missing: ")[0]
     mean = Mean(case.mean.label) if case.mean else None
     return replace(case, label=label, must=case.gpu_must, goal=None, mean=mean)

@@ -10,7 +10,9 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.nn.utils import prune
 
+import skimconv as sc
 from benchmarks.devices import place
 from benchmarks.workloads.masks import data_file
 
@@ -25,6 +27,7 @@ class Model:
     input_shape: tuple[int, int, int, int]
     # A file of boolean patterns, keyed by the names of the modules that they prune.
     patterns: str | None = None
+    pruned_runs: float = 0  # the share of each layer's runs of four input channels
 
     def build(self) -> nn.Module:
         """The same weights every time."""
@@ -36,6 +39,9 @@ class Model:
                 with np.load(data_file(self.patterns)) as patterns:
                     for name, kept in patterns.items():
                         network.get_submodule(name).weight.mul_(torch.from_numpy(kept))
+            for layer in network.modules():
+                if self.pruned_runs and isinstance(layer, (nn.Conv2d, nn.Linear)):
+                    prune.remove(sc.nn.prune_blocks(layer, self.pruned_runs), "weight")
             side = min(*self.input_shape[2:], 224)
             network(torch.rand(2, self.input_shape[1], side, side) * 2 - 1)  # sets the statistics
         return place(network.eval())

@@ -1,4 +1,4 @@
-"""The best dense peer for a whole model: PyTorch, ONNX Runtime or OpenVINO, all in float32."""
+"""The best dense peer for a whole model: PyTorch, ONNX Runtime or OpenVINO."""
 
 from __future__ import annotations
 
@@ -32,13 +32,15 @@ _HEATS = Budget(seconds=0.3, min_rounds=2, max_rounds=30)
 _SPIN_SECONDS = 0.02
 
 
-def _in_torch(network: nn.Module, x: Tensor, memory_format: torch.memory_format) -> Runner:
+def in_torch(network: nn.Module, x: Tensor, memory_format: torch.memory_format) -> Runner:
     network = copy.deepcopy(network).to(memory_format=memory_format)
     x = x.contiguous(memory_format=memory_format)
     return lambda: (network(x),)
 
 
-def in_onnx_runtime(exported: bytes | Path, inputs: Sequence[Tensor]) -> Runner:
+def in_onnx_runtime(
+    exported: bytes | Path, inputs: Sequence[Tensor], *, fused: bool = True
+) -> Runner:
     os.environ["ORT_DISABLE_TELEMETRY"] = "1"
     import onnxruntime
 
@@ -47,6 +49,8 @@ def in_onnx_runtime(exported: bytes | Path, inputs: Sequence[Tensor]) -> Runner:
     options.intra_op_num_threads = torch.get_num_threads()
     # Its workers spin during a call, as they do by default, but not on into ours.
     options.add_session_config_entry("session.force_spinning_stop", "1")
+    if not fused:
+        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     session = onnxruntime.InferenceSession(exported, options, ["CPUExecutionProvider"])
     feed = {each.name: x.numpy() for each, x in zip(session.get_inputs(), inputs, strict=True)}
     return lambda: tuple(map(torch.from_numpy, session.run(None, feed)))
@@ -60,12 +64,12 @@ def import_openvino() -> ModuleType:
     return openvino
 
 
-def in_openvino(model: Any, inputs: Sequence[Tensor]) -> Runner:
+def in_openvino(model: Any, inputs: Sequence[Tensor], *, precision: str = "f32") -> Runner:
     """`model` is ONNX, or OpenVINO's own."""
     core = import_openvino().Core()
     settings = {
         "PERFORMANCE_HINT": "LATENCY",
-        "INFERENCE_PRECISION_HINT": "f32",
+        "INFERENCE_PRECISION_HINT": precision,
         "INFERENCE_NUM_THREADS": torch.get_num_threads(),
         "ENABLE_HYPER_THREADING": True,  # or it may use fewer threads than it is given
         "ENABLE_CPU_PINNING": False,  # it would pin the calling thread, which is ours too
@@ -90,10 +94,12 @@ def installed_runtimes() -> list[str]:
 
 def describe_peers() -> str:
     """Which peers run here, and which are missing."""
-    present = installed_runtimes()
-    missing = [name for name in RUNTIMES if name not in present]
-    described = "against " + ", ".join(["Torch", *present])
-    return f"{described} (missing: {', '.join(missing)})" if missing else described
+    return f"against {', '.join(['Torch', *installed_runtimes()])}{describe_missing(*RUNTIMES)}"
+
+
+def describe_missing(*wanted: str) -> str:
+    missing = [name for name in wanted if name not in installed_runtimes()]
+    return f" (missing: {', '.join(missing)})" if missing else ""
 
 
 def let_workers_sleep() -> None:
@@ -105,7 +111,7 @@ def let_workers_sleep() -> None:
 def all_peers(model: Model) -> dict[str, Runner]:
     """Each runs the model on one input, and has been seen to give PyTorch's result."""
     network, x = model.build(), random(model.input_shape, Layout.CONTIGUOUS, seed=0)
-    peers = {"Torch channels-last": _in_torch(network, x, torch.channels_last)}
+    peers = {"Torch channels-last": in_torch(network, x, torch.channels_last)}
     if current().is_cpu and (runtimes := installed_runtimes()):
         exported = traced_onnx(network, (x,))
         peers |= {name: RUNTIMES[name][1](exported, (x,)) for name in runtimes}
@@ -118,8 +124,11 @@ def all_peers(model: Model) -> dict[str, Runner]:
 
 @functools.lru_cache(maxsize=1)
 def best_peer(model: Model) -> Runner:
+    return fastest(all_peers(model))
+
+
+def fastest(peers: dict[str, Runner]) -> Runner:
     """The winner of a short race, whose times go to the log."""
-    peers = all_peers(model)
     seconds = {name: _best_time(peer) for name, peer in peers.items()}
     ranking = sorted(seconds, key=seconds.__getitem__)
     times = ", ".join(f"{name} {seconds[name] * 1e3:.1f} ms" for name in ranking)

@@ -15,7 +15,7 @@ from torch import nn
 
 import skimconv as sc
 from benchmarks import cli, devices, probe
-from benchmarks.case import LAST, Case, Layout, Target, Trial
+from benchmarks.case import LAST, Case, Layout, Target, Trial, UnavailableError
 from benchmarks.check import WrongResultError, check_trial
 from benchmarks.devices import Cuda, place
 from benchmarks.rows import CASES
@@ -29,6 +29,7 @@ from benchmarks.workloads.clips import Noise
 from benchmarks.workloads.converted import ConvertedTraining
 from benchmarks.workloads.dense import Dense
 from benchmarks.workloads.layer import Layer, random
+from benchmarks.workloads.low_precision import Bfloat16, Int8, bfloat16_peers
 from benchmarks.workloads.masked import MaskedForward, MaskedTraining
 from benchmarks.workloads.masks import Blocks
 from benchmarks.workloads.pooling import Pooling4d
@@ -48,6 +49,7 @@ def classifier():
 
 
 WORKLOADS = [
+    Bfloat16(MODEL),
     BlockCopy(LAYER, MASKS, 6, scatters=True),
     BlockLayer(LAYER, Corner(0.5), 6),
     Burst(MaskedForward(LAYER, MASKS), 2),
@@ -132,7 +134,12 @@ def tensors_in(*roots):
 
 
 def test_every_kind_of_workload_is_covered():
-    assert set(map(type, WORKLOADS)) == {type(case.workload) for case in CASES}
+    assert {*map(type, WORKLOADS), Int8} == {type(case.workload) for case in CASES}
+
+
+def test_int8_is_skipped(cuda):
+    with OnMeta().in_use(), pytest.raises(UnavailableError, match="CPU only"):
+        Int8(MODEL).prepare(Layout.CONTIGUOUS)
 
 
 @pytest.mark.parametrize("workload", WORKLOADS, ids=lambda workload: type(workload).__name__)
@@ -147,6 +154,7 @@ def test_no_operand_is_left_on_the_cpu(workload, cuda, tmp_path, monkeypatch):
     monkeypatch.setattr(sc.PrunedWeight, "from_dense", lambda dense: SimpleNamespace(values=dense))
     for name in "convert", "optimize", "Masked", "Stream":
         monkeypatch.setattr(sc, name, lambda model, **_: model)
+    bfloat16_peers.cache_clear()  # it may hold another test's tensors
     getattr(workload, "_output_shape", None)  # counts a model's weights, once
 
     with OnMeta().in_use():

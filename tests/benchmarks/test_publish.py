@@ -51,14 +51,14 @@ def folder(tmp_path):
     return tmp_path
 
 
-def save(path, cases, ratios, *, finished=0, device="cpu", failed=(), probe=None):
+def save(path, cases, ratios, *, finished=0, device="cpu", failed=(), probe=None, dots=()):
     def result(case, ratio):
         cheap = replace(case, workload=PrunedLayer(Layer(1, 1, (1,)), 0))
         timings = (Timing(Layout.CONTIGUOUS, [ms / 1e3]) for ms in (ratio, 1))
         return Result(cheap, *timings, Work(), limit_seconds=0.0005, probe=probe)
 
     results = [result(*each) for each in zip(cases, ratios, strict=False)]
-    machine = Machine(device, f"some {device}", "2.13", 1e9, 1e9)
+    machine = Machine(device, f"some {device}", "2.13", 1e9, 1e9, dots)
     run = Run("bench", machine, None, results, failed=dict.fromkeys(failed, "wrong"))
     path.write_text(json.dumps(json.loads(report.to_json(run)) | {"finished": finished}))
 
@@ -98,6 +98,21 @@ def test_gpu_results_reach_only_gpu_tables(folder):
     assert page.startswith(PAGE.removesuffix("<!-- end of results -->\n"))
     assert "kernel 7 | 2.00 | 1.00 | 2.00 | - | - |" in page
     assert "kernel 31 | 7.00 | 1.00 | 7.00 | 8 (missed) | - |" in page
+
+
+@pytest.mark.parametrize(
+    ("dots", "musts"),
+    [
+        ((), [*"---", *"111", *"--"]),
+        (("int8",), ["0.85", "1.3", "2.3", *"---", *"--"]),
+        (("int8", "bfloat16"), ["0.85", "1.3", "2.3", *"---", "0.9", "2.2"]),
+    ],
+)
+def test_musts_follow_the_dot_products_of_the_machine_that_was_measured(folder, dots, musts):
+    (folder / FULL).write_text("<!-- results: cpu Q -->\n<!-- end of results -->\n")
+    save(folder / "a.json", select(CASES, ["Q"]), [5] * 8, dots=dots)
+    lines = [line.split(" | ") for line in published(folder).splitlines() if line.startswith("| Q")]
+    assert [cells[5] for cells in lines] == musts
 
 
 def test_the_summary_has_one_line_for_a_sweep_or_a_mean(folder, capsys):
@@ -152,7 +167,7 @@ def test_a_users_line_needs_all_its_cases_and_a_first_call_its_probes(folder):
         ("b.json", "[]", "b.json is not the JSON of a run"),
         ("b.json", '{"finished', "b.json is not the JSON of a run"),
         (FULL, PAGE.replace("<!-- end of results -->", "", 1), "end of results"),
-        (FULL, PAGE.replace("cpu D", "cpu Q"), "'Q' is neither"),
+        (FULL, PAGE.replace("cpu D", "cpu X"), "'X' is neither"),
         (FULL, PAGE.replace("cpu D", "tpu D"), "marked 'tpu'"),
         (FULL, PAGE.replace("Measured on an old CPU.", ""), "must name its machines"),
         (SHORT, PAGE, "marked 'cpu M'"),
