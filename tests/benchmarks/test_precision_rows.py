@@ -6,13 +6,14 @@ import pytest
 import torch
 from torch import nn
 
-from benchmarks import devices
+from benchmarks import devices, int8_error
 from benchmarks.case import Case, DotProduct, Layout, Target, UnavailableError
 from benchmarks.check import WrongResultError, check_rounding, check_trial
 from benchmarks.machine import Machine
 from benchmarks.measure import measure
 from benchmarks.timing import Budget
 from benchmarks.workloads import int8_files, networks
+from benchmarks.workloads.clips import Noise
 from benchmarks.workloads.low_precision import Bfloat16, Int8, int8_file
 from benchmarks.workloads.whole_models import Optimized
 
@@ -105,3 +106,23 @@ def test_a_must_needs_its_dot_product(facts, types, monkeypatch):
     case = Case("Q2", "small", Bfloat16(DENSE), Target(1e9), judged_if=DotProduct("bfloat16"))
     result = measure(case, machine, Budget(0, 1, 1), probed=False)
     assert result.met == ("no" if "bfloat16" in types else "-")
+
+
+def test_the_error_script_measures_on_other_frames_than_it_calibrates_on(monkeypatch):
+    class Numbered(Noise):
+        def one_by_one(self, size):
+            return (torch.full((1, 3, 1, 1), number) for number in range(self.length))
+
+    monkeypatch.setattr(int8_error, "CLIPS", [Numbered(101)])
+    samples, others = int8_error.frames(10)
+    assert (len(samples), len(others)) == (16, 10)
+    assert samples[-1][0, 0] < others[0][0, 0]
+
+
+def test_the_error_script_compares_three_ways():
+    torch.manual_seed(0)
+    model = nn.Sequential(DENSE.build(), nn.Flatten(), nn.Linear(8 * 16 * 16, 10)).eval()
+    frames = torch.randn(12, 1, 4, 16, 16).unbind()
+    found = list(int8_error.errors(model, frames[:8], frames[8:]))
+    assert len(found) == 3
+    assert all(1e-3 < error < 0.2 and 2 <= same <= 4 for _, error, same in found)
