@@ -1,15 +1,17 @@
-"""Prune a pretrained ResNet-18, convert it, and compare results, time and size.
+"""Prune a pretrained ResNet-18, convert and quantize it, and compare results, time and size.
 
 Install the `examples` extra and run `python examples/pruned_resnet.py`. The first run downloads
 timm's weights (Wightman et al., "ResNet strikes back", 2021) from the Hugging Face hub. Pruning
 this hard costs accuracy until the model is fine-tuned: what agrees here is the pruned model before
 and after `convert`, which gives a module to train and save, and `optimize`, which is for inference.
+The int8 model is calibrated on random images, and compared on others; calibrate yours on real data.
 """
 
 import argparse
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from pathlib import Path
 
 import safetensors.torch
 import torch
@@ -66,10 +68,10 @@ def pretrained() -> ResNet18:
 
 
 def prune_by_magnitude(model: ResNet18, zeros: float) -> None:
-    """Every layer but the first, which is small and sensitive."""
+    """Every layer but the first, which is small and sensitive. int8 skips zeros in runs of four."""
     for layer in model.modules():
         if isinstance(layer, (nn.Conv2d, nn.Linear)) and layer is not model.conv1:
-            prune.l1_unstructured(layer, "weight", zeros)
+            sc.nn.prune_blocks(layer, zeros)
             prune.remove(layer, "weight")  # or the hook would slow the dense model down
 
 
@@ -91,7 +93,7 @@ def milliseconds(model: Callable[[Tensor], Tensor], x: Tensor, rounds: int) -> f
 
 @torch.no_grad()
 def compare(model: ResNet18, zeros: float, x: Tensor, rounds: int = 7) -> float:
-    """Prints the comparison, and returns the largest difference over the largest logit."""
+    """Prunes the model, and returns the largest difference over the largest logit."""
     prune_by_magnitude(model.eval(), zeros)
     converted, optimized = sc.convert(model), sc.optimize(model)
     expected, found = model(x), torch.stack([converted(x), optimized(x)])
@@ -109,10 +111,32 @@ def compare(model: ResNet18, zeros: float, x: Tensor, rounds: int = 7) -> float:
     return error
 
 
+@torch.no_grad()
+def save_in_int8(
+    model: ResNet18, samples: Sequence[Tensor], x: Tensor, path: Path, rounds: int = 7
+) -> float:
+    """Returns the norm of the saved model's error over that of the float logits."""
+    fast = sc.optimize(sc.quantize(model, samples))
+    fast(x)  # a file holds what calls have captured
+    sc.save(fast, path)
+
+    loaded = sc.load(path)  # needs neither the class above nor torchao
+    expected, found = model(x), loaded(x)
+    error = ((found - expected).norm() / expected.norm()).item()
+    same = int((found.argmax(1) == expected.argmax(1)).sum())
+    megabytes = path.stat().st_size / 1e6
+    print(f"{'int8':10} {milliseconds(loaded, x, rounds):7.1f} ms {megabytes:6.1f} MB in {path}")
+    print(f"int8: same class for {same} of {len(x)} images; logits are {error:.2%} from float32's")
+    return error
+
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--zeros", type=float, default=0.9, help="the share of weights to prune")
     parser.add_argument("--batch", type=int, default=8, help="random images in one call")
+    parser.add_argument("--output", type=Path, default="int8.safetensors", help="the int8 file")
     options = parser.parse_args()
     torch.manual_seed(0)
-    compare(pretrained(), options.zeros, torch.randn(options.batch, 3, 224, 224))
+    resnet, (images, *calibration) = pretrained(), torch.randn(5, options.batch, 3, 224, 224)
+    compare(resnet, options.zeros, images)
+    save_in_int8(resnet, calibration, images, options.output)

@@ -20,6 +20,16 @@ def test_the_pruned_resnet_agrees_with_the_dense_one(capsys):
     assert "20 layers swapped\nsame class for 2 of 2" in capsys.readouterr().out
 
 
+def test_the_pruned_resnet_is_saved_in_int8(tmp_path, capsys):
+    torch.manual_seed(0)
+    example, path = runpy.run_path(str(EXAMPLE)), tmp_path / "int8.safetensors"
+    model, (x, *samples) = example["ResNet18"]().eval(), torch.randn(4, 2, 3, 32, 32)
+    example["prune_by_magnitude"](model, 0.9)
+    assert 1e-4 < example["save_in_int8"](model, samples, x, path, 1) < 0.05
+    assert "% from float32's" in capsys.readouterr().out
+    assert path.stat().st_size < 0.3 * sum(each.nbytes for each in model.parameters())
+
+
 @pytest.mark.parametrize(
     ("build", "depthwise_layers", "millions"), [(mobilenet_v1, 13, 4.2), (convnext_t, 18, 28.6)]
 )
