@@ -1,7 +1,7 @@
 """Prunes whole runs of input channels, since one int8 dot product serves a run of four."""
 
 import numbers
-from typing import TypeVar
+from typing import TypeVar, cast
 
 import torch
 import torch.nn.functional as F
@@ -77,12 +77,11 @@ def prune_blocks(layer: Layer, amount: float, size: int = 4) -> Layer:
     weight = _dense_weight(layer)
     transposed, groups = getattr(layer, "transposed", False), getattr(layer, "groups", 1)
     settings = _amount(amount), integer("size", size, 1), transposed, groups
-    if isinstance(settings[0], int):
-        # PyTorch drops the hook of an earlier pruning if a later one raises, so raise here.
-        mask = getattr(layer, "weight_mask", None)
-        BlockPruning(*settings).prune(weight, mask)
+    # PyTorch drops the hook of an earlier pruning if a later one raises, so a count is tried first.
+    if isinstance(settings[0], int) and pruning.pruning_hooks(layer, "weight"):
+        BlockPruning(*settings).compute_mask(weight, cast(Tensor, layer.weight_mask))
     # An earlier hook's `layer.weight` is that of the last call, from before the optimiser's step.
-    BlockPruning.apply(layer, "weight", *settings, importance_scores=weight)
+    BlockPruning.apply(layer, "weight", *settings, importance_scores=weight)  # type: ignore[no-untyped-call]
     return layer
 
 
