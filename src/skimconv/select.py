@@ -43,6 +43,7 @@ from skimconv.backends.llvm import (
 )
 from skimconv.backends.llvm.conv.gradients import DirectGradients
 from skimconv.backends.llvm.pointwise.transposing import ChannelsLast, Transposing
+from skimconv.backends.llvm.pruned.densifying import densify
 from skimconv.backends.llvm.region import LlvmRegion
 from skimconv.backends.llvm.sparse import LlvmNeighbours
 from skimconv.backends.llvm.strips.restriping import Restripe
@@ -136,7 +137,7 @@ def _cpu(is_forced: bool) -> Selector:
     else:
         convolutions += [Everywhere.using(each) for each in within_windows]
         convolutions += [*_torch_convolutions(conv.Direct, LlvmRegion), dense.Linear]
-        convolutions = _also(Densified, convolutions, pruned.densify)
+        convolutions = _also(Densified, convolutions, densify)
         others += [*_pools([torch_pool.NativePool]), apply.Whole, apply.OnChunks]
     return Selector(
         [*convolutions, *others, OneByOne.using(convolutions + others)],

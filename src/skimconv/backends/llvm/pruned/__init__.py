@@ -1,17 +1,14 @@
 """A pruned weight on tiles of outputs: each non-zero multiplies vectors of positions."""
 
-import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-import numpy as np
-import torch
 from torch import Tensor
 
 from skimconv.backends.adapters import ByAdjoint
-from skimconv.backends.llvm import plan, tiling
+from skimconv.backends.llvm import plan
 from skimconv.backends.llvm.plan import KernelPlan, Work
-from skimconv.backends.llvm.pruned import blocking, kernel
+from skimconv.backends.llvm.pruned import blocking
 from skimconv.backends.llvm.pruned.launches import TileLaunch
 from skimconv.core import memory
 from skimconv.core.cache import lazy
@@ -21,15 +18,10 @@ from skimconv.core.plan import Cost
 from skimconv.core.problem import Conv, ConvInputs, GradientInputs
 from skimconv.core.region import Region
 from skimconv.geometry import Axis
-from skimconv.jit.kernel import Launch
 from skimconv.jit.links import Link
-from skimconv.jit.tables import table
-from skimconv.jit.target import current_target
-from skimconv.jit.types import TYPE_OF
 from skimconv.operands.pattern import Pattern
 
 _MOST_LAUNCHES = 256  # kept with each pattern
-_DENSIFY_CHUNK = 1 << 13
 _FEWEST_THINNED = 1 << 21  # elements; a smaller input does not repay a call into PyTorch
 _MOST_PHASES = 64  # of a transposed stride, each of which is packed and launched on its own
 _PACKING_CYCLES = 400  # for each non-zero, and 10,000 times to start
@@ -148,32 +140,3 @@ class PrunedGradients(ByAdjoint):
             assert isinstance(tasks, int)
             launch(tasks, **arguments)
         return (sums[0] if parts == 1 else sums.sum(0)).to(x.dtype)
-
-
-def densify(values: Tensor, pattern: Pattern) -> Tensor:
-    """The dense weight, contiguous. It may share the memory of `values`."""
-    size, values = math.prod(pattern.shape), values.detach().contiguous()
-
-    def prepare() -> Launch | bool:
-        positions, order = pattern.positions.numpy(), None
-        if not (np.diff(positions) > 0).all():
-            order = np.argsort(positions)
-            positions = positions[order]
-        elif len(positions) == size:
-            return False
-        return kernel.densify(TYPE_OF[values.dtype]).prepare(
-            starts=table(
-                np.searchsorted(positions, np.arange(0, size + _DENSIFY_CHUNK, _DENSIFY_CHUNK))
-            ),
-            order=None if order is None else table(order),
-            places=torch.from_numpy((positions % _DENSIFY_CHUNK).astype(np.int16)),
-            size=size,
-            chunk=_DENSIFY_CHUNK,
-        )
-
-    launch = pattern.kept("densify", 2).obtain((values.dtype, current_target()), prepare)
-    if isinstance(launch, bool):
-        return values.view(pattern.shape)
-    dense = values.new_empty(pattern.shape)
-    launch(tiling.ceil_div(size, _DENSIFY_CHUNK), values=values, dense=dense)
-    return dense

@@ -25,8 +25,8 @@ from skimconv.core.activation import Activation
 from skimconv.jit.builder import Builder
 from skimconv.jit.kernel import CACHE_LINE, kernel
 from skimconv.jit.memory import Pointer
-from skimconv.jit.types import BOOL, F32, I8, I16, I32, I64, Type
-from skimconv.jit.values import Value, Variable, fma, minimum, where
+from skimconv.jit.types import BOOL, F32, I8, I32, I64, Type
+from skimconv.jit.values import Value, Variable, fma, where
 
 VISITS_AHEAD = 6
 
@@ -285,29 +285,3 @@ def mark_tiles(b: Builder) -> None:
             with b.loop(mask.slots) as slot:
                 active.set(active | mask.counts(slot))
             flags.store(group * groups.lanes, active.to(I8))
-
-
-@kernel
-def densify(b: Builder, DTYPE: Type) -> None:
-    """A pruned weight as a dense one.
-
-        dense[task * chunk + places[entry]] = values[order[entry]], and 0 elsewhere
-
-    Entries ascend by position, and `starts` has each chunk's first. Without `order`, so do
-    `values`.
-
-    A task clears `chunk` elements of `dense` and places its range of the sorted non-zeros.
-    """
-    values, dense = b.pointer("values", DTYPE), b.pointer("dense", DTYPE)
-    starts = b.pointer("starts", I64)
-    order = b.pointer("order", I64)
-    places = b.pointer("places", I16)
-    size, chunk, lanes = b.integer("size"), b.integer("chunk"), b.lanes(DTYPE)
-    with b.tasks() as task:
-        target, entries = dense + task * chunk, (starts[task], starts[task + 1])
-        for at, width in b.cover(minimum(size - task * chunk, chunk), (lanes, 1)):
-            target.store(at, b.constant(DTYPE.widened * width, 0.0))
-        with b.when(order.is_given), b.span(*entries) as entry:
-            (target + places[entry].to(I64)).copy_from(values + order[entry])
-        with b.when(~order.is_given), b.span(*entries) as entry:
-            (target + places[entry].to(I64)).copy_from(values + entry)

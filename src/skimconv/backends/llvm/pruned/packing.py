@@ -88,7 +88,8 @@ def pack(
 ) -> Packing:
     """The tables that the kernels walk, and the scratch that they need."""
     count, channel_bytes = len(entries.order), max(len(slots.patch), 1) * machine.vector_bytes
-    wanted = _ENTRIES_PER_VISIT * inputs * outputs // max(count, 1)
+    # With fewer channels than lanes, adjacent ones could not be transposed by squares.
+    wanted = max(_ENTRIES_PER_VISIT * inputs * outputs // max(count, 1), lanes)
     usual, largest = _BLOCK_SHARE * machine.l1_bytes, _LARGEST_BLOCK_SHARE * machine.l2_bytes
     block = max(int(usual // channel_bytes), min(wanted, int(largest // channel_bytes)), 1)
     block = min(block if block < lanes else (block + lanes // 4) // lanes * lanes, inputs)
