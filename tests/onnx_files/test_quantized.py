@@ -90,7 +90,9 @@ def test_what_onnx_runtime_writes(form, values, weights, by_channel, extra, tmp_
     options = {"activation_type": values, "weight_type": weights, "per_channel": by_channel}
     path = by_runtime(tmp_path, quant_format=form, extra_options=extra, **options)
     model = assert_near_runtime(path, 5, WRAPPERS if by_channel and not extra else [])
-    assert traced(model, X).is_general
+    found = traced(model, X)
+    assert found.is_general
+    assert {*found.constants.values()} <= {*model.parameters(), *model.buffers()}
     assert all(x.itemsize == 1 for x in model.state_dict().values() if x.ndim > 1)
     names = {name for name, layer in model.named_modules() if hasattr(layer, "weight_integers")}
     assert names == {"stem", "depthwise", "head", "hidden", "last"}

@@ -96,7 +96,8 @@ class _Rewriting:
     def _rescaled(self, match: Match) -> list[Node] | None:
         """The factor is the product of both scales, and the input's own is taken out of it."""
         draft, (last, cast, *_, product) = self._draft, match.nodes
-        s, is_conv = Spelling(product._replace(outputs=last.outputs), draft), "Conv" in product[0]
+        s = Spelling(product._replace(outputs=last.outputs), draft)
+        is_conv = product.operator == "ConvInteger"
         weight, rank = match.constant("weight"), draft.rank(product.inputs[0])
         if weight is None or weight.dtype not in _BYTES or is_conv == (weight.ndim == 2):
             return None

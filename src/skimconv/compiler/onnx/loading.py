@@ -22,6 +22,7 @@ from skimconv.compiler.onnx.values import DTYPES
 
 _MOST_INDICES, _MOST_SETTINGS = 1024, 16  # elements of a constant on the host: integers, floats
 _TARGETS = {"Reshape": 1, "Resize": 3}  # which of their inputs has the sizes of the result
+_QDQ = "QuantizeLinear", "DequantizeLinear"
 
 
 def load(path: str) -> OnnxModel:
@@ -55,8 +56,10 @@ def _fill(model: OnnxModel, graph: Graph, draft: Draft) -> None:
     graph = without_unread(with_layers(graph, draft, model))
     constants = {name: draft.constants[name] for name in graph.reads() if name in draft.constants}
     settings, on_host, buffer_names = _settings(graph, constants), {}, {}
+    # As buffers these are the same tensors in the captures of all sizes, which can then share.
+    steps = {name for x in graph.all_nodes() if x.operator in _QDQ for name in x.inputs[1:]}
     for name, x in constants.items():
-        if _suits_host(x, name in settings):
+        if _suits_host(x, name in settings) and (name in settings or name not in steps):
             on_host[name] = x.numpy().copy()
             continue
         own = re.sub(r"\W+", "_", name).strip("_") or "constant"
