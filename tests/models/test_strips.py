@@ -119,14 +119,22 @@ def test_any_number_of_threads_gives_the_same_result(threads):
 
 
 def test_a_nan_stays_in_its_windows():
-    model, x = ready(nn.Sequential(*(pruned(nn.Conv2d(16, 16, 3, 1, 1), 0.5) for _ in "ab"))), torch.randn(2, 16, 15, 15)
+    model, x = (
+        ready(nn.Sequential(*(pruned(nn.Conv2d(16, 16, 3, 1, 1), 0.5) for _ in "ab"))),
+        torch.randn(2, 16, 15, 15),
+    )
     x[1, :, 14, 0] = torch.nan
     found, expected = sc.optimize(model)(x), model(x)
     assert torch.equal(found.isnan().any(1), expected.isnan().any(1))
 
 
 def test_a_map_that_others_read_too():
-    model = ready(Lambda(lambda x, a, b: (y := a(x), b(y) * y.mean(), y[:, 1:]), *(pruned(nn.Conv2d(16, 16, 1)) for _ in "ab")))
+    model = ready(
+        Lambda(
+            lambda x, a, b: (y := a(x), b(y) * y.mean(), y[:, 1:]),
+            *(pruned(nn.Conv2d(16, 16, 1)) for _ in "ab"),
+        )
+    )
     x = torch.randn(2, 16, 6, 7)
     for found, expected in zip(sc.optimize(model)(x), model(x), strict=True):
         assert_same(found, expected)

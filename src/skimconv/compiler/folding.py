@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from skimconv.compiler.graph import Weights
-from skimconv.core.quantization import QuantizedWeight
+from skimconv.core.quantization import IntegerWeight
 from skimconv.operands.pruned import PrunedWeight
 
 # In sums of a channel's absolute weights. Sums start from the bias, so each rounds at its size.
@@ -19,7 +19,7 @@ def folded(
     """None unless that is like rounding the weights once more."""
     old, dtype = weights.weight, weights.weight.dtype
     bias = (shift if weights.bias is None else weights.bias * scale + shift).to(dtype)
-    if isinstance(old, QuantizedWeight):
+    if isinstance(old, IntegerWeight):
         if len(old.scales) != len(scale) or not (scale.isfinite() & bias.isfinite()).all():
             return None
         return Weights(replace(old, scales=old.scales * scale), bias, weights.nonzeros)

@@ -15,7 +15,7 @@ from skimconv.core.cache import lazy
 from skimconv.core.checks import FLOAT_DTYPES
 from skimconv.core.layout import TensorSpec, dense_spec, spec_of
 from skimconv.core.operations import Dequantize, Hold, Operation, Quantize, Restripe
-from skimconv.core.quantization import QuantizedWeight, Requantization, Steps
+from skimconv.core.quantization import IntegerWeight, Requantization, Steps
 from skimconv.core.strips import Strips, as_words
 from skimconv.geometry import Geometry
 from skimconv.operands.pruned import PrunedWeight
@@ -86,7 +86,7 @@ class Value:
 class Weights:
     """Of a convolution, which graphs for all sizes share."""
 
-    weight: Tensor | PrunedWeight | QuantizedWeight
+    weight: Tensor | PrunedWeight | IntegerWeight
     bias: Tensor | None
     nonzeros: int  # before any scale was folded in
 
@@ -102,7 +102,7 @@ class Weights:
     @lazy
     def nonzero_runs(self) -> int:
         """Of four input channels, if they are integers."""
-        assert isinstance(self.weight, QuantizedWeight)
+        assert isinstance(self.weight, IntegerWeight)
         return int(as_words(self.weight.integers).count_nonzero())
 
     @lazy

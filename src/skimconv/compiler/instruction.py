@@ -25,7 +25,7 @@ from skimconv.core.operations import (
 )
 from skimconv.core.plan import Choice, Plan
 from skimconv.core.problem import Apply, ConvInputs, Mode
-from skimconv.core.quantization import QuantizedWeight
+from skimconv.core.quantization import IntegerWeight
 from skimconv.core.region import Region
 from skimconv.jit.links import Link
 from skimconv.select import Selector
@@ -186,7 +186,7 @@ class Instruction:
         if not isinstance(conv := node.operation, Convolution):
             return inputs
         weights, residual = conv.weights, inputs[1] if len(inputs) > 1 else None
-        if conv.steps and isinstance(weight := weights.weight, QuantizedWeight):
+        if conv.steps and isinstance(weight := weights.weight, IntegerWeight):
             rest = weights.bias, None, residual, weights.packed, weight.scales
             return ConvInputs(inputs[0], weight.integers, *rest)
         is_pruned = self._context.is_pruned(conv)

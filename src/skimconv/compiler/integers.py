@@ -15,7 +15,7 @@ from skimconv.compiler.instruction import Context
 from skimconv.core import operations
 from skimconv.core.activation import IDENTITY, Activation
 from skimconv.core.operations import Dequantize, Formula, Padding, Quantize
-from skimconv.core.quantization import QuantizedWeight, Requantization, Steps
+from skimconv.core.quantization import IntegerWeight, Requantization, Steps
 
 SUMS = Formula.of("add", 0, 1), Formula.of("add", 1, 0)
 
@@ -128,9 +128,7 @@ class _Moving:
 
     def _on_bytes(self, node: Node) -> Node | None:
         conv = node.operation
-        if not isinstance(conv, Convolution) or not isinstance(
-            conv.weights.weight, QuantizedWeight
-        ):
+        if not isinstance(conv, Convolution) or not isinstance(conv.weights.weight, IntegerWeight):
             return None
         x, *added = map(self._bytes_of, node.inputs)
         if x is None or len(conv.weights.weight.scales) != node.output.shape[1]:
@@ -172,7 +170,7 @@ def _with_epilogues(graph: Graph) -> Graph:
         elif isinstance(node.operation, Formula) and len(node.inputs) == 2:
             for x, other in node.inputs, node.inputs[::-1]:
                 middle = only_source(x)
-                if middle and (first := middle.inputs and only_source(middle.inputs[0])):
+                if middle and middle.inputs and (first := only_source(middle.inputs[0])):
                     merged = _with_sum(first, middle, node, other, producers.get(other)) or merged
         producers[node.output] = merged or node
     return graph.with_nodes([*producers.values()])

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from skimconv.compiler.graph import Graph, Weights
 from skimconv.core import memory, private
-from skimconv.core.quantization import QuantizedWeight
+from skimconv.core.quantization import IntegerWeight
 from skimconv.operands.pruned import PrunedWeight
 
 R = TypeVar("R")
@@ -81,7 +81,7 @@ def new_arena(device: torch.device, size: int) -> Tensor:
 def _key(argument: object) -> Hashable:
     if isinstance(argument, Tensor) and not argument.is_inference():
         return id(argument), private.version_of(argument)  # code around a part may write to it
-    if isinstance(argument, (Tensor, PrunedWeight, QuantizedWeight, Weights)):
+    if isinstance(argument, (Tensor, PrunedWeight, IntegerWeight, Weights)):
         return id(argument)
     if isinstance(argument, (list, tuple)):
         return tuple(map(_key, argument))

@@ -48,7 +48,7 @@ COPY = Formula(0)
 
 @dataclass(frozen=True)
 class Quantize:
-    """From float32 to uint8. It and `Dequantize` become formulas, unless a convolution takes them."""
+    """From float32 to uint8. It and `Dequantize` join a convolution, or become formulas."""
 
     steps: Steps
     divides: bool = False  # by the scale; otherwise it multiplies by its reciprocal

@@ -28,7 +28,7 @@ class Requantization(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class QuantizedWeight:
+class IntegerWeight:
     integers: Tensor  # int8
     scales: Tensor  # float32, along `axis`
     axis: int  # of the outputs

@@ -6,7 +6,7 @@ Tiles may pass the map's end, and what lies there means nothing.
 """
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -27,7 +27,7 @@ def as_words(weight: Tensor) -> Tensor:
     per_word, weight = WORD // weight.itemsize, weight.flatten(2)
     if short := -weight.shape[1] % per_word:
         weight = F.pad(weight, (0, 0, 0, short))
-    runs = weight.unflatten(1, (-1, per_word)).mT
+    runs: Tensor = weight.unflatten(1, (-1, per_word)).mT
     return runs.flatten().view(torch.int32).view(runs.shape[:-1])
 
 
@@ -65,7 +65,8 @@ class Strips(NamedTuple):
         for axis in self._order[:0:-1]:
             numbers, found[axis] = np.divmod(numbers, self._grid[axis])
         found[0] = numbers
-        return found * np.reshape(self.tile, (-1, 1, 1, 1))
+        found *= np.reshape(self.tile, (-1, 1, 1, 1))
+        return found
 
     def pixels(self) -> Integers:
         """[axis, strip, position, lane]."""
@@ -73,10 +74,9 @@ class Strips(NamedTuple):
             len(self.tile), 1, -1, 1
         )
 
-    def holds(self, pixels: Integers) -> Integers:
+    def holds(self, pixels: Integers) -> Any:
         sizes = np.reshape(self.shape, (-1, *[1] * (pixels.ndim - 1)))
-        found: Integers = ((pixels >= 0) & (pixels < sizes)).all(0)
-        return found
+        return ((pixels >= 0) & (pixels < sizes)).all(0)
 
     def places(self, pixels: Integers) -> tuple[Integers, Integers, Integers]:
         """The strip, position and lane of each."""

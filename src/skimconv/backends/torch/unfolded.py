@@ -153,7 +153,7 @@ class Unfolded(Plan[Conv, ConvInputs, Tensor]):
         return _beside(problem, dense.cost(problem, machine).fixed)
 
     def run(self, inputs: ConvInputs, out: Tensor | None, region: Region | None) -> Tensor:
-        (x, weight, bias, _, residual, _), geometry = inputs, self.problem.geometry
+        (x, weight, bias, _, residual, *_), geometry = inputs, self.problem.geometry
         out = self.problem.fresh(x, region is not None) if out is None else out
         for phase in geometry.phases():
             products, rows = _products(_taps_of(phase, weight, geometry)), rows_of(out, phase)

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,7 +14,7 @@ from skimconv.compiler.capture.operators import name_of
 from skimconv.compiler.graph import Value
 from skimconv.core import private
 from skimconv.core.operations import Dequantize, Operator, Quantize, Slot
-from skimconv.core.quantization import QuantizedWeight, Steps
+from skimconv.core.quantization import IntegerWeight, Steps
 
 _OFFSETS = {torch.uint8: 0, torch.int8: 128}  # that make them unsigned
 _TO_SIGNED = (
@@ -66,12 +67,12 @@ def _dequantize(g: GraphBuilder, operation: Operation, x: Seen) -> Seen | None:
     return Seen(g.add(Dequantize(steps), [source], y), x.axes)
 
 
-def as_weight(g: GraphBuilder, operation: Operation) -> QuantizedWeight | None:
+def as_weight(g: GraphBuilder, operation: Operation) -> IntegerWeight | None:
     """For a `dequantize` of constants that only layers read, and only as their weight."""
     axes = set()
     for user in operation.traced.users:
         is_layer = private.has_schema(user.target) and name_of(user.target) in _OUTPUT_AXES
-        if not (is_layer and varies(user.args[0])) or operation.traced in user.args[2:]:
+        if not (is_layer and varies(user.all_input_nodes[0])) or operation.traced in user.args[2:]:
             return None
         axes.add(_OUTPUT_AXES[name_of(user.target)])
     return g.derived(_weight, *operation.arguments.values(), *axes) if len(axes) == 1 else None
@@ -79,7 +80,7 @@ def as_weight(g: GraphBuilder, operation: Operation) -> QuantizedWeight | None:
 
 def _weight(
     integers: Tensor, scale: Tensor, zero: Tensor, axis: int, outputs: int
-) -> QuantizedWeight | None:
+) -> IntegerWeight | None:
     if integers.is_meta or integers.ndim < 2 or scale.dtype != torch.float32:
         return None
     if (scale.numel() > 1 and axis % integers.ndim != outputs) or not math.prod(integers.shape):
@@ -90,8 +91,8 @@ def _weight(
             return None
     scales = scale.flatten().expand(integers.shape[outputs]).contiguous()
     return (
-        QuantizedWeight(integers.contiguous(), scales, outputs) if scales.isfinite().all() else None
+        IntegerWeight(integers.contiguous(), scales, outputs) if scales.isfinite().all() else None
     )
 
 
-RULES = {"skimconv::quantize": _quantize, "skimconv::dequantize": _dequantize}
+RULES: dict[str, Any] = {"skimconv::quantize": _quantize, "skimconv::dequantize": _dequantize}

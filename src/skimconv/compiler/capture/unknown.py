@@ -12,7 +12,7 @@ from skimconv.compiler.capture.formulas import leading_space
 from skimconv.compiler.capture.operation import Operation, Seen, is_random
 from skimconv.compiler.graph import Value
 from skimconv.core.operations import Operator, Slot
-from skimconv.core.quantization import QuantizedWeight
+from skimconv.core.quantization import IntegerWeight
 from skimconv.operands.pruned import PrunedWeight
 
 _POINTWISE = {"to", "_to_copy", "where", "elu", "celu"}  # beside those that PyTorch tags so
@@ -28,7 +28,7 @@ def as_operator(g: GraphBuilder, operation: Operation) -> Seen:
     space, inputs = _pixel_space(g, operation), list[Value]()
 
     def slot(x: Any) -> Any:
-        x = g.derived(type(x).to_dense, x) if isinstance(x, PrunedWeight | QuantizedWeight) else x
+        x = g.derived(type(x).to_dense, x) if isinstance(x, PrunedWeight | IntegerWeight) else x
         if not isinstance(x, (Seen, Tensor)):
             return x
         inputs.append(g.value(x, space if len(x.shape) else None))

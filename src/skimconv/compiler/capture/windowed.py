@@ -14,7 +14,7 @@ from skimconv.compiler.capture.operation import Operation, Seen
 from skimconv.compiler.capture.views import named
 from skimconv.compiler.graph import Convolution, Value, Weights
 from skimconv.core.operations import Interpolation, Padding, PixelShuffle, Pooled
-from skimconv.core.quantization import QuantizedWeight
+from skimconv.core.quantization import IntegerWeight
 from skimconv.geometry import AdaptiveAxis, Pooling
 from skimconv.geometry.resampling import InterpolatedAxis
 from skimconv.operands.pattern import Pattern
@@ -37,7 +37,7 @@ def _per_axis(numbers: Sequence[int], rank: int) -> tuple[int, ...]:
 
 
 def _weights(
-    weight: Tensor | PrunedWeight | QuantizedWeight, bias: Tensor | None, rank: int
+    weight: Tensor | PrunedWeight | IntegerWeight, bias: Tensor | None, rank: int
 ) -> Weights:
     """A linear layer's weight gets a kernel of `rank` ones."""
     bias = None if bias is None else bias.to(weight.dtype).contiguous()
@@ -45,7 +45,7 @@ def _weights(
         shape, positions = (*weight.shape, *[1] * rank), weight.pattern.positions
         pattern = Pattern(shape, positions) if rank else weight.pattern
         return Weights(PrunedWeight(pattern, weight.values), bias, weight.nnz)
-    if isinstance(weight, QuantizedWeight):
+    if isinstance(weight, IntegerWeight):
         integers = weight.integers[(..., *[None] * rank)]
         return Weights(replace(weight, integers=integers), bias, int(integers.count_nonzero()))
     nonzeros = weight.numel() if weight.is_meta else int(weight.count_nonzero())

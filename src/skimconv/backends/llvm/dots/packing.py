@@ -24,7 +24,8 @@ class Packing(NamedTuple):
 
     def panels(self, weight: Tensor) -> Tensor:
         """As int32."""
-        weight = weight[(..., *(slice(each.start, each.stop, each.step) for each in self.taps))]
+        own = (slice(each.start, each.stop, each.step) for each in self.taps)
+        weight = weight[(slice(None), slice(None), *own)]
         weight = weight.unflatten(0, (self.groups, -1))
         weight = weight.movedim(1 if self.is_transposed else 2, -1)
         depth = math.prod(weight.shape[-1 - self.merges :])

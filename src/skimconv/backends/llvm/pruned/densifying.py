@@ -25,7 +25,8 @@ _LEAST_SPREAD_DENSITY = 0.25
 def place(b: Builder, DTYPE: Type) -> None:
     """dense[task * chunk + places[entry]] = values[order[entry]], and 0 elsewhere.
 
-    Entries ascend by position, and `starts` has each chunk's first. Without `order`, so do `values`.
+    Entries ascend by position, and `starts` has each chunk's first. Without `order`, so do
+    the `values`.
     """
     values, dense = b.pointer("values", DTYPE), b.pointer("dense", DTYPE)
     starts, order, places = (

@@ -51,7 +51,7 @@ class Scatter(Plan[Conv, ConvInputs, Tensor]):
         return _cost(problem, machine)
 
     def run(self, inputs: ConvInputs, out: Tensor | None, region: Region | None) -> Tensor:
-        (x, values, bias, pattern, residual, _), conv = inputs, self.problem
+        (x, values, bias, pattern, residual, *_), conv = inputs, self.problem
         y = memory.zeros(x, conv.out.shape, False, memory.wide_dtype(x))
         result = Result.WIDE if conv.geometry.transposed else Result.NARROW
         _launch(result, x, y, values.contiguous(), pattern, conv.geometry)

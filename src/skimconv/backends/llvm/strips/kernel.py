@@ -3,10 +3,11 @@
     task: a strip by a slice of the output channels
       block of input words, which stays in cache: make its patches, unless the layer is 1 x 1
         output channel: its tile in registers
-          word of weights that is not 0: one broadcast, and a load and a dot product for each position
+          word of weights that is not 0: one broadcast; for each position a load and a dot product
 
 A patch is [word][slot][lane], with a slot for each input pixel that a tile meets. So each tap is
-an aligned load, and the input of a 1 x 1 layer is its own patch. Sums wait in scratch between blocks.
+an aligned load, and the input of a 1 x 1 layer is its own patch. Between blocks, sums wait in
+scratch.
 """
 
 from collections.abc import Sequence

@@ -84,7 +84,7 @@ class Pruned(Plan[Conv, ConvInputs, Tensor]):
         return _cost(problem)
 
     def run(self, inputs: ConvInputs, out: Tensor | None, region: Region | None) -> Tensor:
-        (x, values, bias, pattern, residual, _), geometry = inputs, self.problem.geometry
+        (x, values, bias, pattern, residual, *_), geometry = inputs, self.problem.geometry
         assert pattern is not None
         out = self.problem.fresh(x, region is not None) if out is None else out
         x, outputs = _staged(x, region), out.shape[1]
