@@ -53,7 +53,7 @@ def test_a_slice():
 def test_a_slice_of_models():
     report = supervise(range(40), subject="models")
     assert report.failed == []
-    assert report.kinds["graph"] >= 30
+    assert report.kinds["graph"] >= 25 > report.kinds["layer"] >= 3
     assert {"direct", "winograd", "mark_full_squares", "elementwise", "grow"} < set(report.kernels)
 
 

@@ -12,7 +12,7 @@ import traceback
 import torch
 
 import skimconv as sc
-from fuzz import blocks, convolutions, files, pooling, saved, schemas, sparse, wrappers
+from fuzz import blocks, convolutions, files, pooling, quantized, saved, schemas, sparse, wrappers
 from fuzz.arena import ARENA
 from fuzz.draw import Draw
 from fuzz.operands import guarded_results
@@ -35,7 +35,7 @@ KINDS = {
     sparse.sparse_pool: 4,
     saved.saved: 7,
 }
-MODEL_KINDS = {wrappers.graph: 15, wrappers.arithmetic: 1}
+MODEL_KINDS = {wrappers.graph: 15, wrappers.arithmetic: 1, quantized.layer: 4}
 FILE_KINDS = {schemas.one_operator: 25, files.forged: 20, files.damaged: 4, files.intact: 1}
 _MODEL_MIX = {"llvm": 3, "auto": 5, "torch": 2}
 _MIX = {"llvm": 8, "auto": 1, "torch": 1}

@@ -46,7 +46,7 @@ def test_every_activation_is_fused_with_a_residual(route, llvm):
 
 
 @pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
-def test_a_pruned_bottleneck_is_three_steps_in_the_layout_of_its_input(layout):
+def test_a_pruned_bottleneck_is_three_steps_between_copies_in_the_layout_of_its_input(layout):
     sizes = (128, 64, 1), (64, 64, 3), (64, 128, 1)
     convs = [pruned(nn.Conv2d(*size, padding="same"), 0.95) for size in sizes]
     inner = nn.Sequential(convs[0], nn.BatchNorm2d(64), nn.ReLU(), convs[1], nn.ReLU(), convs[2])
@@ -54,7 +54,7 @@ def test_a_pruned_bottleneck_is_three_steps_in_the_layout_of_its_input(layout):
     fast, x = sc.optimize(model), torch.randn(2, 128, 20, 20).contiguous(memory_format=layout)
     assert_same(fast(x), model(x))
     assert fast(x).is_contiguous(memory_format=layout)
-    assert routes(fast, x) == ["pruned"] * 3
+    assert routes(fast, x) == ["per-pixel", *["pruned"] * 3, "per-pixel"]
 
 
 def test_a_pruned_linear_layer_takes_the_pruned_kernel(llvm):

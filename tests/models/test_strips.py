@@ -14,7 +14,7 @@ from models.quantized import Layer, Snap, assert_within_a_step, calibrated
 from models.test_integers import TARGETS, algorithms
 from skimconv.backends.llvm import strips
 from skimconv.jit.target import use_target
-from support.algorithms import everything_in_strips
+from support.algorithms import preferring
 from support.tensors import channels_last
 
 pytestmark = [pytest.mark.cpu_only, pytest.mark.filterwarnings("error::RuntimeWarning")]
@@ -35,7 +35,7 @@ LAYERS = {
 
 @pytest.fixture(autouse=True)
 def in_strips():
-    with everything_in_strips():
+    with preferring("strips"):
         yield
 
 
@@ -99,6 +99,16 @@ def test_bytes_are_those_of_the_dense_kernel():
     x = torch.randn(2, 32, 17, 23)
     model = calibrated(unit(Layer, Snap), x)
     assert torch.equal(sc.optimize(model)(x), sc.Stream(model, 0)(x))
+
+
+def test_a_constant_residual_is_copied_into_strips():
+    layer, added = pruned(LAYERS["3 x 3"](), 0.8), torch.randn(2, 64, 13, 15)
+    inner, x = nn.Sequential(Snap(), Layer(layer), Snap()), input_for(layer)
+    model = calibrated(Lambda(lambda x, inner: inner(x) + added, inner), x)
+    fast, before = sc.optimize(model), added.clone()
+    for _ in range(2):
+        assert_within_a_step(fast(x), model(x), inner[2])
+    assert torch.equal(added, before)
 
 
 def test_a_float_result_of_bytes():

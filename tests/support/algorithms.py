@@ -8,8 +8,8 @@ from unittest import mock
 
 from skimconv import select
 from skimconv.backends.autotune import TimedChoice
-from skimconv.compiler import striping
-from skimconv.core.plan import Choice
+from skimconv.core.plan import Choice, Cost
+from skimconv.core.problem import Restriping, StripConv
 
 
 def parts_of(name):
@@ -52,6 +52,9 @@ def preferring(*names):
                 }  # for the calls without a region
                 named = others | named
             self.costs = named or self.costs
+            if names and isinstance(problem, StripConv | Restriping):  # rivals of other problems
+                cost = Cost.flat(1e-9 * self.seconds)
+                self.costs = dict.fromkeys(self.costs, cost) if "strips" in names else {}
 
     narrowed = {
         name: dataclasses.replace(getattr(select, name), policy=Narrowed) for name in _ON_THE_CPU
@@ -83,15 +86,3 @@ def chosen():
         mock.patch.object(TimedChoice, "choose", watched(TimedChoice.choose)),
     ):
         yield names
-
-
-@contextlib.contextmanager
-def everything_in_strips():
-    """Every pruned layer that can be, in whole programs that are planned meanwhile."""
-
-    def seconds(node, context):
-        found = context.choice(node).seconds
-        return found if found == math.inf else found * 1e-9
-
-    with mock.patch.object(striping, "_seconds", seconds):
-        yield

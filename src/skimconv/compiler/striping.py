@@ -47,7 +47,7 @@ def _pixels(value: Value) -> tuple[int, ...]:
 
 
 def _in_strips(value: Value, chosen: _Layouts) -> Value:
-    return replace(value, strips=chosen[_pixels(value)])
+    return replace(value, constant=None, strips=chosen[_pixels(value)])
 
 
 def _striped(node: Node, chosen: _Layouts) -> Node:
@@ -102,9 +102,9 @@ def _rewritten(graph: Graph, taken: set[Node], chosen: _Layouts) -> Graph:
             continue
         for x in node.inputs:
             if x not in twins:
-                nodes.append(replace(_copy(x, chosen, is_into=True), name=node.name))
+                nodes.append(replace(_copy(x, chosen, is_into=True), name=f"{node.name} (in)"))
                 twins[x] = nodes[-1].output
-        back = replace(_copy(node.output, chosen, is_into=False), name=node.name)
+        back = replace(_copy(node.output, chosen, is_into=False), name=f"{node.name} (out)")
         twins[node.output] = back.inputs[0]
         nodes += [
             replace(node, inputs=[twins[x] for x in node.inputs], output=back.inputs[0]),

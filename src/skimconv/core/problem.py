@@ -17,7 +17,7 @@ from torch import Tensor
 from skimconv.core import memory
 from skimconv.core.activation import IDENTITY, Activation
 from skimconv.core.cache import lazy
-from skimconv.core.layout import TensorSpec, dense_spec, strides_of
+from skimconv.core.layout import TensorSpec, dense_spec
 from skimconv.core.operations import Operation
 from skimconv.core.quantization import Requantization
 from skimconv.core.strips import Strips
@@ -131,18 +131,8 @@ class Conv(Problem[ConvInputs, Tensor]):
 
     def fresh(self, like: Tensor, is_cleared: bool) -> Tensor:
         """Memory for the result, where the caller gives none."""
-        if not is_cleared and self._is_small:  # where each line of Python counts
-            return like.new_empty_strided(self.out.shape, self._fresh_strides)
         allocate = memory.zeros if is_cleared else memory.empty
         return allocate(like, self.out.shape, self.is_channels_last)
-
-    @lazy
-    def _is_small(self) -> bool:
-        return self.out.elements * self.out.dtype.itemsize < memory.LEAST_BYTES
-
-    @lazy
-    def _fresh_strides(self) -> list[int]:
-        return strides_of(self.out.shape, self.is_channels_last)
 
     @lazy
     def is_channels_last(self) -> bool:

@@ -1,4 +1,4 @@
-"""A model's convolutions of bytes, and of bfloat16 where the CPU has its dot product."""
+"""Convolutions of bytes, and of bfloat16 where the CPU has its dot product."""
 
 import math
 from collections.abc import Iterator
@@ -35,6 +35,7 @@ FEW_BYTES = 16  # of a pixel, below which a line's taps are better read as one
 _SLOWNESS, _SPELLED_SLOWNESS = 1.15, 3.5  # of a step, with the instruction and without
 _TAP_CYCLES, _PANEL_TAP_CYCLES, _RESULT_CYCLES = 3.5, 1.5, 0.5
 _LANE_CYCLES, _WEIGHT_CYCLES, _COPY_CYCLES = 1.5, 0.2, 2.0
+_PACKING_SECONDS, _PACKING_CYCLES = 200e-6, 6.0  # in PyTorch, for weights that may have changed
 _TASKS_PER_THREAD = 8
 _ROWS_WORTH_WEIGHTS = 48  # for each thread, which then reads all weights and only its own rows
 
@@ -100,7 +101,7 @@ class Dots(Launches[Conv | QuantizedConv, ConvInputs]):
         if conv is not problem:
             is_taken = conv.weight.elements // conv.out.shape[1] <= MOST_PRODUCTS
         else:  # the instruction takes subnormal numbers for 0
-            is_taken = is_native and conv.has_fixed_weights and not conv.exact
+            is_taken = is_native and not conv.exact
         if not is_taken or conv.nonzeros is not None or not (shape := _Shape.of(conv, machine)):
             return None
         taps = geometry.taps // (geometry.axes[-1].kernel if shape.merges else 1)
@@ -116,7 +117,12 @@ class Dots(Launches[Conv | QuantizedConv, ConvInputs]):
         cycles += _RESULT_CYCLES * conv.out.elements
         once = _WEIGHT_CYCLES * conv.weight.elements * conv.x.dtype.itemsize
         once += _COPY_CYCLES * conv.x.elements * (shape.x != conv.x)
-        return plan.cost(conv, machine, cycles, once, geometry.most_phases)
+        if not conv.has_fixed_weights:
+            once += _PACKING_CYCLES * conv.weight.elements
+        cost = plan.cost(conv, machine, cycles, once, geometry.most_phases)
+        return (
+            cost if conv.has_fixed_weights else cost.plus(_PACKING_SECONDS * geometry.most_phases)
+        )
 
     @lazy
     def _phases(self) -> list["_PhaseLaunch"]:
@@ -133,6 +139,8 @@ class Dots(Launches[Conv | QuantizedConv, ConvInputs]):
 
     def work(self, inputs: ConvInputs, out: Tensor, region: Region | None) -> Iterator[Work]:
         given, read = _conv_of(self.problem).x, self._phases[0].shape.x
+        if inputs.packed is None:
+            inputs = inputs._replace(packed={})
         if read != given:
             copy = memory.empty(inputs.x, read.shape, channels_last=True)
             copying = Elementwise(Apply(COPY, (given,), read), self.machine)

@@ -43,7 +43,7 @@ class Direct(Plan[Conv, ConvInputs, Tensor]):
         return _cost(problem, machine) if applies else None
 
     def run(self, inputs: ConvInputs, out: Tensor | None, region: Region | None) -> Tensor:
-        (x, weight, bias, _, residual, packings), geometry = inputs, self.problem.geometry
+        (x, weight, bias, _, residual, packings, _), geometry = inputs, self.problem.geometry
         out = self.problem.fresh(x, region is not None) if out is None else out
         x, card = staged(x, geometry, region), card_of(x.device)
         grouped = arguments.by_output(weight, geometry.groups, geometry.transposed)

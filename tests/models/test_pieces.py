@@ -1,0 +1,76 @@
+"""A batch whose maps outgrow the cache runs in pieces, unless the model mixes its samples."""
+
+from unittest import mock
+
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional as F
+
+import skimconv as sc
+from models.networks import Lambda, UNet, assert_same, ready
+from skimconv.compiler import pieces
+from support.tensors import channels_last
+
+pytestmark = [pytest.mark.cpu_only, pytest.mark.filterwarnings("error::RuntimeWarning")]
+
+
+@pytest.fixture
+def in_pairs():
+    with mock.patch.object(pieces, "_piece_size", return_value=2):
+        yield
+
+
+def piece_counts(wrapper):
+    return [
+        each.context.pieces for capture in wrapper._captures for each in capture.programs.values()
+    ]
+
+
+@pytest.mark.parametrize("wrap", [sc.optimize, sc.Masked])
+def test_pieces_give_the_batchs_result(wrap, in_pairs):
+    model, x = ready(UNet()), torch.randn(6, 3, 16, 24)
+    fast, out = wrap(model), torch.empty(6, 2, 16, 48)[..., ::2]
+    assert_same(fast(x), model(x))
+    assert piece_counts(fast) == [3]
+    assert fast(channels_last(x)).is_contiguous(memory_format=torch.channels_last)
+    assert fast(x, out=out) is out
+    assert_same(out, model(x))
+
+
+@pytest.mark.parametrize(
+    ("function", "count"),
+    [
+        (lambda y: (y.mean((2, 3)).softmax(1), y.flatten(1)), 2),
+        (lambda y: (F.group_norm(y, 2), y, y), 2),
+        (lambda y: (y * torch.arange(4.0).view(4, 1, 1),), 2),
+        (lambda y: (y * torch.arange(4.0).view(4, 1, 1, 1),), 1),
+        (lambda y: (y * y.mean((1, 2, 3)),), 1),
+        (lambda y: (y - y.mean(0),), 1),
+        (lambda y: (y.softmax(0),), 1),
+        (lambda y: (y.transpose(0, 1) * 2,), 1),
+        (lambda y: (y.flip(0),), 1),
+        (lambda y: (torch.cat([y[2:], y[:2]]),), 1),
+        (lambda y: (torch.cat([y, torch.ones_like(y)], 1),), 1),
+        (lambda y: (y + torch.rand_like(y) * 0,), 1),
+    ],
+)
+def test_only_a_model_that_keeps_samples_apart_is_cut(function, count, in_pairs):
+    model = ready(Lambda(lambda x, conv: function(conv(x)), nn.Conv2d(3, 4, 1)))
+    fast, x = sc.optimize(model), torch.randn(4, 3, 4, 4)
+    for found, expected in zip(fast(x), model(x), strict=True):
+        assert_same(found, expected)
+    assert piece_counts(fast) == [count]
+
+
+def test_a_profile_counts_all_pieces(in_pairs):
+    fast, x = sc.optimize(ready(nn.Conv2d(3, 4, 1))), torch.randn(6, 3, 5, 5)
+    (layer,) = sc.profile(fast, x, repeats=2).layers
+    assert (layer.multiply_adds, piece_counts(fast)) == (6 * 25 * 12, [3])
+
+
+@pytest.mark.parametrize(("shape", "is_cut"), [((4, 1, 1024, 1024), True), ((4, 1, 32, 32), False)])
+def test_only_large_maps_are_cut(shape, is_cut):
+    fast = sc.optimize(ready(nn.Conv2d(1, 8, 1)))
+    fast(torch.ones(shape))
+    assert (piece_counts(fast) != [1]) == is_cut
