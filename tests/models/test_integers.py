@@ -6,10 +6,11 @@ from torch import nn
 from torch.nn import functional as F
 
 import skimconv as sc
-from models.networks import Lambda, assert_same
+from models.networks import Lambda, assert_same, pruned
 from models.quantized import Layer, Snap, assert_within_a_step, calibrated
 from skimconv.jit import target
 from skimconv.jit.target import AVX2, AVX512, BASELINE, NEON, use_target
+from support.algorithms import preferring
 from support.tensors import channels_last
 
 pytestmark = [pytest.mark.cpu_only, pytest.mark.filterwarnings("error::RuntimeWarning")]
@@ -202,3 +203,19 @@ def test_a_stream_holds_bytes_by_what_they_stand_for(settings):
     x[..., 3, 3] += 0.15
     x[..., 9, 9] += 0.6
     assert (video(x) != first).any(1).nonzero().tolist() == [[0, 9, 9]]
+
+
+def test_pytorch_pools_the_bytes_themselves():
+    model = Lambda(lambda x, snap: F.max_pool2d(snap.integers(x), 2), Snap())
+    x = torch.randn(1, 8, 20, 20)
+    assert torch.equal(sc.optimize(calibrated(model, x))(x), model(x))
+
+
+@pytest.mark.parametrize("algorithm", ["dots", "strips"])
+def test_one_weight_at_an_odd_address_serves_bytes_and_floats(algorithm):
+    layer = Layer(pruned(nn.Conv2d(1, 9, 4), 0.6))
+    layer.integers = F.pad(layer.integers.flatten(), (1, 0))[1:].view(9, 1, 4, 4)
+    model = Lambda(lambda x, layer, snap: layer(snap(x)) * layer(x), layer, Snap())
+    x = torch.randn(1, 1, 20, 20)
+    with preferring(algorithm):
+        assert_same(sc.optimize(calibrated(model, x))(x), model(x))

@@ -22,13 +22,21 @@ def words_for(channels: int, dtype: torch.dtype) -> int:
     return -(-channels * dtype.itemsize // WORD)
 
 
+def joined(elements: Tensor) -> Tensor:
+    """With the last axis as words. It is a copy, since the elements may start inside a word."""
+    words = elements.new_empty(
+        *elements.shape[:-1], words_for(elements.shape[-1], elements.dtype), dtype=torch.int32
+    )
+    words.view(-1).view(elements.dtype).view(elements.shape).copy_(elements)
+    return words
+
+
 def as_words(weight: Tensor) -> Tensor:
     """int32 [outputs, words, taps], from a dense weight."""
     per_word, weight = WORD // weight.itemsize, weight.flatten(2)
     if short := -weight.shape[1] % per_word:
         weight = F.pad(weight, (0, 0, 0, short))
-    runs: Tensor = weight.unflatten(1, (-1, per_word)).mT
-    return runs.flatten().view(torch.int32).view(runs.shape[:-1])
+    return joined(weight.unflatten(1, (-1, per_word)).mT)[..., 0]
 
 
 class Strips(NamedTuple):

@@ -127,6 +127,8 @@ def _called(call: operations.Operator) -> Callable[..., Any]:
     def function(*inputs: Any) -> Any:
         if name.endswith("_scatter"):  # which would copy all the memory around a view
             inputs = inputs[0].clone(), *inputs[1:]
+        if name.startswith("max_pool") and not inputs[0].is_floating_point():
+            inputs = inputs[0].contiguous(), *inputs[1:]  # or it counts places in that dtype
         if rank is not None:
             inputs = tuple(x if x.ndim == rank else x.contiguous() for x in inputs)
         if rank and inputs[0].ndim != rank:  # with one channel, it may count as both layouts

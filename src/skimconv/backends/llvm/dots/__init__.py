@@ -32,10 +32,11 @@ from skimconv.jit.kernel import CACHE_LINE
 from skimconv.jit.target import current_target
 
 FEW_BYTES = 16  # of a pixel, below which a line's taps are better read as one
-_SLOWNESS, _SPELLED_SLOWNESS = 1.15, 3.5  # of a step, with the instruction and without
+_SLOWNESS, _SPELLED_SLOWNESS = 1.55, 2.8  # of a step, with the instruction and without
 _TAP_CYCLES, _PANEL_TAP_CYCLES, _RESULT_CYCLES = 3.5, 1.5, 0.5
 _LANE_CYCLES, _WEIGHT_CYCLES, _COPY_CYCLES = 1.5, 0.2, 2.0
 _PACKING_SECONDS, _PACKING_CYCLES = 200e-6, 6.0  # in PyTorch, for weights that may have changed
+_CALL_SLOWNESS = 1.3  # so that PyTorch, which has the same instruction, gets whole maps
 _TASKS_PER_THREAD = 8
 _ROWS_WORTH_WEIGHTS = 48  # for each thread, which then reads all weights and only its own rows
 
@@ -118,6 +119,7 @@ class Dots(Launches[Conv | QuantizedConv, ConvInputs]):
         once = _WEIGHT_CYCLES * conv.weight.elements * conv.x.dtype.itemsize
         once += _COPY_CYCLES * conv.x.elements * (shape.x != conv.x)
         if not conv.has_fixed_weights:
+            cycles *= _CALL_SLOWNESS
             once += _PACKING_CYCLES * conv.weight.elements
         cost = plan.cost(conv, machine, cycles, once, geometry.most_phases)
         return (

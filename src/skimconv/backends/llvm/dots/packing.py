@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from skimconv.backends.llvm.tiling import ceil_div
-from skimconv.core.strips import WORD
+from skimconv.core.strips import WORD, joined
 
 
 class Packing(NamedTuple):
@@ -46,16 +46,12 @@ class Packing(NamedTuple):
             weight = torch.cat([weight[..., :-short], last], -1)
         if missing := -outputs % self.width:
             weight = F.pad(weight, (0, 0, 0, 0, 0, missing))
-        weight = weight.unflatten(1, (-1, self.width)).flatten(0, 1).flatten(2).contiguous()
-        words = (
-            weight.flatten().view(torch.int32).view(*weight.shape[:2], weight.shape[2] // per_word)
-        )
-        return torch.cat([self._first_sums(weight)[:, None], words.mT], 1)
+        weight = weight.unflatten(1, (-1, self.width)).flatten(0, 1).flatten(2)
+        return torch.cat([self._first_sums(weight)[:, None], joined(weight).mT], 1)
 
     def _depthwise(self, weight: Tensor) -> Tensor:
         weight, width = weight.flatten(1), self.width
         starts = (min(n * width, len(weight) - width) for n in range(ceil_div(len(weight), width)))
         weight = torch.stack([weight[start : start + width] for start in starts])
-        halves = weight.mT.to(torch.int16).flatten().view(torch.int32)
-        halves = halves.view(len(weight), weight.shape[2] * width // 2)
+        halves = joined(weight.mT.flatten(1).to(torch.int16))
         return torch.cat([self._first_sums(weight), halves], 1)

@@ -117,6 +117,7 @@ class StripTiles(Launches[StripConv, ConvInputs]):
         patch, lanes = patches.patch_of(phase, problem.out.tile), problem.out.lanes
         epilogue, groups = Epilogue(conv, problem.steps), conv.geometry.groups
         packing = Packing(
+            conv.x.dtype,
             own.outputs,
             conv.out.shape[1] // groups,
             own.inputs,
@@ -152,7 +153,7 @@ class StripTiles(Launches[StripConv, ConvInputs]):
         assert inputs.packed is not None
         steps = self.problem.steps
         missed = byte_offset(current_target().cpu) - steps.x.zero if steps else 0
-        if (key := ("first sums", missed)) not in inputs.packed:
+        if (key := ("first sums", missed, outputs)) not in inputs.packed:
             sums = inputs.weight.new_zeros(outputs, dtype=torch.int32)
             if missed:
                 sums[: len(inputs.weight)] = inputs.weight.flatten(1).sum(1) * missed

@@ -28,6 +28,7 @@ def _entries(inputs: ConvInputs) -> tuple[Integers, Integers]:
 class Packing(NamedTuple):
     """All that the tables depend on, beside the weight."""
 
+    dtype: torch.dtype  # of the input
     outputs: int  # to a whole word
     group_outputs: int
     inputs: int  # words
