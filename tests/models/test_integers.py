@@ -33,14 +33,14 @@ LAYERS = {
     "wide depthwise": lambda: nn.Conv2d(64, 64, 5, padding=2, groups=64),
     "reflecting": lambda: nn.Conv2d(16, 8, 3, padding=1, padding_mode="reflect"),
     "transposed": lambda: nn.ConvTranspose2d(16, 12, 4, 2, 1),
-    "with gaps": lambda: nn.ConvTranspose2d(16, 12, 2, 3),
+    "with gaps": lambda: nn.ConvTranspose2d(16, 16, 2, 3),
     "1-D": lambda: nn.Conv1d(16, 16, 5, padding=4),
     "3-D": lambda: nn.Conv3d(4, 16, 3, padding=1),
 }
 
 
 def input_for(layer):
-    return torch.randn(2, layer.in_channels, *(6, 9, 11)[-len(layer.kernel_size) :])
+    return torch.randn(2, layer.in_channels, *(6, 9, 43)[-len(layer.kernel_size) :])
 
 
 def algorithms(wrapper, *inputs, **named):

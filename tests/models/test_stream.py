@@ -1,3 +1,5 @@
+import itertools
+
 import pytest
 import torch
 from torch import nn
@@ -152,3 +154,13 @@ def test_an_integer_that_moves_by_half_its_range_has_changed():
     video, x = sc.Stream(nn.ReLU().eval(), 0), torch.full((1, 1, 2, 2), -1)
     video(x)
     assert torch.equal(video(largest := torch.full_like(x, 2**63 - 1)), largest)
+
+
+@pytest.mark.parametrize("inner", [[], [16]])
+def test_a_residual_in_another_layout_beside_a_kernel_that_works_by_tiles(inner, llvm):
+    layers = (nn.Conv2d(*pair, 3, padding=1) for pair in itertools.pairwise([3, *inner, 3]))
+    model = ready(Lambda(lambda x, net: net(x) + x, nn.Sequential(*layers)))
+    video, x = sc.Stream(model, 0), torch.randn(1, 3, 64, 64)
+    for step in range(4):
+        assert_same(video(x), model(x))
+        x[..., 9 * step : 9 * step + 3, 30:33] += 1

@@ -111,6 +111,11 @@ def test_a_constant_residual_is_copied_into_strips():
     assert torch.equal(added, before)
 
 
+def test_windows_that_all_lie_in_the_padding():
+    model, x = ready(pruned(nn.Conv2d(32, 32, (1, 3), (2, 1), 1))), torch.randn(1, 32, 1, 9)
+    assert_same(sc.optimize(model)(x), model(x))
+
+
 def test_a_float_result_of_bytes():
     layer = pruned(LAYERS["3 x 3"](), 0.8)
     model = calibrated(nn.Sequential(Snap(), Layer(layer), nn.SiLU()), x := input_for(layer))

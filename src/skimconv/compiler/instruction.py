@@ -231,8 +231,9 @@ class Instruction:
             copying = self._context.selector.choice(
                 Apply(COPY, (spec_of(inputs[-1]),), spec_of(copy))
             )
-            copier = copying.whole if region is None else copying.plan_of(copying.best_at(0))
-            before = copier.launches(inputs[-1:], copy, region)
+            within = None if plan.spills else region  # or it would add what was never copied
+            copier = copying.whole if within is None else copying.plan_of(copying.best_at(0))
+            before = copier.launches(inputs[-1:], copy, within)
             inputs = *inputs[:-1], copy
         own = plan.launches(self.operands(inputs), out, region)
         return None if before is None or own is None else [*before, *own]

@@ -8,14 +8,16 @@ from dataclasses import replace
 from typing import NamedTuple
 
 import torch
+from torch import Tensor
 
-from skimconv.backends.llvm.dots import FEW_BYTES
+from skimconv.backends.llvm.dots.shapes import FEW_BYTES
 from skimconv.compiler.graph import Convolution, Graph, Node, Slice, Value, View
 from skimconv.compiler.instruction import Context
 from skimconv.core import operations
 from skimconv.core.activation import IDENTITY, Activation
 from skimconv.core.operations import Dequantize, Formula, Padding, Quantize
 from skimconv.core.quantization import IntegerWeight, Requantization, Steps
+from skimconv.geometry import Geometry
 
 SUMS = Formula.of("add", 0, 1), Formula.of("add", 1, 0)
 
@@ -131,7 +133,11 @@ class _Moving:
         if not isinstance(conv, Convolution) or not isinstance(conv.weights.weight, IntegerWeight):
             return None
         x, *added = map(self._bytes_of, node.inputs)
-        if x is None or len(conv.weights.weight.scales) != node.output.shape[1]:
+        if (
+            x is None
+            or not x.value.is_on_cpu
+            or len(conv.weights.weight.scales) != node.output.shape[1]
+        ):
             return None
         residual = added[0] if added else None
         conv = replace(conv, steps=Requantization(x.steps, residual=residual and residual.steps))
@@ -140,20 +146,32 @@ class _Moving:
         return found if self._context.choice(found).costs else None
 
     def _with_whole_lines(self, node: Node, steps: Steps) -> Node:
-        """Few channels fill no word, but the taps of a line do once its padding is there."""
+        """Few channels fill no word, but the taps of a line do once its padding is there.
+
+        As a part of a concatenation, the input is written between that in the first place.
+        """
         conv, (x, *rest) = node.operation, node.inputs
         assert isinstance(conv, Convolution)
         geometry, (*outer, last) = conv.geometry, conv.geometry.axes
-        is_plain = geometry[1:] == (1, False, "zeros") and last.dilation == 1 and last.before >= 0
+        is_plain = geometry == Geometry(geometry.axes) and last.dilation == 1 and last.before >= 0
         if not is_plain or x.shape[1] >= FEW_BYTES or last.before == 0 >= last.after:
             return node
-        padded = geometry.padded().axes[-1]
-        y = Value((*x.shape[:-1], padded.input), torch.float32, x.device)
-        padding = Node(Padding((*[0] * len(outer), last.before), "zeros"), [], y, node.name)
-        if (twin := self._twin(padding, [x], steps)) is None:
-            return node
+        padded, dim = geometry.padded().axes[-1], len(x.shape) - 1
+        before, after = (self._margin(x, each, steps.zero) for each in (last.before, last.after))
+        y = Value((*x.shape[:-1], padded.input), torch.uint8, x.device, steps=steps)
+        joined = Node(operations.Concatenation(dim), [*before, x, *after], y, node.name)
         conv = replace(conv, geometry=geometry._replace(axes=(*outer, padded)))
-        return replace(node, operation=conv, inputs=[self._add(twin), *rest])
+        return replace(node, operation=conv, inputs=[self._add(joined), *rest])
+
+    def _margin(self, x: Value, width: int, byte: int) -> list[Value]:
+        if width <= 0:
+            return []
+        shape = *x.shape[:-1], width
+        return [Value.holding(self._context.store.derived(self._graph, _filled, shape, byte))]
+
+
+def _filled(shape: tuple[int, ...], byte: int) -> Tensor:
+    return torch.full((), byte, dtype=torch.uint8, device="cpu").expand(shape)
 
 
 def _with_epilogues(graph: Graph) -> Graph:
@@ -194,20 +212,19 @@ def _with_sum(first: Node, middle: Node, last: Node, other: Value, its: Node | N
         activation, formula = formula.step, formula.operands[0]
     if not (isinstance(conv, Convolution) and conv.steps and (sums := conv.steps.out)):
         return None
-    is_alike = {(x.shape, x.dtype) for x in (*last.inputs, last.output)} == {
-        (other.shape, torch.float32)
-    }
+    is_alike = all(
+        (x.shape, x.dtype) == (other.shape, torch.float32) for x in (*last.inputs, last.output)
+    )
     is_plain = not first.has_residual and conv.activation.kind in ("identity", "clamp")
     if not (formula in SUMS and is_alike and is_plain) or other is middle.output:
         return None
-    if middle.operation != Dequantize(Steps(*sums[:2])):
+    if middle.operation != Dequantize(Steps(sums.scale, sums.zero)):
         return None
-    bounds = (each / sums.scale + sums.zero for each in conv.activation.numbers)
-    sums = (
-        Steps(*sums[:2], *(round(min(max(n, sums.low), sums.high)) for n in bounds))
-        if conv.activation.numbers
-        else sums
-    )
+    if bounds := conv.activation.numbers:
+        low, high = (
+            min(max(each / sums.scale + sums.zero, sums.low), sums.high) for each in bounds
+        )
+        sums = sums._replace(low=round(low), high=round(high))
     residual = None
     if its is not None and isinstance(its.operation, Dequantize):
         other, residual = its.inputs[0], its.operation.steps

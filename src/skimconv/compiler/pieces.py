@@ -3,7 +3,7 @@
 import math
 from dataclasses import replace
 
-from skimconv.compiler.graph import Graph, Node, Rearrange, Reshape, Slice, Value
+from skimconv.compiler.graph import Convolution, Graph, Node, Rearrange, Reshape, Slice, Value
 from skimconv.compiler.instruction import Context
 from skimconv.compiler.integers import is_quantized
 from skimconv.core import operations
@@ -11,6 +11,17 @@ from skimconv.core import operations
 _LARGEST_MAP = 2  # of a piece, in the threads' L2 caches together
 _LEAST_TRAFFIC = 2  # of a piece's maps over the weights, which every piece reads again
 _INDEX_BYTES = 2  # of a pruned weight's non-zero
+_BY_SAMPLE = (
+    Convolution
+    | Reshape
+    | operations.Pooled
+    | operations.Interpolation
+    | operations.Padding
+    | operations.PixelShuffle
+    | operations.GroupScaling
+    | operations.Quantize
+    | operations.Dequantize
+)
 
 
 def in_pieces(graph: Graph, context: Context) -> tuple[Graph, Context]:
@@ -19,9 +30,8 @@ def in_pieces(graph: Graph, context: Context) -> tuple[Graph, Context]:
     batch = values[0].shape[0] if values and values[0].shape else 0
     if batch < 2 or not context.selector.chains_regions:
         return graph, context
-    if any(x.shape[:1] != (batch,) for x in values) or not all(
-        map(_keeps_samples_apart, graph.nodes)
-    ):
+    is_batched = all(x.shape[:1] == (batch,) for x in values)
+    if not (is_batched and all(map(_keeps_samples_apart, graph.nodes))):
         return graph, context
     size = _piece_size(graph, batch, context)
     own = {x: replace(x, shape=(size, *x.shape[1:])) for x in values}
@@ -50,9 +60,7 @@ def _keeps_samples_apart(node: Node) -> bool:
             return 0 not in dims
         case Rearrange(axes):
             return axes[0] == 0
-        case Reshape():
-            return True
-    return not isinstance(operation, operations.Operator)
+    return isinstance(operation, _BY_SAMPLE)
 
 
 def _broadcasts_by_sample(x: Value, rank: int) -> bool:

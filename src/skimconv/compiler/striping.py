@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from typing import TypeAlias
 
@@ -21,18 +21,13 @@ def with_strips(graph: Graph, context: Context) -> Graph:
         return graph
     chosen = _best_layouts(hopeful, context)
     gains = {
-        node: context.choice(node).seconds - _seconds(_striped(node, chosen), context)
+        node: context.choice(node).seconds - context.choice(_striped(node, chosen)).seconds
         for node in hopeful
     }
     taken: set[Node] = set()
     for group in _connected([node for node in hopeful if gains[node] > 0]):
-        made = {node.output for node in group}
-        others = (x for node in graph.nodes if node not in group for x in node.inputs)
-        copies = [_copy(x, chosen, True) for x in {x for n in group for x in n.inputs} - made]
-        copies += [_copy(y, chosen, False) for y in made & {*others, *graph.outputs}]
-        if math.fsum(map(gains.__getitem__, group)) > math.fsum(
-            _seconds(n, context) for n in copies
-        ):
+        copies = (context.choice(each).seconds for each in _copies(graph, group, chosen))
+        if math.fsum(gains[node] for node in group) > math.fsum(copies):
             taken |= group
     return _rewritten(graph, taken, chosen)
 
@@ -55,13 +50,14 @@ def _striped(node: Node, chosen: _Layouts) -> Node:
     return replace(node, inputs=inputs, output=_in_strips(node.output, chosen))
 
 
-def _copy(value: Value, chosen: _Layouts, is_into: bool) -> Node:
-    x, y = (value, _in_strips(value, chosen))[:: 1 if is_into else -1]
-    return Node(Restripe(), [x], y)
-
-
-def _seconds(node: Node, context: Context) -> float:
-    return context.choice(node).seconds
+def _copies(graph: Graph, group: set[Node], chosen: _Layouts) -> Iterator[Node]:
+    """At its ends."""
+    made = {node.output for node in group}
+    for x in {x for node in group for x in node.inputs} - made:
+        yield Node(Restripe(), [x], _in_strips(x, chosen))
+    read = (x for node in graph.nodes if node not in group for x in node.inputs)
+    for y in made & {*read, *graph.outputs}:
+        yield Node(Restripe(), [_in_strips(y, chosen)], y)
 
 
 def _best_layouts(nodes: list[Node], context: Context) -> _Layouts:
@@ -74,8 +70,9 @@ def _best_layouts(nodes: list[Node], context: Context) -> _Layouts:
 
     def total(layout: Strips) -> float:
         trial = chosen | {layout.shape: layout}
-        times = (_seconds(_striped(node, trial), context) for node in users[layout.shape])
-        return sum(each for each in times if each < math.inf)
+        options = ((node, _striped(node, trial)) for node in users[layout.shape])
+        times = ([context.choice(each).seconds for each in pair] for pair in options)
+        return sum(plain if striped == math.inf else striped for plain, striped in times)
 
     for size in sorted(users, key=math.prod):
         chosen[size] = min(layouts(size, machine), key=total)
@@ -102,12 +99,9 @@ def _rewritten(graph: Graph, taken: set[Node], chosen: _Layouts) -> Graph:
             continue
         for x in node.inputs:
             if x not in twins:
-                nodes.append(replace(_copy(x, chosen, is_into=True), name=f"{node.name} (in)"))
-                twins[x] = nodes[-1].output
-        back = replace(_copy(node.output, chosen, is_into=False), name=f"{node.name} (out)")
-        twins[node.output] = back.inputs[0]
-        nodes += [
-            replace(node, inputs=[twins[x] for x in node.inputs], output=back.inputs[0]),
-            back,
-        ]
+                twins[x] = _in_strips(x, chosen)
+                nodes.append(Node(Restripe(), [x], twins[x], f"{node.name} (in)"))
+        y = twins[node.output] = _in_strips(node.output, chosen)
+        nodes.append(replace(node, inputs=[twins[x] for x in node.inputs], output=y))
+        nodes.append(Node(Restripe(), [y], node.output, f"{node.name} (out)"))  # which may die
     return graph.with_nodes(nodes)

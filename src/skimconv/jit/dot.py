@@ -3,7 +3,7 @@
 Bytes are unsigned in the input and signed in the weights. Their sums are exact on every CPU.
 """
 
-from skimconv.jit.target import Cpu
+from skimconv.jit.target import Target
 from skimconv.jit.types import BF16, F32, I8, I16, I32, U8, Type
 from skimconv.jit.values import Value, fma
 
@@ -15,9 +15,9 @@ def sum_type(kind: Type) -> Type:
     return I32 if kind == U8 else F32
 
 
-def byte_offset(cpu: Cpu) -> int:
+def byte_offset(target: Target) -> int:
     """What `dot` takes off each input byte, since ARM's instruction is for signed ones."""
-    return 128 if cpu.is_arm and cpu.has("dotprod") else 0
+    return 128 if target.cpu.is_arm and target.dots(U8) else 0
 
 
 def dot(kind: Type, words: Value, weights: Value, total: Value) -> Value:
@@ -30,7 +30,7 @@ def dot(kind: Type, words: Value, weights: Value, total: Value) -> Value:
     if kind == BF16:
         high = fma((words & -0x10000).view(F32), (weights & -0x10000).view(F32), total)
         return fma((words << 16).view(F32), (weights << 16).view(F32), high)
-    if byte_offset(target.cpu):
+    if byte_offset(target):
         signed = (words ^ _TOP_BITS).view(I8)
         return _call("aarch64.neon.sdot.v4i32.v16i8", total, signed, weights.view(I8))
     if target.dots(U8):

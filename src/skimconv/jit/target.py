@@ -52,12 +52,12 @@ class Target(NamedTuple):
 
     def dots(self, type: Type) -> bool:
         """Whether one instruction adds the products of 32 bits of such elements to each lane."""
-        has, is_wide = self.cpu.has, self.machine.vector_bytes == 64
-        if type == BF16:
-            return has("avx512bf16")
-        return type == U8 and (
-            has("avx512vnni") or has("dotprod") or (has("avxvnni") and not is_wide)
-        )
+        has, size = self.cpu.has, self.machine.vector_bytes
+        if self.cpu.is_arm:
+            return type == U8 and has("dotprod") and size == 16
+        if type == U8:
+            return has("avx512vnni") or (has("avxvnni") and size < 64)
+        return type == BF16 and has("avx512bf16")
 
     def on_host(self) -> "Target":
         """This target's vector width and tiles in the host's instructions."""

@@ -21,7 +21,7 @@ from skimconv.geometry import Phase
 from skimconv.jit.builder import Builder
 from skimconv.jit.memory import Pointer
 from skimconv.jit.types import F64, I8, I64
-from skimconv.jit.values import Value, fma, maximum, minimum, vector_of, where
+from skimconv.jit.values import Value, Variable, fma, maximum, minimum, vector_of, where
 
 LINE = 8  # addresses in an entry, which fills a cache line; no tile has more rows
 
@@ -140,15 +140,31 @@ class Block(NamedTuple):
             yield tables[self.first_table + tile], rows, tables[self.next_table + tile]
 
 
+class _Latest(NamedTuple):
+    """The table that was made last."""
+
+    tile: Variable
+    row: Variable  # its first
+    stop: Variable  # the row up to which its line has all taps of the last axis inside the input
+
+
 class TapTables:
     """Room for the tables of two blocks of tiles, and the means to fill them."""
 
     def __init__(
-        self, b: Builder, ROWS: int, PADDING_MODE: str = "zeros", keeps_taps: Value | None = None
+        self,
+        b: Builder,
+        ROWS: int,
+        PADDING_MODE: str = "zeros",
+        keeps_taps: Value | None = None,
+        repeats: bool = False,
     ) -> None:
-        """Under `keeps_taps`, also those on padding get entries."""
+        """Under `keeps_taps`, also those on padding get entries.
+
+        With `repeats`, a table is the last one moved on where it can be. Listed rows must ascend.
+        """
         self.builder, self.tile_rows, self._mode = b, ROWS, PADDING_MODE
-        self._keeps_taps = keeps_taps
+        self._keeps_taps, self._repeats = keeps_taps, repeats
         self._lanes = _lanes_for(ROWS)
         self._legs, self._list = b.pointer("legs", F64), b.pointer("rows", I64)
         self._rank, self.taps, self.block_tiles = b.integers("rank taps block_tiles")
@@ -170,16 +186,57 @@ class TapTables:
     def blocks(self, start: Value, stop: Value, source: Value, nowhere: Value) -> Iterator[Block]:
         """Loop over the rows in blocks, filling tables one block ahead of their use."""
         b, size = self.builder, self.block_tiles * self.tile_rows
-        filling = b.variable(0)
+        filling, latest = b.variable(0), _Latest(*(b.variable(0) for _ in _Latest._fields))
         with b.blocks(start - size, stop, size) as (first, rows):
             with b.blocks(0, minimum(stop - first - size, size), self.tile_rows) as (row, count):
-                self._fill(
-                    filling + row // self.tile_rows, first + size + row, count, source, nowhere
-                )
+                tile, place = filling + row // self.tile_rows, first + size + row
+                if self._repeats:
+                    self._renew(latest, tile, place, count, source, nowhere)
+                else:
+                    self._fill(tile, place, count, source, nowhere)
             filled = filling.get()
             filling.set(self.block_tiles - filled)
             with b.when(first >= start):
                 yield Block(self, filling.get(), filled, rows)
+
+    def _renew(
+        self,
+        latest: _Latest,
+        tile: Value,
+        first: Value,
+        count: Value,
+        source: Value,
+        nowhere: Value,
+    ) -> None:
+        """As `_fill`, which on few channels takes longer than a tile's products."""
+        b, height, leg = self.builder, self.tile_rows, self._leg(self.builder.constant(I64, 0))
+        top, bottom = self.row_number(first), self.row_number(first + count - 1)
+        follows = (top == latest.row + height) & (count == height) & (bottom == top + (height - 1))
+        with b.when(is_moved := follows & (bottom < latest.stop)):
+            old, new = self[latest.tile.get()], self[tile]
+            entries, lanes = old.entries, self._lanes
+            shift = (leg.step * leg.input_bytes).to(I64) * height
+            with b.loop(entries) as entry:
+                addresses = old.input_vector(entry)
+                is_padding = addresses == nowhere
+                new.addresses.store(entry * LINE, where(is_padding, addresses, addresses + shift))
+                new.taps[entry] = old.taps[entry]
+            new.header.store(0, old.header.load(0, lanes) + leg.output_bytes.to(I64) * height)
+            new.header[LINE] = entries
+        with b.when(~is_moved):
+            self._fill(tile, first, count, source, nowhere)
+            rows, size, origin, step = (
+                n.to(I64) for n in (leg.rows, leg.size, leg.origin, leg.step)
+            )
+            reach, at = ((leg.taps - 1.0) * leg.reach).to(I64), top % rows
+            room = size - 1 - (origin + at * step + maximum(reach, 0))
+            is_inside = (origin + at * step + minimum(reach, 0) >= 0) & (room >= 0)
+            is_run = (count == height) & (bottom == top + (height - 1))
+            latest.stop.set(
+                where(is_inside & is_run, top + minimum(room // step + 1, rows - at), 0)
+            )
+        latest.tile.set(tile)
+        latest.row.set(top)
 
     def _fill(self, tile: Value, first: Value, count: Value, source: Value, nowhere: Value) -> None:
         """Make table `tile` for `count` rows from the `first`, of the input at address `source`."""

@@ -1,16 +1,19 @@
 """Convolutions of bytes, and of bfloat16 where the CPU has its dot product."""
 
+import functools
 import math
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from skimconv.backends.llvm import plan, tiling
 from skimconv.backends.llvm.dots.epilogue import Epilogue
-from skimconv.backends.llvm.dots.kernel import FETCHES, UNROLLED, dots
+from skimconv.backends.llvm.dots.kernel import dots
 from skimconv.backends.llvm.dots.packing import Packing
+from skimconv.backends.llvm.dots.shapes import Shape
+from skimconv.backends.llvm.matrix.product import row_stride
 from skimconv.backends.llvm.plan import Launches, Work
 from skimconv.backends.llvm.pointwise import Elementwise
 from skimconv.backends.llvm.rows import over_rows
@@ -18,73 +21,20 @@ from skimconv.backends.llvm.taps import describe_phase
 from skimconv.backends.llvm.tiling import ceil_div
 from skimconv.core import memory
 from skimconv.core.cache import lazy
-from skimconv.core.layout import TensorSpec, dense_spec
-from skimconv.core.machine import Machine, Tile
+from skimconv.core.layout import TensorSpec
+from skimconv.core.machine import Machine
 from skimconv.core.operations import COPY
 from skimconv.core.plan import Cost
 from skimconv.core.problem import Apply, Conv, ConvInputs, QuantizedConv
 from skimconv.core.quantization import MOST_PRODUCTS
 from skimconv.core.region import Region
-from skimconv.core.strips import WORD
-from skimconv.geometry import Phase
+from skimconv.geometry import Leg, Phase
 from skimconv.jit.dot import byte_offset
-from skimconv.jit.kernel import CACHE_LINE
 from skimconv.jit.target import current_target
 
-FEW_BYTES = 16  # of a pixel, below which a line's taps are better read as one
-_SLOWNESS, _SPELLED_SLOWNESS = 1.55, 2.8  # of a step, with the instruction and without
-_TAP_CYCLES, _PANEL_TAP_CYCLES, _RESULT_CYCLES = 3.5, 1.5, 0.5
-_LANE_CYCLES, _WEIGHT_CYCLES, _COPY_CYCLES = 1.5, 0.2, 2.0
+_WEIGHT_CYCLES, _COPY_CYCLES = 0.2, 2.0
 _PACKING_SECONDS, _PACKING_CYCLES = 200e-6, 6.0  # in PyTorch, for weights that may have changed
 _CALL_SLOWNESS = 1.3  # so that PyTorch, which has the same instruction, gets whole maps
-_TASKS_PER_THREAD = 8
-_ROWS_WORTH_WEIGHTS = 48  # for each thread, which then reads all weights and only its own rows
-
-
-def _merges(conv: Conv) -> bool:
-    geometry, last = conv.geometry, conv.geometry.axes[-1]
-    is_plain = geometry.groups == 1 == last.dilation and not geometry.transposed
-    is_narrow = conv.x.shape[1] * conv.x.dtype.itemsize < FEW_BYTES
-    return is_plain and is_narrow and last.before == 0 >= last.after
-
-
-class _Shape(NamedTuple):
-    """`depth` is the bytes that a tap reads, and `outputs` counts a group, unless depthwise."""
-
-    x: TensorSpec  # as the kernel reads it
-    merges: bool
-    is_depthwise: bool
-    depth: int
-    outputs: int
-    tile: Tile
-    width: int
-    panels: int
-
-    @classmethod
-    def of(cls, conv: Conv, machine: Machine) -> "_Shape | None":
-        x, groups, lanes = conv.x, conv.geometry.groups, machine.lanes(conv.x.dtype)
-        (inputs, outputs), merges = (each.shape[1] for each in (x, conv.out)), _merges(conv)
-        if x.is_planar or (merges and x.strides[-1] != inputs):
-            x = dense_spec(x.shape, True, x.dtype)
-        if inputs == outputs == groups >= lanes and x.dtype == torch.uint8:
-            vectors = 2 if outputs % (2 * lanes) == 0 or outputs > 8 * lanes else 1
-            tile, width = Tile(min(machine.registers // 4, 8), vectors), vectors * lanes
-            return cls(x, False, True, 1, outputs, tile, width, ceil_div(outputs, width))
-        depth = (
-            inputs // groups * x.dtype.itemsize * (conv.geometry.axes[-1].kernel if merges else 1)
-        )
-        # A repeated bfloat16 would turn an infinity into NaN.
-        if depth < WORD or (x.dtype.is_floating_point and depth % WORD):
-            return None
-        tiles, outputs = machine.dot_tiles(x.dtype), outputs // groups
-        tile = min(tiles, key=lambda tile: tiling.cycles_per_row(tile, lanes, outputs))
-        width = tile.vectors * lanes
-        return cls(x, merges, False, depth, outputs, tile, width, groups * ceil_div(outputs, width))
-
-    def panel_size(self, taps: int) -> int:
-        """In words."""
-        row = self.width // 2 if self.is_depthwise else ceil_div(self.depth, WORD) * self.width
-        return self.width + taps * row
 
 
 def _conv_of(problem: Conv | QuantizedConv) -> Conv:
@@ -98,38 +48,25 @@ class Dots(Launches[Conv | QuantizedConv, ConvInputs]):
     @staticmethod
     def estimate(problem: Conv | QuantizedConv, machine: Machine) -> Cost | None:
         conv = _conv_of(problem)
-        geometry, is_native = conv.geometry, conv.x.dtype in machine.dot_products
-        if conv is not problem:
+        if isinstance(problem, QuantizedConv):
             is_taken = conv.weight.elements // conv.out.shape[1] <= MOST_PRODUCTS
         else:  # the instruction takes subnormal numbers for 0
-            is_taken = is_native and not conv.exact
-        if not is_taken or conv.nonzeros is not None or not (shape := _Shape.of(conv, machine)):
+            is_taken = conv.x.dtype in machine.dot_products and not conv.exact
+        if not is_taken or conv.nonzeros is not None or not (shape := Shape.of(conv, machine)):
             return None
-        taps = geometry.taps // (geometry.axes[-1].kernel if shape.merges else 1)
-        if shape.is_depthwise:
-            each = _LANE_CYCLES * shape.tile.vectors
-        else:
-            each = (
-                ceil_div(shape.depth, WORD) * tiling.cycles_per_step(shape.tile) / shape.tile.rows
-            )
-            each *= _SLOWNESS if is_native else _SPELLED_SLOWNESS
-        rows = ceil_div(conv.positions, shape.tile.rows) * shape.tile.rows
-        cycles = rows * taps * (_TAP_CYCLES + shape.panels * (each + _PANEL_TAP_CYCLES))
-        cycles += _RESULT_CYCLES * conv.out.elements
+        cycles, phases = shape.cycles(conv, machine), conv.geometry.most_phases
         once = _WEIGHT_CYCLES * conv.weight.elements * conv.x.dtype.itemsize
         once += _COPY_CYCLES * conv.x.elements * (shape.x != conv.x)
-        if not conv.has_fixed_weights:
-            cycles *= _CALL_SLOWNESS
-            once += _PACKING_CYCLES * conv.weight.elements
-        cost = plan.cost(conv, machine, cycles, once, geometry.most_phases)
-        return (
-            cost if conv.has_fixed_weights else cost.plus(_PACKING_SECONDS * geometry.most_phases)
-        )
+        if conv.has_fixed_weights:
+            return plan.cost(conv, machine, cycles, once, phases)
+        once += _PACKING_CYCLES * conv.weight.elements
+        cost = plan.cost(conv, machine, cycles * _CALL_SLOWNESS, once, phases)
+        return cost.plus(_PACKING_SECONDS * phases)
 
     @lazy
     def _phases(self) -> list["_PhaseLaunch"]:
         conv = _conv_of(self.problem)
-        shape = _Shape.of(conv, self.machine)
+        shape = Shape.of(conv, self.machine)
         assert shape is not None
         steps = self.problem.steps if isinstance(self.problem, QuantizedConv) else None
         given = conv, self.machine, shape, Epilogue(conv, steps)
@@ -152,20 +89,36 @@ class Dots(Launches[Conv | QuantizedConv, ConvInputs]):
             yield each.work(inputs, out, None if region is None else region.of(each.phase))
 
 
+def _as_one_line(
+    phase: Phase, x: TensorSpec, out: TensorSpec
+) -> tuple[Phase, TensorSpec, TensorSpec]:
+    """If it is 1 x 1 and its pixels lie evenly, so that no tile has to start a new line."""
+    steps, size = (row_stride(x), row_stride(out)), math.prod(out.mask_shape)
+    is_plain = all(
+        (len(leg.taps), leg.origin, leg.step, leg.rows) == (1, 0, 1, range(leg.size))
+        for leg in phase.legs
+    )
+    if not is_plain or steps[0] is None or steps[1] is None or x.mask_shape != out.mask_shape:
+        return phase, x, out
+    x = TensorSpec((1, x.shape[1], size), (0, 1, steps[0]), x.dtype)
+    out = TensorSpec((1, out.shape[1], size), (0, 1, steps[1]), out.dtype)
+    return Phase((Leg(range(size), range(1), size, 0, 1, 1),)), x, out
+
+
 class _PhaseLaunch:
     def __init__(
-        self, conv: Conv, machine: Machine, shape: _Shape, epilogue: Epilogue, phase: Phase
+        self, conv: Conv, machine: Machine, shape: Shape, epilogue: Epilogue, phase: Phase
     ) -> None:
-        self.phase, self.shape, self._machine, self._epilogue = phase, shape, machine, epilogue
+        self.phase, self.shape, self._epilogue = phase, shape, epilogue
         geometry, zero = conv.geometry, epilogue.steps.x.zero if epilogue.steps else 0
         is_offset = epilogue.steps is not None and not shape.is_depthwise
-        missed = byte_offset(current_target().cpu) * is_offset - zero
-        kind = geometry.groups, geometry.transposed, shape.merges, shape.is_depthwise
+        missed = byte_offset(current_target()) * is_offset - zero
+        kind = geometry.groups, geometry.transposed, shape.merged > 1, shape.is_depthwise
         self._packing = Packing(phase.kernel_coordinates, *kind, shape.width, missed)
-        if shape.merges:
+        if shape.merged > 1:
             phase = phase._replace(legs=(*phase.legs[:-1], phase.legs[-1]._replace(taps=range(1))))
-        self._rows, self._taps = conv.x.shape[0] * phase.rows, phase.taps
-        self._panel_size = shape.panel_size(phase.taps)
+        self._rows = conv.x.shape[0] * phase.rows
+        self._split = functools.partial(shape.split, machine, phase.taps)
         pixel = max(conv.x.shape[1] * conv.x.dtype.itemsize, shape.depth)
         variant = dots(epilogue.form, shape.tile, geometry.padding_mode, shape.is_depthwise)
         self._launch = variant.prepare(
@@ -173,42 +126,15 @@ class _PhaseLaunch:
             depth=shape.depth,
             outputs=shape.outputs,
             group_panels=ceil_div(shape.outputs, shape.width),
-            panel_size=self._panel_size,
+            panel_size=shape.panel_size(phase.taps),
             panel_count=shape.panels,
             out_channel=conv.out.strides[1],
             keeps_taps=int(missed != 0),
             padding=torch.full((pixel,), zero, dtype=torch.uint8, device="cpu"),
-            **describe_phase(phase, shape.x, conv.out, tiling.direct_block_tiles(phase.taps)),
+            **describe_phase(
+                *_as_one_line(phase, shape.x, conv.out), tiling.direct_block_tiles(phase.taps)
+            ),
         )
-
-    def _split(self, count: int) -> tuple[int, dict[str, int]]:
-        """Threads share the rows if all weights stay in L2, and otherwise the panels first."""
-        shape, threads, l2 = self.shape, self._machine.threads, self._machine.l2_bytes
-        words, height = shape.panels * self._panel_size, shape.tile.rows
-        tasks = min(tiling.task_count(count * words, threads), _TASKS_PER_THREAD * threads)
-        is_light = words * WORD <= l2 // 2 and count >= _ROWS_WORTH_WEIGHTS * threads
-        if is_light or shape.is_depthwise:
-            slab = shape.panels
-        else:
-            fitting = max(l2 // 4 // (self._panel_size * WORD), 1)
-            slab = min(fitting, max(shape.panels // (2 * threads), 1))
-        slabs = ceil_div(shape.panels, slab)
-        wanted = (
-            ceil_div(tasks, slabs)
-            if is_light or count > 1024
-            else threads // math.gcd(slabs, threads)
-        )
-        tiles = ceil_div(count, min(wanted, tasks) * height)
-        chunks = ceil_div(count, tiles * height)
-        turns = self._taps * max(shape.depth // (UNROLLED * WORD), 1)
-        block = min(tiles, tiling.direct_block_tiles(self._taps)) if slab > 1 else tiles
-        pace = ceil_div(self._panel_size * WORD, FETCHES * max(turns * block, 1))
-        return slabs * chunks, {
-            "slab_panels": slab,
-            "chunk_rows": tiles * height,
-            "chunks": chunks,
-            "pace": 0 if is_light else min(pace, CACHE_LINE),
-        }
 
     def work(self, inputs: ConvInputs, out: Tensor, region: Region | None) -> Work:
         assert inputs.packed is not None

@@ -78,7 +78,7 @@ def dots(b: Builder, FORM: Form, TILE: Tile, PADDING_MODE: str, DEPTHWISE: bool)
     depth, outputs, group_panels, panel_size = b.integers("depth outputs group_panels panel_size")
     row_count, chunk_rows, chunks = b.integers("row_count chunk_rows chunks")
     out_channel, pace, fetched_bytes = b.integers("out_channel pace fetched_bytes")
-    tables = TapTables(b, TILE.rows, PADDING_MODE, b.integer("keeps_taps") != 0)
+    tables = TapTables(b, TILE.rows, PADDING_MODE, b.integer("keeps_taps") != 0, repeats=True)
     finish, lanes, ahead = Finish(b, FORM), b.lanes(F32), b.variable(0)
     width, padding = TILE.vectors * lanes, b.pointer("padding", I8).address
 

@@ -15,6 +15,7 @@ from skimconv.backends.llvm.pruned.kernel import partial_sums
 from skimconv.backends.llvm.strips import patches
 from skimconv.backends.llvm.strips.kernel import OFFSET_UNIT, strips
 from skimconv.backends.llvm.strips.packing import Packing
+from skimconv.backends.llvm.strips.restriping import spill_cycles
 from skimconv.backends.llvm.tiling import ceil_div
 from skimconv.core.cache import lazy
 from skimconv.core.machine import Machine
@@ -31,6 +32,7 @@ from skimconv.jit.target import current_target
 _TILES = ((1, 7), (2, 4), (2, 3), (2, 2), (1, 4), (1, 1))
 _MOST_BLOCK_BYTES = OFFSET_UNIT << 16
 _ENTRIES_PER_VISIT = 16  # of a block to a channel; with fewer it is better to outgrow L1
+_MOST_SLOTS = 1 << 18  # of all patches, whose tables take a third of a second to make
 _MOST_ENTRIES = 2**31 - 1
 _SLOWNESS, _SPELLED_SLOWNESS = 1.7, 3.0  # the second, without an instruction for the dot product
 _VISIT_CYCLES, _RESULT_CYCLES, _MOVE_CYCLES, _SLOT_CYCLES = 12.0, 5.0, 2.5, 3.0
@@ -54,14 +56,10 @@ class _Blocking(NamedTuple):
     @classmethod
     def of(cls, problem: StripConv, machine: Machine) -> "_Blocking":
         conv, out, (phase,) = problem.conv, problem.out, problem.conv.geometry.phases()
-        is_in_place = problem.x == out and all(
-            a[2:4] == (1, 1) and not a.before for a in conv.geometry.axes
-        )
+        is_pointwise = all(a.kernel == a.stride == 1 and not a.before for a in conv.geometry.axes)
+        is_in_place, slots = is_pointwise and problem.x == out, patches.slot_count(phase, out.tile)
         inputs, out_words = (words_for(each.shape[1], each.dtype) for each in (conv.x, conv.out))
-        outputs, slots = (
-            out_words * WORD // conv.out.dtype.itemsize,
-            patches.slot_count(phase, out.tile),
-        )
+        outputs = out_words * WORD // conv.out.dtype.itemsize
         word_bytes = slots * machine.vector_bytes
         wanted = _ENTRIES_PER_VISIT * inputs * outputs // max(conv.nonzeros or 0, 1)
         block = min(
@@ -101,6 +99,8 @@ class StripTiles(Launches[StripConv, ConvInputs]):
         own = _Blocking.of(problem, machine)
         if own.slots * machine.vector_bytes > min(machine.l2_bytes // 4, _MOST_BLOCK_BYTES):
             return None
+        if not own.is_in_place and own.slots * problem.out.count > _MOST_SLOTS:
+            return None
         each = max((positions + 2) / 2, 4 / partial_sums(positions))
         cycles = (conv.nonzeros or 0) * each * (_SLOWNESS if is_native else _SPELLED_SLOWNESS)
         cycles += ceil_div(own.inputs, own.block) * own.outputs * (_VISIT_CYCLES + 2 * positions)
@@ -108,6 +108,9 @@ class StripTiles(Launches[StripConv, ConvInputs]):
         if not own.is_in_place:
             moves = patches.move_count(geometry.phases()[0], problem.x, problem.out)
             cycles += own.slices * own.inputs * (moves * _MOVE_CYCLES + own.slots * _SLOT_CYCLES)
+        reads = own.inputs * own.slots * spill_cycles(conv.x, machine)
+        writes = words_for(conv.out.shape[1], conv.out.dtype) * positions * (1 + conv.has_residual)
+        cycles += reads + writes * spill_cycles(conv.out, machine)
         return Cost.flat(plan.cost(conv, machine, cycles * problem.out.count).whole)
 
     @lazy
@@ -152,7 +155,7 @@ class StripTiles(Launches[StripConv, ConvInputs]):
         """They make up for the input's zero."""
         assert inputs.packed is not None
         steps = self.problem.steps
-        missed = byte_offset(current_target().cpu) - steps.x.zero if steps else 0
+        missed = byte_offset(current_target()) - steps.x.zero if steps else 0
         if (key := ("first sums", missed, outputs)) not in inputs.packed:
             sums = inputs.weight.new_zeros(outputs, dtype=torch.int32)
             if missed:

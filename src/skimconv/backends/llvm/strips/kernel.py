@@ -119,7 +119,7 @@ def strips(b: Builder, FORM: Form, SLOTS: tuple[int, ...]) -> None:
     x, starts, cuts = b.pointer("x", I32), b.pointer("starts", I32), b.pointer("cuts", I64)
     inputs, outputs, block_words, slices = b.integers("inputs outputs block_words slices")
     x_strip, x_word, out_strip = b.integers("x_strip x_word out_strip")
-    SUM, lanes, has_patches = sum_type(FORM.x), b.lanes(F32), b.pointer("moves", I64).is_given
+    SUM, lanes, has_patches = sum_type(FORM.x), b.lanes(F32), b.pointer("first_moves", I64).is_given
     patches, waiting = b.scratch("patches", I32), b.scratch("waiting", SUM)
     first_sums, results = b.pointer("first_sums", SUM), _Results(b, FORM, len(SLOTS))
     with b.tasks() as task, b.blocks(0, inputs, block_words) as (first, words):

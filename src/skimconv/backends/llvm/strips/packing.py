@@ -51,7 +51,9 @@ class Packing(NamedTuple):
         count = int(blocks[-1]) + 1
         own = blocks.astype(np.min_scalar_type(count)).repeat(len(self.tap_bytes)).take(places)
         order = np.argsort(own, kind="stable")
-        visits = np.bincount(own * np.int64(self.outputs) + outputs, minlength=count * self.outputs)
+        visits = np.bincount(
+            own.astype(np.int64) * self.outputs + outputs, minlength=count * self.outputs
+        )
         found = (
             bits.take(order),
             offsets.astype(np.uint16).take(places).take(order).view(np.int16),

@@ -13,6 +13,8 @@ from skimconv.geometry import Phase
 from skimconv.geometry.pooling import Integers
 from skimconv.jit.tables import table
 
+_SLOTS_AT_ONCE = 1 << 12  # whose arrays stay in cache
+
 
 class Patch(NamedTuple):
     shifts: Integers  # [slot, axis], from the first tap of the tile's corner
@@ -37,7 +39,7 @@ def patch_of(phase: Phase, tile: tuple[int, ...]) -> Patch:
 
 
 def _moves(phase: Phase, x: Strips, out: Strips, strips: Integers) -> tuple[Integers, ...]:
-    """For these strips: the slot of each move, counted through all, its vector and its picks."""
+    """For consecutive strips: the slot of each move, counted through all, its vector and its picks."""
     shifts, lanes = patch_of(phase, out.tile).shifts, x.lanes
     pixels = np.repeat(out.corners(strips), len(shifts), 2)
     for axis, leg in enumerate(phase.legs, 1):
@@ -48,7 +50,7 @@ def _moves(phase: Phase, x: Strips, out: Strips, strips: Integers) -> tuple[Inte
     slots, ranks = np.nonzero(np.diff(ordered, prepend=-1))
     own = ordered[slots, ranks]
     picks = np.where(vectors[slots] == own[:, None], lane.reshape(-1, lanes)[slots], -1)
-    return slots, own, picks
+    return slots + strips[0] * len(shifts), own, picks.astype(np.int8)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -60,11 +62,17 @@ def move_count(phase: Phase, x: Strips, out: Strips) -> int:
 @functools.lru_cache(maxsize=16)
 def describe_moves(phase: Phase, x: Strips, out: Strips, words: int) -> dict[str, Any]:
     """For an input of so many `words`."""
-    slots, vectors, picks = _moves(phase, x, out, np.arange(out.count))
+    each = slot_count(phase, out.tile)
+    chunks = np.array_split(
+        np.arange(out.count), min(out.count * each // _SLOTS_AT_ONCE + 1, out.count)
+    )
+    slots, vectors, picks = map(
+        np.concatenate, zip(*(_moves(phase, x, out, n) for n in chunks), strict=True)
+    )
     strip, position = np.divmod(vectors, x.positions)
-    every_slot = np.arange(out.count * slot_count(phase, out.tile) + 1)
+    every_slot = np.arange(out.count * each + 1)
     return {
         "first_moves": table(np.searchsorted(slots, every_slot)),
         "moves": table((strip * words * x.positions + position) * x.lanes),
-        "picks": torch.from_numpy(picks.astype(np.int8)),
+        "picks": torch.from_numpy(picks),
     }

@@ -9,6 +9,7 @@ from skimconv.backends.llvm import plan
 from skimconv.backends.llvm.plan import Launches, Work
 from skimconv.backends.llvm.transpose import transposed
 from skimconv.core.cache import lazy
+from skimconv.core.layout import TensorSpec
 from skimconv.core.machine import Machine
 from skimconv.core.plan import Cost
 from skimconv.core.problem import Restriping
@@ -22,6 +23,13 @@ from skimconv.jit.types import F32, I32, I64, INTEGER_OF_BITS, Type
 from skimconv.jit.values import Value, where
 
 _SQUARE_CYCLES, _ELEMENT_CYCLES = 12.0, 2.5  # for each vector of a square, and each element else
+_SPILL_CYCLES, _CACHED_IN_L2S = 20.0, 3  # the shared cache that a thread can count on
+
+
+def spill_cycles(x: TensorSpec, machine: Machine) -> float:
+    """For each vector of a map that is too large to stay in cache."""
+    is_cached = x.elements * x.dtype.itemsize <= _CACHED_IN_L2S * machine.l2_bytes * machine.threads
+    return 0 if is_cached else _SPILL_CYCLES * machine.vector_bytes / 64
 
 
 @kernel
@@ -77,6 +85,7 @@ class Restripe(Launches[Restriping, Sequence[Tensor]]):
         )
         is_quick = _goes_by_squares(problem)
         cycles = _SQUARE_CYCLES * vectors if is_quick else _ELEMENT_CYCLES * problem.map.elements
+        cycles += 3 * vectors * spill_cycles(problem.map, machine)  # its lanes lie far apart
         return Cost.flat(plan.CHAINED_SECONDS + machine.seconds(cycles))
 
     @lazy
