@@ -1,7 +1,7 @@
 """What precision, zeros and their pattern do to a model: `python -m benchmarks.precisions`.
 
-Milliseconds of `sc.optimize` on ResNet-50 at batch 1, with every layer pruned by magnitude. All take
-turns, so each finds its weights gone from the cache.
+Milliseconds of `sc.optimize` on ResNet-50 at batch 1, with every layer pruned by magnitude. All
+take turns, so each finds its weights gone from the cache.
 """
 
 import functools

@@ -39,7 +39,7 @@ def patch_of(phase: Phase, tile: tuple[int, ...]) -> Patch:
 
 
 def _moves(phase: Phase, x: Strips, out: Strips, strips: Integers) -> tuple[Integers, ...]:
-    """For consecutive strips: the slot of each move, counted through all, its vector and its picks."""
+    """For consecutive strips: each move's slot, counted through all, its vector and its picks."""
     shifts, lanes = patch_of(phase, out.tile).shifts, x.lanes
     pixels = np.repeat(out.corners(strips), len(shifts), 2)
     for axis, leg in enumerate(phase.legs, 1):
