@@ -98,6 +98,7 @@ def test_the_result_is_an_ordinary_module():
     assert not small.training
     for each in copy.deepcopy(small).eval(), pickle.loads(pickle.dumps(small)):
         assert torch.equal(each(OTHER), small(OTHER))
+        assert_in_qdq_form(traced(each, X), 4)
     fast = copy.deepcopy(sc.optimize(nn.Sequential(small).eval(), strict=True))
     assert_near(fast(OTHER), small(OTHER))
     with torch.inference_mode():
@@ -144,6 +145,25 @@ def test_other_layers(make):
     assert_near(small(OTHER), model(OTHER), LOSS)
 
 
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x, conv, a, b: a(conv(x)) + b(conv(x.flip(2))),
+        lambda x, conv, a, _: a(conv(x)) + conv(x.flip(2)),
+        lambda x, conv, a, _: a(y := conv(x)) + y,
+        lambda x, conv, a, b: b(a(conv(x))),
+        lambda x, conv, a, _: a(F.conv2d(x, conv.weight - conv.weight.mean())),
+        lambda x, conv, a, _: a(F.conv_transpose2d(x, conv.bias.view(4, 1, 1, 1), groups=4)),
+        lambda x, conv, *_: F.batch_norm(conv(x), None, None, training=True),
+    ],
+)
+def test_a_batch_norm_that_cannot_be_folded_stays(function):
+    model = between(function, nn.Conv2d(4, 4, 1), nn.BatchNorm2d(4), nn.BatchNorm2d(4))
+    small = sc.quantize(model, X)
+    assert "batch_norm" in small.code
+    assert_near(small(X), model(X), LOSS)
+
+
 def _written_through_a_view(x):
     x[:, :2] *= -3
     return x
@@ -173,8 +193,17 @@ def test_a_branch_that_the_sample_does_not_take_is_refused(is_other):
     with pytest.warns(RuntimeWarning, match="refuses some sizes"):
         small = sc.quantize(model, X)
     assert_near(small(X), model(X), LOSS)
-    with pytest.raises(AssertionError, match="Guard failed"):
-        small(OTHER)
+    for each in small, pickle.loads(pickle.dumps(small)):
+        assert torch.equal(each(X), small(X))
+        with pytest.raises(AssertionError, match="Guard failed"):
+            each(OTHER)
+
+
+def test_an_export_that_differs_from_the_model_is_reported():
+    model = between(lambda x: F.dropout(x, training=False).relu_() + x)
+    with pytest.warns(RuntimeWarning) as caught:
+        sc.quantize(model, X)
+    assert any("another result" in str(each.message) for each in caught)
 
 
 def test_an_axis_that_the_model_fixes_is_not_left_to_the_export():

@@ -7,6 +7,7 @@ stands in; otherwise the first use says which name is missing.
 import contextlib
 import functools
 import importlib
+import inspect
 import operator
 import sys
 from collections.abc import Callable, Iterator
@@ -112,6 +113,7 @@ unsafe_view = _find("torch", "ops.aten._unsafe_view.default")
 assert_tensor_metadata = _find("torch", "ops.aten._assert_tensor_metadata.default")
 to_copy = _find("torch", "ops.aten._to_copy.default")
 GUARDS = "_guards_fn"  # the submodule of an exported program that checks the inputs
+input_structure_of = _member("_in_spec")  # of such a program
 
 # For recording them. Below autograd a mode sees `conv2d` and its like whole.
 below_autograd: Callable[[], Any] = _find("torch", "_C._AutoDispatchBelowAutograd")
@@ -202,9 +204,16 @@ def call_hooks_of(module: nn.Module) -> Iterator[Any]:
         yield from _member(f"_global_{kind}_hooks")(nn.modules.module).values()
 
 
-def forget_tracer(graph: torch.fx.Graph) -> None:
+def set_tracer(graph: torch.fx.Graph, tracer: type[torch.fx.Tracer]) -> None:
     """Loading a pickle traces the code again, which the tracer of an export cannot do."""
-    graph._tracer_cls = None
+    graph._tracer_cls = tracer
+
+
+def conditions_of(guards: nn.Module) -> list[str]:
+    """Those of an export's `GUARDS`, in Python, of which only its messages keep the text."""
+    function = inspect.getclosurevars(guards.forward).nonlocals["func"]
+    texts = [x for x in function.__code__.co_consts if isinstance(x, str)]
+    return [found for text in texts if (found := text.partition("Guard failed: ")[2])]
 
 
 def set_parameters(module: nn.Module, parameters: dict[str, Any]) -> None:

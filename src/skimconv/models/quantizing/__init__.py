@@ -10,6 +10,8 @@ from torch import Tensor, fx, nn
 
 from skimconv.core import private
 from skimconv.models.quantizing.exporting import exported
+from skimconv.models.quantizing.norms import with_norms_hidden, with_norms_shown
+from skimconv.models.quantizing.pickling import picklable
 from skimconv.models.quantizing.plain import plain_copy
 from skimconv.models.wrapper import Wrapper, check_is_evaluating
 
@@ -37,11 +39,11 @@ def quantize(model: nn.Module, samples: Iterable[Any]) -> nn.Module:
     from skimconv.models.quantizing.annotation import BetweenLayers
 
     with torch.inference_mode(False), torch.no_grad():
-        observed = prepare_pt2e(exported(plain_copy(model), first), BetweenLayers())
+        floats = with_norms_hidden(exported(plain_copy(model), first))
+        observed = prepare_pt2e(floats, BetweenLayers())
         for arguments in itertools.chain([first], calls):
             observed(*arguments)
-        result = convert_pt2e(observed)
-    private.forget_tracer(result.graph)
+        result = picklable(with_norms_shown(convert_pt2e(observed)))
     # Anew, since torchao's refuses `eval`, and still holds the float weights.
     return fx.GraphModule(result, result.graph, f"Quantized{type(model).__name__}").eval()
 

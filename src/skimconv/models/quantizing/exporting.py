@@ -38,6 +38,13 @@ def exported(model: nn.Module, arguments: Arguments) -> fx.GraphModule:
                 break
     else:
         found = _fixed(model, arguments)
+        if not _gives(found, arguments, expected):
+            warnings.warn(
+                f"the export of {type(model).__name__} gives another result for the first sample "
+                "than the model does, and so will the quantized one",
+                RuntimeWarning,
+                stacklevel=3,
+            )
     if lost := [axes for axes in free if not _takes(found, _doubled(arguments, axes))]:
         warnings.warn(
             f"the quantized {type(model).__name__} refuses some sizes that the model takes, on the "

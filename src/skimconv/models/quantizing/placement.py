@@ -18,7 +18,8 @@ def _named(names: str, ranked: str = "") -> set[str]:
     return {*names.split(), *(f"{name}{n}d" for name in ranked.split() for n in (1, 2, 3))}
 
 
-_LAYERS = _named("linear", "conv conv_transpose")
+HIDDEN = "hidden_operator"  # in the `meta` of a node that torchao is not to recognise
+LAYERS = _named("linear", "conv conv_transpose")
 # These give some of their inputs' own values, so all share one scale.
 _MOVING = _named(
     """cat concat concatenate max_pool amax pad pixel_shuffle pixel_unshuffle channel_shuffle
@@ -48,7 +49,8 @@ class Placement(NamedTuple):
 def name(node: fx.Node) -> str:
     if node.target is operator.getitem:
         return "getitem"
-    return name_of(node.target) if private.has_schema(node.target) else ""
+    target = node.meta.get(HIDDEN, node.target)
+    return name_of(target) if private.has_schema(target) else ""
 
 
 def placed(graph: fx.Graph) -> Placement:
@@ -83,7 +85,7 @@ def placed(graph: fx.Graph) -> Placement:
 
 
 def _is_layer(node: fx.Node, computed: set[fx.Node]) -> bool:
-    if name(node) not in _LAYERS or not _is_float(node) or node.args[0] not in computed:
+    if name(node) not in LAYERS or not _is_float(node) or node.args[0] not in computed:
         return False
     return computed.isdisjoint(each for each in node.args[1:3] if isinstance(each, fx.Node))
 
@@ -99,7 +101,7 @@ def _passes(node: fx.Node) -> bool:
 
 
 def _operands(node: fx.Node) -> list[fx.Node]:
-    if name(node) in _LAYERS:
+    if name(node) in LAYERS:
         return node.all_input_nodes[:1]
     return [*filter(_is_float, node.all_input_nodes)]
 
