@@ -13,6 +13,7 @@ from skimconv.core.operations import Restripe
 from skimconv.core.strips import Strips
 
 _Layouts: TypeAlias = Mapping[tuple[int, ...], Strips]  # by the batch and the spatial sizes
+_WARM_SHARE = 0.7  # of the other pruned kernels' estimates, which were fitted to single calls
 
 
 def with_strips(graph: Graph, context: Context) -> Graph:
@@ -20,16 +21,18 @@ def with_strips(graph: Graph, context: Context) -> Graph:
     if not hopeful:
         return graph
     chosen = _best_layouts(hopeful, context)
-    gains = {
-        node: context.choice(node).seconds - context.choice(_striped(node, chosen)).seconds
-        for node in hopeful
-    }
+    seconds = {node: context.choice(_striped(node, chosen)).seconds for node in hopeful}
     taken: set[Node] = set()
-    for group in _connected([node for node in hopeful if gains[node] > 0]):
-        copies = (context.choice(each).seconds for each in _copies(graph, group, chosen))
-        if math.fsum(gains[node] for node in group) > math.fsum(copies):
+    for group in _connected(n for n in hopeful if seconds[n] < context.choice(n).seconds):
+        gain = math.fsum(_rivals_seconds(node, context) - seconds[node] for node in group)
+        if gain > math.fsum(context.choice(x).seconds for x in _copies(graph, group, chosen)):
             taken |= group
     return _rewritten(graph, taken, chosen)
+
+
+def _rivals_seconds(node: Node, context: Context) -> float:
+    choice = context.choice(node)
+    return choice.seconds * (_WARM_SHARE if choice.whole.route == "pruned" else 1)
 
 
 def _may_gain(node: Node, conv: Convolution, context: Context) -> bool:

@@ -108,9 +108,7 @@ class StripTiles(Launches[StripConv, ConvInputs]):
         if not own.is_in_place:
             moves = patches.move_count(geometry.phases()[0], problem.x, problem.out)
             cycles += own.slices * own.inputs * (moves * _MOVE_CYCLES + own.slots * _SLOT_CYCLES)
-        reads = own.inputs * own.slots * spill_cycles(conv.x, machine)
-        writes = words_for(conv.out.shape[1], conv.out.dtype) * positions * (1 + conv.has_residual)
-        cycles += reads + writes * spill_cycles(conv.out, machine)
+            cycles += own.inputs * own.slots * spill_cycles(conv.x, machine)
         return Cost.flat(plan.cost(conv, machine, cycles * problem.out.count).whole)
 
     @lazy

@@ -16,20 +16,22 @@ from skimconv.core.problem import Restriping
 from skimconv.core.region import Region
 from skimconv.core.strips import WORD, words_for
 from skimconv.jit.builder import Builder
-from skimconv.jit.kernel import Launch, kernel
+from skimconv.jit.kernel import CACHE_LINE, Launch, kernel
 from skimconv.jit.memory import Pointer
 from skimconv.jit.tables import table
 from skimconv.jit.types import F32, I32, I64, INTEGER_OF_BITS, Type
 from skimconv.jit.values import Value, where
 
 _SQUARE_CYCLES, _ELEMENT_CYCLES = 12.0, 2.5  # for each vector of a square, and each element else
-_SPILL_CYCLES, _CACHED_IN_L2S = 20.0, 3  # the shared cache that a thread can count on
+_SHARED_CACHE = 8  # in L2s, that a thread can count on
+_SHARED_CYCLES, _MEMORY_CYCLES = 7.0, 16.0  # for each cache line
 
 
 def spill_cycles(x: TensorSpec, machine: Machine) -> float:
-    """For each vector of a map that is too large to stay in cache."""
-    is_cached = x.elements * x.dtype.itemsize <= _CACHED_IN_L2S * machine.l2_bytes * machine.threads
-    return 0 if is_cached else _SPILL_CYCLES * machine.vector_bytes / 64
+    """For each vector of a map that is too large to stay in L2."""
+    size = x.elements * x.dtype.itemsize / (machine.l2_bytes * machine.threads)
+    each = 0 if size <= 1 else _SHARED_CYCLES if size <= _SHARED_CACHE else _MEMORY_CYCLES
+    return each * machine.vector_bytes / CACHE_LINE
 
 
 @kernel
@@ -85,7 +87,7 @@ class Restripe(Launches[Restriping, Sequence[Tensor]]):
         )
         is_quick = _goes_by_squares(problem)
         cycles = _SQUARE_CYCLES * vectors if is_quick else _ELEMENT_CYCLES * problem.map.elements
-        cycles += 3 * vectors * spill_cycles(problem.map, machine)  # its lanes lie far apart
+        cycles += 2.5 * vectors * spill_cycles(problem.map, machine)  # its lanes lie far apart
         return Cost.flat(plan.CHAINED_SECONDS + machine.seconds(cycles))
 
     @lazy
