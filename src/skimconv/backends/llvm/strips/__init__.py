@@ -28,8 +28,8 @@ from skimconv.jit.kernel import Launch
 from skimconv.jit.tables import table
 from skimconv.jit.target import current_target
 
-# Rows by columns. Larger ones are no faster, as fewer words fit a block; 7 divides common maps.
-_TILES = ((1, 7), (2, 4), (2, 3), (2, 2), (1, 4), (1, 1))
+# Rows by columns. Larger ones are no faster, and each more costs a new size compiling and packing.
+_TILES = ((1, 7), (1, 4), (1, 1))
 _MOST_BLOCK_BYTES = OFFSET_UNIT << 16
 _ENTRIES_PER_VISIT = 16  # of a block to a channel; with fewer it is better to outgrow L1
 _MOST_SLOTS = 1 << 18  # of all patches, whose tables take a third of a second to make
