@@ -9,7 +9,9 @@ from torch.nn import functional as F
 
 import skimconv as sc
 from models.networks import Lambda, UNet, assert_same, ready
-from skimconv.compiler import pieces
+from skimconv.compiler import apart, pieces
+from skimconv.core.problem import Mode
+from skimconv.models.pacing import Pace
 from support.tensors import channels_last
 
 pytestmark = [pytest.mark.cpu_only, pytest.mark.filterwarnings("error::RuntimeWarning")]
@@ -21,10 +23,31 @@ def in_pairs():
         yield
 
 
-def piece_counts(wrapper):
-    return [
-        each.context.pieces for capture in wrapper._captures for each in capture.programs.values()
-    ]
+def piece_count(wrapper, x):
+    return wrapper._planned_once(wrapper._request([x], {}), Mode.WHOLE).context.pieces
+
+
+@pytest.mark.parametrize("wrap", [sc.optimize, sc.Masked, lambda model: sc.Stream(model, 0)])
+@pytest.mark.parametrize(("batch", "team"), [(8, 2), (12, 3), (6, 2), (8, 1)])
+def test_pieces_get_a_thread_each_if_that_comes_out_even(wrap, batch, team, in_pairs):
+    model, x = ready(UNet()), torch.randn(2 * batch, 3, 16, 24)[::2]
+    spied, before = (
+        mock.patch.object(apart, "run_apart", wraps=apart.run_apart),
+        torch.get_num_threads(),
+    )
+    torch.set_num_threads(team)
+    try:
+        with (
+            spied as run,
+            sc.backend("llvm"),
+            mock.patch.object(Pace, "runs_whole", return_value=True),
+        ):
+            fast = wrap(model)
+            for each in x, channels_last(x), x[:1].expand_as(x):
+                assert_same(fast(each), model(each), 1e-4)
+    finally:
+        torch.set_num_threads(before)
+    assert run.called == (team > 1 and batch % (2 * team) == 0)
 
 
 @pytest.mark.parametrize("wrap", [sc.optimize, sc.Masked])
@@ -32,7 +55,7 @@ def test_pieces_give_the_batchs_result(wrap, in_pairs):
     model, x = ready(UNet()), torch.randn(6, 3, 16, 24)
     fast, out = wrap(model), torch.empty(6, 2, 16, 48)[..., ::2]
     assert_same(fast(x), model(x))
-    assert piece_counts(fast) == [3]
+    assert piece_count(fast, x) == 3
     assert fast(channels_last(x)).is_contiguous(memory_format=torch.channels_last)
     assert fast(x, out=out) is out
     assert_same(out, model(x))
@@ -60,17 +83,16 @@ def test_only_a_model_that_keeps_samples_apart_is_cut(function, count, in_pairs)
     fast, x = sc.optimize(model), torch.randn(4, 3, 4, 4)
     for found, expected in zip(fast(x), model(x), strict=True):
         assert_same(found, expected)
-    assert piece_counts(fast) == [count]
+    assert piece_count(fast, x) == count
 
 
 def test_a_profile_counts_all_pieces(in_pairs):
     fast, x = sc.optimize(ready(nn.Conv2d(3, 4, 1))), torch.randn(6, 3, 5, 5)
     (layer,) = sc.profile(fast, x, repeats=2).layers
-    assert (layer.multiply_adds, piece_counts(fast)) == (6 * 25 * 12, [3])
+    assert (layer.multiply_adds, piece_count(fast, x)) == (6 * 25 * 12, 3)
 
 
 @pytest.mark.parametrize(("shape", "is_cut"), [((4, 1, 1024, 1024), True), ((4, 1, 32, 32), False)])
 def test_only_large_maps_are_cut(shape, is_cut):
     fast = sc.optimize(ready(nn.Conv2d(1, 8, 1)))
-    fast(torch.ones(shape))
-    assert (piece_counts(fast) != [1]) == is_cut
+    assert (piece_count(fast, torch.ones(shape)) > 1) == is_cut

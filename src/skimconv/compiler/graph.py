@@ -191,6 +191,11 @@ class Graph:
     outputs: list[Value]
     derivations: list[object] = field(default_factory=list)  # of its constants, for a `Store`
 
+    @property
+    def batch(self) -> int:
+        """The first size of its first input, or 0."""
+        return self.inputs[0].shape[0] if self.inputs and self.inputs[0].shape else 0
+
     def uses(self) -> Counter[Value]:
         """How many nodes read each value, and how often it is an output."""
         return Counter([*self.outputs, *(value for node in self.nodes for value in {*node.inputs})])

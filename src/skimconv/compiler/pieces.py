@@ -26,8 +26,7 @@ _BY_SAMPLE = (
 
 def in_pieces(graph: Graph, context: Context) -> tuple[Graph, Context]:
     """The graph of one piece, where that is better; the context then says how many there are."""
-    values = [*graph.inputs, *(node.output for node in graph.nodes)]
-    batch = values[0].shape[0] if values and values[0].shape else 0
+    values, batch = [*graph.inputs, *(node.output for node in graph.nodes)], graph.batch
     if batch < 2 or not context.selector.chains_regions:
         return graph, context
     is_batched = all(x.shape[:1] == (batch,) for x in values)

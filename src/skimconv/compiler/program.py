@@ -164,6 +164,20 @@ class Program:
                 schedule.append((_Run(part, self._lasting) if is_run else part[0], released))
         return schedule
 
+    @property
+    def is_one_run(self) -> bool:
+        """From its inputs straight into its outputs."""
+        outputs = self.graph.outputs
+        is_direct = len(self.direct) == len(outputs) and not self.fresh
+        return is_direct and len(self._schedule) == 1 and isinstance(self._schedule[0][0], _Run)
+
+    def as_chain(self, tensors: Mapping[Value, Tensor]) -> tuple[Chain, list[Value]] | None:
+        """That run, if it is one chain on such inputs and outputs; and whose addresses it takes."""
+        ((run, _),) = self._schedule
+        assert isinstance(run, _Run)
+        first, *rest = run.steps(self.context.selector.machine(), [tensors[x] for x in run.loose])
+        return (first, run.loose) if isinstance(first, Chain) and not rest else None
+
     def leave_arena(self) -> None:
         for name in "_arenas", "buffers", "_lasting", "_schedule":
             vars(self).pop(name, None)

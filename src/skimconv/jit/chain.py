@@ -16,7 +16,7 @@ from skimconv.jit.links import Branch, Call, Counted, Deferred, Link
 from skimconv.jit.tables import Table, linked, table, word_of
 from skimconv.jit.target import current_target
 from skimconv.jit.threads import Header
-from skimconv.jit.walk import MOST_WORDS, Record, level_bounds, walk
+from skimconv.jit.walk import MOST_WORDS, Record, level_bounds, walk, walk_apart
 
 _walks: Cache[object, Launch] = Cache(8)
 
@@ -137,6 +137,34 @@ class Chain:
         levels = table([(tasks, *arguments.values()) for tasks, arguments in splits])
         self._kept.append(counted.counter)
         return [word_of(counted.counter), table(places), len(places) - 1, levels]
+
+
+def run_apart(chains: Sequence[Chain], addresses: Sequence[Sequence[int]]) -> None:
+    """Once for each row of `addresses`. Every thread has its own of the chains, which are alike.
+
+    They must be nothing but launches.
+    """
+    assert not any(chain._pauses for chain in chains)
+    walks = [
+        walk().prepare(
+            first=chain._heads[0],
+            last=chain._heads[-1],
+            barrier=None,
+            is_single=0,
+            seats=array("q", bytes(16 * threads.seat_words(1))),
+            reached=chain._reached,
+        )
+        for chain in chains
+    ]
+    launch = walk_apart().prepare(
+        walk=walks[0].address,
+        walks=linked([table(each.words(1)) for each in walks]),
+        place=walks[0].place_of("addresses"),
+        addresses=table(addresses),
+        count=len(addresses[0]),
+        scratch=chains[0]._scratch_bytes,
+    )
+    launch.on(scratch_for(len(chains), launch.scratch_bytes), len(chains), len(addresses), {})
 
 
 def _bits(number: float) -> int:

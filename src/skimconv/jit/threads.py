@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import contextvars
 import ctypes
 import functools
 import os
@@ -112,9 +114,22 @@ def pool() -> ThreadPool | None:
     return next(filter(None, (pool_in(ctypes.CDLL(path)) for path in _libraries())), None)
 
 
+_is_alone = contextvars.ContextVar("is_alone", default=False)
+
+
 def count() -> int:
     """The threads that a launch may use. A forked child has lost the pool's, and would hang."""
-    return 1 if _forked or pool() is None else torch.get_num_threads()
+    return 1 if _forked or _is_alone.get() or pool() is None else torch.get_num_threads()
+
+
+@contextlib.contextmanager
+def alone() -> Iterator[None]:
+    """Meanwhile the calling thread plans and launches as if it had no others."""
+    token = _is_alone.set(True)
+    try:
+        yield
+    finally:
+        _is_alone.reset(token)
 
 
 def seat_words(team: int) -> int:

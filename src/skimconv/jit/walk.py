@@ -146,3 +146,19 @@ def walk(b: Builder) -> None:
                 turn.set(1 - turn)
     wait_for_the_others(at.get())
     reached[0] = at
+
+
+@kernel
+def walk_apart(b: Builder) -> None:
+    """Each task is a whole `walk` by one thread, with its own `count` of the `addresses`.
+
+    `walks` has the arguments for each seat, in which those addresses have the `place`.
+    """
+    function, addresses = b.pointer("walk", I8), b.pointer("addresses", I64)
+    own, seats = _words(b.pointer("walks", I64)[b.seat]), b.stack(I64, 2 * SEAT_WORDS)
+    own[Header.TEAM.value], own[Header.SEATS.value] = 1, seats.address
+    own[Header.SCRATCH.value] = b.scratch("scratch", I8).address
+    with b.tasks() as task:
+        own[b.integer("place")] = (addresses + task * b.integer("count")).address
+        _clear(b, seats, 2 * SEAT_WORDS)
+        b.code.do(f"call void {function.name}(ptr {own.name})")

@@ -59,7 +59,8 @@ def check_outs(outs: Sequence[Any], values: Sequence[Value], read: Sequence[Tens
 
 def suits_kernels(out: Tensor) -> bool:
     """Dense in one of the two layouts."""
-    return not out.is_neg() and (out.is_contiguous() or out.movedim(1, -1).is_contiguous())
+    is_dense = out.is_contiguous() or (out.ndim > 1 and out.movedim(1, -1).is_contiguous())
+    return is_dense and not out.is_neg()
 
 
 def _is_last(value: Value, inputs: Sequence[Tensor]) -> bool:

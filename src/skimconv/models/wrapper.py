@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 from torch import Tensor, nn
 
+from skimconv.compiler.apart import Apart
 from skimconv.compiler.capture.recording import refuse_if_recording
 from skimconv.compiler.fusion import fuse
 from skimconv.compiler.graph import Graph, Value
@@ -111,7 +112,7 @@ class Wrapper(Snapshot):
             is_part=is_part,
             tries_every_size=self._strict,
         )
-        self._stores: dict[int, Store] = defaultdict(Store)  # for the arenas of further lanes
+        self._stores: dict[Hashable, Store] = defaultdict(Store)  # for further arenas
         self._parts: Parts | None = None
         self._has_warned = False
 
@@ -218,15 +219,32 @@ class Wrapper(Snapshot):
 
     def _whole(self, request: Request, inputs: list[Tensor], outs: list[Any]) -> list[Tensor]:
         """All of every output, in `outs` where those are given."""
+        if (apart := self._apart(request)) is not None:
+            outs = _given_or_fresh(request, outs)
+            if all(map(outputs.suits_kernels, outs)) and apart.run(inputs, outs):
+                vars(self)["_latest_mode"] = Mode.WHOLE
+                return outs
         program: Program = self._program(request, Mode.WHOLE)
         if (pieces := program.context.pieces) == 1:
             return _run_whole(program, request, inputs, outs)
-        assert request.capture is not None
-        pairs = zip(request.capture.graph.outputs, outs, strict=True)
-        outs = [outputs.fresh(y, request.inputs, False) if out is None else out for y, out in pairs]
+        outs = _given_or_fresh(request, outs)
         for piece in zip(*(x.detach().chunk(pieces) for x in (*inputs, *outs)), strict=True):
             _run_whole(program, request, piece[: len(inputs)], piece[len(inputs) :])
         return outs
+
+    def _apart(self, request: Request) -> Apart | None:
+        """For a batch whose pieces can each have a thread. A watcher follows one at a time."""
+        capture, selector, lane = request.outcome.capture, request.selector, request.lane
+        assert capture is not None
+        if request.watcher or capture.graph.batch < 2:
+            return None
+        programs, key = self._programs_of(capture), (selector, selector.machine(), lane)
+        if key not in programs:
+            context = Context(selector, Mode.WHOLE, self._exact, capture.store)
+            with torch.inference_mode(False), without_collections():
+                programs[key] = Apart(capture.graph, context, lambda n: self._stores[lane, n])
+        found: Apart = programs[key]
+        return found if found.applies else None
 
     def _answer(self, request: Request, mask: object, out: object) -> Any:
         raise NotImplementedError
@@ -288,6 +306,12 @@ class Wrapper(Snapshot):
             kept = result if flags is None else torch.where(flags, result, outs[number])
             outputs.deliver(kept, outs[number])
         return structure.filled(outs)
+
+
+def _given_or_fresh(request: Request, outs: Sequence[Any]) -> list[Tensor]:
+    assert request.capture is not None
+    pairs = zip(request.capture.graph.outputs, outs, strict=True)
+    return [outputs.fresh(y, request.inputs, False) if out is None else out for y, out in pairs]
 
 
 def _run_whole(

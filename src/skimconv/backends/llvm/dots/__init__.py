@@ -16,6 +16,7 @@ from skimconv.backends.llvm.dots.shapes import Shape
 from skimconv.backends.llvm.matrix.product import row_stride
 from skimconv.backends.llvm.plan import Launches, Work
 from skimconv.backends.llvm.pointwise import Elementwise
+from skimconv.backends.llvm.pointwise.transposing import Transposing
 from skimconv.backends.llvm.rows import over_rows
 from skimconv.backends.llvm.taps import describe_phase
 from skimconv.backends.llvm.tiling import ceil_div
@@ -32,7 +33,7 @@ from skimconv.geometry import Leg, Phase
 from skimconv.jit.dot import byte_offset
 from skimconv.jit.target import current_target
 
-_WEIGHT_CYCLES, _COPY_CYCLES = 0.2, 2.0
+_WEIGHT_CYCLES, _COPY_CYCLES = 0.2, 2.5
 _PACKING_SECONDS, _PACKING_CYCLES = 200e-6, 6.0  # in PyTorch, for weights that may have changed
 _CALL_SLOWNESS = 1.3  # so that PyTorch, which has the same instruction, gets whole maps
 
@@ -72,6 +73,12 @@ class Dots(Launches[Conv | QuantizedConv, ConvInputs]):
         given = conv, self.machine, shape, Epilogue(conv, steps)
         return [_PhaseLaunch(*given, each) for each in tiling.checked_phases(conv.geometry)]
 
+    @lazy
+    def _copying(self) -> Elementwise | Transposing:
+        copy = Apply(COPY, (_conv_of(self.problem).x,), self._phases[0].shape.x)
+        kind = Transposing if Transposing.estimate(copy, self.machine) else Elementwise
+        return kind(copy, self.machine)
+
     def fresh(self, inputs: ConvInputs, region: Region | None) -> Tensor:
         conv = _conv_of(self.problem)
         return conv.fresh(inputs.x.new_empty(0, dtype=conv.out.dtype), region is not None)
@@ -82,8 +89,7 @@ class Dots(Launches[Conv | QuantizedConv, ConvInputs]):
             inputs = inputs._replace(packed={})
         if read != given:
             copy = memory.empty(inputs.x, read.shape, channels_last=True)
-            copying = Elementwise(Apply(COPY, (given,), read), self.machine)
-            yield from copying.work([inputs.x], copy, None)
+            yield from self._copying.work([inputs.x], copy, None)
             inputs = inputs._replace(x=copy)
         for each in self._phases:
             yield each.work(inputs, out, None if region is None else region.of(each.phase))

@@ -17,6 +17,7 @@ from skimconv.jit.kernel import CACHE_LINE
 FEW_BYTES = 16  # of a pixel, below which a line's taps are better read as one
 _SLOWNESS, _SPELLED_SLOWNESS = 1.55, 2.8  # of a step, with the instruction and without
 _TAP_CYCLES, _PANEL_TAP_CYCLES, _LANE_CYCLES, _RESULT_CYCLES = 3.5, 1.5, 1.5, 0.5
+_PLANAR_CYCLES = 4.0  # for each result
 _TASKS_PER_THREAD = 8
 _ROWS_WORTH_WEIGHTS = 48  # for each thread, which then reads all weights and only its own rows
 _MOST_ROWS_OF_A_SLAB = 1024  # that one task goes through
@@ -73,7 +74,8 @@ class Shape(NamedTuple):
             each *= _SLOWNESS if self.x.dtype in machine.dot_products else _SPELLED_SLOWNESS
         rows = ceil_div(conv.positions, tile.rows) * tile.rows
         per_tap = _TAP_CYCLES + self.panels * (each + _PANEL_TAP_CYCLES)
-        return rows * taps * per_tap + _RESULT_CYCLES * conv.out.elements
+        per_result = _PLANAR_CYCLES if conv.out.is_planar else _RESULT_CYCLES
+        return rows * taps * per_tap + per_result * conv.out.elements
 
     def split(self, machine: Machine, taps: int, rows: int) -> tuple[int, dict[str, int]]:
         """Threads share the rows if all weights stay in L2, and otherwise the panels first."""
