@@ -22,7 +22,7 @@ from skimconv.jit.tables import table
 from skimconv.jit.types import F32, I32, I64, INTEGER_OF_BITS, Type
 from skimconv.jit.values import Value, where
 
-_SQUARE_CYCLES, _ELEMENT_CYCLES = 12.0, 2.5  # for each vector of a square, and each element else
+_SQUARE_CYCLES, _ELEMENT_CYCLES = 12.0, 4.0  # for each vector of a square, and each element else
 _SHARED_CACHE = 8  # in L2s, that a thread can count on
 _SHARED_CYCLES, _MEMORY_CYCLES = 7.0, 16.0  # for each cache line
 
