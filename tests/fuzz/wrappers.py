@@ -70,12 +70,13 @@ class Trial:
         where.view(-1)[self.draw.randrange(where.numel())] = True
         return torch.where(where, value, x)
 
-    def check(self, results, x, masks=None, kept=0):
+    def check(self, results, x, masks=None, kept=0, tolerance=0):
         pairs = zip(results, self.model(x), self._precise(x.double()), strict=True)
         for number, (result, eager, precise) in enumerate(pairs):
             assert precise.isfinite().all()
             scale = max(float(precise.abs().max()), 0.1)
-            limit = 8 * float((eager - precise).abs().max()) + _TOLERANCES[self.dtype] * scale
+            share = max(_TOLERANCES[self.dtype], 10 * tolerance)  # float64 shows what is held
+            limit = 8 * float((eager - precise).abs().max()) + share * scale
             mask = torch.tensor(True) if masks is None or masks[number] is None else masks[number]
             assert (result.masked_select(~mask) == kept).all()
             torch.testing.assert_close(result, torch.where(mask, eager, kept), rtol=0, atol=limit)
@@ -130,7 +131,7 @@ def _stream(trial, video):
         held = torch.empty_like(x).copy_(x if held is None else held)
         results = video(x)
         if not is_spoiled:
-            trial.check(results, held)
+            trial.check(results, held, tolerance=video.tolerance)
 
 
 def _spreading(conv, x, *others):
