@@ -15,7 +15,7 @@ Sums are float32 or float64. Tiles that overlap write the same bits, so `residua
 """
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
 
@@ -42,6 +42,27 @@ class Shape(NamedTuple):
 def partial_sums(positions: int) -> int:
     """A small tile keeps several sums for each position, so that FMAs can overlap."""
     return min(max(8 // positions, 1), 4)
+
+
+def sum_entries(
+    b: Builder,
+    sums: list[Variable],
+    first: Value,
+    stop: Value,
+    add: Callable[[list[Variable], Value], None],
+) -> None:
+    """`add` adds one entry's products to `sums`, or to a set of partial sums that joins them."""
+    if (copies := partial_sums(len(sums))) > 1:
+        spares = [[b.variable(0, total.type) for total in sums] for _ in range(copies - 1)]
+        whole = stop - (stop - first) % copies
+        with b.span(first, whole, copies) as entry:
+            for step, totals in enumerate([sums, *spares]):
+                add(totals, entry + step)
+        for total, *rest in zip(sums, *spares, strict=True):
+            total.set(sum(rest, total.get()))
+        first = whole
+    with b.span(first, stop) as entry:
+        add(sums, entry)
 
 
 def _prefetch(first: Pointer, count: int, write: bool) -> None:
@@ -151,17 +172,7 @@ def _add_products(
         for total, inputs in zip(totals, task.inputs(entry), strict=True):
             total.add_product(value, inputs)
 
-    if (copies := partial_sums(len(sums))) > 1:
-        spares = [[b.variable(0.0, total.type) for total in sums] for _ in range(copies - 1)]
-        whole = stop - (stop - first) % copies
-        with b.span(first, whole, copies) as entry:
-            for step, totals in enumerate([sums, *spares]):
-                add(totals, entry + step)
-        for total, *rest in zip(sums, *spares, strict=True):
-            total.set(sum(rest, total.get()))
-        first = whole
-    with b.span(first, stop) as entry:
-        add(sums, entry)
+    sum_entries(b, sums, first, stop, add)
 
 
 @kernel

@@ -13,7 +13,7 @@ scratch.
 from collections.abc import Sequence
 
 from skimconv.backends.llvm.dots.epilogue import Finish, Form
-from skimconv.backends.llvm.pruned.kernel import partial_sums
+from skimconv.backends.llvm.pruned.kernel import sum_entries
 from skimconv.core.strips import WORD
 from skimconv.jit.builder import Builder
 from skimconv.jit.dot import dot, sum_type
@@ -61,18 +61,7 @@ def _add_products(
         for total, slot in zip(totals, SLOTS, strict=True):
             total.set(dot(KIND, start.load(slot * lanes, lanes), weight, total.get()))
 
-    first, stop = own[0].to(I64), own[1].to(I64)
-    if (copies := partial_sums(len(sums))) > 1:
-        spares = [[b.variable(0, total.type) for total in sums] for _ in range(copies - 1)]
-        whole = stop - (stop - first) % copies
-        with b.span(first, whole, copies) as entry:
-            for step, totals in enumerate([sums, *spares]):
-                add(totals, entry + step)
-        for total, *rest in zip(sums, *spares, strict=True):
-            total.set(sum(rest, total.get()))
-        first = whole
-    with b.span(first, stop) as entry:
-        add(sums, entry)
+    sum_entries(b, sums, own[0].to(I64), own[1].to(I64), add)
 
 
 class _Results:
