@@ -17,6 +17,7 @@ from skimconv.operands.pruned import PrunedWeight
 from skimconv.operands.sparse import SparseTensor
 from skimconv.ops.blocks import Blocks
 from skimconv.ops.conv import conv, conv_transpose
+from skimconv.ops.coordinates import Coordinates, conv_between, interpolate, pool_between, splat
 from skimconv.ops.pool import adaptive_avg_pool, adaptive_max_pool, avg_pool, global_pool, max_pool
 from skimconv.ops.voxelize import voxelize
 
@@ -24,6 +25,7 @@ __version__ = "0.1.0"
 
 __all__ = [
     "Blocks",
+    "Coordinates",
     "Masked",
     "PrunedWeight",
     "SparseTensor",
@@ -34,17 +36,21 @@ __all__ = [
     "avg_pool",
     "backend",
     "conv",
+    "conv_between",
     "conv_transpose",
     "convert",
     "dense_state_dict",
     "global_pool",
+    "interpolate",
     "load",
     "load_onnx",
     "max_pool",
     "nn",
     "optimize",
+    "pool_between",
     "profile",
     "quantize",
     "save",
+    "splat",
     "voxelize",
 ]
