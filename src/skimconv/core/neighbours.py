@@ -36,6 +36,10 @@ class NeighbourMap(ABC):
     def reached_keys(source: Sites, geometry: Geometry) -> Tensor:
         """The ascending keys of every output whose window holds a source site."""
 
+    @property
+    @abstractmethod
+    def pair_count(self) -> int: ...
+
     @abstractmethod
     def conv(
         self, features: Tensor, weight: Tensor, bias: Tensor | None, groups: int, inputs_first: bool

@@ -120,6 +120,9 @@ below_autograd: Callable[[], Any] = _find("torch", "_C._AutoDispatchBelowAutogra
 without_function_modes: Callable[[], Any] = _find("torch", "_C.DisableTorchFunction")
 without_newest_mode = _find("torch.utils._python_dispatch", "_pop_mode_temporarily")
 without_dispatch_modes = _find("torch.utils._python_dispatch", "_disable_current_modes")
+_active_dispatch_modes = _find(
+    "torch.utils._python_dispatch", "_get_current_dispatch_mode_stack", list
+)
 _has_kernel = _find("torch", "_C._dispatch_has_kernel_for_dispatch_key")
 _DispatchKey = _find("torch", "_C.DispatchKey")
 CALL_OVERRIDE = "_compiled_call_impl"  # the attribute that a module calls in its own place
@@ -136,6 +139,12 @@ class DispatchMode(_find("torch.utils._python_dispatch", "TorchDispatchMode")): 
         kind = type(self)
         if "torch._dynamo" in sys.modules and not hasattr(kind.__torch_dispatch__, "__wrapped__"):
             kind.__torch_dispatch__ = _disable_dynamo(kind.__torch_dispatch__)
+
+
+def flop_formulas_in_use() -> list[dict[object, Any]]:
+    """Those of each active `FlopCounterMode`, by operator."""
+    counters = (getattr(mode, "counter", None) for mode in _active_dispatch_modes())
+    return [each.flop_registry for each in counters if each and hasattr(each, "flop_registry")]
 
 
 def has_schema(target: object) -> bool:

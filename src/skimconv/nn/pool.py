@@ -5,7 +5,7 @@ from typing import ClassVar
 from torch import Tensor, nn
 
 from skimconv.nn.arguments import layer_rank, one_input, stored_padding
-from skimconv.operands.sparse import Map
+from skimconv.operands.sparse import Map, SparseTensor
 from skimconv.ops.arguments import Ints, Padding, per_axis
 from skimconv.ops.pool import avg_pool, max_pool
 from skimconv.ops.pool.rules import check_flags, checked_divisor
@@ -69,10 +69,12 @@ class MaxPool(_Pool):
         self,
         input: Map | None = None,  # noqa: A002
         *,
+        sites: SparseTensor | None = None,
         x: Map | None = None,
     ) -> Map | tuple[Map, Tensor]:
         windows = self.kernel_size, self.stride, self.padding, self.dilation, self.ceil_mode
-        return max_pool(one_input(input, x), *windows, self.return_indices, ndim=self.ndim)
+        x = one_input(input, x)
+        return max_pool(x, *windows, self.return_indices, ndim=self.ndim, sites=sites)
 
 
 class AvgPool(_Pool):
@@ -98,11 +100,17 @@ class AvgPool(_Pool):
         self.count_include_pad = count_include_pad
         self.divisor_override = checked_divisor(divisor_override)
 
-    def forward(self, input: Map | None = None, *, x: Map | None = None) -> Map:  # noqa: A002
+    def forward(
+        self,
+        input: Map | None = None,  # noqa: A002
+        *,
+        sites: SparseTensor | None = None,
+        x: Map | None = None,
+    ) -> Map:
         windows = self.kernel_size, self.stride, self.padding, self.ceil_mode
         divisor = self.count_include_pad, self.divisor_override
         x = one_input(input, x)
-        return avg_pool(x, *windows, *divisor, dilation=self.dilation, ndim=self.ndim)
+        return avg_pool(x, *windows, *divisor, dilation=self.dilation, ndim=self.ndim, sites=sites)
 
 
 class MaxPool1d(MaxPool):

@@ -13,6 +13,7 @@ P = ParamSpec("P")
 R = TypeVar("R")
 
 _library = torch.library.Library("skimconv", "DEF")
+_flop_formulas: dict[object, Callable[..., int]] = {}
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 # A first call keeps tables on the device, which Inductor forbids in its CUDA graphs' memory, and
 # the "torch" backend waits to count a mask.
@@ -64,10 +65,21 @@ class Operator(Generic[P, R]):
         function: Any = type(f"skimconv_{self._name}_", (torch.autograd.Function,), methods)
         self._record = function.apply
 
+    def count_flops(self, formula: Callable[..., int]) -> None:
+        """For `FlopCounterMode`, from the operator's arguments and `out_val`."""
+        _flop_formulas[self._overload.overloadpacket] = formula
+
     def __call__(self, *arguments: P.args, **named: P.kwargs) -> R:
         tensors = arguments[: self._tensors]
-        if torch.compiler.is_compiling() or needs_dispatcher(tensors):
-            result: R = self._overload(*arguments, **named)
+        result: R
+        if torch.compiler.is_compiling():
+            result = self._overload(*arguments, **named)
+            return result
+        if needs_dispatcher(tensors):
+            # Registering the formulas beforehand would import Triton, which takes too long.
+            for formulas in private.flop_formulas_in_use():
+                formulas.update(_flop_formulas | formulas)
+            result = self._overload(*arguments, **named)
             return result
         if torch.is_grad_enabled() and private.any_requires_grad(*tensors):
             return self._record(*arguments, **named)

@@ -77,6 +77,10 @@ class TorchNeighbours(NeighbourMap):
         find = reached_by_axis if geometry.taps > FEW_TAPS else reached_by_tap
         return find(source, geometry)
 
+    @property
+    def pair_count(self) -> int:
+        return self._pairs.shape[1]
+
     def each_tap(self) -> Iterator[tuple[int, Tensor, Tensor]]:
         """Each tap that has pairs, with their source rows and their target rows."""
         rows = self._pairs.long()

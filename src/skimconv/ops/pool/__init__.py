@@ -38,6 +38,7 @@ def max_pool(
     return_indices: Literal[False] = ...,
     *,
     ndim: int | None = ...,
+    sites: SparseTensor | None = ...,
 ) -> Map: ...
 @overload
 def max_pool(
@@ -50,6 +51,7 @@ def max_pool(
     return_indices: bool = ...,
     *,
     ndim: int | None = ...,
+    sites: SparseTensor | None = ...,
 ) -> Map | tuple[Map, Tensor]: ...
 def max_pool(
     x: Map,
@@ -61,6 +63,7 @@ def max_pool(
     return_indices: bool = False,
     *,
     ndim: int | None = None,
+    sites: SparseTensor | None = None,
 ) -> Map | tuple[Map, Tensor]:
     """The maximum of each window, in any number of dimensions. NaN beats every number.
 
@@ -75,6 +78,7 @@ def max_pool(
         return_indices: Also return where each maximum lies, as an int64 index into the flattened
             spatial axes: the first of equal values, and -1 for a window wholly in padding.
         ndim: The number of spatial axes.
+        sites: For sparse `x`, as in `conv`. A window without sites of `x` gives 0, at index -1.
 
     Returns:
         `[N, C, *out]`, channels-last if `x` is and otherwise contiguous.
@@ -82,7 +86,8 @@ def max_pool(
     check_flags(return_indices=return_indices)
     if isinstance(x, SparseTensor):
         options = kernel_size, stride, padding, dilation, ceil_mode, ndim
-        return sparse_pool.max_pool(x, options, return_indices)
+        return sparse_pool.max_pool(x, sites, options, return_indices)
+    _check_no_sites(sites)
     windows = sliding_windows(_shape(x), kernel_size, stride, padding, dilation, ceil_mode, ndim)
     y, indices = _maxima(x, windows, return_indices)
     return y if indices is None else (y, indices)
@@ -99,6 +104,7 @@ def avg_pool(
     *,
     dilation: Ints = 1,
     ndim: int | None = None,
+    sites: SparseTensor | None = None,
 ) -> Map:
     """The average of each window, in any number of dimensions.
 
@@ -109,7 +115,8 @@ def avg_pool(
     check_flags(count_include_pad=count_include_pad)
     if isinstance(x, SparseTensor):
         options = kernel_size, stride, padding, dilation, ceil_mode, ndim
-        return sparse_pool.avg_pool(x, options, checked_divisor(divisor_override))
+        return sparse_pool.avg_pool(x, sites, options, checked_divisor(divisor_override))
+    _check_no_sites(sites)
     windows = sliding_windows(_shape(x), kernel_size, stride, padding, dilation, ceil_mode, ndim)
     return _averages(x, windows, count_include_pad, checked_divisor(divisor_override))
 
@@ -139,6 +146,11 @@ def global_pool(x: Tensor | SparseTensor, reduce: str = "mean") -> Tensor:
     if reduce == "max":
         return _maxima(x, windows, False)[0].flatten(1)
     return _averages(x, windows, True, 1 if reduce == "sum" else None).flatten(1)
+
+
+def _check_no_sites(sites: SparseTensor | None) -> None:
+    if sites is not None:
+        raise ValueError("sites= is for a SparseTensor, but x is dense")
 
 
 def _shape(x: Tensor) -> tuple[int, ...]:

@@ -1,10 +1,10 @@
 """`conv` and `conv_transpose` of a `SparseTensor`."""
 
 from torch import Tensor
+from torch.compiler import is_compiling
 
 from skimconv.core import private
 from skimconv.core.checks import check_alike, check_memory, check_strided
-from skimconv.core.private import eager
 from skimconv.operands.pruned import PrunedWeight
 from skimconv.operands.sparse import (
     SparseTensor,
@@ -14,15 +14,22 @@ from skimconv.operands.sparse import (
     check_same_grid,
 )
 from skimconv.ops.arguments import Ints, Padding, padding_pairs, per_axis
-from skimconv.ops.conv.rules import Settings, conv_settings, remembered_shapes, transpose_settings
+from skimconv.ops.conv.rules import (
+    Settings,
+    checked_shapes,
+    conv_settings,
+    remembered_shapes,
+    transpose_settings,
+)
 from skimconv.ops.library import autocast
-from skimconv.ops.sparse.links import link_from
-from skimconv.ops.sparse.products import DenseProduct, Product, convolve, pruned_product, used_taps
+from skimconv.ops.sparse.direct import Runner, Window
+from skimconv.ops.sparse.running import with_runner
 from skimconv.select import is_transformed
 
 
-@eager
+@with_runner
 def conv(
+    runner: Runner,
     x: SparseTensor,
     weight: Tensor | PrunedWeight,
     bias: Tensor | None,
@@ -38,11 +45,12 @@ def conv(
     if padding_mode != "zeros":
         raise ValueError(f'padding_mode is {padding_mode!r}, but a SparseTensor takes only "zeros"')
     settings = conv_settings(*shapes, stride, padding, dilation, groups, padding_mode)
-    return _apply(x, weight, bias, sites, settings)
+    return _apply(runner, x, weight, bias, sites, settings)
 
 
-@eager
+@with_runner
 def conv_transpose(
+    runner: Runner,
     x: SparseTensor,
     weight: Tensor | PrunedWeight,
     bias: Tensor | None,
@@ -58,7 +66,7 @@ def conv_transpose(
     if sites is not None and not any(per_axis("output_padding", output_padding, x.rank, 0)):
         padding, output_padding = _ends_for(sites, x, shapes[1][2:], stride, padding, dilation)
     settings = transpose_settings(*shapes, stride, padding, output_padding, dilation, groups)
-    return _apply(x, weight, bias, sites, settings)
+    return _apply(runner, x, weight, bias, sites, settings)
 
 
 def _shapes(
@@ -115,6 +123,7 @@ def _ends_for(
 
 
 def _apply(
+    runner: Runner,
     x: SparseTensor,
     weight: Tensor | PrunedWeight,
     bias: Tensor | None,
@@ -124,22 +133,17 @@ def _apply(
     if bias is not None:
         check_strided("bias", bias)
     features, values = x.features, weight.values if isinstance(weight, PrunedWeight) else weight
-    if not is_transformed():
+    if not (is_compiling() or is_transformed() or private.is_faking()):
         check_memory(x=features, weight=values, bias=bias)
     if private.is_autocasting():
         features, values = autocast(features), autocast(values)
         bias = None if bias is None else autocast(bias)
     check_alike(features, weight=values, bias=bias)
     given = x.dense_shape, weight.shape, None if bias is None else bias.shape, None
-    shapes = remembered_shapes(*given, settings)
+    shapes = (checked_shapes if is_compiling() else remembered_shapes)(*given, settings)
     if sites is not None:
         check_same_grid("sites", sites, (x.batch_size, *settings[0]), x.device)
-    taps = used_taps(shapes, weight) if isinstance(weight, PrunedWeight) else None
-    link = link_from(x.sites, shapes.geometry, None if sites is None else sites.sites, taps)
-    product: Product
-    if isinstance(weight, PrunedWeight):
-        product, values = pruned_product(link, shapes, weight.with_values(values))
-    else:
-        values, channels = values.flatten(2), (shapes.in_channels, shapes.out_channels)
-        product = DenseProduct(link, *channels, values.shape, shapes.geometry.groups)
-    return at_sites(convolve(product, features, values, bias), link.target)
+    window = Window(x.sites, None if sites is None else sites.sites, shapes.geometry)
+    operand = weight.with_values(values) if isinstance(weight, PrunedWeight) else values
+    target, y = runner.conv(window, shapes, features, operand, bias)
+    return at_sites(y, target)

@@ -36,6 +36,10 @@ class SiteLink(NamedTuple):
     def adjoint(self) -> SiteLink:
         return SiteLink(self.target, self.source, self.geometry.adjoint(), self.kind, self.taps)
 
+    def forward_twin(self) -> SiteLink:
+        """This one, or for a mirrored one its adjoint, so a submanifold layer trains on one map."""
+        return self.adjoint() if self.is_mirrored else self
+
     @property
     def is_mirrored(self) -> bool:
         """Whether this is a transpose whose adjoint has the same pairs, with the taps reversed."""

@@ -36,10 +36,12 @@ class DenseProduct(NamedTuple):
         return DenseProduct(self.link.adjoint(), *channels, self.weight_shape, self.groups)
 
     def multiply(self, features: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        link, inputs_first = self.link, self.link.geometry.transposed
-        if link.is_mirrored:  # so a submanifold layer trains with one map
-            link, weight = link.adjoint(), weight.flip(2)
-        return link.neighbours().conv(features, weight, bias, self.groups, inputs_first)
+        neighbours, inputs_first = (
+            self.link.forward_twin().neighbours(),
+            self.link.geometry.transposed,
+        )
+        weight = weight.flip(2) if self.link.is_mirrored else weight
+        return neighbours.conv(features, weight, bias, self.groups, inputs_first)
 
     def weight_gradient(self, grad: Tensor, features: Tensor) -> Tensor:
         link = self.link
@@ -90,6 +92,11 @@ def convolve(product: Product, features: Tensor, weight: Tensor, bias: Tensor | 
     return y
 
 
+def weight_gradient(product: Product, grad: Tensor, features: Tensor) -> Tensor:
+    found: Tensor = _WeightGradient.apply(product, grad, features)  # type: ignore[no-untyped-call]
+    return found
+
+
 def _multiply(product: Product, features: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     with private.without_autocast():
         if weight.numel():
@@ -118,7 +125,7 @@ class _Convolve(torch.autograd.Function):
         return (
             None,
             convolve(product.adjoint(), grad, weight, None) if for_features else None,
-            _WeightGradient.apply(product, grad, features) if for_weight else None,  # type: ignore[no-untyped-call]
+            weight_gradient(product, grad, features) if for_weight else None,
             grad.sum(0) if for_bias else None,
         )
 
@@ -176,6 +183,12 @@ def pruned_product(link: SiteLink, shapes: Shapes, weight: PrunedWeight) -> tupl
     if link.geometry.transposed:
         return PrunedProduct(link, *channels, usage.swapped_entries, usage.entries), weight.values
     return PrunedProduct(link, *channels, usage.entries, usage.swapped_entries), weight.values
+
+
+def values_gradient(grad: Tensor, shapes: Shapes, weight: PrunedWeight) -> Tensor:
+    """From that of the tensor which `pruned_product` gave."""
+    usage = _known_usage(weight.pattern, shapes.geometry.groups)
+    return grad if grad.ndim == 1 else grad.take(usage.compact_positions)
 
 
 def _known_usage(pattern: Pattern, groups: int) -> _Usage:

@@ -37,6 +37,10 @@ class LlvmNeighbours(NeighbourMap):
 
     reached_keys = staticmethod(neighbours.reached_keys)
 
+    @property
+    def pair_count(self) -> int:
+        return len(self.pairs)
+
     def conv(
         self,
         features: Tensor,

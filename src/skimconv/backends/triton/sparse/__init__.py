@@ -70,6 +70,10 @@ class TritonNeighbours(NeighbourMap):
 
     reached_keys = staticmethod(TorchNeighbours.reached_keys)  # sorting is all it does
 
+    @property
+    def pair_count(self) -> int:
+        return int((self.by_tile.table >= 0).sum())
+
     def conv(
         self,
         features: Tensor,
