@@ -5,6 +5,7 @@ import re
 
 import pytest
 import torch
+import torch.nn.functional as F
 
 import skimconv as sc
 from sparse.checks import listed, random_sparse, with_grad
@@ -12,6 +13,7 @@ from support.kernels import variants_used
 
 X = listed([1, 2, 3], [(0, 0), (1, 2), (3, 3)], (4, 4))
 OTHER_GRID = listed([1], [(0, 0)], (4, 5))
+PAIR = torch.cat([X, X])
 W, POINTS = torch.ones(2, 1, 3, 3), torch.zeros(5, 2)
 
 
@@ -51,7 +53,24 @@ VALUE_ERRORS = {
     "index is 1": lambda: X.sample(1),
     "another operand has batch size 1 and grid [4, 5]": lambda: X + OTHER_GRID,
     "features are [3, 1] and [2, 1]": lambda: X + torch.ones(2, 1),
-    "tensors[1] has dense_shape [1, 1, 4, 5]": lambda: torch.cat([X, OTHER_GRID]),
+    "x.broadcast(rows) gives each site": lambda: PAIR * sc.global_pool(PAIR),
+    "features are [3, 2] and [3]": lambda: torch.cat([X, X], 1) + torch.ones(3),
+    "rows has shape [6, 1], but must be [2, C]": lambda: PAIR.broadcast(PAIR.features),
+    "rows is on meta": lambda: X.broadcast(torch.ones(1, 1, device="meta")),
+    "an operand has shape [3, 1, 1, 1]": lambda: X * torch.ones(3, 1, 1, 1),
+    "an operand has shape [1, 1, 4, 5]": lambda: X * torch.ones(1, 1, 4, 5),
+    "tensors[1] has dense_shape [1, 1, 4]": lambda: torch.cat([X, listed([1], [[0]], [4])]),
+    "tensors[1] has dense_shape [1, 2, 4, 4]": lambda: torch.cat([X, torch.cat([X, X], 1)]),
+    "spatial_shape is [4611686018427387904, 4]": lambda: torch.cat(
+        [X, listed([1], [(0, 0)], (2**62, 1))]
+    ),
+    "visible has shape [2, 3]": lambda: sc.SparseTensor.from_patches(W, torch.ones(2, 3)),
+    "visible has shape [3, 1, 1]": lambda: sc.SparseTensor.from_patches(W, torch.ones(3, 1, 1)),
+    "visible has shape [3]": lambda: sc.SparseTensor.from_patches(W, torch.ones(3)),
+    "num_groups is 2": lambda: F.group_norm(X, 2),
+    "weight has shape [2], but must have [1]": lambda: torch.nn.GroupNorm(1, 2)(X),
+    "input has shape [1, 1, 4, 4], but must be [N, 2": lambda: sc.nn.InstanceNorm(2)(X),
+    "input has shape [3, 1], but must have 2 channels": lambda: sc.nn.SyncBatchNorm(2)(X),
     "dim is 2": lambda: torch.cat([X, X], 2),
     "must have batch size 1 and grid [2, 2]": lambda: sc.conv(X, W, sites=X),
     "sites has batch size 2": lambda: sc.conv(X, W, padding=1, sites=random_sparse((4, 4), 1)),
@@ -88,6 +107,8 @@ TYPE_ERRORS = {
     "coords is a list": lambda: sc.SparseTensor(torch.ones(1, 1), [[0, 0]], [4]),
     "spatial_shape is (4.0, 4)": lambda: make([[0, 0, 0]], shape=(4.0, 4)),
     "x is a torch.strided tensor": lambda: sc.SparseTensor.from_sparse(W),
+    "rows is a SparseTensor": lambda: X.broadcast(X),
+    "x is torch.int64": lambda: F.group_norm(X.to(torch.int64), 1),
     "sites is a Tensor": lambda: sc.conv(X, W, sites=X.coords),
     "weight is torch.float64": lambda: sc.conv(X, W.double()),
     "x is torch.int32": lambda: sc.avg_pool(X.to(torch.int32), 2),
@@ -103,6 +124,11 @@ def test_errors(message):
     with variants_used() as used, pytest.raises(error, match=re.escape(message)):
         (VALUE_ERRORS | TYPE_ERRORS)[message]()
     assert not used
+
+
+def test_pytorchs_instance_norm_points_to_ours():
+    with pytest.raises(AttributeError, match=re.escape("skimconv.nn.InstanceNorm")):
+        torch.nn.InstanceNorm1d(3)(X)
 
 
 @pytest.mark.parametrize(

@@ -187,6 +187,30 @@ def test_copies_and_pickles_leave_the_maps_behind():
         assert_exact(twin.to_dense(), x.to_dense())
 
 
+@pytest.mark.parametrize("name", ["float", "double", "half", "bfloat16", "cpu"])
+def test_conversions_by_name_keep_the_sites(name):
+    x = random_sparse((5, 6), 3, dtype=torch.int32)
+    y = getattr(x, name)()
+    assert y.sites is x.sites
+    torch.testing.assert_close(y.features, getattr(x.features, name)())
+
+
+def test_the_sites_follow_to_a_gpu(monkeypatch):
+    monkeypatch.setattr(torch.Tensor, "cuda", lambda tensor, *_: tensor.to("meta"))
+    y = random_sparse((5, 6), 3).cuda()
+    assert y.features.is_meta
+    assert y.coords.is_meta
+
+
+def test_a_loader_pins_features_and_sites(monkeypatch):
+    pinned = []  # PyTorch pins nothing without an accelerator
+    monkeypatch.setattr(torch.Tensor, "pin_memory", lambda t: pinned.append(+t) or pinned[-1])
+    x = random_sparse((5, 6), 3)
+    y = torch.utils.data._utils.pin_memory.pin_memory({"scan": x})["scan"]
+    assert set(map(id, pinned)) == {id(y.features), id(y.sites.keys)}
+    assert_exact(y.to_dense(), x.to_dense())
+
+
 def test_no_sites():
     empty = torch.zeros(0, 3, dtype=torch.int32)
     for reduce in None, "mean", "max":

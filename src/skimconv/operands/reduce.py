@@ -24,8 +24,13 @@ def reduce_rows(features: Tensor, places: Tensor, count: int, reduce: str) -> Te
         raise TypeError(f'features is {features.dtype}, but reduce="mean" needs floating point')
     total = wide.new_zeros(count, wide.shape[1]).scatter_add(0, _for_each(places, wide), wide)
     if reduce == "mean":
-        total = total / places.bincount(minlength=count).clamp(min=1)[:, None]
+        total = total / row_counts(places, count).clamp(min=1)
     return total.to(features.dtype)
+
+
+def row_counts(places: Tensor, count: int) -> Tensor:
+    """int64 [count, 1]. Unlike that of `bincount`, its size is known to a trace."""
+    return places.new_zeros(count).scatter_add(0, places, torch.ones_like(places))[:, None]
 
 
 def _for_each(places: Tensor, features: Tensor) -> Tensor:

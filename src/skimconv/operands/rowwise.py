@@ -50,6 +50,13 @@ def refusal(function: Callable[..., Any]) -> TypeError:
     )
 
 
+def missing_attribute(name: str) -> AttributeError:
+    advice = "see its features, coords, dense_shape, with_features(), to() and to_dense()"
+    if name == "size":  # the first that PyTorch's instance norms ask for
+        advice = "use its shape or features.shape, and skimconv.nn.InstanceNorm for instance norm"
+    return AttributeError(f"SparseTensor has no attribute {name!r}: {advice}")
+
+
 def check_dim(function: Callable[..., Any], rest: Sequence[Any], named: Mapping[str, Any]) -> None:
     """`rest` follows the input. PyTorch's Python functions pass all of that on by name."""
     if function not in _ALONG_DIM:

@@ -6,32 +6,29 @@ import dataclasses
 import functools
 import operator
 from collections.abc import Callable, Iterable, Sequence
-from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from skimconv.core.checks import as_flags, check_mask_shape, check_strided
+from skimconv.core.checks import check_strided
 from skimconv.core.private import eager, uncoalesced_indices
-from skimconv.operands import rowwise
+from skimconv.operands import combining, masks, rowwise, samples
 from skimconv.operands.container import Container
 from skimconv.operands.reduce import check_reduce, reduce_rows
 from skimconv.operands.sites import (
     Sites,
-    are_equal,
-    check_cells,
     check_distinct,
     check_readable,
     checked_keys,
-    checked_shape,
     first_appearances,
     row_numbers,
-    union,
     unravel,
 )
 
-Operand: TypeAlias = "SparseTensor | Tensor | float"
+if TYPE_CHECKING:
+    from skimconv.operands.combining import Operand
+
 # What an operation takes, and gives back in kind.
 Map = TypeVar("Map", Tensor, "SparseTensor")
 
@@ -82,7 +79,12 @@ class SparseTensor(Container):
     @classmethod
     def from_dense(cls, x: Tensor, mask: Tensor | None = None) -> SparseTensor:
         """The positions of `[N, C, *spatial]` in `mask`, or with a non-zero channel, ascending."""
-        return _from_dense(x, mask)
+        return _from_dense(x, mask, masks.marked_sites)
+
+    @classmethod
+    def from_patches(cls, x: Tensor, visible: Tensor) -> SparseTensor:
+        """As `from_dense`, with one flag for each of the equal patches that tile the grid."""
+        return _from_dense(x, visible, masks.patch_sites)
 
     @classmethod
     def from_sparse(cls, x: Tensor) -> SparseTensor:
@@ -113,6 +115,16 @@ class SparseTensor(Container):
         return (self.batch_size, self.features.shape[1], *self.spatial_shape)
 
     @property
+    def shape(self) -> torch.Size:
+        """`dense_shape`, so that code for dense tensors finds samples first, and never rows."""
+        return torch.Size(self.dense_shape)
+
+    @property
+    def ndim(self) -> int:
+        """The length of `shape`."""
+        return 2 + self.rank
+
+    @property
     def dtype(self) -> torch.dtype:
         return self.features.dtype
 
@@ -129,13 +141,13 @@ class SparseTensor(Container):
         """`[N, C, *spatial]`, contiguous or channels-last. Gradients flow back to `features`."""
         check_rows(self)
         batch, channels, *spatial = self.dense_shape
-        samples, cells = unravel(self.sites.keys, (batch, self.sites.cells))
+        sample, cell = unravel(self.sites.keys, (batch, self.sites.cells))
         if channels_last:
             dense = self.features.new_zeros(batch, self.sites.cells, channels)
-            dense[samples, cells] = self.features
+            dense[sample, cell] = self.features
             return dense.view(batch, *spatial, channels).movedim(-1, 1)
         dense = self.features.new_zeros(batch, channels, self.sites.cells)
-        dense[samples, :, cells] = self.features
+        dense[sample, :, cell] = self.features
         return dense.view(batch, channels, *spatial)
 
     @eager
@@ -152,11 +164,44 @@ class SparseTensor(Container):
 
     def to(self, *arguments: Any, **named: Any) -> SparseTensor:
         """On another device or with another dtype, as `Tensor.to`."""
-        features = self.features.to(*arguments, **named)
+        return self._following(self.features.to(*arguments, **named))
+
+    def cpu(self) -> SparseTensor:
+        return self.to("cpu")
+
+    def cuda(self, device: Any = None, non_blocking: bool = False) -> SparseTensor:
+        return self._following(self.features.cuda(device, non_blocking))
+
+    def _following(self, features: Tensor) -> SparseTensor:
         return at_sites(features, self.sites.to(features.device))
+
+    def float(self) -> SparseTensor:
+        return self.to(torch.float32)
+
+    def double(self) -> SparseTensor:
+        return self.to(torch.float64)
+
+    def half(self) -> SparseTensor:
+        return self.to(torch.float16)
+
+    def bfloat16(self) -> SparseTensor:
+        return self.to(torch.bfloat16)
+
+    def pin_memory(self) -> SparseTensor:
+        """With features and sites in pinned memory. A `DataLoader` calls this."""
+        sites = self.sites.with_keys(self.sites.keys.pin_memory())
+        return at_sites(self.features.pin_memory(), sites)
+
+    def new_empty(self, *size: Any, **named: Any) -> Tensor:
+        """A plain tensor with this dtype and device, as `Tensor.new_empty`."""
+        return self.features.new_empty(*size, **named)
 
     def detach(self) -> SparseTensor:
         return self.with_features(self.features.detach())
+
+    def broadcast(self, rows: Tensor) -> SparseTensor:
+        """These sites, each with the row of `[N, C]` that belongs to its sample."""
+        return self.with_features(samples.spread(rows, self.sites))
 
     @eager
     def select(self, rows: Tensor) -> SparseTensor:
@@ -177,7 +222,7 @@ class SparseTensor(Container):
     def at(self, sites: SparseTensor) -> SparseTensor:
         """These features at the sites of another tensor, in its row order, and 0 where absent."""
         check_same_grid("sites", sites, self.sites.grid, self.device)
-        return at_sites(_features_at(self, sites.sites), sites.sites)
+        return at_sites(combining.features_at(self, sites.sites), sites.sites)
 
     @eager
     def sample(self, index: int) -> SparseTensor:
@@ -192,8 +237,8 @@ class SparseTensor(Container):
     def unbind(self) -> list[SparseTensor]:
         """Every sample as a batch of one."""
         check_rows(self)
-        samples, rows = (self.sites.keys // self.sites.cells).sort(stable=True)
-        counts = samples.bincount(minlength=self.batch_size).tolist()
+        owners, rows = samples.sample_of_each_row(self.sites).sort(stable=True)
+        counts = owners.bincount(minlength=self.batch_size).tolist()
         features, keys = self.features[rows].split(counts), self.sites.keys[rows].split(counts)
         # A view would hold on to the whole batch, and autograd would refuse to change it in place.
         return list(map(self._as_sample, map(Tensor.clone, features), keys))
@@ -208,25 +253,28 @@ class SparseTensor(Container):
         return {"sites": self.sites.to(device)}
 
     def __add__(self, other: Operand) -> SparseTensor:
-        return _combine(operator.add, self, other)
+        return combining.combine(operator.add, self, other)
 
     def __radd__(self, other: Operand) -> SparseTensor:
-        return _combine(operator.add, other, self)
+        return combining.combine(operator.add, other, self)
 
     def __sub__(self, other: Operand) -> SparseTensor:
-        return _combine(operator.sub, self, other)
+        return combining.combine(operator.sub, self, other)
 
     def __rsub__(self, other: Operand) -> SparseTensor:
-        return _combine(operator.sub, other, self)
+        return combining.combine(operator.sub, other, self)
 
     def __mul__(self, other: Operand) -> SparseTensor:
-        return _combine(operator.mul, self, other)
+        return combining.combine(operator.mul, self, other)
 
     def __rmul__(self, other: Operand) -> SparseTensor:
-        return _combine(operator.mul, other, self)
+        return combining.combine(operator.mul, other, self)
 
     def __truediv__(self, other: Operand) -> SparseTensor:
-        return _combine(operator.truediv, self, other)
+        return combining.combine(operator.truediv, self, other)
+
+    def div(self, other: Operand) -> SparseTensor:
+        return self / other
 
     def __neg__(self) -> SparseTensor:
         return self.with_features(-self.features)
@@ -239,15 +287,12 @@ class SparseTensor(Container):
         arguments: Sequence[Any] = (),
         named: dict[str, Any] | None = None,
     ) -> Any:
-        return _torch_function(function, arguments, named or {})
+        return combining.torch_function(function, arguments, named or {})
 
     if not TYPE_CHECKING:  # or type checkers would accept every name
 
         def __getattr__(self, name):
-            raise AttributeError(
-                f"SparseTensor has no attribute {name!r}: see its features, coords, dense_shape, "
-                "with_features(), to() and to_dense()"
-            )
+            raise rowwise.missing_attribute(name)
 
         def __setattr__(self, name, value):
             if type(self) is SparseTensor or name in ("features", "sites"):
@@ -316,21 +361,9 @@ def check_same_grid(
 
 
 @eager
-def _from_dense(x: Tensor, mask: Tensor | None) -> SparseTensor:
-    check_strided("x", x)
-    check_readable("x", x)
-    if x.ndim < 3:
-        raise ValueError(f"x has shape {list(x.shape)}, but must be [N, C, *spatial]")
-    batch, spatial = len(x), checked_shape(x.shape[2:])
-    if mask is None:
-        flags = (x != 0).any(1)
-    else:
-        check_strided("mask", mask)
-        check_readable("mask", mask)
-        check_mask_shape(mask.shape, batch, spatial)
-        flags = as_flags(mask.to(x.device), batch, spatial)
-    sites = Sites(flags.flatten().nonzero().flatten(), batch, spatial)
-    return at_sites(x.movedim(1, -1)[tuple(unravel(sites.keys, sites.grid))], sites)
+def _from_dense(x: Tensor, mask: Any, find_sites: Callable[[Tensor, Any], Sites]) -> SparseTensor:
+    sites = find_sites(x, mask)
+    return at_sites(samples.read_at(x, sites), sites)
 
 
 @eager
@@ -348,17 +381,9 @@ def _from_sparse(x: Tensor) -> SparseTensor:
     return SparseTensor(x.values(), x.indices().T, x.shape[1:-1], len(x))
 
 
-def _features_at(x: SparseTensor, sites: Sites) -> Tensor:
-    if are_equal(x.sites, sites):
-        return x.features
-    check_rows(x)
-    padded = torch.cat([x.features.new_zeros(1, x.features.shape[1]), x.features])
-    return padded.index_select(0, x.sites.rows_of(sites.keys) + 1)
-
-
 def sum_of(tensors: Sequence[SparseTensor]) -> SparseTensor:
     """`a + b + ...`, without a pass over the sum so far for each term."""
-    sites = _union(tensors)
+    sites = combining.all_sites(tensors)
     dtype = functools.reduce(torch.promote_types, (each.dtype for each in tensors))
     widths = {each.features.shape[1] for each in tensors}
     if len(widths - {1}) > 1:
@@ -368,64 +393,3 @@ def sum_of(tensors: Sequence[SparseTensor]) -> SparseTensor:
         terms = each.features.to(dtype).expand(-1, total.shape[1])
         total.index_add_(0, sites.rows_of(each.sites.keys), terms)
     return at_sites(total, sites)
-
-
-def _union(tensors: Sequence[SparseTensor]) -> Sites:
-    first = tensors[0].sites
-    for other in tensors[1:]:
-        check_same_grid("another operand", other, first.grid, first.keys.device)
-    return union([each.sites for each in tensors])
-
-
-@eager
-def _combine(operation: Callable[..., Tensor], *operands: Operand, **named: Any) -> SparseTensor:
-    """Sparse operands meet site by site. Numbers and plain tensors meet the features."""
-    sites = _union([each for each in operands if isinstance(each, SparseTensor)])
-    rows = [_features_at(x, sites) if isinstance(x, SparseTensor) else x for x in operands]
-    shapes = [each.shape for each in rows if isinstance(each, Tensor)]
-    try:
-        fits = np.broadcast_shapes(*shapes)[:-1] == (len(sites),)  # PyTorch's imports SymPy
-    except ValueError:
-        fits = False
-    if not fits:
-        shown = " and ".join(str(list(shape)) for shape in shapes)
-        raise ValueError(f"the operands' features are {shown}, but must broadcast to [n, C]")
-    return at_sites(operation(*rows, **named), sites)
-
-
-def _concatenate(tensors: Sequence[SparseTensor], dim: int = 0) -> SparseTensor:
-    for number, each in enumerate(tensors):
-        check_is_sparse(f"tensors[{number}]", each)
-    if dim in (1, -1):
-        sites = _union(tensors)
-        return at_sites(torch.cat([_features_at(each, sites) for each in tensors], 1), sites)
-    if dim != 0:
-        raise ValueError(f"dim is {dim}, but must be 0 to join batches or 1 to join channels")
-    first, keys, batch = tensors[0], [], 0
-    for number, each in enumerate(tensors):
-        check_rows(each)
-        if each.dense_shape[1:] != first.dense_shape[1:]:
-            raise ValueError(
-                f"tensors[{number}] has dense_shape {list(each.dense_shape)}, but after the batch "
-                f"size it must have that of tensors[0], {list(first.dense_shape)}"
-            )
-        keys.append(each.sites.keys + batch * first.sites.cells)
-        batch += each.batch_size
-        check_cells(batch, first.spatial_shape)
-    features = torch.cat([each.features for each in tensors])
-    return at_sites(features, Sites(torch.cat(keys), batch, first.spatial_shape))
-
-
-@eager
-def _torch_function(
-    function: Callable[..., Any], arguments: Sequence[Any], named: dict[str, Any]
-) -> SparseTensor:
-    if function in rowwise.CONCATENATION:
-        return _concatenate(*arguments, **named)
-    if function in rowwise.ARITHMETIC:
-        return _combine(function, *arguments, **named)
-    if function in rowwise.ROW_WISE and arguments and isinstance(arguments[0], SparseTensor):
-        x = arguments[0]
-        rowwise.check_dim(function, arguments[1:], named)
-        return x.with_features(function(x.features, *arguments[1:], **named))
-    raise rowwise.refusal(function)
