@@ -117,6 +117,25 @@ def test_gradients_reach_the_points_inside():
     assert_exact(points.grad, [[0.5], [0.5], [1], [0]])
 
 
+@pytest.mark.parametrize("reduce", ["mean", "max"])
+def test_bounds_drop_points_that_are_not_finite(reduce):
+    points = torch.tensor([[0.5, torch.nan], [1.5, 0.5], [torch.inf, 0], [0.5, -torch.inf]])
+    x, rows = sc.voxelize([points.requires_grad_()] * 2, 1, bounds=(0, 2), reduce=reduce)
+    x.features.sum().backward()
+    assert (x.coords.tolist(), x.features.tolist()) == ([[0, 1, 0], [1, 1, 0]], [[1.5, 0.5]] * 2)
+    assert rows.tolist() == [-1, 0, -1, -1, -1, 1, -1, -1]
+    assert_exact(points.grad, [[0, 0], [2, 2], [0, 0], [0, 0]])
+
+
+@pytest.mark.parametrize(("bounds", "expected"), [(None, [-2.5, 0.25]), ((-4, 8), [-4, -4])])
+def test_the_origin_leads_back_from_cells_to_points(bounds, expected):
+    clouds = [torch.tensor([[1.0, 0.25], [3.1, 7.7]]), torch.tensor([[-2.5, 4.2]])]
+    x, rows, origin = sc.voxelize(clouds, 0.5, bounds=bounds, return_origin=True)
+    centres = origin + (x.coords[rows, 1:] + 0.5) * 0.5
+    assert origin.tolist() == expected
+    assert (centres - torch.cat(clouds)).abs().max() <= 0.25
+
+
 @pytest.mark.parametrize("bounds", [None, (0, 1)])
 def test_no_points(bounds):
     x, rows = sc.voxelize(torch.zeros(0, 3), 1, bounds=bounds)

@@ -5,7 +5,7 @@ import itertools
 import math
 import reprlib
 from collections.abc import Sequence
-from typing import Any, TypeAlias
+from typing import Any, Literal, TypeAlias, overload
 
 import numpy as np
 import torch
@@ -24,6 +24,30 @@ _ARITHMETIC_ERROR, _MOST_ARITHMETIC_ERROR = 1e-6, 0.1
 _MOST_SLACK = 0.45  # half a voxel counts, however coarse the numbers are
 
 
+@overload
+def voxelize(
+    points: Tensor | Sequence[Tensor],
+    voxel_size: Vector,
+    *,
+    features: Tensor | Sequence[Tensor] | None = ...,
+    bounds: tuple[Vector, Vector] | None = ...,
+    reduce: str = ...,
+    return_origin: Literal[False] = ...,
+) -> tuple[SparseTensor, Tensor]: ...
+
+
+@overload
+def voxelize(
+    points: Tensor | Sequence[Tensor],
+    voxel_size: Vector,
+    *,
+    features: Tensor | Sequence[Tensor] | None = ...,
+    bounds: tuple[Vector, Vector] | None = ...,
+    reduce: str = ...,
+    return_origin: Literal[True],
+) -> tuple[SparseTensor, Tensor, Tensor]: ...
+
+
 @eager
 def voxelize(
     points: Tensor | Sequence[Tensor],
@@ -32,7 +56,8 @@ def voxelize(
     features: Tensor | Sequence[Tensor] | None = None,
     bounds: tuple[Vector, Vector] | None = None,
     reduce: str = "mean",
-) -> tuple[SparseTensor, Tensor]:
+    return_origin: bool = False,
+) -> tuple[SparseTensor, Tensor] | tuple[SparseTensor, Tensor, Tensor]:
     """Merge points into the cells of a grid, whose axes are those of the points.
 
     Args:
@@ -40,15 +65,17 @@ def voxelize(
         voxel_size: A number, or one for each axis.
         features: `[P, C]`, or a list like `points`. By default, the points themselves.
         bounds: `(low, high)`, each a number or one for each axis. Points with `low <= p < high`
-            are kept. By default the grid starts at the lowest point and holds them all.
+            are kept, so never one that is not finite. By default the grid starts at the lowest
+            point and holds them all.
         reduce: How a voxel's features are merged: `"mean"`, `"max"` or `"sum"`.
+        return_origin: Adds a third result, `[D]`: the point at which the grid starts.
 
     Returns:
         The voxels in ascending order, and int64 `[P]`: the row of each point, cloud after cloud,
         or -1 outside the bounds.
     """
     check_reduce(reduce)
-    clouds = _clouds(points)
+    clouds = _clouds(points, must_be_finite=bounds is None)
     joined = torch.cat(clouds)
     precision = joined.dtype if joined.is_floating_point() else torch.float64
     where = joined.detach().to(torch.promote_types(precision, torch.float32))
@@ -56,20 +83,21 @@ def voxelize(
         values = _joined_features(features, clouds)
     else:
         values = joined if joined.is_floating_point() else joined.to(torch.get_default_dtype())
-    cells, shape, inside = _cells(where.T.contiguous(), voxel_size, bounds)
+    cells, shape, inside, origin = _cells(where.T.contiguous(), voxel_size, bounds)
     lengths = torch.tensor([len(cloud) for cloud in clouds], device=joined.device)
     columns = torch.cat([torch.repeat_interleave(lengths)[None], cells])
     keys = ravel(columns, (len(clouds), *shape))[inside]
     keys, places = keys.unique(return_inverse=True)
     sites = Sites(keys, len(clouds), shape)
     rows = torch.full_like(inside, -1, dtype=torch.int64).masked_scatter_(inside, places)
-    return at_sites(reduce_rows(values[inside], places, len(sites), reduce), sites), rows
+    voxels = at_sites(reduce_rows(values[inside], places, len(sites), reduce), sites)
+    return (voxels, rows, origin) if return_origin else (voxels, rows)
 
 
 def _cells(
     columns: Tensor, voxel_size: Vector, bounds: tuple[Vector, Vector] | None
-) -> tuple[Tensor, tuple[int, ...], Tensor]:
-    """For points [D, P]: their cells, the grid's shape, and which lie on it."""
+) -> tuple[Tensor, tuple[int, ...], Tensor, Tensor]:
+    """For points [D, P]: their cells, the grid's shape, which lie on it, and its origin."""
     size = _vector("voxel_size", voxel_size, len(columns))
     if not (size.to(columns.dtype) > 0).all():
         raise ValueError(f"voxel_size is {voxel_size!r}, but must be positive")
@@ -92,7 +120,7 @@ def _cells(
     counts = counts.to(columns.device, torch.int64)
     cells = ((columns - low) / size.to(columns)).floor().long()
     # Rounding can carry a point just below `high` into the next cell.
-    return cells.minimum(counts - 1), tuple(counts.flatten().tolist()), inside
+    return cells.minimum(counts - 1), tuple(counts.flatten().tolist()), inside, low[:, 0].clone()
 
 
 def _counts(
@@ -154,7 +182,7 @@ def _half_spacing(number: float, dtype: torch.dtype) -> float:
     return math.ldexp(spacing, math.frexp(number)[1] - 2)
 
 
-def _clouds(points: Tensor | Sequence[Tensor]) -> list[Tensor]:
+def _clouds(points: Tensor | Sequence[Tensor], must_be_finite: bool) -> list[Tensor]:
     is_batch = isinstance(points, (tuple, list))
     clouds: list[Any] = list(points) if is_batch else [points]
     if not clouds:
@@ -172,9 +200,12 @@ def _clouds(points: Tensor | Sequence[Tensor]) -> list[Tensor]:
             )
         if cloud.device != clouds[0].device:
             raise ValueError(f"{name} is on {cloud.device}, but must be on {clouds[0].device}")
-        if not (finite := cloud.isfinite()).all():
+        if must_be_finite and not (finite := cloud.isfinite()).all():
             row = first_true(~finite.all(1))
-            raise ValueError(f"{name}[{row}] is {cloud[row].tolist()}, but must be finite")
+            raise ValueError(
+                f"{name}[{row}] is {cloud[row].tolist()}, but must be finite: with bounds= such "
+                "points are dropped"
+            )
     return clouds
 
 
