@@ -17,7 +17,13 @@ from skimconv.nn import pruning
 from skimconv.nn.arguments import applied_padding
 from skimconv.nn.copying import set_class
 from skimconv.nn.inspection import held_by, patched_on_class, patched_on_instance
-from skimconv.nn.pruned import PrunedConv, PrunedConvTranspose, PrunedLayer, PrunedLinear
+from skimconv.nn.pruned import (
+    PrunedConv,
+    PrunedConvTranspose,
+    PrunedLayer,
+    PrunedLinear,
+    PrunedSubmanifoldConv,
+)
 from skimconv.operands.pruned import PrunedWeight
 from skimconv.ops.arguments import padding_pairs, per_axis
 
@@ -29,12 +35,14 @@ LEAST_ZEROS_WITH_ONE_TAP = 0.7
 # A subclass may compute anything, so only these very classes are swapped.
 _OURS: dict[type, type[PrunedLayer]] = {
     kind: ours
-    for ours in (PrunedConv, PrunedConvTranspose, PrunedLinear)
+    for ours in (PrunedConv, PrunedConvTranspose, PrunedLinear, PrunedSubmanifoldConv)
     for kind in ours.dense_kinds
 }
 _OURS |= dict.fromkeys([layers.Conv1d, layers.Conv2d, layers.Conv3d, layers.Conv4d], PrunedConv)
 _OURS |= dict.fromkeys([layers.ConvTranspose1d, layers.ConvTranspose2d], PrunedConvTranspose)
 _OURS |= dict.fromkeys([layers.ConvTranspose3d, layers.ConvTranspose4d], PrunedConvTranspose)
+_OURS |= dict.fromkeys([layers.SubmanifoldConv1d, layers.SubmanifoldConv2d], PrunedSubmanifoldConv)
+_OURS |= dict.fromkeys([layers.SubmanifoldConv3d, layers.SubmanifoldConv4d], PrunedSubmanifoldConv)
 
 # They hand their children's dense weights to a fused kernel, and do not call them.
 _READ_WEIGHTS = nn.MultiheadAttention, nn.TransformerEncoderLayer

@@ -13,6 +13,7 @@ from skimconv.nn.conv import (
     ConvTranspose3d,
     ConvTranspose4d,
 )
+from skimconv.nn.instance_norm import InstanceNorm
 from skimconv.nn.pool import (
     AvgPool,
     AvgPool1d,
@@ -25,7 +26,7 @@ from skimconv.nn.pool import (
     MaxPool3d,
     MaxPool4d,
 )
-from skimconv.nn.pruned import PrunedConv, PrunedConvTranspose, PrunedLinear
+from skimconv.nn.pruned import PrunedConv, PrunedConvTranspose, PrunedLinear, PrunedSubmanifoldConv
 from skimconv.nn.submanifold import (
     SubmanifoldConv,
     SubmanifoldConv1d,
@@ -33,6 +34,7 @@ from skimconv.nn.submanifold import (
     SubmanifoldConv3d,
     SubmanifoldConv4d,
 )
+from skimconv.nn.sync_batch_norm import SyncBatchNorm
 
 __all__ = [
     "AvgPool",
@@ -50,6 +52,7 @@ __all__ = [
     "ConvTranspose2d",
     "ConvTranspose3d",
     "ConvTranspose4d",
+    "InstanceNorm",
     "MaxPool",
     "MaxPool1d",
     "MaxPool2d",
@@ -58,10 +61,12 @@ __all__ = [
     "PrunedConv",
     "PrunedConvTranspose",
     "PrunedLinear",
+    "PrunedSubmanifoldConv",
     "SubmanifoldConv",
     "SubmanifoldConv1d",
     "SubmanifoldConv2d",
     "SubmanifoldConv3d",
     "SubmanifoldConv4d",
+    "SyncBatchNorm",
     "prune_blocks",
 ]

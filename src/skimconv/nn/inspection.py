@@ -10,7 +10,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
-_HOMES = "torch.nn.modules.conv", "torch.nn.modules.linear", "skimconv.nn.conv"
+_HOMES = {"torch.nn.modules.conv", "torch.nn.modules.linear"}
+_HOMES |= {"skimconv.nn.conv", "skimconv.nn.submanifold"}
 _NOT_PART_OF_A_CALL = {"__init__", "reset_parameters", "extra_repr", "__repr__"}
 _FUNCTIONS = {
     nn.Linear: "linear",

@@ -18,6 +18,7 @@ from skimconv.nn import computed_state, pruned_state, pruning
 from skimconv.nn.arguments import applied_padding
 from skimconv.nn.conv import Conv, ConvTranspose, _Convolution, _Transposed
 from skimconv.nn.pruned_state import VALUES, StateError
+from skimconv.nn.submanifold import SubmanifoldConv
 from skimconv.operands.pattern import Pattern
 from skimconv.operands.pruned import PrunedWeight
 from skimconv.operands.sparse import Map, SparseTensor
@@ -33,7 +34,7 @@ class PrunedLayer(nn.Module):
     The values are in row-major order. The pattern stays on the CPU, whatever their device.
     """
 
-    dense_kinds: ClassVar[tuple[type[nn.Module], ...]]
+    dense_kinds: ClassVar[tuple[type[nn.Module], ...]]  # `to_dense` gives the first
     _added_axes: ClassVar[tuple[int, ...]] = ()  # make the weight that of a convolution
     weight_values: nn.Parameter
     bias: nn.Parameter | None
@@ -271,8 +272,7 @@ class _PrunedConvolution(PrunedLayer, _Convolution):  # type: ignore[misc]
         return cls(**_arguments(layer, cls.transposed), device=device, dtype=dtype)
 
     def _new_dense(self) -> nn.Module:
-        kind = ConvTranspose if self.transposed else Conv
-        return kind(**_arguments(self, self.transposed), device="meta")
+        return self.dense_kinds[0](**_arguments(self, self.transposed), device="meta")
 
     def _operand(self) -> PrunedWeight:
         return self.pruned_weight
@@ -292,6 +292,12 @@ class PrunedConvTranspose(_PrunedConvolution, _Transposed):  # type: ignore[misc
     """`ConvTranspose` with a `PrunedWeight`."""
 
     dense_kinds = ConvTranspose, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d
+
+
+class PrunedSubmanifoldConv(_PrunedConvolution, SubmanifoldConv):  # type: ignore[misc]
+    """`SubmanifoldConv` with a `PrunedWeight`."""
+
+    dense_kinds = (SubmanifoldConv,)
 
 
 class PrunedLinear(PrunedLayer):

@@ -57,7 +57,8 @@ class SubmanifoldConv(_Convolution):
     ) -> SparseTensor:
         x = one_input(input, x)
         check_is_sparse("x", x)
-        return conv(x, self.weight, self.bias, 1, self.padding, self.dilation, self.groups, sites=x)
+        weight = self._operand()
+        return conv(x, weight, self.bias, 1, self.padding, self.dilation, self.groups, sites=x)
 
 
 class SubmanifoldConv1d(SubmanifoldConv):
