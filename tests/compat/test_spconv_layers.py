@@ -101,6 +101,16 @@ class TestAgainstDense:
         means = F.avg_pool3d(x.dense(), 3, 2, 1, divisor_override=1) / counts.clamp(min=1)
         assert_matches(spconv.SparseAvgPool3d(3, 2, 1)(x), means, counts, [x.features])
 
+    def test_submanifold_pooling_ignores_stride_and_padding(self):
+        x, options = scattered(), {"stride": 2, "subm": True}
+        y = spconv.pool.SparseMaxPool(3, 3, dilation=2, **options)(x)
+        assert torch.equal(y.indices, x.indices)
+        maxima = F.max_pool3d(F.pad(x.dense(), [2] * 6), 3, 1, dilation=2).relu()
+        assert_matches(y, maxima, occupancy(x), [x.features])
+        sums, counts = (F.avg_pool3d(each, 3, 1, 1) for each in (x.dense(), occupancy(x)))
+        y = spconv.pool.SparseAvgPool(3, 3, **options)(x)
+        assert_matches(y, sums / counts.clamp(min=1e-9), occupancy(x), [x.features])
+
     def test_a_network_without_sites_gives_every_parameter_a_gradient(self):
         network = spconv.SparseSequential(
             spconv.SubMConv3d(4, 8, 3, indice_key="a"),
@@ -159,6 +169,34 @@ def test_add_input_and_the_voxel_count():
     assert layer.state_dict()["max_num_voxels_during_training"].tolist() == [len(y.indices)]
 
 
+def test_a_checkpoint_may_lack_the_voxel_count_but_nothing_else():
+    def network(**options):
+        layers = spconv.SparseConv3d(4, 4, 3, **options), spconv.SparseMaxPool3d(2, **options)
+        return spconv.SparseSequential(*layers)
+
+    counting, state = network(record_voxel_count=True), network().state_dict()
+    counting(scattered())
+    counting.load_state_dict(state)
+    assert list(state) == ["0.weight", "0.bias"]
+    assert torch.equal(counting[0].weight, state["0.weight"])
+    assert [layer.get_max_num_voxels().item() for layer in counting] == [0, 0]
+    counting.load_state_dict(state | {"1.max_num_voxels_during_training": torch.tensor([7])})
+    assert counting[1].get_max_num_voxels().item() == 7
+    with pytest.raises(RuntimeError, match=r'Missing key.*"0\.bias"\.'):
+        counting.load_state_dict({"0.weight": state["0.weight"]})
+
+
+def test_pools_of_any_rank_are_the_bases_of_the_others():
+    x = scattered()
+    for base, kind in (
+        (spconv.pool.SparseMaxPool, spconv.SparseMaxPool3d),
+        (spconv.pool.SparseAvgPool, spconv.SparseAvgPool3d),
+    ):
+        assert issubclass(kind, base)
+        assert torch.equal(base(3)(x).dense(), kind(3, 1)(x).dense())
+        assert torch.equal(base(3, 2, None)(x).dense(), kind(2)(x).dense())
+
+
 def test_keys_travel_with_the_output_only():
     x = scattered()
     y = spconv.SparseConv3d(4, 4, 2, 2, indice_key="down")(x)
@@ -201,6 +239,7 @@ def test_edited_sites_are_seen(edit):
     ("layers", "message"),
     [
         (lambda s: [s.SubMConv3d(4, 4, 2)], r"\[2, 2, 2\], but must be odd"),
+        (lambda s: [s.pool.SparseMaxPool(3, 2, subm=True)], "but must be odd"),
         (lambda s: [s.SubMConv3d(5, 4, 3)], r"takes \[n, 5\]"),
         (lambda s: [s.SubMConv2d(4, 4, 3)], "this layer has 2 axes"),
         (lambda s: [s.SparseConv3d(4, 4, 1, padding=1)], "padding is 1"),
@@ -234,7 +273,6 @@ def test_bad_layers_are_named(layers, message):
 @pytest.mark.parametrize(
     ("rows", "message"),
     [
-        ([[0, 1], [0, 1]], "must be distinct"),
         ([[0, 1], [0, 2]], r"\[1\] is \[0, 2\]"),
         ([[0, 1]], "2 rows"),
     ],

@@ -1,6 +1,7 @@
 """Against the spconv package itself, on one thread: on more, its CPU build races."""
 
 import inspect
+from operator import attrgetter
 
 import pytest
 import torch
@@ -50,8 +51,8 @@ def test_a_checkpoint_gives_the_same_results(shape, backend, set_threads):
 def test_public_classes_take_the_same_arguments():
     names = [name for name in dir(theirs) if name.startswith(("Sparse", "SubM"))]
     assert len(names) > 25
-    for name in names:
-        constructors = (getattr(package, name).__init__ for package in (theirs, ours))
+    for name in *names, "pool.SparseMaxPool", "pool.SparseAvgPool", "modules.SparseSyncBatchNorm":
+        constructors = (attrgetter(name)(package).__init__ for package in (theirs, ours))
         expected, found = (inspect.signature(each).parameters for each in constructors)
         assert list(found)[: len(expected)] == list(expected), name
 

@@ -31,8 +31,44 @@ def test_from_dense_is_channels_last_and_dense_is_contiguous():
         assert torch.equal(found, expected)
 
 
-def test_duplicates_overwrite_in_dense():
-    assert line([1, 1], [2, 2]).dense().flatten().tolist() == [0, 2, 0, 0, 0]
+def test_scatter_nd_assigns_along_the_leading_axes():
+    indices, updates = torch.tensor([[[1, 0]], [[0, -1]]]).int(), torch.arange(1.0, 5).view(2, 2)
+    found = spconv.core.scatter_nd(indices, updates.requires_grad_(), [2, 2, 2])
+    assert found.tolist() == [[[0, 0], [3, 4]], [[1, 2], [0, 0]]]
+    assert torch.equal(torch.autograd.grad(found.square().sum(), updates)[0], 2 * updates)
+
+
+@pytest.mark.parametrize(
+    ("indices", "error", "message"),
+    [
+        ([[0.0]], TypeError, "indices is torch.float32"),
+        ([[0, 0, 0]], ValueError, "from 1 to 2"),
+        ([[0], [1]], ValueError, r"updates has shape \[1, 3\].*\[2, 3\]"),
+        ([[2]], ValueError, r"indices holds \[2\]"),
+    ],
+)
+def test_bad_scatters_are_named(indices, error, message):
+    with pytest.raises(error, match=message):
+        spconv.core.scatter_nd(torch.tensor(indices), torch.ones(1, 3), (2, 3))
+
+
+@pytest.mark.filterwarnings("ignore:.*quantize")
+def test_only_int8_features_are_quantized():
+    x = line([1], [2])
+    assert not x.is_quantized
+    assert x.replace_feature(torch.quantize_per_tensor(x.features, 1, 0, torch.qint8)).is_quantized
+
+
+def test_only_convolutions_are_sparse_convolutions():
+    layers = spconv.SparseInverseConv2d(1, 1, 3, "a"), spconv.SparseMaxPool2d(2), nn.Conv2d(1, 1, 3)
+    assert list(map(spconv.modules.is_sparse_conv, layers)) == [True, False, False]
+
+
+def test_the_synchronised_norm_takes_sparse_and_plain_tensors():
+    x, norm = line([3, 1], [1, 5]), spconv.modules.SparseSyncBatchNorm(1, eps=1e-12)
+    assert isinstance(norm, nn.SyncBatchNorm)
+    for found in norm(x).features, norm(x.features), spconv.SparseSequential(norm)(x).features:
+        torch.testing.assert_close(found, torch.tensor([[-1.0], [1.0]]))
 
 
 def test_features_are_replaced_and_never_assigned():

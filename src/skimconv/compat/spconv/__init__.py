@@ -43,6 +43,7 @@ from skimconv.compat.spconv.modules import (
     SparseModule,
     SparseReLU,
     SparseSequential,
+    SparseSyncBatchNorm,
     ToDense,
     assign_name_for_sparse_modules,
 )
@@ -93,6 +94,7 @@ __all__ = [
     "SparseModule",
     "SparseReLU",
     "SparseSequential",
+    "SparseSyncBatchNorm",
     "SubMConv1d",
     "SubMConv2d",
     "SubMConv3d",

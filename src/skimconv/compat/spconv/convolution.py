@@ -17,6 +17,7 @@ from skimconv.compat.spconv.core import (
     moved,
     native,
 )
+from skimconv.compat.spconv.submanifold import conv_with_repeats
 from skimconv.compat.spconv.window import Sizes, WindowLayer
 from skimconv.core.checks import check_alike
 from skimconv.ops.arguments import integer
@@ -113,14 +114,17 @@ class SparseConvolution(WindowLayer):
         return F.linear(features, self.weight.reshape(self.in_channels, -1).T, self.bias)
 
     def _submanifold(self, x: SparseConvTensor) -> SparseConvTensor:
-        if not all(size % 2 for size in self.kernel_size):
-            raise ValueError(f"kernel_size is {self.kernel_size}, but must be odd in a SubMConv")
+        self._check_kernel_is_odd()
         if entry := x.find_indice_pair(self.indice_key):
             self._check_entry(entry, x)
-        known = known_sites(x)
-        rows = known.sites.with_features(x.features)
-        y = conv(rows, self._weight(), self.bias, 1, "same", self.dilation, self.groups, sites=rows)
-        return self._recorded(x.replace_feature(y.features), known, known)
+        known, parameters = known_sites(x), (self._weight(), self.bias)
+        options = self.dilation, self.groups
+        if known.repeats:
+            y = conv_with_repeats(x.features, known.repeats, *parameters, *options)
+        else:
+            rows = known.sites.with_features(x.features)
+            y = conv(rows, *parameters, 1, "same", *options, sites=rows).features
+        return self._recorded(x.replace_feature(y), known, known)
 
     def _changing_sites(self, x: SparseConvTensor) -> SparseConvTensor:
         self._check_key_is_free(x)

@@ -5,17 +5,19 @@ from __future__ import annotations
 import copy
 import enum
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from skimconv.compat.spconv.repeats import Repeats
 from skimconv.core.checks import check_strided
+from skimconv.core.private import eager
 from skimconv.operands.container import Container
-from skimconv.operands.sites import checked_keys, checked_shape
-from skimconv.operands.sparse import SparseTensor, check_features
+from skimconv.operands.sites import Sites, _has_repeats, checked_keys, checked_shape
+from skimconv.operands.sparse import SparseTensor, at_sites, check_features
 from skimconv.ops.arguments import integer
 
 
@@ -35,14 +37,25 @@ class KnownSites:
     """
 
     indices: Tensor
-    sites: SparseTensor  # without channels, so that no activation is kept alive
+    sites: SparseTensor  # distinct, and without channels, so that no activation is kept alive
+    repeats: Repeats | None = None
 
     @classmethod
     def of(cls, x: SparseTensor) -> KnownSites:
         return cls(x.coords.int(), x.with_features(x.features.new_empty(len(x.features), 0)))
 
+    @classmethod
+    @eager
+    def checked(cls, x: SparseConvTensor) -> KnownSites:
+        indices = x.indices.to(x.features.device, copy=True)
+        keys, grid = checked_keys(indices, x.spatial_shape, x.batch_size)
+        repeats = Repeats.among(keys, grid) if _has_repeats(keys) else None
+        sites = repeats.sites if repeats else Sites(keys, grid[0], grid[1:])
+        return cls(indices.int(), at_sites(x.features.new_empty(len(sites), 0), sites), repeats)
+
     def to(self, device: torch.device) -> KnownSites:
-        return KnownSites(self.indices.to(device), self.sites.to(device))
+        repeats = self.repeats and self.repeats.to(device)
+        return KnownSites(self.indices.to(device), self.sites.to(device), repeats)
 
     def fit(self, x: SparseConvTensor) -> bool:
         return (
@@ -151,6 +164,10 @@ class SparseConvTensor(Container):
     def spatial_size(self) -> int:
         return math.prod(self.spatial_shape)
 
+    @property
+    def is_quantized(self) -> bool:
+        return self.features.dtype == torch.qint8
+
     def shadow_copy(self) -> SparseConvTensor:
         """A new object with the same members."""
         return copy.copy(self)
@@ -171,17 +188,9 @@ class SparseConvTensor(Container):
         return None if key is None else self.indice_dict.get(key)
 
     def dense(self, channels_first: bool = True) -> Tensor:
-        """Contiguous `[B, C, *spatial]` or `[B, *spatial, C]`. Of duplicate sites, one wins."""
-        check_features(self.features, len(self.indices), None, "indices")
-        keys, (batch, *shape) = checked_keys(self.indices, self.spatial_shape, self.batch_size)
-        channels, cells = self.features.shape[1], self.spatial_size
-        if channels_first:
-            dense = self.features.new_zeros(batch, channels, cells)
-            dense[keys // cells, :, keys % cells] = self.features
-            return dense.view(batch, channels, *shape)
-        dense = self.features.new_zeros(batch * cells, channels)
-        dense[keys] = self.features
-        return dense.view(batch, *shape, channels)
+        """Contiguous `[B, C, *spatial]` or `[B, *spatial, C]`. A site shows its last row."""
+        dense = native(self, Repeats.lasts).to_dense(channels_last=not channels_first)
+        return dense if channels_first else dense.movedim(1, -1)
 
     def minus(self) -> SparseConvTensor:
         return self.replace_feature(-self.features)
@@ -212,6 +221,31 @@ class SparseConvTensor(Container):
         return {"indices": self.indices.to(device), "indice_dict": entries, "_known": None}
 
 
+def scatter_nd(indices: Tensor, updates: Tensor, shape: Sequence[int]) -> Tensor:
+    """Zeros of `shape`, with `updates` assigned at `indices` `[..., k]` into its first `k` axes."""
+    check_strided("indices", indices)
+    check_strided("updates", updates)
+    if indices.dtype not in (torch.int32, torch.int64):
+        raise TypeError(f"indices is {indices.dtype}, but must be torch.int32 or torch.int64")
+    if not indices.ndim or not 0 < indices.shape[-1] <= len(shape):
+        raise ValueError(
+            f"indices has shape {list(indices.shape)}, but its last size must be from 1 to "
+            f"{len(shape)}, the length of shape"
+        )
+    rows = indices.reshape(-1, indices.shape[-1])
+    indexed, rest = list(shape[: rows.shape[1]]), list(shape[rows.shape[1] :])
+    if updates.numel() != len(rows) * math.prod(rest):
+        raise ValueError(
+            f"updates has shape {list(updates.shape)}, but must have the elements of "
+            f"{[*indices.shape[:-1], *rest]}"
+        )
+    ends = rows.new_tensor(indexed, dtype=torch.int64)
+    if len(outside := rows[((rows < -ends) | (rows >= ends)).any(1)]):
+        raise ValueError(f"indices holds {outside[0].tolist()}, but must lie within {indexed}")
+    result = updates.new_zeros(*indexed, *rest)
+    return result.index_put_(rows.unbind(1), updates.reshape(len(rows), *rest))
+
+
 def check_is_spconv_tensor(name: str, value: object) -> None:
     if not isinstance(value, SparseConvTensor):
         raise TypeError(f"{name} is a {type(value).__name__}, but must be a SparseConvTensor")
@@ -224,19 +258,23 @@ def known_sites(x: SparseConvTensor) -> KnownSites:
     # A tensor that is built anew around an earlier `indice_dict` shares that layer's maps.
     candidates = [x._known, *(entry.target for entry in x.indice_dict.values())]
     known = next((each for each in candidates if each and each.fit(x)), None)
-    x._known = known or KnownSites.of(
-        SparseTensor(x.features, x.indices, x.spatial_shape, x.batch_size)
-    )
+    x._known = known or KnownSites.checked(x)
     return x._known
 
 
-def native(x: SparseConvTensor) -> SparseTensor:
-    return known_sites(x).sites.with_features(x.features)
+def native(
+    x: SparseConvTensor, merge: Callable[[Repeats, Tensor], Tensor] = Repeats.sums
+) -> SparseTensor:
+    """With one row for each site."""
+    known = known_sites(x)
+    return known.sites.with_features(
+        merge(known.repeats, x.features) if known.repeats else x.features
+    )
 
 
 def moved(x: SparseConvTensor, features: Tensor, target: KnownSites) -> SparseConvTensor:
-    """`x` with features at other sites."""
-    result = x.replace_feature(features)
+    """`x` at other sites, given one row of features for each of those."""
+    result = x.replace_feature(target.repeats.spread(features) if target.repeats else features)
     result.indices, result._known = target.indices.clone(), target
     result.spatial_shape = list(target.sites.spatial_shape)
     return result

@@ -7,7 +7,7 @@ from skimconv.operands.sparse import sum_of
 def sparse_add(*tensors: SparseConvTensor) -> SparseConvTensor:
     """The sum by site, over the union of the sites in ascending order.
 
-    The keys of the largest operand are kept if it has all the sites.
+    The keys of the largest operand are kept if it has as many rows as the result.
     """
     if not tensors:
         raise ValueError("sparse_add got no tensors, but needs at least one")
@@ -16,7 +16,7 @@ def sparse_add(*tensors: SparseConvTensor) -> SparseConvTensor:
     total = total if order is None else total.select(order)
     largest = max(tensors, key=lambda each: len(each.indices))
     result = moved(largest, total.features, KnownSites.of(total))
-    if len(result.indices) > len(largest.indices):
+    if len(result.indices) != len(largest.indices):
         result.indice_dict = {}
     return result
 

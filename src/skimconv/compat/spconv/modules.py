@@ -34,6 +34,11 @@ class SparseBatchNorm(nn.BatchNorm1d):
         return _on_features(super().forward, input)
 
 
+class SparseSyncBatchNorm(nn.SyncBatchNorm):
+    def forward(self, input: Any) -> Any:
+        return _on_features(super().forward, input)
+
+
 class SparseReLU(nn.ReLU):
     def forward(self, input: Any) -> Any:
         return _on_features(super().forward, input)
@@ -66,6 +71,12 @@ class RemoveGrid(SparseModule):
 
 def is_spconv_module(module: object) -> bool:
     return isinstance(module, (SparseModule, SparseBatchNorm, SparseReLU))
+
+
+def is_sparse_conv(module: object) -> bool:
+    from skimconv.compat.spconv.convolution import SparseConvolution  # which imports this module
+
+    return isinstance(module, SparseConvolution)
 
 
 def assign_name_for_sparse_modules(module: nn.Module) -> None:

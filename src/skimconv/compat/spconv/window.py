@@ -23,6 +23,8 @@ from skimconv.ops.arguments import integer, per_axis
 
 Sizes: TypeAlias = int | Sequence[int] | NDArray[np.integer[Any]]
 
+_VOXEL_COUNT = "max_num_voxels_during_training"
+
 
 class WindowLayer(SparseModule):
     subm = False
@@ -49,14 +51,21 @@ class WindowLayer(SparseModule):
         self.indice_key, self.algo = indice_key, algo or ConvAlgo.Native
         self.record_voxel_count = record_voxel_count
         if record_voxel_count:
-            self.register_buffer("max_num_voxels_during_training", torch.zeros(1).int())
+            self.register_buffer(_VOXEL_COUNT, torch.zeros(1).int())
 
     def get_max_num_voxels(self) -> Tensor | None:
-        return getattr(self, "max_num_voxels_during_training", None)
+        return getattr(self, _VOXEL_COUNT, None)
 
     def extra_repr(self) -> str:
         names = "kernel_size", "stride", "padding", "dilation", "indice_key"
         return ", ".join(f"{name}={getattr(self, name)!r}" for name in names)
+
+    def _load_from_state_dict(
+        self, state_dict: dict[str, Any], prefix: str, *arguments: Any, **named: Any
+    ) -> None:
+        if self.get_max_num_voxels() is not None:  # the model may have been trained without it
+            state_dict.setdefault(prefix + _VOXEL_COUNT, torch.zeros(1, dtype=torch.int32))
+        super()._load_from_state_dict(state_dict, prefix, *arguments, **named)
 
     def _per_axis(self, name: str, value: Sizes, least: int) -> list[int]:
         plain = value.tolist() if isinstance(value, np.ndarray) else value
@@ -69,11 +78,17 @@ class WindowLayer(SparseModule):
                 f"input has spatial_shape {x.spatial_shape}, but this layer has {self.ndim} axes"
             )
 
+    def _check_kernel_is_odd(self) -> None:
+        if not all(size % 2 for size in self.kernel_size):
+            raise ValueError(
+                f"kernel_size is {self.kernel_size}, but must be odd in a submanifold layer"
+            )
+
     def _check_key_is_free(self, x: SparseConvTensor) -> None:
         if x.find_indice_pair(self.indice_key):
             raise ValueError(
                 f"indice_key is {self.indice_key!r}, as in an earlier layer, but a layer that "
-                "changes the sites needs a key of its own"
+                "pools or changes the sites needs a key of its own"
             )
 
     def _at_new_sites(self, x: SparseConvTensor, y: SparseTensor) -> SparseConvTensor:
