@@ -8,15 +8,7 @@ from torch import Tensor
 from skimconv.core.cache import Cache
 from skimconv.core.checks import check_strided
 from skimconv.core.private import eager
-from skimconv.operands.sites import (
-    Sites,
-    check_distinct,
-    check_readable,
-    first_appearances,
-    first_true,
-    kept_in,
-    row_numbers,
-)
+from skimconv.operands.sites import Sites, check_readable, first_appearances, first_true, kept_in
 from skimconv.operands.sparse import SparseTensor, at_sites
 from skimconv.ops.arguments import Ints, check_rank, per_axis
 from skimconv.ops.coordinates.box import Box
@@ -123,10 +115,7 @@ class Coordinates:
     @eager
     def select(self, rows: Tensor) -> Coordinates:
         """The rows where booleans `[n]` are set, or those with the given numbers in that order."""
-        numbers = row_numbers(rows, self._sites)
-        if rows.dtype != torch.bool:
-            check_distinct(numbers)
-        return _placed(self._box, self._sites.with_keys(self._sites.keys[numbers]))
+        return _placed(self._box, without_channels(self._sites).select(rows).sites)
 
     @eager
     def union(self, other: Coordinates) -> Coordinates:
@@ -173,6 +162,10 @@ def sites_in(box: Box, coordinates: Coordinates) -> Sites:
         return coordinates._sites
     grids = coordinates._sites.cache.setdefault("grids", Cache(_MOST_GRIDS))
     return kept_in(grids, box, lambda: box.sites(box.keys_of(coordinates.coords)))
+
+
+def without_channels(sites: Sites) -> SparseTensor:
+    return at_sites(sites.keys.new_empty(len(sites), 0), sites)
 
 
 def check_is_coordinates(name: str, value: object) -> None:

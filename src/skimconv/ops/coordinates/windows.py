@@ -11,11 +11,17 @@ from skimconv.core.private import eager
 from skimconv.operands.pruned import PrunedWeight
 from skimconv.operands.reduce import check_reduce
 from skimconv.operands.sites import Sites
-from skimconv.operands.sparse import SparseTensor, at_sites
+from skimconv.operands.sparse import at_sites
 from skimconv.ops.arguments import MAX_STEP, Ints, per_axis
 from skimconv.ops.conv import conv, conv_transpose
 from skimconv.ops.coordinates.box import Box
-from skimconv.ops.coordinates.sets import Coordinates, box_of, check_is_coordinates, sites_in
+from skimconv.ops.coordinates.sets import (
+    Coordinates,
+    box_of,
+    check_is_coordinates,
+    sites_in,
+    without_channels,
+)
 from skimconv.ops.pool import avg_pool, max_pool
 
 
@@ -55,10 +61,10 @@ def conv_between(
         fine, coarse, stride, ends, gaps = _align(
             target, source, weight.shape[2:], padding, dilation
         )
-        x, sites = at_sites(features, coarse), _without_channels(fine)
+        x, sites = at_sites(features, coarse), without_channels(fine)
         return conv_transpose(x, weight, bias, stride, ends, 0, groups, gaps, sites=sites).features
     fine, coarse, stride, ends, gaps = _align(source, target, weight.shape[2:], padding, dilation)
-    x, sites = at_sites(features, fine), _without_channels(coarse)
+    x, sites = at_sites(features, fine), without_channels(coarse)
     return conv(x, weight, bias, stride, ends, gaps, groups, sites=sites).features
 
 
@@ -81,7 +87,7 @@ def pool_between(
     check_reduce(reduce)
     kernel = per_axis("kernel_size", kernel_size, len(source.stride), 1)
     fine, coarse, stride, ends, gaps = _align(source, target, kernel, padding, dilation)
-    x, sites = at_sites(features, fine), _without_channels(coarse)
+    x, sites = at_sites(features, fine), without_channels(coarse)
     if reduce == "max":
         return max_pool(x, kernel, stride, ends, gaps, sites=sites).features
     divisor = 1 if reduce == "sum" else None
@@ -97,10 +103,6 @@ def _check_sets(source: Coordinates, target: Coordinates) -> None:
             f"target has {len(target.stride)} spatial axes and is on {target.device}, but like "
             f"source it must have {len(source.stride)} and be on {source.device}"
         )
-
-
-def _without_channels(sites: Sites) -> SparseTensor:
-    return at_sites(sites.keys.new_empty(len(sites), 0), sites)
 
 
 class _Aligned(NamedTuple):
