@@ -42,8 +42,8 @@ MISTAKES = [
     (lambda: nn.MaxPool3d(2)(voxels()), TypeError, "skimconv.nn.MaxPool"),
     (lambda: nn.AvgPool3d(2)(voxels()), TypeError, "skimconv.nn.AvgPool"),
     (lambda: nn.AdaptiveAvgPool3d(1)(voxels()), TypeError, "skimconv.global_pool"),
-    (lambda: nn.GroupNorm(2, 4)(voxels()), TypeError, "x.features or x.to_dense()"),
-    (lambda: voxels().shape, AttributeError, "dense_shape"),
+    (lambda: torch.flip(voxels(), [0]), TypeError, "x.features or x.to_dense()"),
+    (lambda: voxels().view, AttributeError, "dense_shape"),
 ]
 
 

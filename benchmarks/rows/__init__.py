@@ -13,6 +13,7 @@ from benchmarks.rows import (
     models,
     never_slower,
     precision,
+    pretraining,
     pruned,
     sparse,
 )
@@ -25,6 +26,7 @@ CASES = (
     *blocks.CASES,
     *sparse.CASES,
     *minkowski.CASES,
+    *pretraining.CASES,
     *models.CASES,
     *precision.CASES,
     *never_slower.CASES,

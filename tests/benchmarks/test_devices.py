@@ -32,7 +32,9 @@ from benchmarks.workloads.layer import Layer, random
 from benchmarks.workloads.low_precision import Bfloat16, Int8, bfloat16_peers
 from benchmarks.workloads.masked import MaskedForward, MaskedTraining
 from benchmarks.workloads.masks import Blocks
+from benchmarks.workloads.minkunet import Segmentation
 from benchmarks.workloads.pooling import Pooling4d
+from benchmarks.workloads.pretraining import MaskedPretraining, times_mask
 from benchmarks.workloads.pruned import HugeKernel, PrunedLayer
 from benchmarks.workloads.single_layers import SingleConv, SingleHugeKernel, SingleLinear
 from benchmarks.workloads.sliced import HighRank
@@ -60,11 +62,13 @@ WORKLOADS = [
     Inference(SECOND[:3], STREET),
     MaskedForward(LAYER, MASKS, into_out=True),
     MaskedModel(MODEL, MASKS),
+    MaskedPretraining(times_mask, (1, 1), (4, 8), batch=1, side=16),
     MaskedTraining(LAYER, MASKS),
     Optimized(MODEL),
     Pooling4d("max", (1, 2, 4, 4, 4, 4), 2, 2),
     PrunedLayer(LAYER, 90, "layer"),
     Scaling(SECOND[:3], STREET, 12),
+    Segmentation(STREET, (4,) * 8, (1,) * 8),
     SingleConv(LAYER, masks=MASKS, optimized=True),
     SingleHugeKernel(HugeKernel((9, 9), (3, 3), 0.1)),
     SingleLinear(4, 4, 1, 75),

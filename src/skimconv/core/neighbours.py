@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from typing import TYPE_CHECKING
+from collections.abc import Hashable
+from typing import TYPE_CHECKING, NamedTuple
 
 from torch import Tensor
 
+from skimconv.core.activation import IDENTITY, Activation
 from skimconv.geometry import Geometry
 
 if TYPE_CHECKING:
@@ -69,3 +71,34 @@ class NeighbourMap(ABC):
     @abstractmethod
     def max_pool_gradient(self, grad: Tensor, winners: Tensor) -> Tensor:
         """On the map of the adjoint."""
+
+
+class RowEpilogue(NamedTuple):
+    """activation(sum * scale + shift + residual). All its tensors are contiguous."""
+
+    scale: Tensor | None = None  # [K], in the dtype of sums
+    shift: Tensor | None = None  # given with it
+    residual: Tensor | None = None  # like the result
+    activation: Activation = IDENTITY
+
+
+class FusingMap(NeighbourMap):
+    """For models, whose weights stay and whose norms and activations join the convolution."""
+
+    @abstractmethod
+    def fused_conv(
+        self,
+        features: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        groups: int,
+        inputs_first: bool,
+        epilogue: RowEpilogue,
+        packed: dict[Hashable, Tensor] | None,
+    ) -> Tensor:
+        """What it derives from the weight and the bias, it keeps in `packed`."""
+
+    def conv(
+        self, features: Tensor, weight: Tensor, bias: Tensor | None, groups: int, inputs_first: bool
+    ) -> Tensor:
+        return self.fused_conv(features, weight, bias, groups, inputs_first, RowEpilogue(), None)

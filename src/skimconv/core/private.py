@@ -10,7 +10,7 @@ import importlib
 import inspect
 import operator
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NoReturn, ParamSpec, TypeVar
 
 import torch
@@ -62,6 +62,7 @@ def _yes(*_: object) -> bool:
 # What watches a call. In doubt it goes through the dispatcher, which is always right.
 _Question = Callable[..., bool]
 dispatch_modes: Callable[[], int] = _find("torch", "_C._len_torch_dispatch_stack", _yes)
+function_modes: Callable[[], int] = _find("torch", "_C._len_torch_function_stack", _yes)
 has_function_mode: _Question = _find("torch", "_C._is_torch_function_mode_enabled", _yes)
 is_profiling: _Question = _find("torch", "_C._autograd._profiler_enabled", _yes)
 any_requires_grad: _Question = _find("torch", "_C._any_requires_grad", _yes)
@@ -90,6 +91,9 @@ GetAttrKey = _find("torch.utils._pytree", "GetAttrKey")
 # Of tensors.
 version_of: Callable[[Tensor], int] = _member("_version")  # counts the edits in place
 uncoalesced_indices: Callable[[Tensor], Tensor] = _find("torch", "Tensor._indices")
+no_torch_function = _find("torch", "_C._disabled_torch_function_impl")
+_make_wrapper = _find("torch", "Tensor._make_wrapper_subclass")
+_forbid_address = _find("torch", "_C._set_throw_on_mutable_data_ptr")
 gradient_hooks_of = _member("_backward_hooks")
 accumulation_hooks_of = _member("_post_accumulate_grad_hooks")
 
@@ -252,6 +256,22 @@ def has_dual_level() -> bool:
         _Missing("torch.autograd.forward_ad._current_level")()
 
 
+def break_graph(reason: str) -> None:
+    """Only while Dynamo traces."""
+    torch._dynamo.graph_break(msg=reason)
+
+
+def assume(condition: bool) -> None:
+    """A trace takes it as true, and checks it when it runs."""
+    torch._check(condition)
+
+
+def unknown_size() -> Any:
+    """In a fake kernel. Unlike `new_dynamic_size`, it works in a plain `torch.compile` too."""
+    allocate = _find("torch._library.fake_impl", "allocate_size")
+    return allocate(_member("_shape_env")(torch.library.get_ctx()))
+
+
 def is_faking() -> bool:
     """Whether new tensors have no values."""
     return _dispatch_mode(_FAKE) is not None
@@ -261,6 +281,13 @@ def storage_users(storage: torch.UntypedStorage) -> int | None:
     """How many hold it in C++; None if PyTorch does not tell."""
     address = getattr(storage, "_cdata", None)
     return _storage_users(address) if _storage_users and address else None
+
+
+def tensor_without_memory(kind: type[Tensor], shape: Sequence[int], **options: Any) -> Any:
+    """Of a subclass. C++ that asks for its address gets a `RuntimeError`."""
+    tensor = _make_wrapper(kind, shape, **options)
+    _forbid_address(tensor)
+    return tensor
 
 
 def llvmlite_locks() -> list[Any]:

@@ -10,7 +10,7 @@ import contextlib
 import functools
 import threading
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from types import FunctionType, MethodType
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -24,7 +24,9 @@ from skimconv.compiler.program import Watcher
 from skimconv.core import private
 from skimconv.core.cache import Cache
 from skimconv.models.captures import KEPT_SIZES
+from skimconv.models.sparse.fusing import Fusing
 from skimconv.nn.inspection import contents
+from skimconv.operands.container import Container
 
 if TYPE_CHECKING:
     from skimconv.models.wrapper import Request, Wrapper
@@ -56,6 +58,7 @@ class Parts:
         wrap: Callable[[nn.Module], Wrapper],
         turns: int,
         note_writes: Callable[[set[torch.UntypedStorage]], None],
+        exact: bool,
     ) -> None:
         """A module that one call reaches several times gets a wrapper for each of `turns`."""
         self._model, self._wrap, self._turns, self._note_writes = model, wrap, turns, note_writes
@@ -64,6 +67,7 @@ class Parts:
         self._failures: dict[str, str] = {}  # of those that were called; empty if captured
         self._sizes: Cache[Hashable, Counter[str]] = Cache(KEPT_SIZES)
         self._written: set[torch.UntypedStorage] = set()
+        self.sparse = Fusing(model, self._written, exact)
         self._run: _Run | None = None
         self._has_any = False
         for path, module in model.named_modules():
@@ -71,20 +75,21 @@ class Parts:
                 vars(module)[private.CALL_OVERRIDE] = _Call(self._call, path, module)
                 self._has_any = True
 
-    @contextlib.contextmanager
-    def in_place(self, size: Hashable, watcher: Watcher | None) -> Iterator[None]:
-        """While the model is called, by this thread."""
-        late, self.watched = self._sizes.get(size), []
+    def run(self, call: Callable[[], Any], size: Hashable, watcher: Watcher | None) -> Any:
+        """Of the model, by this thread. All sparse inputs count as one size, as none repeats."""
+        late, self.watched = self._sizes.get(None if self.sparse.is_used else size), []
+        is_watched = bool(private.dispatch_modes())
         with contextlib.ExitStack() as stack:
             if late is None and self._has_any:
                 stack.enter_context(_Writes(self._model, self._note))
             thread = threading.get_ident()
             self._run = _Run(thread, private.dispatch_modes(), late, watcher, Counter())
             try:
-                yield
+                result = self.sparse.run(call, is_watched)
             finally:
                 self._run = None
-        self._sizes.put(size, late or Counter())
+        self._sizes.put(None if self.sparse.is_used else size, late or Counter())
+        return result
 
     def summary(self) -> str:
         """What has been captured and what has not; empty if nothing has."""
@@ -108,7 +113,8 @@ class Parts:
             is_noting = run.late_captures is None
             self._run = None  # capturing calls modules too
             try:
-                with private.without_newest_mode() if is_noting else contextlib.nullcontext():
+                unnoted = private.without_newest_mode if is_noting else contextlib.nullcontext
+                with self.sparse.paused(), unnoted():
                     answer = self._answer(run, path, module, positional, named)
             finally:
                 self._run = run
@@ -189,6 +195,8 @@ def _has_weights(module: nn.Module) -> bool:
 
 
 def _is_worth_it(module: nn.Module, positional: Any, named: dict[str, Any]) -> bool:
+    if any(isinstance(each, Container) for each in positional):
+        return False
     inputs = tensors_in(positional, named)
     if not inputs or private.children_of(module):
         return bool(positional or named)

@@ -1,5 +1,6 @@
 """What `optimize`, `Masked` and `Stream` share: a snapshot of the model and its captured graphs."""
 
+import functools
 import inspect
 import time
 import warnings
@@ -162,7 +163,7 @@ class Wrapper(Snapshot):
             capture.first_calls.setdefault(request.selector, time.perf_counter() - started)
         else:  # only now, since inputs that the model refuses count for nothing
             self._captures.failure = request.outcome.failure
-            if not self._has_warned:
+            if not (self._has_warned or (self._parts and self._parts.sparse.is_used)):
                 self._warn(request.outcome.failure)
         return result
 
@@ -286,9 +287,10 @@ class Wrapper(Snapshot):
         if request.outcome.is_refused:
             return self._in_pytorch(request.inputs, request.arguments)
         if self._parts is None:
-            self._parts = Parts(self._model, self._part, self._turns, self._captures.note_writes)
-        with self._parts.in_place(request.size, request.watcher):
-            return self._in_pytorch(request.inputs, request.arguments)
+            note_writes = self._captures.note_writes
+            self._parts = Parts(self._model, self._part, self._turns, note_writes, self._exact)
+        call = functools.partial(self._in_pytorch, request.inputs, request.arguments)
+        return self._parts.run(call, request.size, request.watcher)
 
     def _answer_uncaptured(self, request: Request, mask: object, out: object) -> Any:
         self._captures.expect_changes()

@@ -12,9 +12,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from skimconv.core.private import eager
+from skimconv.core import private
 from skimconv.operands import rowwise, sample_norms, samples, sparse
-from skimconv.operands.sites import Sites, are_equal, union
+from skimconv.operands.site_operators import rows_at, united
+from skimconv.operands.sites import Sites
 
 if TYPE_CHECKING:
     from skimconv.operands.sparse import SparseTensor
@@ -27,7 +28,6 @@ _SAMPLE_WISE: dict[Callable[..., Any], Callable[..., Tensor]] = {
 }
 
 
-@eager
 def torch_function(
     function: Callable[..., Any], arguments: Sequence[Any], named: dict[str, Any]
 ) -> SparseTensor:
@@ -39,6 +39,8 @@ def torch_function(
         rest = arguments[1:]
         if function in rowwise.ROW_WISE:
             rowwise.check_dim(function, rest, named)
+            if function is F.batch_norm and torch.compiler.is_compiling():
+                _prepare_batch_norm(x.features, *rest, **named)
             return x.with_features(function(x.features, *rest, **named))
         if function in _SAMPLE_WISE:
             sparse.check_rows(x)
@@ -46,7 +48,12 @@ def torch_function(
     raise rowwise.refusal(function)
 
 
-@eager
+def _prepare_batch_norm(features: Tensor, *rest: Any, training: bool = False, **_: Any) -> None:
+    """In training it asks whether there are several rows, which a trace cannot tell."""
+    if rest[4] if len(rest) > 4 else training:
+        private.assume(features.shape[0] > 1)
+
+
 def combine(operation: Callable[..., Tensor], *operands: Operand, **named: Any) -> SparseTensor:
     """Sparse operands meet site by site. Plain ones meet the features, or else the dense tensor."""
     sites = all_sites([each for each in operands if isinstance(each, sparse.SparseTensor)])
@@ -60,15 +67,15 @@ def all_sites(tensors: Sequence[SparseTensor]) -> Sites:
     first = tensors[0].sites
     for other in tensors[1:]:
         sparse.check_same_grid("another operand", other, first.grid, first.keys.device)
-    return union([each.sites for each in tensors])
+    return united([each.sites for each in tensors])
 
 
 def features_at(x: SparseTensor, sites: Sites) -> Tensor:
-    if are_equal(x.sites, sites):
+    if (rows := rows_at(x.sites, sites)) is None:
         return x.features
     sparse.check_rows(x)
     padded = torch.cat([x.features.new_zeros(1, x.features.shape[1]), x.features])
-    return padded.index_select(0, x.sites.rows_of(sites.keys) + 1)
+    return padded.index_select(0, rows + 1)
 
 
 def _as_rows(operand: Operand, sites: Sites) -> Tensor | float:

@@ -1,14 +1,16 @@
 """Sites as operators see them: a tensor of keys, which a trace cannot look into."""
 
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from skimconv.core import private
 from skimconv.core.checks import check_storage
-from skimconv.operands.sites import Sites, checked_shape, union, unravel
+from skimconv.core.tracing import untraceable
+from skimconv.operands.sites import Sites, are_equal, checked_grid, checked_shape, union, unravel
 
 _library = torch.library.Library("skimconv", "FRAGMENT")
 # Sites that lend their own keys, by the identity of those.
@@ -48,28 +50,72 @@ def sites_of(keys: Tensor, grid: Sequence[int]) -> Sites:
 
 def unknown_keys(like: Tensor) -> Tensor:
     """In a trace, as many as the data will give."""
-    return like.new_empty(torch.library.get_ctx().new_dynamic_size(), dtype=torch.int64)
+    return like.new_empty(private.unknown_size(), dtype=torch.int64)
 
 
 def _defined(schema: str, run: Callable[..., Tensor], fake: Callable[..., Tensor]) -> Any:
     name = _library.define(schema, tags=(torch.Tag.pt2_compliant_tag, torch.Tag.cudagraph_unsafe))
-    _library.impl(name, run, "CompositeExplicitAutograd")
+    _library.impl(name, private.eager(run), "CompositeExplicitAutograd")
     torch.library.register_fake(f"skimconv::{name}", fake, lib=_library)
     return getattr(torch.ops.skimconv, name).default
 
 
-checked_site_keys = _defined(
+_checked_keys = _defined(
     "sparse_keys(Tensor coords, SymInt[] grid) -> Tensor",
     lambda coords, grid: as_result(Sites.from_coords(coords, grid[1:], grid[0])),
     lambda coords, grid: coords.new_empty(coords.shape[0], dtype=torch.int64),
 )
-united_keys = _defined(
+_united_keys = _defined(
     "sparse_union(Tensor[] keys, SymInt[] grid) -> Tensor",
     lambda keys, grid: as_result(union([sites_of(each, grid) for each in keys])),
     lambda keys, grid: unknown_keys(keys[0]),
 )
-rows_with_keys = _defined(
+_rows_with_keys = _defined(
     "sparse_rows(Tensor keys, Tensor wanted, SymInt[] grid) -> Tensor",
     lambda keys, wanted, grid: sites_of(keys, grid).rows_of(wanted.contiguous()),
     lambda keys, wanted, grid: wanted.new_empty(wanted.shape),
 )
+
+
+def sites_at(coords: Tensor, spatial_shape: Iterable[int], batch_size: int | None) -> Sites:
+    if not torch.compiler.is_compiling():
+        return _from_coords(coords, spatial_shape, batch_size)
+    if batch_size is None:
+        return _with_counted_batch(coords, spatial_shape, None)
+    grid = checked_grid(coords, spatial_shape, batch_size)
+    return Sites(_checked_keys(coords, grid), grid[0], grid[1:])
+
+
+@private.eager
+def _from_coords(coords: Tensor, spatial_shape: Iterable[int], batch_size: int | None) -> Sites:
+    return Sites.from_coords(coords, spatial_shape, batch_size)
+
+
+_with_counted_batch = untraceable("a SparseTensor without batch_size", "pass it")(_from_coords)
+
+
+def united(sets: Sequence[Sites]) -> Sites:
+    """As `union`."""
+    if all(each is sets[0] for each in sets):
+        return sets[0]
+    if not torch.compiler.is_compiling():
+        return _union(sets)
+    return sets[0].with_keys(_united_keys([each.keys for each in sets], sets[0].grid))
+
+
+_union = private.eager(union)
+
+
+def rows_at(own: Sites, wanted: Sites) -> Tensor | None:
+    """The row in `own` of each wanted site, or -1; or None if they are known to be the same."""
+    if own is wanted:
+        return None
+    if not torch.compiler.is_compiling():
+        return _rows_at(own, wanted)
+    rows: Tensor = _rows_with_keys(own.keys, wanted.keys, own.grid)
+    return rows
+
+
+@private.eager
+def _rows_at(own: Sites, wanted: Sites) -> Tensor | None:
+    return None if are_equal(own, wanted) else own.rows_of(wanted.keys)

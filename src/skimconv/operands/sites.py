@@ -11,9 +11,11 @@ from typing import Any, TypeVar
 import numpy as np
 import torch
 from torch import Tensor
+from torch.compiler import is_compiling
 
 from skimconv.core import private
 from skimconv.core.checks import check_storage, check_strided
+from skimconv.core.tracing import untraceable
 
 T = TypeVar("T")
 
@@ -37,7 +39,7 @@ class Sites:
 
     def __post_init__(self) -> None:
         check_cells(self.batch_size, self.spatial_shape)
-        if len(self) > MAX_ROWS:
+        if not is_compiling() and len(self) > MAX_ROWS:
             raise ValueError(f"there are {len(self)} sites, but must be at most {MAX_ROWS}")
 
     @classmethod
@@ -45,7 +47,7 @@ class Sites:
         cls, coords: Tensor, spatial_shape: Iterable[int], batch_size: int | None = None
     ) -> Sites:
         keys, grid = checked_keys(coords, spatial_shape, batch_size)
-        if _has_repeats(keys):
+        if has_repeats(keys):
             distinct, rows = first_appearances(keys)
             row = first_true(rows != torch.arange(len(keys), device=keys.device))
             raise ValueError(
@@ -64,6 +66,11 @@ class Sites:
 
     def __deepcopy__(self, memo: object) -> Sites:
         return self
+
+    @property
+    def count(self) -> int:
+        """Unlike `len`, it may be a symbol."""
+        return self.keys.shape[0]
 
     @property
     def grid(self) -> tuple[int, ...]:
@@ -116,6 +123,8 @@ class Sites:
 
 
 def kept_in(cache: dict[Any, Any], key: Hashable, make: Callable[[], T]) -> T:
+    if is_compiling():
+        return make()
     try:
         value: T = cache[key]
     except KeyError:
@@ -160,7 +169,7 @@ def first_appearances(keys: Tensor) -> tuple[Tensor, Tensor]:
 def check_readable(name: str, tensor: Tensor) -> None:
     if tensor.is_meta:
         raise ValueError(f"{name} is on the meta device, but sites depend on its values")
-    if private.has_storage(tensor):  # not under `torch.func`
+    if not is_compiling() and private.has_storage(tensor):  # not under `torch.func`
         check_storage(name, tensor)
 
 
@@ -203,6 +212,13 @@ def checked_keys(
     return ravel(columns, grid), grid
 
 
+def checked_grid(coords: Tensor, spatial_shape: Iterable[int], batch_size: int) -> tuple[int, ...]:
+    """Batch first. It does not look at the values."""
+    shape = checked_shape(spatial_shape)
+    _check_coords(coords, len(shape))
+    return _batch_size(batch_size), *shape
+
+
 def _check_coords(coords: Tensor, rank: int) -> None:
     check_strided("coords", coords)
     check_readable("coords", coords)
@@ -221,7 +237,7 @@ def _check_coords(coords: Tensor, rank: int) -> None:
 def _whole_number(value: Any) -> int:
     if isinstance(value, bool):
         raise TypeError
-    return operator.index(value)
+    return value if isinstance(value, (int, torch.SymInt)) else operator.index(value)  # type: ignore[return-value]
 
 
 def _batch_size(value: object) -> int:
@@ -238,7 +254,7 @@ def _ascends(keys: Tensor) -> bool:
     return bool((keys[1:] > keys[:-1]).all())
 
 
-def _has_repeats(keys: Tensor) -> bool:
+def has_repeats(keys: Tensor) -> bool:
     if _ascends(keys):
         return False
     # NumPy sorts with vector instructions, several times faster than PyTorch.
@@ -247,22 +263,28 @@ def _has_repeats(keys: Tensor) -> bool:
     return not _ascends(keys.sort().values)
 
 
-def row_numbers(rows: Tensor, sites: Sites) -> Tensor:
+def row_numbers(rows: Tensor, sites: Sites, distinct: bool = False) -> Tensor:
     check_strided("rows", rows)
     check_readable("rows", rows)
     if rows.is_floating_point() or rows.is_complex():
         raise TypeError(f"rows is {rows.dtype}, but must hold booleans or integers")
-    if rows.ndim != 1 or (rows.dtype == torch.bool and len(rows) != len(sites)):
+    if rows.ndim != 1 or (rows.dtype == torch.bool and rows.shape[0] != sites.count):
         raise ValueError(
             f"rows has shape {list(rows.shape)}, but must be {len(sites)} booleans or a vector of "
             "row numbers"
         )
     if rows.dtype == torch.bool:
         return rows.to(sites.keys.device).nonzero().flatten()
-    numbers = rows.to(sites.keys.device, torch.int64)
+    return _checked_numbers(rows.to(sites.keys.device, torch.int64), sites, distinct)
+
+
+@untraceable("choosing rows by number", "choose them with booleans")
+def _checked_numbers(numbers: Tensor, sites: Sites, distinct: bool) -> Tensor:
     if (outside := (numbers < 0) | (numbers >= len(sites))).any():
         at = first_true(outside)
         raise ValueError(f"rows[{at}] is {int(numbers[at])}, but must be in range({len(sites)})")
+    if distinct:
+        check_distinct(numbers)
     return numbers
 
 

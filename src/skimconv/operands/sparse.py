@@ -12,13 +12,14 @@ import torch
 from torch import Tensor
 
 from skimconv.core.checks import check_strided
-from skimconv.core.private import eager, uncoalesced_indices
+from skimconv.core.private import uncoalesced_indices
+from skimconv.core.tracing import untraceable
 from skimconv.operands import combining, masks, rowwise, samples
 from skimconv.operands.container import Container
 from skimconv.operands.reduce import check_reduce, reduce_rows
+from skimconv.operands.site_operators import sites_at
 from skimconv.operands.sites import (
     Sites,
-    check_distinct,
     check_readable,
     checked_keys,
     first_appearances,
@@ -50,7 +51,6 @@ class SparseTensor(Container):
     features: Tensor
     sites: Sites
 
-    @eager
     def __init__(
         self,
         features: Tensor,
@@ -62,19 +62,14 @@ class SparseTensor(Container):
     ) -> None:
         check_strided("coords", coords)
         if coords.ndim == 2:
-            check_features(features, len(coords), None, "coords")
+            check_features(features, coords.shape[0], None, "coords")
             check_readable("coords", coords)
             coords = coords.to(features.device)
-        if reduce is None:
-            sites = Sites.from_coords(coords, spatial_shape, batch_size)
+        if reduce is not None:
+            features, sites = _merged(features, coords, spatial_shape, batch_size, reduce)
         else:
-            check_reduce(reduce)
-            check_readable("features", features)
-            keys, grid = checked_keys(coords, spatial_shape, batch_size)
-            keys, places = first_appearances(keys)
-            sites = Sites(keys, grid[0], grid[1:])
-            features = reduce_rows(features, places, len(keys), reduce)
-        vars(self).update(features=features, sites=sites)
+            sites = sites_at(coords, spatial_shape, batch_size)
+        _fill(self, features, sites)
 
     @classmethod
     def from_dense(cls, x: Tensor, mask: Tensor | None = None) -> SparseTensor:
@@ -136,7 +131,6 @@ class SparseTensor(Container):
         """That of `features`, which is what PyTorch's layers work on."""
         return 2
 
-    @eager
     def to_dense(self, *, channels_last: bool = False) -> Tensor:
         """`[N, C, *spatial]`, contiguous or channels-last. Gradients flow back to `features`."""
         check_rows(self)
@@ -147,10 +141,10 @@ class SparseTensor(Container):
             dense[sample, cell] = self.features
             return dense.view(batch, *spatial, channels).movedim(-1, 1)
         dense = self.features.new_zeros(batch, channels, self.sites.cells)
-        dense[sample, :, cell] = self.features
+        dense.transpose(1, 2)[sample, cell] = self.features
         return dense.view(batch, channels, *spatial)
 
-    @eager
+    @untraceable("to_sparse", "use features and coords")
     def to_sparse(self) -> Tensor:
         """A coalesced PyTorch COO tensor `[N, *spatial, C]` whose last axis is dense."""
         check_rows(self)
@@ -203,28 +197,23 @@ class SparseTensor(Container):
         """These sites, each with the row of `[N, C]` that belongs to its sample."""
         return self.with_features(samples.spread(rows, self.sites))
 
-    @eager
     def select(self, rows: Tensor) -> SparseTensor:
         """The rows where booleans `[n]` are set, or those with the given numbers in that order."""
         check_rows(self)
-        numbers = row_numbers(rows, self.sites)
-        if rows.dtype != torch.bool:
-            check_distinct(numbers)
+        numbers = row_numbers(rows, self.sites, distinct=True)
         return at_sites(self.features[numbers], self.sites.with_keys(self.sites.keys[numbers]))
 
-    @eager
     def drop(self, rows: Tensor) -> SparseTensor:
         """Without the rows that `select` would keep."""
         kept = torch.ones_like(self.sites.keys, dtype=torch.bool)
         return self.select(kept.index_fill_(0, row_numbers(rows, self.sites), False))
 
-    @eager
     def at(self, sites: SparseTensor) -> SparseTensor:
         """These features at the sites of another tensor, in its row order, and 0 where absent."""
         check_same_grid("sites", sites, self.sites.grid, self.device)
         return at_sites(combining.features_at(self, sites.sites), sites.sites)
 
-    @eager
+    @untraceable("sample", "select its rows with booleans")
     def sample(self, index: int) -> SparseTensor:
         """One sample as a batch of one, with its rows in their order."""
         if not -self.batch_size <= operator.index(index) < self.batch_size:
@@ -233,7 +222,7 @@ class SparseTensor(Container):
         rows = self.sites.rows_in_sample(operator.index(index) % self.batch_size)
         return self._as_sample(self.features[rows], self.sites.keys[rows])
 
-    @eager
+    @untraceable("unbind", "select each sample's rows with booleans")
     def unbind(self) -> list[SparseTensor]:
         """Every sample as a batch of one."""
         check_rows(self)
@@ -247,6 +236,11 @@ class SparseTensor(Container):
         return at_sites(features, Sites(keys % self.sites.cells, 1, self.spatial_shape))
 
     def _places(self) -> tuple[tuple[int, ...], Tensor]:
+        if torch.compiler.is_exporting() and type(self.sites.keys) is not Tensor:
+            raise RuntimeError(
+                "an exported program cannot return a SparseTensor, whose sites would be those of "
+                "the trace: return its features and coords"
+            )
         return self.sites.grid, self.sites.keys
 
     def _members_on(self, device: torch.device) -> dict[str, Any]:
@@ -313,19 +307,34 @@ class SparseTensor(Container):
         )
 
 
-@eager
 def at_sites(features: Tensor, sites: Sites) -> SparseTensor:
-    check_features(features, len(sites), sites.keys.device, "coords")
-    tensor = SparseTensor.__new__(SparseTensor)
-    vars(tensor).update(features=features, sites=sites)
+    check_features(features, sites.count, sites.keys.device, "coords")
+    tensor = object.__new__(SparseTensor)
+    _fill(tensor, features, sites)
     return tensor
+
+
+def _fill(x: SparseTensor, features: Tensor, sites: Sites) -> None:
+    object.__setattr__(x, "features", features)
+    object.__setattr__(x, "sites", sites)
+
+
+@untraceable("SparseTensor(reduce=)", "merge the rows beforehand")
+def _merged(
+    features: Tensor, coords: Tensor, shape: Iterable[int], batch_size: int | None, reduce: str
+) -> tuple[Tensor, Sites]:
+    check_reduce(reduce)
+    check_readable("features", features)
+    keys, grid = checked_keys(coords, shape, batch_size)
+    keys, places = first_appearances(keys)
+    return reduce_rows(features, places, len(keys), reduce), Sites(keys, grid[0], grid[1:])
 
 
 def check_features(features: Tensor, rows: int, device: torch.device | None, of: str) -> None:
     check_strided("features", features)
     if features.ndim != 2:
         raise ValueError(f"features has shape {list(features.shape)}, but must be [{rows}, C]")
-    if len(features) != rows:
+    if features.shape[0] != rows:
         raise ValueError(
             f"features has {len(features)} rows and {of} has {rows}, but they must match: "
             f"row {min(len(features), rows)} is the first that only one of them has"
@@ -336,7 +345,7 @@ def check_features(features: Tensor, rows: int, device: torch.device | None, of:
 
 def check_rows(x: SparseTensor) -> None:
     """The features may have been resized since `x` was made, or replaced as a pytree's leaf."""
-    check_features(x.features, len(x.sites), x.sites.keys.device, "coords")
+    check_features(x.features, x.sites.count, x.sites.keys.device, "coords")
 
 
 def check_is_sparse(name: str, value: object) -> None:
@@ -360,13 +369,12 @@ def check_same_grid(
         raise ValueError(f"{name} is on {other.sites.keys.device}, but must be on {device}")
 
 
-@eager
 def _from_dense(x: Tensor, mask: Any, find_sites: Callable[[Tensor, Any], Sites]) -> SparseTensor:
     sites = find_sites(x, mask)
     return at_sites(samples.read_at(x, sites), sites)
 
 
-@eager
+@untraceable("from_sparse", "pass features and coords")
 def _from_sparse(x: Tensor) -> SparseTensor:
     if not isinstance(x, Tensor) or x.layout != torch.sparse_coo:
         kind = f"{x.layout} tensor" if isinstance(x, Tensor) else type(x).__name__

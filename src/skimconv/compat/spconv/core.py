@@ -16,7 +16,7 @@ from skimconv.compat.spconv.repeats import Repeats
 from skimconv.core.checks import check_strided
 from skimconv.core.private import eager
 from skimconv.operands.container import Container
-from skimconv.operands.sites import Sites, _has_repeats, checked_keys, checked_shape
+from skimconv.operands.sites import Sites, checked_keys, checked_shape, has_repeats
 from skimconv.operands.sparse import SparseTensor, at_sites, check_features
 from skimconv.ops.arguments import integer
 
@@ -49,7 +49,7 @@ class KnownSites:
     def checked(cls, x: SparseConvTensor) -> KnownSites:
         indices = x.indices.to(x.features.device, copy=True)
         keys, grid = checked_keys(indices, x.spatial_shape, x.batch_size)
-        repeats = Repeats.among(keys, grid) if _has_repeats(keys) else None
+        repeats = Repeats.among(keys, grid) if has_repeats(keys) else None
         sites = repeats.sites if repeats else Sites(keys, grid[0], grid[1:])
         return cls(indices.int(), at_sites(x.features.new_empty(len(sites), 0), sites), repeats)
 

@@ -130,6 +130,8 @@ class Recorder(private.DispatchMode):
         if (result := as_ours(target, positional, named, self._record)) is not None:
             return result
         name = name_of(target)
+        if target.namespace == "skimconv" and name.startswith("sparse_"):
+            raise CaptureError("it has layers on sparse input")
         self._has_drawn |= torch.Tag.nondeterministic_seeded in target.tags
         if self.is_general and any(map(self.pure.varies, tensors_in(positional, named))):
             self.is_general = self.open_calls > 0 and is_blind_operator(name)

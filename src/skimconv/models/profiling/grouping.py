@@ -84,6 +84,7 @@ def _summed(name: str, layers: list[Layer]) -> Layer:
     if whole:
         density = sum((each.density or 0) * count for each, count in work) / whole
         computed = sum(each.computed * count for each, count in work) / whole
+    sparse = [each for each in layers if each.sites is not None]
     return replace(
         layers[0],
         name=f"{name} ({len(layers)} layers)".lstrip(),
@@ -95,6 +96,9 @@ def _summed(name: str, layers: list[Layer]) -> Layer:
         computed=computed,
         multiply_adds=sum(each.multiply_adds for each in layers),
         skipped_multiply_adds=sum(each.skipped_multiply_adds for each in layers),
+        sites=max(each.sites or 0 for each in sparse) if sparse else None,
+        pairs=sum(each.pairs or 0 for each in sparse) if sparse else None,
+        map_seconds=sum(each.map_seconds for each in layers),
         seconds=seconds_of(layers),
         dense_seconds=sum(each.dense_seconds for each in layers),
     )

@@ -21,6 +21,7 @@ from skimconv.models.masked import Masked
 from skimconv.models.optimized import optimize
 from skimconv.models.parts import PartCall
 from skimconv.models.profiling.report import Layer, Profile
+from skimconv.models.profiling.sparse import SparseTimes
 from skimconv.models.stream import Stream
 from skimconv.models.wrapper import Request, Wrapper
 from skimconv.ops.arguments import integer
@@ -36,7 +37,7 @@ class Clock:
         self.computed: dict[Instruction, float] = {}  # the share of each watched one's output
         self._runs: Counter[Instruction] = Counter()
 
-    def _now(self) -> float:
+    def now(self) -> float:
         for device in self._devices:
             torch.accelerator.synchronize(device)
         return time.perf_counter()
@@ -44,9 +45,9 @@ class Clock:
     def timed(
         self, key: Hashable, function: Callable[..., Any], /, *args: Any, **named: Any
     ) -> Any:
-        started = self._now()
+        started = self.now()
         result = function(*args, **named)
-        self.samples[key].append(self._now() - started)
+        self.samples[key].append(self.now() - started)
         return result
 
     def median(self, key: Hashable) -> float:
@@ -95,19 +96,31 @@ def profile(
         clock = Clock(request.inputs)
         rewind, watched = _rewinder(wrapper, request), request._replace(watcher=clock.watch)
         wrapper._call(inputs, named, mask, out)
+        fusing = wrapper._parts.sparse if wrapper._parts and not request.capture else None
+        sparse = SparseTimes(fusing, clock.now) if fusing and fusing.is_used else None
+        whole = partial(wrapper._call, inputs, named, mask, out)
+        by_layer = partial(clock.timed, _WATCHED, wrapper._uncast_answer, watched, mask, out)
+        dense = partial(clock.timed, _DENSE, wrapper._in_pytorch, request.inputs, request.arguments)
+        if sparse is not None:
+            sparse.logged(whole)
+            by_layer, dense = partial(sparse.ours, by_layer), partial(sparse.in_pytorch, dense)
         for _ in range(repeats):
             rewind()
-            clock.timed(_OURS, wrapper._call, inputs, named, mask, out)
+            if sparse is None:
+                clock.timed(_OURS, whole)
+            else:
+                sparse.logged(partial(clock.timed, _OURS, whole))
             rewind()
-            clock.timed(_WATCHED, wrapper._uncast_answer, watched, mask, out)
+            by_layer()
         parts = wrapper._parts.watched if wrapper._parts else []
         calls = [PartCall("", wrapper, request)] if request.capture else parts
         for _ in range(repeats):
-            clock.timed(_DENSE, wrapper._in_pytorch, request.inputs, request.arguments)
+            dense()
             for path, _, each in calls:
                 assert each.capture is not None
                 each.capture.trace.run(each.inputs, partial(_timed_in, clock, path))
-        return _summary(wrapper, request, calls, clock, mask is not None)
+        rows = sparse.layers() if sparse else []
+        return _summary(wrapper, request, calls, rows, clock, mask is not None)
 
 
 def _timed_in(clock: Clock, path: str, name: str, /, *call: Any, **named: Any) -> Any:
@@ -129,11 +142,17 @@ def _rewinder(wrapper: Wrapper, request: Request) -> Callable[[], None]:
 
 
 def _summary(
-    wrapper: Wrapper, request: Request, calls: Sequence[PartCall], clock: Clock, is_masked: bool
+    wrapper: Wrapper,
+    request: Request,
+    calls: Sequence[PartCall],
+    sparse: Sequence[Layer],
+    clock: Clock,
+    is_masked: bool,
 ) -> Profile:
     seconds, dense = clock.median(_OURS), clock.median(_DENSE)
     is_whole = request.capture is not None
     layers = [each for call in calls for each in _layers(call, clock, is_masked and is_whole)]
+    layers[:0] = sparse
     captures = {each.capture: each.selector for _, _, each in calls if each.capture}
     capturing = sum(capture.seconds for capture in captures)
     first = sum(capture.first_calls[selector] for capture, selector in captures.items())
@@ -150,6 +169,7 @@ def _summary(
     )
     left = max(clock.median(_WATCHED if layers else _OURS) - ours, 0.0), max(dense - theirs, 0.0)
     name, reason = type(wrapper._model).__name__, f"not captured: {request.outcome.failure}"
+    reason = "the code between sparse layers" if sparse else reason
     layers.append(Layer(name, (), "torch", reason, None, 1.0, 0, 0, *left))
     return Profile(tuple(layers), seconds, dense, 0.0, capturing, max(first - ours, 0.0))
 

@@ -41,6 +41,9 @@ def overview(report: Profile) -> str:
 def _shares(report: Profile) -> str:
     kinds = _by(lambda layer: _KINDS.get(layer.route, layer.route), report.layers)
     seconds = {kind: seconds_of(layers) for kind, layers in kinds.items()}
+    if "sparse" in seconds:
+        seconds["neighbour maps"] = sum(layer.map_seconds for layer in report.layers)
+        seconds["sparse products"] = seconds.pop("sparse") - seconds["neighbour maps"]
     seconds["masks and copies"] = report.handling_seconds
     total = sum(seconds.values())
     ranked = sorted(seconds.items(), key=lambda item: -item[1])

@@ -32,6 +32,10 @@ class Layer:
     seconds: float
     dense_seconds: float  # of the same operations, unfused, in PyTorch
     algorithm: str = ""  # that ran last; unlike those of routes, their names may change
+    # On sparse input: the output's sites, the pairs of sites, and the part of `seconds` for maps.
+    sites: int | None = None
+    pairs: int | None = None
+    map_seconds: float = 0.0
 
 
 @dataclass(frozen=True)
@@ -71,22 +75,28 @@ class Profile:
         table = Table(box=box.SIMPLE_HEAD, caption=caption, caption_justify="left", pad_edge=False)
         for heading in "Layer", "Operations", "Route", "Why":
             table.add_column(heading, overflow="fold")
-        for heading in "Density", "Computed", "MMAC done", "MMAC skipped", "ms", "PyTorch ms":
+        sparse = ["Sites", "Pairs", "Maps ms"] * any(each.sites is not None for each in rows)
+        shares = "Density", "Computed"
+        for heading in *shares, *sparse, "MMAC done", "MMAC skipped", "ms", "PyTorch ms":
             table.add_column(heading, justify="right")
         for layer in rows:
             table.add_row(
                 *map(Text, (layer.name, " + ".join(layer.operations), _how(layer), layer.reason)),
                 "" if layer.density is None else f"{layer.density:.0%}",
-                f"{layer.computed:.0%}",
+                f"{layer.computed:.{2 if layer.sites else 0}%}",
+                *_of_sites(layer)[: len(sparse)],
                 *_work(layer.multiply_adds, layer.skipped_multiply_adds),
                 *_milliseconds(layer.seconds, layer.dense_seconds),
             )
         table.add_section()
-        table.add_row("Masks and copies", *[""] * 7, *_milliseconds(self.handling_seconds))
+        table.add_row(
+            "Masks and copies", *[""] * (7 + len(sparse)), *_milliseconds(self.handling_seconds)
+        )
         done = sum(layer.multiply_adds for layer in self.layers)
         skipped = sum(layer.skipped_multiply_adds for layer in self.layers)
         times = _milliseconds(self.seconds, self.dense_seconds)
-        table.add_row("Whole call", *[""] * 5, *_work(done, skipped), *times, style="bold")
+        maps = ["", "", *_milliseconds(sum(each.map_seconds for each in rows))][: len(sparse)]
+        table.add_row("Whole call", *[""] * 5, *maps, *_work(done, skipped), *times, style="bold")
         return table
 
     def __rich__(self, *, every_layer: bool = False) -> Group:
@@ -135,6 +145,12 @@ class Profile:
 def _how(layer: Layer) -> str:
     is_telling = layer.algorithm not in ("", layer.route)
     return f"{layer.route}: {layer.algorithm}" if is_telling else layer.route
+
+
+def _of_sites(layer: Layer) -> list[str]:
+    if layer.sites is None:
+        return [""] * 3
+    return [f"{layer.sites:,}", f"{layer.pairs:,}", *_milliseconds(layer.map_seconds)]
 
 
 def _work(done: int, skipped: int) -> list[str]:

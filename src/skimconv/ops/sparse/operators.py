@@ -52,9 +52,7 @@ def _shapes(
     fields = [tuple(axis[n] for axis in geometry.axes) for n in range(_AXIS_NUMBERS)]
     inputs, outputs, kernel, stride, dilation, before = fields
     if tuple(weight[2:]) != kernel:
-        raise ValueError(
-            f"weight has shape {list(weight)}, but axes has a kernel of {list(kernel)}"
-        )
+        raise ValueError(f"weight has shape {list(weight)}, but the kernel is {list(kernel)}")
     settings = outputs, stride, before, dilation, groups, geometry.transposed, "zeros"
     given = None if bias is None else bias.shape
     return checked_shapes((1, channels, *inputs), weight, given, None, settings)
@@ -90,10 +88,12 @@ def _operands(
     return window, shapes, weight
 
 
+@private.eager
 def _reached(source: Tensor, *geometry: Any) -> Tensor:
     return as_result(DIRECT.link(_window(source, None, *geometry)).target)
 
 
+@private.eager
 def _conv(x: Tensor, weight: Tensor, bias: Tensor | None, *rest: Any) -> Tensor:
     window, shapes, operand = _operands(x, weight, bias, *rest)
     with torch.no_grad():
@@ -105,6 +105,7 @@ def _fake_conv(x: Tensor, weight: Tensor, bias: Tensor | None, *rest: Any) -> Te
     return x.new_empty(target.shape[0], shape[1] * groups if transposed else shape[0])
 
 
+@private.eager
 def _weight_gradient(grad: Tensor, x: Tensor, weight: Tensor, *rest: Any) -> Tensor:
     """Of `weight` it takes only the shape."""
     window, shapes, operand = _operands(x, weight, None, *rest)
@@ -116,12 +117,14 @@ def _weight_gradient(grad: Tensor, x: Tensor, weight: Tensor, *rest: Any) -> Ten
     return found.reshape(weight.shape).contiguous()
 
 
+@private.eager
 def _sums(x: Tensor, *window: Any) -> Tensor:
     _check_features(x, window[0])
     with torch.no_grad():
         return DIRECT.sums(_window(*window), x)[1].contiguous()
 
 
+@private.eager
 def _maxima(x: Tensor, *window: Any) -> tuple[Tensor, Tensor]:
     _check_features(x, window[0])
     with torch.no_grad():
@@ -219,8 +222,8 @@ def _flops(x: Tensor, weight: Tensor, *rest: Any) -> int:
     return 2 * pairs * weight.numel() // math.prod(rest[-2][2:])
 
 
-conv.count_flops(lambda x, weight, bias, *rest: _flops(x, weight, *rest))
-conv_weight_gradient.count_flops(lambda grad, *rest: _flops(*rest))
+conv.count_flops(lambda x, weight, bias, *rest, **_: _flops(x, weight, *rest))
+conv_weight_gradient.count_flops(lambda grad, *rest, **_: _flops(*rest))
 
 
 class _Registered(Runner):

@@ -36,12 +36,9 @@ class DenseProduct(NamedTuple):
         return DenseProduct(self.link.adjoint(), *channels, self.weight_shape, self.groups)
 
     def multiply(self, features: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        neighbours, inputs_first = (
-            self.link.forward_twin().neighbours(),
-            self.link.geometry.transposed,
-        )
+        neighbours = self.link.forward_twin().neighbours()
         weight = weight.flip(2) if self.link.is_mirrored else weight
-        return neighbours.conv(features, weight, bias, self.groups, inputs_first)
+        return neighbours.conv(features, weight, bias, self.groups, self.link.geometry.transposed)
 
     def weight_gradient(self, grad: Tensor, features: Tensor) -> Tensor:
         link = self.link

@@ -1,5 +1,6 @@
 """A neighbour map as lists of pairs, and the launches along it."""
 
+from collections.abc import Hashable
 from typing import Any
 
 import torch
@@ -11,7 +12,7 @@ from skimconv.backends.llvm.sparse import channel_kernels, kernel, neighbours
 from skimconv.backends.llvm.sparse.neighbours import BLOCK_ROWS
 from skimconv.core import memory
 from skimconv.core.layout import dense_spec, spec_of
-from skimconv.core.neighbours import NeighbourMap
+from skimconv.core.neighbours import FusingMap, RowEpilogue
 from skimconv.geometry import Geometry
 from skimconv.jit import threads
 from skimconv.jit.target import current_machine
@@ -21,9 +22,10 @@ from skimconv.operands.sites import Sites
 # A tap's panel is used for a whole block, so a slab may lie in L3; then rows are fetched only once.
 _SLAB_SHARE = 2.0  # of L2
 _ELEMENT_PRODUCTS = 4  # the time of one channel of a pair in per-channel kernels
+_PLAIN = RowEpilogue()
 
 
-class LlvmNeighbours(NeighbourMap):
+class LlvmNeighbours(FusingMap):
     """Pairs are grouped by block of targets, then by tap, and there ascend by target."""
 
     pairs: Tensor  # int32 [pairs, 2]: source row and target row
@@ -41,37 +43,51 @@ class LlvmNeighbours(NeighbourMap):
     def pair_count(self) -> int:
         return len(self.pairs)
 
-    def conv(
+    def fused_conv(
         self,
         features: Tensor,
         weight: Tensor,
         bias: Tensor | None,
         groups: int,
         inputs_first: bool,
+        epilogue: RowEpilogue,
+        packed: dict[Hashable, Tensor] | None,
     ) -> Tensor:
         x, inputs = features.contiguous(), features.shape[1]
         outputs = weight.shape[1] * groups if inputs_first else weight.shape[0]
         bias = None if bias is None else bias.contiguous()
         if groups == inputs > 1:
             x = x if outputs == inputs else x.repeat_interleave(outputs // inputs, 1)
-            return _per_channel(x, weight.reshape(outputs, self.taps).T, bias, self, routed=False)
+            packed = {} if packed is None else packed
+            if "by tap" not in packed:
+                packed["by tap"] = weight.reshape(outputs, self.taps).T.contiguous()
+            return _per_channel(x, packed["by tap"], bias, self, False, epilogue)
         tiled, slabs = _tiling(x, outputs, groups, self)
         out, parts = _fresh(x, self.targets, outputs), _parts(self, inputs * outputs // groups)
-        kernel.sparse_conv(TYPE_OF[x.dtype], tiled.tile).launch(
-            slabs * parts,
-            x=x,
-            weight=weight,
-            bias=bias,
-            out=out,
-            x_row=inputs,
-            out_row=outputs,
-            panel_count=tiled.panels,
-            slab_panels=tiled.fitting,
-            slab=tiled.fitting * tiled.panel_size,
-            held=tiled.fitting * (BLOCK_ROWS + 1) * tiled.width,
+        variant = kernel.sparse_conv(TYPE_OF[x.dtype], tiled.tile, epilogue.activation)
+        arguments = {
+            "x": x,
+            "weight": weight,
+            "bias": bias,
+            "out": out,
+            "kept": None,
+            "x_row": inputs,
+            "out_row": outputs,
+            "panel_count": tiled.panels,
+            "slab_panels": tiled.fitting,
+            "slab": tiled.fitting * tiled.panel_size * (packed is None),
+            "held": tiled.fitting * (BLOCK_ROWS + 1) * tiled.width,
+            **_finish(epilogue),
             **_map(self, parts),
             **describe_weight((range(self.taps),), spec_of(weight), groups, inputs_first),
-        )
+        }
+        if packed is not None:
+            if (key := (tiled.tile, tiled.width)) not in packed:
+                kept = x.new_empty(tiled.panels * tiled.panel_size, dtype=memory.wide_dtype(x))
+                variant.launch(slabs, **arguments | {"kept": kept, "parts": 1, "targets": 0})
+                packed[key] = kept
+            arguments |= {"kept": packed[key], "weight": None}
+        variant.launch(slabs * parts, **arguments)
         return out
 
     def weight_gradient(self, grad: Tensor, features: Tensor, groups: int) -> Tensor:
@@ -176,6 +192,10 @@ def _map(pairs: LlvmNeighbours, parts: int) -> dict[str, Any]:
     }
 
 
+def _finish(epilogue: RowEpilogue) -> dict[str, Any]:
+    return {"scale": epilogue.scale, "shift": epilogue.shift, "residual": epilogue.residual}
+
+
 def _fresh(like: Tensor, rows: int, channels: int, dtype: torch.dtype | None = None) -> Tensor:
     return memory.empty(like, (rows, channels), False, dtype)
 
@@ -193,17 +213,23 @@ def _tiling(
 
 
 def _per_channel(
-    x: Tensor, factors: Tensor, bias: Tensor | None, pairs: LlvmNeighbours, routed: bool
+    x: Tensor,
+    factors: Tensor,
+    bias: Tensor | None,
+    pairs: LlvmNeighbours,
+    routed: bool,
+    epilogue: RowEpilogue = _PLAIN,
 ) -> Tensor:
     channels = x.shape[1]
     out, parts = _fresh(x, pairs.targets, channels), _parts(pairs, channels * _ELEMENT_PRODUCTS)
-    channel_kernels.sparse_depthwise(TYPE_OF[x.dtype], routed).launch(
+    channel_kernels.sparse_depthwise(TYPE_OF[x.dtype], routed, epilogue.activation).launch(
         parts,
         x=x.contiguous(),
         factors=factors.contiguous(),
         bias=bias,
         out=out,
         channels=channels,
+        **_finish(epilogue),
         ends=BLOCK_ROWS,
         entries=2 * min(len(pairs.pairs), BLOCK_ROWS * pairs.taps),
         **_map(pairs, parts),

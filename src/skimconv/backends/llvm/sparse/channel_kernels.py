@@ -9,7 +9,8 @@ Rows are dense [rows, channels] and weights [taps, channels]. Sums are float32 o
 
 from collections.abc import Iterator
 
-from skimconv.backends.llvm.sparse.kernel import Pairs
+from skimconv.backends.llvm.sparse.kernel import Finish, Pairs
+from skimconv.core.activation import Activation
 from skimconv.jit.builder import Builder
 from skimconv.jit.kernel import kernel
 from skimconv.jit.memory import Pointer
@@ -37,7 +38,7 @@ def _fill(b: Builder, target: Pointer, count: Value, lanes: int, number: int | f
 
 
 @kernel
-def sparse_depthwise(b: Builder, DTYPE: Type, ROUTED: bool) -> None:
+def sparse_depthwise(b: Builder, DTYPE: Type, ROUTED: bool, ACTIVATION: Activation) -> None:
     """out[target, c] = bias[c] + sum over pairs of x[source, c] * weight[tap, c].
 
     `ROUTED` is the gradient of a maximum: the factor is whether winners[source, c] is the target.
@@ -45,6 +46,7 @@ def sparse_depthwise(b: Builder, DTYPE: Type, ROUTED: bool) -> None:
     x, bias, out = (b.pointer(name, DTYPE) for name in ("x", "bias", "out"))
     factors = b.pointer("factors", I32 if ROUTED else DTYPE)
     pairs, channels, lanes = Pairs(b), b.integer("channels"), b.lanes(DTYPE)
+    finish = Finish(b, DTYPE, ACTIVATION)
     with b.tasks() as part, pairs.blocks(part), pairs.by_target() as (target, start, stop):
         for run in _channel_runs(b, channels, lanes, _MOST_SUMS):
             totals = [b.variable(0.0, DTYPE.widened * n) for _, n in run]
@@ -62,7 +64,7 @@ def sparse_depthwise(b: Builder, DTYPE: Type, ROUTED: bool) -> None:
                     else:
                         total.add_product(value, factor)
             for total, (c, _) in zip(totals, run, strict=True):
-                out.store(target * channels + c, total)
+                finish.store(total.get(), out, target * channels, c)
 
 
 @kernel

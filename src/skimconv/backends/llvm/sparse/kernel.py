@@ -13,30 +13,33 @@ zeros. Rows are dense [rows, channels]. Sums are float32 or float64, in a fixed 
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from skimconv.backends.llvm.panels import Panels, slab_tasks
+from skimconv.backends.llvm.activation import activate
+from skimconv.backends.llvm.panels import Panels, packed_slab_tasks, slab_tasks
 from skimconv.backends.llvm.tiles import Accumulators, clear, copy_channels
+from skimconv.core.activation import Activation
 from skimconv.core.machine import Tile
 from skimconv.jit.builder import Builder
 from skimconv.jit.kernel import CACHE_LINE, kernel
 from skimconv.jit.memory import Pointer
 from skimconv.jit.types import I32, I64, Type
-from skimconv.jit.values import Value, ceil_div, maximum, minimum, where
+from skimconv.jit.values import Value, ceil_div, fma, maximum, minimum, where
 
 
 @kernel
-def sparse_conv(b: Builder, DTYPE: Type, TILE: Tile) -> None:
+def sparse_conv(b: Builder, DTYPE: Type, TILE: Tile, ACTIVATION: Activation) -> None:
     x, weight, bias, out = (b.pointer(name, DTYPE) for name in ("x", "weight", "bias", "out"))
     x_row, out_row = b.integers("x_row out_row")
-    pairs, one = Pairs(b), b.constant(I64, 1)
+    pairs = Pairs(b)
     panels = Panels(b, DTYPE, TILE.vectors, pairs.taps)
-    slab, held = b.scratch("slab", DTYPE.widened), b.scratch("held", DTYPE.widened)
+    held, finish = b.scratch("held", DTYPE.widened), Finish(b, DTYPE, ACTIVATION)
     width, panel_size = panels.width, panels.width + panels.size  # the biases come first
     panel_sums = (pairs.block_rows + 1) * width  # the last row takes what short tiles leave over
 
-    def pack(panel: Value, index: Value) -> None:
-        panels.pack_with_bias(panel, weight, bias, slab + index * panel_size)
+    def pack(panel: Value, place: Pointer) -> None:
+        panels.pack_with_bias(panel, weight, bias, place)
 
-    with slab_tasks(b, pairs.parts, pack) as (first_panel, slab_count, part):
+    with packed_slab_tasks(b, pairs.parts, weight, panel_size, pack) as task:
+        slab, first_panel, slab_count, part = task
         with pairs.blocks(part) as (first, rows):
             with b.loop(slab_count) as index, b.loop(pairs.block_rows + 1) as row:
                 (held + index * panel_sums + row * width).copy_from(
@@ -66,8 +69,12 @@ def sparse_conv(b: Builder, DTYPE: Type, TILE: Tile) -> None:
             with b.loop(slab_count) as index:
                 _, first_output, columns = panels.locate(first_panel + index)
                 with b.loop(rows) as row:
-                    target = out + (first + row) * out_row + first_output
-                    copy_channels(b, held + index * panel_sums + row * width, one, columns, target)
+                    complete, start = (
+                        held + index * panel_sums + row * width,
+                        (first + row) * out_row,
+                    )
+                    for at, lanes in b.cover(columns, (b.lanes(DTYPE), 1)):
+                        finish.store(complete.load(at, lanes), out, start, first_output + at)
 
 
 @kernel
@@ -143,6 +150,22 @@ def sparse_pruned(b: Builder, DTYPE: Type, FOR_VALUES: bool) -> None:
                     sums.add(entry, outputs[k] * inputs[c])
                 else:
                     outputs.add(k, values[entry] * inputs[c])
+
+
+class Finish:
+    """A `RowEpilogue`."""
+
+    def __init__(self, b: Builder, DTYPE: Type, ACTIVATION: Activation) -> None:
+        self._b, self._activation, self._residual = b, ACTIVATION, b.pointer("residual", DTYPE)
+        self._scale, self._shift = (b.pointer(name, DTYPE.widened) for name in ("scale", "shift"))
+
+    def store(self, sums: Value, out: Pointer, row_start: Value, channel: Value) -> None:
+        value, lanes = self._b.variable(sums), sums.type.lanes
+        with self._b.when(self._scale.is_given):
+            value.set(fma(sums, self._scale.load(channel, lanes), self._shift.load(channel, lanes)))
+        with self._b.when(self._residual.is_given):
+            value += self._residual.load(row_start + channel, lanes)
+        out.store(row_start + channel, activate(value.get(), self._activation))
 
 
 _STRIPE_BYTES = 10 << 10

@@ -1,0 +1,146 @@
+"""The calls that a sparse convolution can take into its kernel, as a model writes them."""
+
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeAlias
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from skimconv.backends.torch.epilogue import finished
+from skimconv.core.activation import RELU, Activation
+from skimconv.core.memory import wide_dtype
+
+
+class Norm(NamedTuple):
+    mean: Tensor
+    variance: Tensor
+    weight: Tensor | None
+    bias: Tensor | None
+    eps: float
+
+    def alone(self, y: Tensor) -> Tensor:
+        return F.batch_norm(y, *self[:4], False, 0.0, self.eps)
+
+    def fits(self, y: Tensor) -> bool:
+        given = [each for each in self[:4] if each is not None]
+        return self.mean.dtype in (y.dtype, wide_dtype(y)) and all(
+            _is_plain(each, y.shape[1:], self.mean.dtype) for each in given
+        )
+
+    def scale_and_shift(self, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+        scale = (self.variance.double() + self.eps).rsqrt()
+        scale = scale if self.weight is None else scale * self.weight
+        shift = -self.mean * scale if self.bias is None else self.bias - self.mean * scale
+        return scale.to(dtype).contiguous(), shift.to(dtype).contiguous()
+
+
+class Residual(NamedTuple):
+    other: Tensor
+
+    def alone(self, y: Tensor) -> Tensor:
+        return y + self.other
+
+    def fits(self, y: Tensor) -> bool:
+        return _is_plain(self.other, y.shape, y.dtype) and self.other.is_contiguous()
+
+
+class Activate(NamedTuple):
+    activation: Activation
+
+    def alone(self, y: Tensor) -> Tensor:
+        return finished(y, None, self.activation, in_place=False)
+
+    def fits(self, y: Tensor) -> bool:
+        numbers = self.activation.numbers
+        are_plain = all(type(each) in (int, float) and not math.isnan(each) for each in numbers)
+        are_ordered = are_plain and [*numbers] == sorted(numbers)
+        return are_ordered and (self.activation.is_exact or y.dtype != torch.float64)
+
+
+Step: TypeAlias = Norm | Residual | Activate
+ORDER = Norm, Residual, Activate  # in which a kernel applies them, each at most once
+
+
+class Reading(NamedTuple):
+    """Of one call: `step` on `x`."""
+
+    x: Tensor
+    step: Step
+    is_in_place: bool
+
+
+def _is_plain(x: object, shape: torch.Size, dtype: torch.dtype) -> bool:
+    return (
+        isinstance(x, Tensor)
+        and type(x) in (Tensor, torch.nn.Parameter)
+        and x.layout == torch.strided
+        and (x.shape, x.dtype, x.is_cpu, x.is_neg()) == (shape, dtype, True, False)
+    )
+
+
+def _batch_norm(
+    x: Tensor,
+    running_mean: Tensor | None,
+    running_var: Tensor | None,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    training: bool = False,
+    momentum: float = 0.1,
+    eps: float = 1e-5,
+) -> list[Reading]:
+    if training or running_mean is None or running_var is None or not eps > 0:
+        return []
+    return [Reading(x, Norm(running_mean, running_var, weight, bias, eps), False)]
+
+
+_Reader: TypeAlias = Callable[..., list[Reading]]
+
+
+def _activation(describe: Callable[..., Activation], in_place: bool) -> _Reader:
+    def read(x: Tensor, /, *rest: Any, inplace: bool = in_place, **named: Any) -> list[Reading]:
+        return [Reading(x, Activate(describe(*rest, **named)), inplace)]
+
+    return read
+
+
+# PyTorch's Python functions pass on all but their input by name.
+_ACTIVATIONS: dict[str, Callable[..., Activation]] = {
+    "relu": lambda: RELU,
+    "relu6": lambda: Activation("clamp", (0.0, 6.0)),
+    "hardtanh": lambda min_val=-1.0, max_val=1.0: Activation("clamp", (min_val, max_val)),
+    "leaky_relu": lambda negative_slope=0.01: Activation("leaky_relu", (negative_slope,)),
+    "hardsigmoid": lambda: Activation("hardsigmoid"),
+    "hardswish": lambda: Activation("hardswish"),
+    "sigmoid": lambda: Activation("sigmoid"),
+    "silu": lambda: Activation("silu"),
+    "tanh": lambda: Activation("tanh"),
+    "gelu": lambda *, approximate="none": {
+        "none": Activation("gelu"),
+        "tanh": Activation("gelu_tanh"),
+    }[approximate],
+}
+_READERS: dict[object, _Reader] = {
+    getattr(owner, name + end): _activation(describe, in_place=bool(end))
+    for name, describe in _ACTIVATIONS.items()
+    for owner in (torch, F, Tensor)
+    for end in ("", "_")
+    if hasattr(owner, name + end)
+}
+_READERS[F.batch_norm] = _batch_norm
+_READERS |= dict.fromkeys(
+    (torch.add, Tensor.add, Tensor.__add__, Tensor.__radd__),
+    lambda x, y, /: [Reading(x, Residual(y), False), Reading(y, Residual(x), False)],
+)
+_READERS |= dict.fromkeys(
+    (Tensor.add_, Tensor.__iadd__), lambda x, y, /: [Reading(x, Residual(y), True)]
+)
+
+
+def readings(function: object, positional: Any, named: dict[str, Any]) -> list[Reading]:
+    """Every way to see a call as a step. Arguments such as `out` or `alpha` leave none."""
+    try:
+        return _READERS[function](*positional, **named) if function in _READERS else []
+    except (TypeError, KeyError):
+        return []
