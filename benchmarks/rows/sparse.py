@@ -33,13 +33,19 @@ SECOND = (
     Stage(64, 128, Window((3, 1, 1), padding=(0, 0, 0), stride=(2, 1, 1))),
 )
 
-S1 = Case(
-    "S1",
-    f"SECOND's backbone on a scan, {SPCONV}",
-    Inference(SECOND, STREET),
-    must=Target(3.3),
-    goal=Target(5.5),
-)
+S1 = [
+    Case(
+        "S1",
+        f"SECOND's backbone on a scan, {how}, {SPCONV}",
+        Inference(SECOND, STREET, optimized),
+        must=Target(must),
+        goal=Target(goal),
+    )
+    for how, optimized, must, goal in [
+        ("as written", False, 3.3, 5.5),
+        ("under optimize", True, 4.5, 7),
+    ]
+]
 
 S2 = [
     Case(
@@ -72,4 +78,4 @@ S4 = Case(
     goal=Target(1),
 )
 
-CASES = (S1, *S2, S3, S4)
+CASES = (*S1, *S2, S3, S4)

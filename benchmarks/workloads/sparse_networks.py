@@ -66,6 +66,9 @@ class Network(nn.Module):
             x = x.with_features(activation(norm(x.features)))
         return x.features
 
+    def forward(self, voxels: Voxels) -> Tensor:
+        return self.ours(voxels)
+
     def plain(self, voxels: Voxels, activation: Activation = torch.relu_) -> Tensor:
         x, all_rules = voxels.features, rules_of(self.stages, voxels)
         for (_, weight, norm), rules in zip(self._layers(), all_rules, strict=True):
@@ -132,11 +135,14 @@ class _OnScans(Workload):
 class Inference(_OnScans):
     """The peer is spconv's CPU build, or `gathered` on a GPU."""
 
+    optimized: bool = False
+
     def prepare(self, layout: Layout) -> Trial:
         network = self._for_inference()
+        model = sc.optimize(network) if self.optimized else network
 
         def ours(voxels: Voxels) -> Outputs:
-            return (network.ours(voxels),)
+            return (model(voxels),)
 
         if not current().is_cpu:
             return Trial(ours, peer=lambda voxels: (network.plain(voxels),))

@@ -72,11 +72,24 @@ def _allocated(
         and (storage := recycler.take(size)) is not None
     ):
         return like.new_empty(0, dtype=dtype).set_(storage, 0, shape, strides), False
-    tensor = like.new_empty_strided(shape, strides, dtype=dtype)
+    tensor = mapped(like, shape, strides, dtype)
     recycler.remember(tensor.untyped_storage())
-    if sys.platform == "linux" and size >= _HUGE_PAGES_FROM_BYTES:
-        _madvise(*_whole_pages(tensor), mmap.MADV_HUGEPAGE)  # a third of the time to fault in
     return tensor, True
+
+
+def mapped(
+    like: Tensor, shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype | None
+) -> Tensor:
+    """New from the C library."""
+    tensor = like.new_empty_strided(shape, strides, dtype=dtype)
+    if sys.platform == "linux" and tensor.nbytes >= _HUGE_PAGES_FROM_BYTES:
+        _madvise(*_whole_pages(tensor), mmap.MADV_HUGEPAGE)  # a third of the time to fault in
+    return tensor
+
+
+def may_recycle(like: Tensor) -> bool:
+    is_filled = torch.are_deterministic_algorithms_enabled()
+    return recycler.allowance > 0 and _is_plain_memory(like) and not is_filled
 
 
 def _is_plain_memory(like: Tensor) -> bool:
@@ -126,9 +139,16 @@ def _allowance() -> int:
     return min(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 16, 1 << 30)
 
 
-class _Kept(NamedTuple):
+class Kept(NamedTuple):
     storage: UntypedStorage
     address: int
+
+    @classmethod
+    def of(cls, storage: UntypedStorage) -> "Kept":
+        return cls(storage, storage.data_ptr())
+
+    def is_unused(self) -> bool:
+        return self.holders() == _UNUSED
 
     def holders(self) -> tuple[int | None, int]:
         """Tensors hold a storage in C++, and whoever asked a tensor for it in Python."""
@@ -141,7 +161,7 @@ class _Kept(NamedTuple):
         return is_own and storage.nbytes() == size and storage.data_ptr() == self.address
 
 
-_UNUSED = _Kept(torch.empty(1, device="cpu").untyped_storage(), 0).holders()
+_UNUSED = Kept(torch.empty(1, device="cpu").untyped_storage(), 0).holders()
 
 
 class Recycler:
@@ -154,8 +174,8 @@ class Recycler:
     """
 
     def __init__(self, allowance: int) -> None:
-        self._allowance, self._lock = allowance, threading.Lock()
-        self._kept: dict[int, list[_Kept]] = {}  # by size, the latest last
+        self.allowance, self._lock = allowance, threading.Lock()
+        self._kept: dict[int, list[Kept]] = {}  # by size, the latest last
         self._seen: set[int] = set()
 
     @property
@@ -173,7 +193,7 @@ class Recycler:
                 self._kept.clear()
             kept = self._kept.get(size, [])
             for number in reversed(range(len(kept))):  # the latest is the likeliest in cache
-                if kept[number].holders() == _UNUSED:
+                if kept[number].is_unused():
                     found = kept.pop(number)
                     if found.is_as_it_was(size):
                         kept.append(found)
@@ -187,8 +207,8 @@ class Recycler:
             return
         try:
             kept = self._kept.setdefault(size := storage.nbytes(), [])
-            if len(kept) < _MOST_OF_ONE_SIZE and self.kept_bytes + size <= self._allowance:
-                kept.append(_Kept(storage, storage.data_ptr()))
+            if len(kept) < _MOST_OF_ONE_SIZE and self.kept_bytes + size <= self.allowance:
+                kept.append(Kept.of(storage))
         finally:
             self._lock.release()
 

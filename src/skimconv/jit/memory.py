@@ -99,6 +99,23 @@ class Pointer:
             self.code, I64, self.code.define(f"atomicrmw add ptr {self.name}, {added} monotonic")
         )
 
+    def shared(self, offset: Value | int) -> Value:
+        """Load a word that other threads may be changing."""
+        return Value(
+            self.code,
+            I64,
+            self.code.define(f"load atomic i64, ptr {(self + offset).name} monotonic, align 8"),
+        )
+
+    def claim(self, word: Value) -> Value:
+        """Store `word` if a word that all threads share is 0, and return what it held."""
+        both = self.code.define(f"cmpxchg ptr {self.name}, i64 0, {word.typed} monotonic monotonic")
+        return word.emit(I64, f"extractvalue {{i64, i1}} {both}, 0")
+
+    def set_bits(self, bits: Value) -> None:
+        """In a word that all threads share."""
+        self.code.define(f"atomicrmw or ptr {self.name}, {bits.typed} monotonic")
+
     def __getitem__(self, offset: Value | int) -> Value:
         return self.load(offset, 1)
 

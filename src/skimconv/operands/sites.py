@@ -259,7 +259,9 @@ def has_repeats(keys: Tensor) -> bool:
         return False
     # NumPy sorts with vector instructions, several times faster than PyTorch.
     if keys.is_cpu and not private.has_transforms():
-        return not _ascends(torch.from_numpy(np.sort(keys.numpy())))
+        numbers = keys.numpy()
+        numbers = np.sort(numbers.astype(np.int32) if numbers.max() < 2**31 else numbers)
+        return bool((numbers[1:] == numbers[:-1]).any())
     return not _ascends(keys.sort().values)
 
 

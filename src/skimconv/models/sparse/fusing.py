@@ -12,6 +12,7 @@ from skimconv.core import private
 from skimconv.core.checks import check_memory
 from skimconv.core.memory import wide_dtype
 from skimconv.core.neighbours import FusingMap, RowEpilogue
+from skimconv.core.workspace import Workspace
 from skimconv.models.sparse.constants import Constants
 from skimconv.models.sparse.deferring import Deferring
 from skimconv.models.sparse.log import Entry, Log
@@ -35,13 +36,13 @@ class Fusing(Runner):
 
     def __init__(self, model: nn.Module, written: Set[torch.UntypedStorage], exact: bool) -> None:
         self._constants, self._deferring = Constants(model, written), Deferring(exact)
-        self._may_defer = True
+        self._workspace, self._may_defer = Workspace(), True
         self.is_used = False  # whether the model has any sparse layer
         self.log: Log | None = None
 
     def run(self, call: Callable[[], R], is_watched: bool = False) -> R:
         """What `is_watched` by a mode of the caller's must show every operator to that."""
-        with run_by(None if is_watched else self):
+        with run_by(None if is_watched else self), self._workspace.in_use():
             try:
                 return call()
             except RuntimeError:

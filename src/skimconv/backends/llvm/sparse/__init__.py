@@ -10,8 +10,11 @@ from skimconv.backends.llvm import tiling
 from skimconv.backends.llvm.panels import describe_weight
 from skimconv.backends.llvm.sparse import channel_kernels, kernel, neighbours
 from skimconv.backends.llvm.sparse.neighbours import BLOCK_ROWS
-from skimconv.core import memory
+from skimconv.backends.llvm.sparse.nonzero_kernels import conv_of_nonzeros
+from skimconv.backends.llvm.sparse.nonzeros import marked, one_row, pays_to_skip
+from skimconv.core import memory, workspace
 from skimconv.core.layout import dense_spec, spec_of
+from skimconv.core.machine import Machine
 from skimconv.core.neighbours import FusingMap, RowEpilogue
 from skimconv.geometry import Geometry
 from skimconv.jit import threads
@@ -55,17 +58,23 @@ class LlvmNeighbours(FusingMap):
     ) -> Tensor:
         x, inputs = features.contiguous(), features.shape[1]
         outputs = weight.shape[1] * groups if inputs_first else weight.shape[0]
-        bias = None if bias is None else bias.contiguous()
+        bias, known = None if bias is None else bias.contiguous(), {} if packed is None else packed
         if groups == inputs > 1:
             x = x if outputs == inputs else x.repeat_interleave(outputs // inputs, 1)
-            packed = {} if packed is None else packed
-            if "by tap" not in packed:
-                packed["by tap"] = weight.reshape(outputs, self.taps).T.contiguous()
-            return _per_channel(x, packed["by tap"], bias, self, False, epilogue)
-        tiled, slabs = _tiling(x, outputs, groups, self)
+            if "by tap" not in known:
+                known["by tap"] = weight.reshape(outputs, self.taps).T.contiguous()
+            return _per_channel(x, known["by tap"], bias, self, False, epilogue)
+        dtype, activation = TYPE_OF[x.dtype], epilogue.activation
+        if groups > 1 or not pays_to_skip(x, weight, outputs, self.pair_count, known):
+            tiled, slabs = _tiling(x, outputs, groups, self)
+            variant, own = kernel.sparse_conv(dtype, tiled.tile, activation), {}
+        else:
+            tiled, slabs = _tiling(x, outputs, groups, self, one_row(current_machine()))
+            variant = conv_of_nonzeros(dtype, tiled.tile.vectors, activation)
+            own = {"marks": marked(x), "x_rows": len(x)}
         out, parts = _fresh(x, self.targets, outputs), _parts(self, inputs * outputs // groups)
-        variant = kernel.sparse_conv(TYPE_OF[x.dtype], tiled.tile, epilogue.activation)
         arguments = {
+            **own,
             "x": x,
             "weight": weight,
             "bias": bias,
@@ -82,7 +91,7 @@ class LlvmNeighbours(FusingMap):
             **describe_weight((range(self.taps),), spec_of(weight), groups, inputs_first),
         }
         if packed is not None:
-            if (key := (tiled.tile, tiled.width)) not in packed:
+            if (key := tiled.width) not in packed:
                 kept = x.new_empty(tiled.panels * tiled.panel_size, dtype=memory.wide_dtype(x))
                 variant.launch(slabs, **arguments | {"kept": kept, "parts": 1, "targets": 0})
                 packed[key] = kept
@@ -97,7 +106,7 @@ class LlvmNeighbours(FusingMap):
             x = x if outputs == inputs else x.repeat_interleave(outputs // inputs, 1)
             parts = _parts(self, outputs * _ELEMENT_PRODUCTS, most_per_thread=4)
             sums = x.new_zeros((parts, self.taps, outputs), dtype=wide)
-            channel_kernels.sparse_depthwise_gradient(dtype).launch(
+            channel_kernels.sparse_depthwise_gradient(dtype, _run(x)).launch(
                 parts,
                 x=x,
                 grad=grad,
@@ -196,16 +205,22 @@ def _finish(epilogue: RowEpilogue) -> dict[str, Any]:
     return {"scale": epilogue.scale, "shift": epilogue.shift, "residual": epilogue.residual}
 
 
+def _run(x: Tensor) -> int:
+    return channel_kernels.run_for(x.shape[1], current_machine().lanes(x.dtype))
+
+
 def _fresh(like: Tensor, rows: int, channels: int, dtype: torch.dtype | None = None) -> Tensor:
-    return memory.empty(like, (rows, channels), False, dtype)
+    return workspace.empty(like, (rows, channels), dtype)
 
 
 def _tiling(
-    x: Tensor, outputs: int, groups: int, pairs: LlvmNeighbours
+    x: Tensor, outputs: int, groups: int, pairs: LlvmNeighbours, machine: Machine | None = None
 ) -> tuple[tiling.Tiling, int]:
     """Also the number of slabs, which is enough for the threads however few blocks there are."""
     depth = pairs.taps * x.shape[1] // groups
-    tiled = tiling.tiling(current_machine(), x.dtype, groups, outputs, depth, _SLAB_SHARE)
+    tiled = tiling.tiling(
+        machine or current_machine(), x.dtype, groups, outputs, depth, _SLAB_SHARE
+    )
     wanted = tiling.ceil_div(threads.count(), max(len(pairs.starts), 1))
     fitting = min(tiled.fitting, tiling.ceil_div(tiled.panels, wanted), 16)
     slabs = tiling.ceil_div(tiled.panels, fitting)
@@ -222,7 +237,7 @@ def _per_channel(
 ) -> Tensor:
     channels = x.shape[1]
     out, parts = _fresh(x, pairs.targets, channels), _parts(pairs, channels * _ELEMENT_PRODUCTS)
-    channel_kernels.sparse_depthwise(TYPE_OF[x.dtype], routed, epilogue.activation).launch(
+    channel_kernels.sparse_depthwise(TYPE_OF[x.dtype], _run(x), routed, epilogue.activation).launch(
         parts,
         x=x.contiguous(),
         factors=factors.contiguous(),

@@ -9,7 +9,8 @@ Rows are dense [rows, channels] and weights [taps, channels]. Sums are float32 o
 
 from collections.abc import Iterator
 
-from skimconv.backends.llvm.sparse.kernel import Finish, Pairs
+from skimconv.backends.llvm.sparse.kernel import Finish
+from skimconv.backends.llvm.sparse.pairs import Pairs
 from skimconv.core.activation import Activation
 from skimconv.jit.builder import Builder
 from skimconv.jit.kernel import kernel
@@ -17,7 +18,12 @@ from skimconv.jit.memory import Pointer
 from skimconv.jit.types import I32, I64, Type
 from skimconv.jit.values import Value, where
 
-_MOST_SUMS = 12  # vectors in registers
+_RUNS = 12, 8, 6, 4, 3, 2, 1  # vectors in registers
+
+
+def run_for(channels: int, lanes: int) -> int:
+    """Each run takes a pass over the pairs, and what is left over takes one for each vector."""
+    return min(_RUNS, key=lambda run: sum(divmod(channels // lanes, run)))
 
 
 def _channel_runs(
@@ -25,7 +31,7 @@ def _channel_runs(
 ) -> Iterator[list[tuple[Value, int]]]:
     """Use with `for`: each channel once, in runs of at `most` (first channel, lanes)."""
     done = b.constant(I64, 0)
-    for width in sorted({most * lanes, 4 * lanes, lanes, 1}, reverse=True):
+    for width in sorted({most * lanes, lanes, min(lanes, 4), 1}, reverse=True):
         stop = done + (channels - done) // width * width
         with b.span(done, stop, width) as first:
             yield [(first + at, min(width, lanes)) for at in range(0, width, lanes)]
@@ -38,7 +44,9 @@ def _fill(b: Builder, target: Pointer, count: Value, lanes: int, number: int | f
 
 
 @kernel
-def sparse_depthwise(b: Builder, DTYPE: Type, ROUTED: bool, ACTIVATION: Activation) -> None:
+def sparse_depthwise(
+    b: Builder, DTYPE: Type, RUN: int, ROUTED: bool, ACTIVATION: Activation
+) -> None:
     """out[target, c] = bias[c] + sum over pairs of x[source, c] * weight[tap, c].
 
     `ROUTED` is the gradient of a maximum: the factor is whether winners[source, c] is the target.
@@ -48,7 +56,7 @@ def sparse_depthwise(b: Builder, DTYPE: Type, ROUTED: bool, ACTIVATION: Activati
     pairs, channels, lanes = Pairs(b), b.integer("channels"), b.lanes(DTYPE)
     finish = Finish(b, DTYPE, ACTIVATION)
     with b.tasks() as part, pairs.blocks(part), pairs.by_target() as (target, start, stop):
-        for run in _channel_runs(b, channels, lanes, _MOST_SUMS):
+        for run in _channel_runs(b, channels, lanes, RUN):
             totals = [b.variable(0.0, DTYPE.widened * n) for _, n in run]
             with b.when(bias.is_given):
                 for total, (c, n) in zip(totals, run, strict=True):
@@ -68,7 +76,7 @@ def sparse_depthwise(b: Builder, DTYPE: Type, ROUTED: bool, ACTIVATION: Activati
 
 
 @kernel
-def sparse_depthwise_gradient(b: Builder, DTYPE: Type) -> None:
+def sparse_depthwise_gradient(b: Builder, DTYPE: Type, RUN: int) -> None:
     """sums[part, tap, c] += x[source, c] * grad[target, c]."""
     x = b.pointer("x", DTYPE)
     grad = b.pointer("grad", DTYPE)
@@ -79,7 +87,7 @@ def sparse_depthwise_gradient(b: Builder, DTYPE: Type) -> None:
         pairs.blocks(part),
         pairs.taps_by_stripes(channels * DTYPE.widened.size) as (tap, start, stop),
     ):
-        for run in _channel_runs(b, channels, b.lanes(DTYPE), _MOST_SUMS):
+        for run in _channel_runs(b, channels, b.lanes(DTYPE), RUN):
             totals = [b.variable(0.0, DTYPE.widened * n) for _, n in run]
             with b.span(start, stop) as pair:
                 source = x + pairs.source(pair) * channels

@@ -12,25 +12,41 @@ zeros. Rows are dense [rows, channels]. Sums are float32 or float64, in a fixed 
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import NamedTuple
 
 from skimconv.backends.llvm.activation import activate
 from skimconv.backends.llvm.panels import Panels, packed_slab_tasks, slab_tasks
+from skimconv.backends.llvm.sparse.pairs import Pairs
 from skimconv.backends.llvm.tiles import Accumulators, clear, copy_channels
 from skimconv.core.activation import Activation
 from skimconv.core.machine import Tile
 from skimconv.jit.builder import Builder
 from skimconv.jit.kernel import CACHE_LINE, kernel
 from skimconv.jit.memory import Pointer
-from skimconv.jit.types import I32, I64, Type
-from skimconv.jit.values import Value, ceil_div, fma, maximum, minimum, where
+from skimconv.jit.types import I64, Type
+from skimconv.jit.values import Value, fma, minimum, where
 
 
-@kernel
-def sparse_conv(b: Builder, DTYPE: Type, TILE: Tile, ACTIVATION: Activation) -> None:
+class Tap(NamedTuple):
+    """The work of one tap on one panel, in one block."""
+
+    pairs: Pairs
+    start: Value
+    stop: Value
+    panel: Value  # within the slab
+    inputs: Pointer  # the panel's group in the first row of x
+    channels: Value  # of that group
+    weights: Pointer
+    totals: Pointer  # the sums of the block's first row
+    first: Value  # the block's first row
+
+
+@contextmanager
+def each_tap(b: Builder, DTYPE: Type, VECTORS: int, ACTIVATION: Activation) -> Iterator[Tap]:
+    """All of a convolution but its products, which the body adds to `totals`."""
     x, weight, bias, out = (b.pointer(name, DTYPE) for name in ("x", "weight", "bias", "out"))
-    x_row, out_row = b.integers("x_row out_row")
-    pairs = Pairs(b)
-    panels = Panels(b, DTYPE, TILE.vectors, pairs.taps)
+    pairs, out_row = Pairs(b), b.integer("out_row")
+    panels = Panels(b, DTYPE, VECTORS, pairs.taps)
     held, finish = b.scratch("held", DTYPE.widened), Finish(b, DTYPE, ACTIVATION)
     width, panel_size = panels.width, panels.width + panels.size  # the biases come first
     panel_sums = (pairs.block_rows + 1) * width  # the last row takes what short tiles leave over
@@ -46,35 +62,42 @@ def sparse_conv(b: Builder, DTYPE: Type, TILE: Tile, ACTIVATION: Activation) -> 
                     slab + index * panel_size, width
                 )
             with pairs.taps_in_use() as (tap, start, stop), b.loop(slab_count) as index:
-                first_input, _, _ = panels.locate(first_panel + index)
+                inputs = x + panels.locate(first_panel + index)[0], panels.inputs
                 weights = slab + index * panel_size + width + tap * panels.tap_size
-                inputs, totals = x + first_input, held + index * panel_sums
-                with b.span(start, stop, TILE.rows) as pair:
-                    # The panels share the work of fetching the next tap's rows.
-                    later, line = pair + (stop - start), index * (CACHE_LINE // DTYPE.size)
-                    with b.when((line < panels.inputs) & (later + TILE.rows <= pairs.block_end)):
-                        for r in range(TILE.rows):
-                            inputs.prefetch(pairs.source(later + r) * x_row + line)
-                    tile = [minimum(pair + r, stop - 1) for r in range(TILE.rows)]
-                    targets = [
-                        where(pair + r < stop, pairs.target(p) - first, pairs.block_rows)
-                        for r, p in enumerate(tile)
-                    ]
-                    rows_of_sums = [totals + target * width for target in targets]
-                    sums = Accumulators(b, DTYPE, *TILE, initial=rows_of_sums)
-                    sources = [inputs + pairs.source(p) * x_row for p in tile]
-                    sums.add_products(sources, panels.inputs, weights)
-                    for r, row_of_sums in enumerate(rows_of_sums):
-                        sums.store_row(r, row_of_sums)
+                yield Tap(
+                    pairs, start, stop, index, *inputs, weights, held + index * panel_sums, first
+                )
             with b.loop(slab_count) as index:
                 _, first_output, columns = panels.locate(first_panel + index)
                 with b.loop(rows) as row:
-                    complete, start = (
-                        held + index * panel_sums + row * width,
-                        (first + row) * out_row,
-                    )
+                    complete = held + index * panel_sums + row * width
                     for at, lanes in b.cover(columns, (b.lanes(DTYPE), 1)):
-                        finish.store(complete.load(at, lanes), out, start, first_output + at)
+                        sums = complete.load(at, lanes)
+                        finish.store(sums, out, (first + row) * out_row, first_output + at)
+
+
+@kernel
+def sparse_conv(b: Builder, DTYPE: Type, TILE: Tile, ACTIVATION: Activation) -> None:
+    x_row, width = b.integer("x_row"), TILE.vectors * b.lanes(DTYPE)
+    with each_tap(b, DTYPE, TILE.vectors, ACTIVATION) as tap:
+        pairs, start, stop = tap[:3]
+        with b.span(start, stop, TILE.rows) as pair:
+            # The panels share the work of fetching the next tap's rows.
+            later, line = pair + (stop - start), tap.panel * (CACHE_LINE // DTYPE.size)
+            with b.when((line < tap.channels) & (later + TILE.rows <= pairs.block_end)):
+                for r in range(TILE.rows):
+                    tap.inputs.prefetch(pairs.source(later + r) * x_row + line)
+            tile = [minimum(pair + r, stop - 1) for r in range(TILE.rows)]
+            targets = [
+                where(pair + r < stop, pairs.target(p) - tap.first, pairs.block_rows)
+                for r, p in enumerate(tile)
+            ]
+            rows_of_sums = [tap.totals + target * width for target in targets]
+            sums = Accumulators(b, DTYPE, *TILE, initial=rows_of_sums)
+            sources = [tap.inputs + pairs.source(p) * x_row for p in tile]
+            sums.add_products(sources, tap.channels, tap.weights)
+            for r, row_of_sums in enumerate(rows_of_sums):
+                sums.store_row(r, row_of_sums)
 
 
 @kernel
@@ -166,97 +189,3 @@ class Finish:
         with self._b.when(self._residual.is_given):
             value += self._residual.load(row_start + channel, lanes)
         out.store(row_start + channel, activate(value.get(), self._activation))
-
-
-_STRIPE_BYTES = 10 << 10
-
-
-class Pairs:
-    """The map's blocks are shared out among `parts`."""
-
-    # Inside `blocks`:
-    block_end: Value  # of its pairs
-    _block_starts: Pointer
-    _rows: tuple[Value, Value]
-    # Inside `by_target`:
-    _entries: Pointer
-
-    def __init__(self, b: Builder) -> None:
-        self._b, self._pairs, self._starts = b, b.pointer("pairs", I32), b.pointer("starts", I64)
-        self.taps, self.block_rows, self._targets, self.parts = b.integers(
-            "taps block_rows targets parts"
-        )
-
-    @contextmanager
-    def blocks(self, part: Value) -> Iterator[tuple[Value, Value]]:
-        """Each one's first target row, and its number of rows."""
-        blocks = ceil_div(self._targets, self.block_rows)
-        with self._b.span(part * blocks // self.parts, (part + 1) * blocks // self.parts) as block:
-            self._block_starts = self._starts + block * (self.taps + 1)
-            first = block * self.block_rows
-            self._rows = first, minimum(self._targets, first + self.block_rows)
-            self.block_end = self._block_starts[self.taps]
-            yield first, minimum(self._targets - first, self.block_rows)
-
-    @contextmanager
-    def taps_in_use(self) -> Iterator[tuple[Value, Value, Value]]:
-        """Each tap that has pairs in the current block, and their range."""
-        with self._b.loop(self.taps) as tap:
-            start, stop = self._block_starts[tap], self._block_starts[tap + 1]
-            with self._b.when(start < stop):
-                yield tap, start, stop
-
-    @contextmanager
-    def taps_by_stripes(self, row_bytes: Value) -> Iterator[tuple[Value, Value, Value]]:
-        """The same for one stripe of targets after another, whose rows stay in L1 between taps."""
-        b, cursors = self._b, self._b.scratch("cursors", I64)
-        stripe = maximum(b.constant(I64, _STRIPE_BYTES) // row_bytes, 16)
-        with b.loop(self.taps) as tap:
-            cursors[tap] = self._block_starts[tap]
-        with b.span(*self._rows, stripe) as first, b.loop(self.taps) as tap:
-            start, end = cursors[tap], self._block_starts[tap + 1]
-            stop = b.variable(start)
-            with b.repeat() as loop:
-                loop.only_while(stop < end)
-                loop.only_while(self.target(stop) < first + stripe)
-                stop += 1
-            cursors[tap] = stop
-            with b.when(start < stop):
-                yield tap, start, stop.get()
-
-    @contextmanager
-    def by_target(self) -> Iterator[tuple[Value, Value, Value]]:
-        """Each target of the current block, and the range of its entries, which ascend by tap.
-
-        A counting sort: `ends` has a number for each row of a block, `entries` two for each pair.
-        """
-        b, (first, stop) = self._b, self._rows
-        ends, self._entries = b.scratch("ends", I32) + -first, b.scratch("entries", I32)
-        with b.span(first, stop) as target:
-            ends[target] = 0
-        with b.span(self._block_starts[0], self.block_end) as pair:
-            ends[self.target(pair)] += 1
-        before = b.variable(0, I32)
-        with b.span(first, stop) as target:
-            count = ends[target]
-            ends[target] = before
-            before += count
-        with self.taps_in_use() as (tap, start, end), b.span(start, end) as pair:
-            place = ends + self.target(pair)
-            entry = self._entries + place[0].to(I64) * 2
-            place[0] += 1
-            entry[0], entry[1] = self._pairs[pair * 2], tap.to(I32)
-        done = b.variable(0)
-        with b.span(first, stop) as target:
-            yield target, done.get(), ends[target].to(I64)
-            done.set(ends[target].to(I64))
-
-    def of_target(self, entry: Value) -> tuple[Value, Value]:
-        """The source and the tap."""
-        return self._entries[entry * 2].to(I64), self._entries[entry * 2 + 1].to(I64)
-
-    def source(self, pair: Value) -> Value:
-        return self._pairs[pair * 2].to(I64)
-
-    def target(self, pair: Value) -> Value:
-        return self._pairs[pair * 2 + 1].to(I64)

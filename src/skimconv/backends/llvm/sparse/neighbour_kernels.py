@@ -1,72 +1,20 @@
-"""Neighbour maps: hash the source sites, then look up every tap of every target site.
+"""Neighbour maps: look up every tap of every target site in the table of the source sites.
 
-A site's key is its flat index in the grid. A bucket of the table serves 64 consecutive keys, with
-a bit for each, so the taps along the last axis mostly share one look-up, and the misses, which
-most taps are, are found by testing bits of many sites at once.
+The taps along the last axis mostly share one bucket, and the misses, which most taps are, are found
+by testing bits of many sites at once.
 """
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
+from skimconv.backends.llvm.sparse.site_table import BITS, END, Table, bit_of, place_of
 from skimconv.jit.builder import Builder
 from skimconv.jit.kernel import kernel
 from skimconv.jit.memory import Pointer
-from skimconv.jit.types import I32, I64
-from skimconv.jit.values import Value, intrinsic, minimum, where
+from skimconv.jit.types import BOOL, I32, I64
+from skimconv.jit.values import Value, intrinsic, minimum
 
-BUCKET_WORDS = 4
-_TAG, _BITS, _END = range(3)  # key // 64 + 1, or 0 if unused; its sites; the end of their rows
-_GOLDEN = 0x9E3779B97F4A7C15 - 2**64
 _LANES, _WORD = 16, 64  # sites that are tested at once, and that share a word of results
-_RECENT_BITS = 12
-RECENT_KEYS = 1 << _RECENT_BITS
-
-
-class _Table:
-    """`buckets` is at most half full. `rows` has each bucket's rows by key, after one spare."""
-
-    def __init__(self, b: Builder) -> None:
-        self._b, self._buckets = b, b.pointer("buckets", I64)
-        self.rows, self._bits = b.pointer("rows", I32), b.integer("table_bits")
-
-    def _home(self, key: Value) -> Value:
-        return (((key >> 6) + 1) * _GOLDEN) >> (64 - self._bits)
-
-    def prefetch(self, key: Value) -> None:
-        self._buckets.prefetch(self._home(key) * BUCKET_WORDS)
-
-    def bucket(self, key: Value) -> Pointer:
-        """The key's bucket, or the unused one where it would go."""
-        tag, slot = (key >> 6) + 1, self._b.variable(self._home(key))
-        with self._b.repeat() as loop:
-            found = self._buckets[slot * BUCKET_WORDS + _TAG]
-            # As one test, since a branch on "unused" alone would be mispredicted all the time.
-            loop.only_while(intrinsic("umin", found, found ^ tag).opaque() != 0)
-            slot.set((slot + 1) & ((self._b.constant(I64, 1) << self._bits) - 1))
-        return self._buckets + slot * BUCKET_WORDS
-
-
-def _place(bits: Value, end: Value, key: Value) -> Value:
-    """Where the row of a key of that bucket is in `rows`."""
-    return end - intrinsic("ctpop", bits >> (key & 63) >> 1)
-
-
-@kernel
-def hash_sites(b: Builder) -> None:
-    """Fill a cleared table with distinct keys. One task: this is a small part of a map's cost."""
-    table, keys, count = _Table(b), b.pointer("keys", I64), b.integer("count")
-    with b.tasks():
-        with b.loop(count) as row:
-            bucket = table.bucket(keys[row])
-            bucket[_TAG] = (keys[row] >> 6) + 1
-            bucket[_BITS] |= b.constant(I64, 1) << (keys[row] & 63)
-        used = b.variable(0)
-        with b.loop(count) as row:
-            bucket = table.bucket(keys[row])
-            is_new = bucket[_END] == 0
-            used += where(is_new, intrinsic("ctpop", bucket[_BITS]), 0)
-            bucket[_END] = where(is_new, used, bucket[_END])
-            table.rows[_place(bucket[_BITS], bucket[_END], keys[row])] = row.to(I32)
 
 
 class _Windows:
@@ -154,6 +102,9 @@ class _Windows:
             yield word + intrinsic("cttz", bits, flag="true")
             bits.set(bits & (bits - 1))
 
+    def has_room(self) -> Value:
+        return self._used.shared(0) <= self._capacity
+
     def keep(self, count: Value) -> Value:
         """Move `found` to the pool, if there is room, and say where. `used` counts it anyway."""
         start = self._used.take(count)
@@ -166,8 +117,8 @@ class _Windows:
 @kernel
 def find_pairs(b: Builder) -> None:
     """A task is a block of a `PairMap`. A site keeps its last bucket for its next tap."""
-    windows, table, starts = _Windows(b), _Table(b), b.pointer("starts", I64)
-    pairs = windows.found.view(I32)
+    windows, table, starts = _Windows(b), Table(b), b.pointer("starts", I64)
+    pairs, rows = windows.found.view(I32), b.pointer("rows", I32)
     tags, bits, ends = (b.scratch(name, I64) for name in ("tags", "bits", "ends"))
 
     def is_stale(first: Value) -> Value:
@@ -190,11 +141,9 @@ def find_pairs(b: Builder) -> None:
                 with windows.each(word, stale) as site:
                     bucket = table.bucket(windows.keys(site))
                     tags[site] = windows.keys(site) >> 6
-                    bits[site], ends[site] = bucket[_BITS], bucket[_END]
+                    bits[site], ends[site] = bucket[BITS], bucket[END]
                 with windows.each(word, inside & windows.test(word, exists)) as site:
-                    pairs[count * 2] = table.rows[
-                        _place(bits[site], ends[site], windows.keys(site))
-                    ]
+                    pairs[count * 2] = rows[place_of(bits[site], ends[site], windows.keys(site))]
                     pairs[count * 2 + 1] = (windows.first + site).to(I32)
                     count += 1
         own_starts[windows.taps] = count
@@ -205,17 +154,18 @@ def find_pairs(b: Builder) -> None:
 
 @kernel
 def find_keys(b: Builder) -> None:
-    """Every key that some tap meets, in any order. Most repeats are dropped, but not all."""
-    windows, recent = _Windows(b), b.scratch("recent", I64)
-    with b.loop(RECENT_KEYS) as slot:
-        recent[slot] = -1
-    with b.tasks() as block:
+    """Add to a cleared table every key that some tap meets, and to the pool one for each bucket.
+
+    It gives up once `used` passes the `capacity`, which is half of the table.
+    """
+    windows, table = _Windows(b), Table(b)
+    with b.tasks() as block, b.when(windows.has_room()):
         windows.move_to(block)
-        count = b.variable(0)
+        count, is_full = b.variable(0), b.variable(0, BOOL)
         with b.loop(windows.taps) as tap, windows.words(tap) as word, windows.each(*word) as site:
-            key = windows.keys(site)
-            slot = (key * _GOLDEN) >> (64 - _RECENT_BITS)
-            windows.found[count] = key
-            count += (recent[slot] != key).to(I64)
-            recent[slot] = key
+            with b.when(~is_full):
+                windows.found[count] = key = windows.keys(site)
+                is_new, has_no_room = table.add(key, bit_of(key, b))
+                count += is_new.to(I64)
+                is_full.set(has_no_room)
         windows.keep(count)

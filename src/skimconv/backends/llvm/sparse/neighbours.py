@@ -3,45 +3,59 @@
 import functools
 import math
 from array import array
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from skimconv.backends.llvm.sparse.neighbour_kernels import (
-    BUCKET_WORDS,
-    RECENT_KEYS,
-    find_keys,
-    find_pairs,
-    hash_sites,
-)
+from skimconv.backends.llvm.sparse import site_table
+from skimconv.backends.llvm.sparse.neighbour_kernels import find_keys, find_pairs
 from skimconv.backends.llvm.tiling import ceil_div
 from skimconv.backends.torch.reach import FEW_TAPS, reached_by_axis
+from skimconv.core import workspace
 from skimconv.geometry import Geometry
 from skimconv.geometry.pooling import Integers
+from skimconv.jit import threads
 from skimconv.jit.kernel import Variant
 from skimconv.jit.tables import table
 from skimconv.operands.sites import Sites
 
 BLOCK_ROWS = 256  # enough that most taps fill several tiles; a multiple of 64
-_EXPECTED_TAPS = 32  # of a site. Pages that stay unused cost nothing, and more costs a second pass
+_LEAST_CHUNK = 4096  # keys
+_EXPECTED_TAPS = 64  # of a site. Pages that stay unused cost nothing, and more costs a second pass
 
 
-def _hashed(sites: Sites) -> dict[str, Any]:
-    found: dict[str, Any] | None = sites.cache.get("hash table")
+class _Hashed(NamedTuple):
+    table: dict[str, Any]
+    rows: Tensor
+    buckets: int  # in use
+
+
+def _cleared_table(like: Tensor, buckets: int) -> dict[str, Any]:
+    """So many fill at most half of it."""
+    bits = (2 * max(buckets, 1) - 1).bit_length()
+    words = workspace.empty(like, (site_table.BUCKET_WORDS << bits,))
+    return {"buckets": words.zero_(), "table_bits": bits}
+
+
+def _in_chunks(keys: Tensor) -> tuple[int, dict[str, Any]]:
+    chunk = max(ceil_div(len(keys), 4 * threads.count()), _LEAST_CHUNK)
+    return ceil_div(len(keys), chunk), {"keys": keys, "count": len(keys), "chunk": chunk}
+
+
+def _hashed(sites: Sites) -> _Hashed:
+    found: _Hashed | None = sites.cache.get("hash table")
     if found is None:
-        keys = sites.keys
+        keys, used = sites.keys.numpy(), array("q", [0, 0])
         # Neighbouring rows mostly share a bucket, and a smaller table stays in cache.
-        most_buckets = int(np.count_nonzero(np.diff(keys.numpy() >> 6))) + 1
-        bits = (2 * most_buckets - 1).bit_length()
-        found = {
-            "buckets": keys.new_zeros(BUCKET_WORDS << bits),
-            "rows": keys.new_zeros(len(keys) + 1, dtype=torch.int32),
-            "table_bits": bits,
-        }
-        hash_sites().launch(1, keys=keys, count=len(keys), **found)
-        sites.cache["hash table"] = found
+        own = _cleared_table(sites.keys, int(np.count_nonzero(keys[1:] ^ keys[:-1] > 63)) + 1)
+        rows = sites.keys.new_empty(len(keys) + 1, dtype=torch.int32)
+        tasks, chunks = _in_chunks(sites.keys)
+        site_table.add_keys().launch(tasks, **chunks, **own)
+        site_table.reserve_rows().launch(tasks, used=used, owned=chunks["chunk"], **chunks, **own)
+        site_table.note_rows().launch(tasks, rows=rows, **chunks, **own)
+        found = sites.cache["hash table"] = _Hashed(own, rows, used[1])
     return found
 
 
@@ -84,19 +98,20 @@ def _most_inputs(geometry: Geometry) -> int:
     )
 
 
-def _collect(variant: Variant, keys: Tensor, most_each: int, **arguments: Any) -> Tensor:
-    """The 64-bit words that the kernel finds for all `keys`, at most `most_each` for one."""
-    capacity = len(keys) * min(most_each, _EXPECTED_TAPS)
+def _collect(
+    variant: Variant, keys: Tensor, most_each: int, capacity: int, **arguments: Any
+) -> tuple[Tensor, int]:
+    """The words that the kernel finds, at most `most_each` for a key; and their number.
+
+    If that is beyond the `capacity`, they are not to be used.
+    """
+    pool, used = workspace.empty(keys, (capacity,)), array("q", [0])
     arguments["found"] = min(len(keys), BLOCK_ROWS) * most_each + 1
-    while True:
-        pool, used = keys.new_empty(capacity), array("q", [0])
-        sizes = {"count": len(keys), "capacity": capacity}
-        variant.launch(
-            ceil_div(len(keys), BLOCK_ROWS), keys=keys, pool=pool, used=used, **sizes, **arguments
-        )
-        if used[0] <= capacity:
-            return pool[: used[0]]
-        capacity = used[0] + used[0] // 8  # the number of repeated keys varies a little
+    sizes = {"count": len(keys), "capacity": capacity}
+    variant.launch(
+        ceil_div(len(keys), BLOCK_ROWS), keys=keys, pool=pool, used=used, **sizes, **arguments
+    )
+    return pool[: used[0]], used[0]
 
 
 def reached_keys(source: Sites, geometry: Geometry) -> Tensor:
@@ -105,9 +120,21 @@ def reached_keys(source: Sites, geometry: Geometry) -> Tensor:
         return reached_by_axis(source, geometry)
     adjoint = geometry.adjoint()
     windows, most = _small_windows(adjoint), _most_inputs(adjoint)
-    keys = _collect(find_keys(), source.keys, most, recent=RECENT_KEYS, **windows).numpy()
-    keys.sort()
-    return torch.from_numpy(keys[np.diff(keys, prepend=-1) != 0])
+    shrinks = not geometry.transposed and any(axis.stride > 1 for axis in geometry.axes)
+    expected = _hashed(source).buckets * (5 if shrinks else 16) // 4
+    while True:
+        own = _cleared_table(source.keys, expected)
+        capacity = 1 << own["table_bits"] - 1
+        firsts, count = _collect(find_keys(), source.keys, most, capacity, **windows, **own)
+        if count <= capacity:
+            break
+        expected = 4 * capacity
+    firsts.numpy().sort()  # a key for each bucket, and all that one thread does alone
+    (tasks, chunks), bits, ends = _in_chunks(firsts), *firsts.new_empty((2, count))
+    site_table.read_buckets().launch(tasks, bits=bits, counts=ends, **chunks, **own)
+    keys = firsts.new_empty(int(ends.cumsum_(0)[-1]) if count else 0)
+    site_table.list_keys().launch(tasks, bits=bits, ends=ends, listed=keys, **chunks)
+    return keys
 
 
 def find(
@@ -121,7 +148,9 @@ def find(
     most = min(windows["taps"], len(source), _most_inputs(geometry))
     targets, per_site = len(target.keys), dict.fromkeys(("tags", "bits", "ends"), BLOCK_ROWS)
     starts = target.keys.new_empty((ceil_div(targets, BLOCK_ROWS), windows["taps"] + 1))
-    words = _collect(
-        find_pairs(), target.keys, most, starts=starts, **per_site, **windows, **_hashed(source)
-    )
-    return words.view(torch.int32).view(len(words), 2), starts
+    hashed, capacity = _hashed(source), targets * min(most, _EXPECTED_TAPS)
+    arguments = {"starts": starts, "rows": hashed.rows, **hashed.table, **per_site, **windows}
+    words, count = _collect(find_pairs(), target.keys, most, capacity, **arguments)
+    if count > capacity:
+        words, _ = _collect(find_pairs(), target.keys, most, count, **arguments)
+    return words.view(torch.int32).view(count, 2), starts
