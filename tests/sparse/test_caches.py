@@ -88,7 +88,7 @@ def test_few_outputs_are_kept_when_the_window_keeps_changing(maps):
     assert alive(maps) <= 64
 
 
-@pytest.mark.parametrize(("values", "kernel"), [(2, "pruned_conv"), (200, "conv")])
+@pytest.mark.parametrize(("values", "kernel"), [(2, "pruned_conv"), (200, "fused_conv")])
 def test_a_pruned_weight_maps_only_its_taps(values, kernel):
     x, weight = random_sparse((8, 8), 16), torch.zeros(256, 7, 7)
     weight[:values, 0, 1] = weight[:values, 3, 3] = 1

@@ -96,3 +96,20 @@ def test_global_pool_takes_each_sample_on_its_own(reduce):
     expected.backward(grad)
     torch.testing.assert_close((y, x.features.grad), (expected, twin.grad))
     assert_exact(sc.global_pool(random_sparse((6, 5), 4, 0), reduce), torch.zeros(2, 4))
+
+
+@each_kind
+def test_pooling_at_given_sites(kind):
+    x = with_grad(listed([-3, -1, 5], [(0,), (1,), (6,)], (9,)))
+    sites = listed([0, 0, 0], [(7,), (3,), (1,)], (9,))
+    y = getattr(sc.nn, f"{kind.title()}Pool1d")(3, 1, 1)(x, sites=sites)
+    assert torch.equal(y.coords, sites.coords)
+    assert y.features.flatten().tolist() == [5, 0, -1 if kind == "max" else -2]
+    y.features.backward(torch.tensor([[1.0], [10.0], [100.0]]))
+    assert x.features.grad.flatten().tolist() == ([0, 100, 1] if kind == "max" else [50, 50, 1])
+    _, indices = sc.max_pool(x, 3, 1, 1, return_indices=True, sites=sites)
+    assert indices.flatten().tolist() == [6, -1, 1]
+    with pytest.raises(ValueError, match="sites has batch size 1 and grid"):
+        getattr(sc, f"{kind}_pool")(x, 2, sites=sites)
+    with pytest.raises(ValueError, match="sites= is for a SparseTensor"):
+        getattr(sc, f"{kind}_pool")(x.to_dense(), 2, sites=sites)

@@ -31,6 +31,7 @@ class Machine:
     torch_rates: Mapping[torch.dtype, TorchRates]
     torch_sums_directly: bool = True  # or it may take Winograd's algorithm unasked
     expands: bool = False  # one instruction spreads a vector's lanes as a mask says
+    halves_vectors: bool = False  # its multipliers take each vector in two steps
     dot_products: frozenset[torch.dtype] = frozenset()  # the narrow dtypes that have one
     l1_bytes: int = 32 << 10
     l2_bytes: int = 512 << 10

@@ -111,7 +111,8 @@ def current_machine() -> Machine:
 def _described(target: Target, thread_count: int) -> Machine:
     found = machine.described(target.machine, torch.cpu.get_capabilities(), thread_count)
     dot_products = frozenset(dtype for dtype, type in TYPE_OF.items() if target.dots(type))
-    return dataclasses.replace(found, dot_products=dot_products)
+    halves = target.cpu.name == "znver4" and found.vector_bytes == 64
+    return dataclasses.replace(found, dot_products=dot_products, halves_vectors=halves)
 
 
 @contextlib.contextmanager

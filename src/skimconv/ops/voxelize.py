@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from skimconv.core.checks import check_strided
-from skimconv.core.private import eager
+from skimconv.core.tracing import untraceable
 from skimconv.operands.reduce import check_reduce, reduce_rows
 from skimconv.operands.sites import MAX_CELLS, Sites, check_readable, first_true, ravel
 from skimconv.operands.sparse import SparseTensor, at_sites, check_features
@@ -48,7 +48,7 @@ def voxelize(
 ) -> tuple[SparseTensor, Tensor, Tensor]: ...
 
 
-@eager
+@untraceable("voxelize", "call it beforehand, and pass features and coords")
 def voxelize(
     points: Tensor | Sequence[Tensor],
     voxel_size: Vector,

@@ -95,10 +95,11 @@ def tiling(
     outputs: int,
     depth: int,
     slab_share: float = _SLAB_SHARE,
+    tile: Tile | None = None,
 ) -> Tiling:
     """For `outputs` channels in all, each a bias and a sum of `depth` products."""
     lanes = machine.lanes(dtype)
-    tile = min(
+    tile = tile or min(
         machine.tiles_for(dtype), key=lambda tile: cycles_per_row(tile, lanes, outputs // groups)
     )
     width = tile.vectors * lanes

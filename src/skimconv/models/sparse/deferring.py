@@ -2,10 +2,10 @@
 
 The model gets a `Promise`, and a function mode sees its every call of PyTorch's. A norm, sum or
 activation of a promise gives another; anything else that could read or change floats first has all
-promises kept.
+promises kept. So the model's Python also runs in one go, without kernels that empty the caches.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -15,8 +15,8 @@ from torch.overrides import TorchFunctionMode
 
 from skimconv.compiler.capture.operators import tensors_in
 from skimconv.core import private
-from skimconv.models.sparse.promise import Convolution, Promise
-from skimconv.models.sparse.steps import ORDER, Activate, Reading, Residual, Step, readings
+from skimconv.models.sparse.promise import Compute, Convolution, Promise, depend_on
+from skimconv.models.sparse.steps import ORDER, Activate, Reading, Residual, readings
 
 _FACTS = "shape dtype device layout ndim is_cpu is_cuda is_meta is_nested requires_grad"
 _QUESTIONS = "dim size numel __len__ is_floating_point is_complex is_contiguous"
@@ -40,21 +40,18 @@ class Deferring(TorchFunctionMode):
         """It cannot start inside another mode, which would end before it."""
         return self._is_active or not private.function_modes()
 
-    def promise(
-        self, shape: Sequence[int], dtype: torch.dtype, compute: Callable[[Sequence[Step]], Tensor]
-    ) -> Tensor:
+    def promise(self, x: Tensor, shape: Sequence[int], compute: Compute) -> Tensor:
         if not self._is_active:
             self.__enter__()  # type: ignore[no-untyped-call]
             self._is_active = True
-        self.waiting.append(Convolution(compute))
-        return self.waiting[-1].promise(shape, dtype, ())
+        self.waiting.append(Convolution(x, compute, self._compute_all))
+        return self.waiting[-1].promise(shape, x.dtype, ())
 
     def keep(self, *operands: object) -> None:
         """Those that are promises get their values, as do all others of the same convolution."""
         for x in operands:
-            if type(x) is Promise and (convolution := x.convolution) in self.waiting:
-                convolution.keep_promises()
-                self.waiting.remove(convolution)
+            if type(x) is Promise:
+                x.convolution.keep_promises()
 
     def finish(self) -> None:
         try:
@@ -67,8 +64,13 @@ class Deferring(TorchFunctionMode):
                 self.__exit__(None, None, None)  # type: ignore[no-untyped-call]
 
     def _keep_all(self) -> None:
+        self._compute_all()
         while self.waiting:
             self.waiting.pop().keep_promises()
+
+    def _compute_all(self) -> None:
+        for convolution in self.waiting:
+            convolution.compute()
 
     def __torch_function__(
         self, function: Any, types: Any, positional: Any = (), named: Any = None
@@ -97,17 +99,19 @@ class Deferring(TorchFunctionMode):
 
     def _extended(self, reading: Reading) -> Tensor | None:
         x, step, is_in_place = reading
-        if type(x) is not Promise or x.convolution.is_computed or torch.is_grad_enabled():
+        if type(x) is not Promise or not x.convolution.takes_steps or torch.is_grad_enabled():
             return None
         if x.steps and ORDER.index(type(step)) <= ORDER.index(type(x.steps[-1])):
             return None
         if self._exact and isinstance(step, Activate) and not step.activation.is_exact:
             return None
         convolution, steps = x.convolution, (*x.steps, step)
-        if isinstance(step, Residual):
-            self.keep(step.other)
-        if convolution.is_computed or not step.fits(x):
+        if not step.fits(x):
             return None
+        if isinstance(step, Residual):
+            if getattr(step.other, "convolution", None) is convolution:
+                return None
+            depend_on(step.other)
         if not is_in_place:
             return convolution.promise(x.shape, x.dtype, steps)
         x.steps = steps

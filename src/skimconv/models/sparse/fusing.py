@@ -16,13 +16,14 @@ from skimconv.core.workspace import Workspace
 from skimconv.models.sparse.constants import Constants
 from skimconv.models.sparse.deferring import Deferring
 from skimconv.models.sparse.log import Entry, Log
+from skimconv.models.sparse.promise import plain
 from skimconv.models.sparse.steps import Activate, Norm, Residual, Step
 from skimconv.operands.pruned import PrunedWeight
 from skimconv.operands.sites import Sites
-from skimconv.operands.sparse import SparseTensor
 from skimconv.ops.conv.rules import Shapes
 from skimconv.ops.sparse.direct import Runner, Window
 from skimconv.ops.sparse.links import SiteLink
+from skimconv.ops.sparse.operators import REGISTERED
 from skimconv.ops.sparse.products import DenseProduct, checked, convolve
 from skimconv.ops.sparse.running import run_by
 
@@ -37,12 +38,14 @@ class Fusing(Runner):
     def __init__(self, model: nn.Module, written: Set[torch.UntypedStorage], exact: bool) -> None:
         self._constants, self._deferring = Constants(model, written), Deferring(exact)
         self._workspace, self._may_defer = Workspace(), True
+        self._is_watched = False
         self.is_used = False  # whether the model has any sparse layer
         self.log: Log | None = None
 
     def run(self, call: Callable[[], R], is_watched: bool = False) -> R:
         """What `is_watched` by a mode of the caller's must show every operator to that."""
-        with run_by(None if is_watched else self), self._workspace.in_use():
+        self._is_watched = is_watched
+        with run_by(self), self._workspace.in_use():
             try:
                 return call()
             except RuntimeError:
@@ -67,10 +70,14 @@ class Fusing(Runner):
 
     def enter(self, operation: Callable[..., R], *arguments: Any, **named: Any) -> R:
         self.is_used = True
+        if self._is_watched:
+            return operation(REGISTERED, *arguments, **named)
         with private.without_function_modes():
-            for each in arguments[:3]:  # x, and a convolution's weight and bias
-                self._deferring.keep(each.features if isinstance(each, SparseTensor) else each)
             return operation(self, *arguments, **named)
+
+    def readable(self, x: Tensor) -> Tensor:
+        self._deferring.keep(x)
+        return plain(x)
 
     def conv(
         self,
@@ -91,12 +98,13 @@ class Fusing(Runner):
         shape = len(link.target), shapes.out_channels
         fuses = issubclass(link.kind, FusingMap) and values.numel() and len(link.target)
         if not (fuses and isinstance(product, DenseProduct)) or _is_differentiated():
+            features = self.readable(features)
             with self._timing(entry, "products"):
                 return link.target, convolve(product, features, values, bias)
-        compute = functools.partial(self._fused, entry, product, features, values, bias)
+        compute = functools.partial(self._fused, entry, product, values, bias)
         if self._may_defer and self._deferring.is_possible:
-            return link.target, self._deferring.promise(shape, features.dtype, compute)
-        return link.target, compute(())
+            return link.target, self._deferring.promise(features, shape, compute)
+        return link.target, compute(self.readable(features), ())
 
     def sums(self, window: Window, features: Tensor) -> tuple[Sites, Tensor]:
         with self._pooling("sum_pool", window):
@@ -117,9 +125,9 @@ class Fusing(Runner):
         self,
         entry: Entry,
         product: DenseProduct,
-        features: Tensor,
         weight: Tensor,
         bias: Tensor | None,
+        features: Tensor,
         steps: Sequence[Step],
     ) -> Tensor:
         link, constants = product.link, self._constants

@@ -43,7 +43,9 @@ class Residual(NamedTuple):
         return y + self.other
 
     def fits(self, y: Tensor) -> bool:
-        return _is_plain(self.other, y.shape, y.dtype) and self.other.is_contiguous()
+        if type(other := self.other) is type(y):  # another promise
+            return (other.shape, other.dtype) == (y.shape, y.dtype)
+        return _is_plain(other, y.shape, y.dtype) and other.is_contiguous()
 
 
 class Activate(NamedTuple):
@@ -105,21 +107,30 @@ def _activation(describe: Callable[..., Activation], in_place: bool) -> _Reader:
     return read
 
 
+def _hardtanh(min_val: float = -1.0, max_val: float = 1.0) -> Activation:
+    return Activation("clamp", (min_val, max_val))
+
+
+def _leaky_relu(negative_slope: float = 0.01) -> Activation:
+    return Activation("leaky_relu", (negative_slope,))
+
+
+def _gelu(*, approximate: str = "none") -> Activation:
+    return {"none": Activation("gelu"), "tanh": Activation("gelu_tanh")}[approximate]
+
+
 # PyTorch's Python functions pass on all but their input by name.
 _ACTIVATIONS: dict[str, Callable[..., Activation]] = {
     "relu": lambda: RELU,
     "relu6": lambda: Activation("clamp", (0.0, 6.0)),
-    "hardtanh": lambda min_val=-1.0, max_val=1.0: Activation("clamp", (min_val, max_val)),
-    "leaky_relu": lambda negative_slope=0.01: Activation("leaky_relu", (negative_slope,)),
+    "hardtanh": _hardtanh,
+    "leaky_relu": _leaky_relu,
     "hardsigmoid": lambda: Activation("hardsigmoid"),
     "hardswish": lambda: Activation("hardswish"),
     "sigmoid": lambda: Activation("sigmoid"),
     "silu": lambda: Activation("silu"),
     "tanh": lambda: Activation("tanh"),
-    "gelu": lambda *, approximate="none": {
-        "none": Activation("gelu"),
-        "tanh": Activation("gelu_tanh"),
-    }[approximate],
+    "gelu": _gelu,
 }
 _READERS: dict[object, _Reader] = {
     getattr(owner, name + end): _activation(describe, in_place=bool(end))

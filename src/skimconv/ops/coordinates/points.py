@@ -8,14 +8,14 @@ from torch import Tensor
 
 from skimconv.core.checks import check_strided
 from skimconv.core.memory import wide_dtype
-from skimconv.core.private import eager
+from skimconv.core.tracing import untraceable
 from skimconv.operands.sites import check_readable, first_true
 from skimconv.operands.sparse import check_features
 from skimconv.ops.arguments import Ints, check_rank, per_axis
 from skimconv.ops.coordinates.sets import MAX_COORDINATE, Coordinates, check_is_coordinates
 
 
-@eager
+@untraceable("a function of signed coordinates", "use a SparseTensor on a fixed grid")
 def interpolate(features: Tensor, source: Coordinates, points: Tensor) -> Tensor:
     """Features `[n, C]` at `source`, read at `points` `[P, 1 + D]`, the batch index first.
 
@@ -32,7 +32,7 @@ def interpolate(features: Tensor, source: Coordinates, points: Tensor) -> Tensor
     return total.to(features.dtype)
 
 
-@eager
+@untraceable("a function of signed coordinates", "use a SparseTensor on a fixed grid")
 def splat(features: Tensor, points: Tensor, stride: Ints = 1) -> tuple[Tensor, Coordinates]:
     """Spread features `[P, C]` over the `2^D` cells around each point, as `interpolate` weighs.
 

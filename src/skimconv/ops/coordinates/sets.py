@@ -7,7 +7,7 @@ from torch import Tensor
 
 from skimconv.core.cache import Cache
 from skimconv.core.checks import check_strided
-from skimconv.core.private import eager
+from skimconv.core.tracing import untraceable
 from skimconv.operands.sites import Sites, check_readable, first_appearances, first_true, kept_in
 from skimconv.operands.sparse import SparseTensor, at_sites
 from skimconv.ops.arguments import Ints, check_rank, per_axis
@@ -30,7 +30,7 @@ class Coordinates:
     _box: Box
     _sites: Sites  # on the grid of the box
 
-    @eager
+    @untraceable("Coordinates", "use a SparseTensor on a fixed grid")
     def __init__(self, coords: Tensor, stride: Ints = 1) -> None:
         coords = _integers("coords", coords, None)
         check_rank("coords", coords.shape[1] - 1)
@@ -73,14 +73,14 @@ class Coordinates:
         """`[n, C]` at these sites, on a grid around them with one cell for each stride."""
         return at_sites(features, self._sites)
 
-    @eager
+    @untraceable("Coordinates", "use a SparseTensor on a fixed grid")
     def rows_of(self, coords: Tensor) -> Tensor:
         """The row of each of `[m, 1 + D]`, or -1."""
         coords = _integers("coords", coords, 1 + len(self.stride)).to(self.device)
         keys = torch.where(self._box.holds(coords), self._box.keys_of(coords), -1)
         return self._sites.rows_of(keys)
 
-    @eager
+    @untraceable("Coordinates", "use a SparseTensor on a fixed grid")
     def strided(self, factor: Ints) -> Coordinates:
         """Every site rounded down to a stride that is `factor` times this one, ascending."""
         factors = per_axis("factor", factor, len(self.stride), 1)
@@ -88,7 +88,7 @@ class Coordinates:
         box = self._box.at_stride(per_axis("the new stride", stride, len(stride), 1))
         return _placed(box, box.sites(box.keys_of(self.coords).unique()))
 
-    @eager
+    @untraceable("Coordinates", "use a SparseTensor on a fixed grid")
     def expanded(self, offsets: Tensor, stride: Ints | None = None) -> Coordinates:
         """Every site plus each of `offsets` `[K, D]`, ascending, at this stride or a finer one."""
         rank, coords = len(self.stride), self.coords
@@ -112,12 +112,12 @@ class Coordinates:
         keys = box.keys_of(coords + moves[0])[:, None] + (shifts - shifts[0])
         return _placed(box, box.sites(keys.unique()))
 
-    @eager
+    @untraceable("Coordinates", "use a SparseTensor on a fixed grid")
     def select(self, rows: Tensor) -> Coordinates:
         """The rows where booleans `[n]` are set, or those with the given numbers in that order."""
         return _placed(self._box, without_channels(self._sites).select(rows).sites)
 
-    @eager
+    @untraceable("Coordinates", "use a SparseTensor on a fixed grid")
     def union(self, other: Coordinates) -> Coordinates:
         """These sites in their order, then those that only `other` has."""
         check_is_coordinates("other", other)

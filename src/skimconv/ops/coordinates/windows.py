@@ -7,7 +7,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from skimconv.core.checks import check_strided
-from skimconv.core.private import eager
+from skimconv.core.tracing import untraceable
 from skimconv.operands.pruned import PrunedWeight
 from skimconv.operands.reduce import check_reduce
 from skimconv.operands.sites import Sites
@@ -25,7 +25,7 @@ from skimconv.ops.coordinates.sets import (
 from skimconv.ops.pool import avg_pool, max_pool
 
 
-@eager
+@untraceable("a function of signed coordinates", "use a SparseTensor on a fixed grid")
 def conv_between(
     features: Tensor,
     source: Coordinates,
@@ -68,7 +68,7 @@ def conv_between(
     return conv(x, weight, bias, stride, ends, gaps, groups, sites=sites).features
 
 
-@eager
+@untraceable("a function of signed coordinates", "use a SparseTensor on a fixed grid")
 def pool_between(
     features: Tensor,
     source: Coordinates,

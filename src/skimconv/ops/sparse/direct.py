@@ -29,6 +29,10 @@ class Runner:
         """Call a public operation, which takes its runner first."""
         return operation(self, *arguments, **named)
 
+    def readable(self, x: Tensor) -> Tensor:
+        """With its values. Only `conv` takes features that have not passed through here."""
+        return x
+
     def link(self, window: Window, taps: tuple[int, ...] | None = None) -> SiteLink:
         return link_from(window.source, window.geometry, window.target, taps)
 

@@ -167,12 +167,16 @@ def _save(ctx: Any, inputs: Sequence[Any], output: object) -> None:
     ctx.rest = inputs[count:]
 
 
+def _saved(ctx: Any) -> list[Any]:
+    return [*ctx.saved_tensors, *ctx.rest]
+
+
 def _backwards(grad: Tensor, weight: Tensor, positions: Tensor | None, *rest: Any) -> Tensor:
     return conv(grad, weight, None, positions, *_adjoint(*rest[:-2]), *rest[-2:])
 
 
 def _differentiate_conv(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-    x, weight, _, *rest = *ctx.saved_tensors, *ctx.rest
+    x, weight, _, *rest = _saved(ctx)
     for_x, for_weight, for_bias = ctx.needs_input_grad[:3]
     return (
         _backwards(grad, weight, *rest) if for_x else None,
@@ -183,7 +187,7 @@ def _differentiate_conv(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
 
 
 def _differentiate_weight_gradient(ctx: Any, along: Tensor) -> tuple[Tensor | None, ...]:
-    grad, x, _, *rest = *ctx.saved_tensors, *ctx.rest
+    grad, x, _, *rest = _saved(ctx)
     for_grad, for_x = ctx.needs_input_grad[:2]
     return (
         conv(x, along, None, *rest) if for_grad else None,
@@ -193,7 +197,7 @@ def _differentiate_weight_gradient(ctx: Any, along: Tensor) -> tuple[Tensor | No
 
 
 def _differentiate_sums(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-    window = *ctx.saved_tensors, *ctx.rest
+    window = _saved(ctx)
     return sum_pool(grad, *_adjoint(*window)), *[None] * len(window)
 
 

@@ -28,7 +28,8 @@ def max_pool(
     options: Options,
     return_indices: bool,
 ) -> SparseTensor | tuple[SparseTensor, Tensor]:
-    target, y, winners = runner.maxima(_window(x, sites, options), x.features)
+    features = _features_of(runner, x)
+    target, y, winners = runner.maxima(_window(x, sites, options), features)
     if not return_indices:
         return at_sites(y, target)
     cells = torch.cat([x.sites.keys % x.sites.cells, x.sites.keys.new_full((1,), -1)])
@@ -43,7 +44,7 @@ def avg_pool(
     options: Options,
     divisor: int | None,
 ) -> SparseTensor:
-    window, wide = _window(x, sites, options), x.features.to(wide_dtype(x.features))
+    wide, window = _features_of(runner, x).to(wide_dtype(x.features)), _window(x, sites, options)
     target, sums = runner.sums(window, wide)
     if divisor is not None:
         return at_sites((sums / divisor).to(x.dtype), target)
@@ -53,18 +54,17 @@ def avg_pool(
 
 @with_runner
 def global_pool(runner: Runner, x: SparseTensor, reduce: str) -> Tensor:
-    _check_input(x)
-    return reduce_rows(x.features, x.sites.keys // x.sites.cells, x.batch_size, reduce)
+    return reduce_rows(_features_of(runner, x), x.sites.keys // x.sites.cells, x.batch_size, reduce)
 
 
-def _check_input(x: SparseTensor) -> None:
+def _features_of(runner: Runner, x: SparseTensor) -> Tensor:
     check_rows(x)
-    check_readable("x", x.features)
-    check_alike(x.features)
+    check_readable("x", features := runner.readable(x.features))
+    check_alike(features)
+    return features
 
 
 def _window(x: SparseTensor, sites: SparseTensor | None, options: Options) -> Window:
-    _check_input(x)
     output, kernel, stride, dilation, before, _ = sliding_windows(x.dense_shape, *options)
     if len(output) != x.rank:
         raise ValueError(f"the arguments give {len(output)} spatial axes, but x has {x.rank}")

@@ -22,7 +22,7 @@ _chosen = contextvars.ContextVar[tuple[Runner, int] | None]("sparse_runner", def
 @contextlib.contextmanager
 def run_by(runner: Runner | None) -> Iterator[None]:
     """Meanwhile, in this thread. None stands for the usual choice."""
-    token = _chosen.set(runner and (runner, private.dispatch_modes()))
+    token = _chosen.set(None if runner is None else (runner, private.dispatch_modes()))
     try:
         yield
     finally:

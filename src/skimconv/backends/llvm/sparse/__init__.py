@@ -11,10 +11,10 @@ from skimconv.backends.llvm.panels import describe_weight
 from skimconv.backends.llvm.sparse import channel_kernels, kernel, neighbours
 from skimconv.backends.llvm.sparse.neighbours import BLOCK_ROWS
 from skimconv.backends.llvm.sparse.nonzero_kernels import conv_of_nonzeros
-from skimconv.backends.llvm.sparse.nonzeros import marked, one_row, pays_to_skip
+from skimconv.backends.llvm.sparse.nonzeros import marked, pays_to_skip, tile_for
 from skimconv.core import memory, workspace
 from skimconv.core.layout import dense_spec, spec_of
-from skimconv.core.machine import Machine
+from skimconv.core.machine import Tile
 from skimconv.core.neighbours import FusingMap, RowEpilogue
 from skimconv.geometry import Geometry
 from skimconv.jit import threads
@@ -69,7 +69,7 @@ class LlvmNeighbours(FusingMap):
             tiled, slabs = _tiling(x, outputs, groups, self)
             variant, own = kernel.sparse_conv(dtype, tiled.tile, activation), {}
         else:
-            tiled, slabs = _tiling(x, outputs, groups, self, one_row(current_machine()))
+            tiled, slabs = _tiling(x, outputs, groups, self, tile_for(outputs, current_machine()))
             variant = conv_of_nonzeros(dtype, tiled.tile.vectors, activation)
             own = {"marks": marked(x), "x_rows": len(x)}
         out, parts = _fresh(x, self.targets, outputs), _parts(self, inputs * outputs // groups)
@@ -214,13 +214,11 @@ def _fresh(like: Tensor, rows: int, channels: int, dtype: torch.dtype | None = N
 
 
 def _tiling(
-    x: Tensor, outputs: int, groups: int, pairs: LlvmNeighbours, machine: Machine | None = None
+    x: Tensor, outputs: int, groups: int, pairs: LlvmNeighbours, tile: Tile | None = None
 ) -> tuple[tiling.Tiling, int]:
     """Also the number of slabs, which is enough for the threads however few blocks there are."""
     depth = pairs.taps * x.shape[1] // groups
-    tiled = tiling.tiling(
-        machine or current_machine(), x.dtype, groups, outputs, depth, _SLAB_SHARE
-    )
+    tiled = tiling.tiling(current_machine(), x.dtype, groups, outputs, depth, _SLAB_SHARE, tile)
     wanted = tiling.ceil_div(threads.count(), max(len(pairs.starts), 1))
     fitting = min(tiled.fitting, tiling.ceil_div(tiled.panels, wanted), 16)
     slabs = tiling.ceil_div(tiled.panels, fitting)

@@ -1,8 +1,6 @@
 """Decides whether a convolution on sparse input should skip the zeros among its features."""
 
-import functools
 from collections.abc import Hashable
-from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -17,17 +15,17 @@ from skimconv.jit.types import TYPE_OF
 
 _PANEL_BYTES = 256  # of a row of weights, so that those of a word fill half of L1
 _LEAST_CHANNELS = 32
-# Skipping breaks even at 0.8 and 0.6 on Zen 4; cores with twice its multipliers need fewer.
-_MOST_DENSITY, _MOST_DENSITY_IF_NARROW = 0.6, 0.45
+_LEAST_VECTORS = 3  # of outputs; with fewer, finding a feature takes longer than multiplying it
+_MOST_DENSITY = 0.6  # it breaks even at 0.65 with four vectors of outputs, and at 0.8 with eight
 _LEAST_PRODUCTS, _LEAST_PRODUCTS_EACH = 1 << 24, 128  # that repay looking at the features
 _SAMPLED_ROWS = 64
 
 
-@functools.lru_cache(maxsize=16)
-def one_row(machine: Machine) -> Machine:
-    """With the tiles of `conv_of_nonzeros`."""
-    most = _PANEL_BYTES // machine.vector_bytes
-    return replace(machine, tiles=tuple(Tile(1, most * n // 4) for n in (2, 3, 4)))
+def tile_for(outputs: int, machine: Machine) -> Tile:
+    """Finding a feature and fetching it take about as long as one more vector."""
+    most, needed = _PANEL_BYTES // machine.vector_bytes, ceil_div(4 * outputs, machine.vector_bytes)
+    widths = most // 2, most * 3 // 4, most
+    return Tile(1, min(widths, key=lambda vectors: ceil_div(needed, vectors) * (vectors + 1)))
 
 
 def pays_to_skip(
@@ -39,9 +37,11 @@ def pays_to_skip(
         return False
     if pairs * channels * outputs < max(_LEAST_PRODUCTS, _LEAST_PRODUCTS_EACH * x.numel()):
         return False
-    is_narrow = outputs < 3 * current_machine().lanes(x.dtype)
-    sample, most = x[:: ceil_div(count, _SAMPLED_ROWS)], (_MOST_DENSITY, _MOST_DENSITY_IF_NARROW)
-    if int(sample.count_nonzero()) > most[is_narrow] * sample.numel():
+    machine = current_machine()
+    if outputs * (1 + machine.halves_vectors) < _LEAST_VECTORS * machine.lanes(x.dtype):
+        return False
+    sample = x[:: ceil_div(count, _SAMPLED_ROWS)]
+    if int(sample.count_nonzero()) > _MOST_DENSITY * sample.numel():
         return False
     if "is finite" not in packed:
         packed["is finite"] = weight.sum(dtype=torch.float32).isfinite()

@@ -1,0 +1,363 @@
+"""Models on sparse input under `optimize` and `profile`."""
+
+import copy
+import json
+import pickle
+import threading
+import weakref
+from unittest import mock
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.utils.flop_counter import FlopCounterMode
+
+import skimconv as sc
+import skimconv.compat.minkowski as ME
+import skimconv.compat.spconv as spconv
+from skimconv.backends.llvm.sparse import LlvmNeighbours
+from skimconv.jit.kernel import Variant
+from skimconv.jit.target import TARGETS, use_target
+from sparse.checks import random_sparse
+from sparse.network import seeded_network
+
+pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
+
+
+def calibrated(model):
+    for norm in (each for each in model.modules() if isinstance(each, nn.BatchNorm1d)):
+        for values in norm.running_mean, norm.running_var, norm.weight, norm.bias:
+            values.data.uniform_(0.5, 1.5)
+    return model.eval()
+
+
+class Written(nn.Module):
+    """`code(self, x)` is its `forward`."""
+
+    def __init__(self, code, channels=20, groups=1):
+        super().__init__()
+        self.code, self.norm = code, nn.BatchNorm1d(channels)
+        self.first = sc.nn.SubmanifoldConv2d(channels, channels, 3, groups=groups)
+        self.second = sc.nn.SubmanifoldConv2d(channels, channels, 3, bias=False)
+        calibrated(self)
+
+    def forward(self, x):
+        return self.code(self, x)
+
+
+def features_of(result):
+    if isinstance(result, (tuple, list)):
+        return [features_of(each) for each in result]
+    return getattr(result, "features", result)
+
+
+def check(model, make_input, fast=None, **tolerances):
+    """The operations of each sparse layer."""
+    fast = fast or sc.optimize(model)
+    for _ in range(3):
+        x = make_input()
+        with torch.no_grad():
+            found, expected = (features_of(each(copy.deepcopy(x))) for each in (fast, model))
+        torch.testing.assert_close(found, expected, **tolerances or {"rtol": 1e-4, "atol": 1e-4})
+        assert all(type(y) is torch.Tensor for y in torch.utils._pytree.tree_leaves(found))
+    layers = sc.profile(fast, x, repeats=1).layers
+    return [" ".join(each.operations) for each in layers if each.route == "sparse"]
+
+
+def plane(channels=20, dtype=torch.float32):
+    return lambda: random_sparse((14, 15), channels, 0.7, dtype=dtype)
+
+
+def residual_block(m, x):
+    return F.relu(m.norm(m.second(F.relu(m.first(x)))) + x)
+
+
+def in_place_block(m, x):
+    y = m.norm(m.first(x).features)
+    y += x.features
+    return y.relu_()
+
+
+def sum_of_own_input(m, x):
+    y = m.first(x)
+    return y + m.second(y)
+
+
+def two_branches(m, x):
+    return torch.relu(m.norm(m.first(x)) + m.second(x))
+
+
+def every_value_is_kept(m, x):
+    y = m.first(x)
+    z = m.norm(y)
+    return y, z, F.silu(z), z + x
+
+
+def input_changes_afterwards(m, x):
+    y = m.first(x)
+    x.features.zero_()
+    return m.norm(y)
+
+
+def result_changes_after_a_reader(m, x):
+    y = m.first(x)
+    z = m.second(y)
+    y.features.relu_()
+    return y, z
+
+
+def result_changes_after_a_step(m, x):
+    y = m.first(x).features
+    z = m.norm(y)
+    return y.tanh_(), z
+
+
+def residual_changes_afterwards(m, x):
+    other = x.features * 2
+    y = m.first(x).features + other
+    other += 1
+    return y, other
+
+
+def added_to_itself(m, x):
+    y = m.first(x).features
+    return y + y
+
+
+def weights_change_through_data(m, x):
+    y = m.norm(m.first(x))
+    m.first.weight.data.mul_(0.5)
+    m.norm.running_mean.add_(1)
+    return y
+
+
+def gradients_inside(m, x):
+    with torch.enable_grad():
+        features = x.features.clone().requires_grad_()
+        return torch.autograd.grad(m.first(x.with_features(features)).features.sum(), features)
+
+
+def read_by_another_thread(m, x):
+    y, found = m.norm(m.first(x)).features, []
+    reader = threading.Thread(target=lambda: found.append(y * 2))
+    reader.start()
+    reader.join()
+    return found[0], y
+
+
+def referred_to_weakly(m, x):
+    y = m.first(x)
+    reference = weakref.ref(y.features)
+    return sc.max_pool(y, 2), m.second(y), reference() * 1
+
+
+def under_a_mode_of_its_own(m, x):
+    with torch.device("cpu"):
+        y = F.relu(m.first(x))
+    return F.relu(m.second(y))
+
+
+PROGRAMS = [
+    (residual_block, ["conv relu", "conv batch_norm add relu"]),
+    (in_place_block, ["conv batch_norm add relu"]),
+    (sum_of_own_input, ["conv", "conv add"]),
+    (two_branches, ["conv batch_norm add relu", "conv"]),
+    (every_value_is_kept, ["conv"]),
+    (input_changes_afterwards, ["conv"]),
+    (result_changes_after_a_reader, ["conv", "conv"]),
+    (result_changes_after_a_step, ["conv"]),
+    (residual_changes_afterwards, ["conv add"]),
+    (added_to_itself, ["conv"]),
+    (weights_change_through_data, ["conv batch_norm"]),
+    (gradients_inside, ["conv"]),
+    (read_by_another_thread, ["conv batch_norm"]),
+    (referred_to_weakly, ["conv", "max_pool", "conv"]),
+    (under_a_mode_of_its_own, ["conv", "conv relu"]),
+    (lambda m, x: m.norm(F.relu(m.first(x))), ["conv relu"]),
+    (lambda m, x: F.relu(F.dropout(m.first(x), 0.5, False)), ["conv relu"]),
+    (lambda m, x: torch.add(m.first(x).features, x.features, alpha=2), ["conv"]),
+    (lambda m, x: m.first(x).features + x.features[:1], ["conv"]),
+    (lambda m, x: m.first(x).features + x.features.double(), ["conv"]),
+    (lambda m, x: F.relu(m.first(x) + 1), ["conv"]),
+    (lambda m, x: F.batch_norm(m.first(x), None, None, training=True), ["conv"]),
+    (lambda m, x: torch.tensor(m.first(x).features.numpy()), ["conv"]),
+]
+
+
+@pytest.mark.parametrize(("code", "fused"), PROGRAMS)
+def test_what_is_fused(code, fused):
+    assert check(Written(code), plane()) == fused
+
+
+def test_in_inference_mode_and_under_autocast():
+    model = Written(residual_block)
+    with torch.inference_mode():
+        assert check(model, plane()) == ["conv relu", "conv batch_norm add relu"]
+    with torch.autocast("cpu"):
+        assert check(model, plane(), rtol=0.05, atol=0.1)[0] == "conv relu"
+
+
+ACTIVATIONS = [
+    *(nn.ReLU6(), nn.LeakyReLU(0.2, inplace=True), nn.Hardtanh(-0.5, 2), nn.Hardswish()),
+    *(nn.Hardsigmoid(), nn.Sigmoid(), nn.SiLU(), nn.Tanh(), nn.GELU(), nn.GELU("tanh")),
+]
+
+
+@pytest.mark.parametrize("activation", ACTIVATIONS, ids=str)
+def test_activations(activation):
+    model = Written(lambda m, x: activation(m.norm(m.first(x))), channels=3)
+    assert len(check(model, plane(3))[0].split()) == 3
+
+
+@pytest.mark.parametrize("target", TARGETS, ids=lambda target: target.machine.name)
+@pytest.mark.parametrize(("channels", "groups"), [(70, 1), (18, 2), (21, 21)])
+def test_every_target(target, channels, groups, llvm):
+    with use_target(target.on_host()):
+        fused = check(Written(in_place_block, channels, groups), plane(channels))
+    assert fused == ["conv batch_norm add relu"]
+
+
+def test_polynomials_are_not_for_float64_or_exact():
+    model = Written(lambda m, x: F.gelu(m.norm(m.first(x))))
+    assert check(model, plane(), sc.optimize(model, exact=True)) == ["conv batch_norm"]
+    wide = plane(dtype=torch.float64)
+    assert check(model.double(), wide, rtol=1e-12, atol=1e-12) == ["conv batch_norm"]
+
+
+def test_code_that_asks_for_an_address_unseen_gets_plain_tensors():
+    def extension(m, x):
+        y = m.norm(m.first(x)).features
+        with torch._C.DisableTorchFunction():
+            assert y.data_ptr()
+        return y
+
+    assert check(Written(extension), plane()) == ["conv"]
+
+
+def test_an_error_leaves_nothing_behind():
+    model = Written(residual_block)
+    fast = sc.optimize(model)
+    with pytest.raises(ValueError, match="channels"):
+        fast(plane(3)())
+    with pytest.raises(RuntimeError, match="size"):
+        sc.optimize(Written(lambda m, x: m.first(x).features + torch.ones(7, 7)))(plane()())
+    assert not torch._C._len_torch_function_stack()
+    assert check(model, plane(), fast)[0] == "conv relu"
+
+
+def test_deeper_than_pythons_stack():
+    layers = [sc.nn.SubmanifoldConv1d(1, 1, 1) for _ in range(1100)]
+    model, x = nn.Sequential(*layers).eval(), random_sparse((5,), 1)
+    torch.testing.assert_close(sc.optimize(model)(x).features, model(x).features)
+
+
+def test_a_u_net_on_features_and_coordinates_is_not_captured_again_and_again():
+    class Outer(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.body, self.head = seeded_network(norm=nn.BatchNorm1d), nn.Conv2d(2, 4, 3)
+
+        def forward(self, features, coords):
+            y = self.body(sc.SparseTensor(features, coords, (8, 8, 8), 2))
+            return self.head(y.to_dense().sum(2).repeat(1, 1, 16, 16)), y.features
+
+    model = calibrated(Outer())
+    fast, attempts = sc.optimize(model), []
+    for share in 0.1, 0.2, 0.15, 0.0, 0.3:
+        x = random_sparse((8, 8, 8), 2, share)
+        found, expected = fast(x.features, x.coords), model(x.features, x.coords)
+        torch.testing.assert_close(found, expected, rtol=1e-3, atol=1e-3)
+        attempts.append(fast._captures.attempts)
+    assert attempts[-1] <= 2
+    with pytest.raises(RuntimeError, match="cannot be captured whole"):
+        sc.optimize(model, strict=True)(x.features, x.coords)
+
+
+def test_spconvs_residual_block():
+    class Block(spconv.SparseModule):
+        def __init__(self):
+            super().__init__()
+            self.conv, self.norm = spconv.SubMConv2d(4, 8, 3, indice_key="a"), nn.BatchNorm1d(8)
+            self.shortcut = spconv.SparseSequential(spconv.SubMConv2d(4, 8, 1), nn.BatchNorm1d(8))
+
+        def forward(self, x):
+            y = self.conv(x)
+            y = y.replace_feature(self.norm(y.features))
+            y = y.replace_feature(y.features + self.shortcut(x).features)
+            return y.replace_feature(F.relu(y.features))
+
+    def make(repeats=0):
+        x = random_sparse((9, 9), 4)
+        rows = torch.arange(len(x.features) + repeats) % len(x.features)
+        return spconv.SparseConvTensor(x.features[rows], x.coords[rows].int(), (9, 9), 2)
+
+    down = spconv.SparseConv2d(8, 8, 2, 2, indice_key="b")
+    up = spconv.SparseInverseConv2d(8, 4, 2, "b")
+    layers = Block(), down, nn.BatchNorm1d(8), nn.ReLU(), up, nn.ReLU()
+    model = calibrated(spconv.SparseSequential(*layers))
+    expected = ["conv batch_norm add relu", "conv batch_norm relu", "conv_transpose relu"]
+    assert check(model, make) == expected
+    check(model, lambda: make(repeats=5))
+
+
+def test_minkowskis_residual_block():
+    model = calibrated(ME.modules.resnet_block.BasicBlock(6, 6, dimension=2))
+
+    def make():
+        x = random_sparse((9, 9), 6)
+        return ME.SparseTensor(x.features, x.coords.int() - torch.tensor([0, 4, 4]).int())
+
+    assert check(model, make) == ["conv batch_norm relu", "conv batch_norm add relu"]
+
+
+def test_weights_are_packed_once_and_again_after_loading():
+    model = Written(residual_block)
+    fast, original = sc.optimize(model), Variant.launch
+
+    def packings():
+        with mock.patch.object(Variant, "launch", autospec=True, side_effect=original) as launch:
+            fast(plane()())
+        return sum(call.kwargs.get("weight") is not None for call in launch.call_args_list)
+
+    assert [packings(), packings(), packings()] == [2, 0, 0]
+    model = Written(residual_block)
+    fast.load_state_dict(model.state_dict())
+    check(model, plane(), fast)
+    check(model, plane(), pickle.loads(pickle.dumps(fast)))
+
+
+def test_memory_is_reused_but_no_result_is_overwritten():
+    model = Written(residual_block, channels=64)
+    fast, inputs = sc.optimize(model), [random_sparse((40, 40), 64, 0.5 + n / 99) for n in range(4)]
+    held = [fast(x) for x in inputs]
+    for x, y in zip(inputs, held, strict=True):
+        torch.testing.assert_close(y.features, model(x).features, rtol=1e-4, atol=1e-4)
+    blocks = {each.address for _, each in fast._parts.sparse._workspace._blocks}
+    del held, y
+    assert fast(inputs[0]).features.data_ptr() in blocks
+
+
+def test_profile_has_sites_pairs_and_the_time_of_maps():
+    model, x = calibrated(seeded_network(norm=nn.BatchNorm1d)), random_sparse((8, 8, 8), 2)
+    original = LlvmNeighbours.__init__
+    with mock.patch.object(LlvmNeighbours, "__init__", autospec=True, side_effect=original) as made:
+        report = sc.profile(model, x, repeats=2)
+    assert sum(call.args[1] is call.args[2] is x.sites for call in made.call_args_list) >= 4
+    marks = x.with_features(torch.ones(len(x.features), 1)).to_dense()
+    pairs = int((F.conv3d(marks, torch.ones(1, 1, 3, 3, 3), padding=1) * marks).sum())
+    stem, *others = report.layers
+    assert (stem.name, stem.sites, stem.pairs) == ("stem.0", len(x.features), pairs)
+    assert stem.multiply_adds == pairs * 2 * 8
+    assert stem.multiply_adds + stem.skipped_multiply_adds == 2 * 8**3 * 27 * 2 * 8
+    assert 0 < stem.map_seconds < stem.seconds
+    assert {"down.0", "down.1", "max_pool", "sum_pool", "up"} < {each.name for each in others}
+    assert all(words in report.text() for words in ("Sites", "Pairs", "Maps ms", "neighbour maps"))
+    assert json.loads(report.to_json())["layers"][0]["pairs"] == pairs
+    counts = []
+    for each in model, sc.optimize(model):
+        with FlopCounterMode(display=False) as counter, torch.no_grad():
+            each(x)
+        counts.append(counter.get_total_flops())
+    linear = len(x.features) * 16 * 2
+    assert counts == [2 * (sum(each.multiply_adds for each in report.layers) + linear)] * 2
