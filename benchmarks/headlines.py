@@ -22,6 +22,7 @@ class Headline(NamedTuple):
 
 
 _BEST = "The best dense runtime"
+_SPCONV = "spconv on the CPU"
 _IN_INT8, _IN_BFLOAT16 = f"{_BEST} in int8", f"{_BEST} in bfloat16"
 
 LAYERS = [
@@ -53,7 +54,8 @@ MODELS = [
     Headline("`optimize`: bfloat16 ResNet-50, dense", "Q2", "dense", _IN_BFLOAT16),
     Headline("`optimize`: bfloat16 ResNet-50, 90% zeros", "Q2", "90%", _IN_BFLOAT16),
     Headline("`convert`: a training step of MobileNetV1 or ConvNeXt-T", "D5"),
-    Headline("`SparseTensor`: SECOND's backbone on a LiDAR scan", "S1", peer="spconv on the CPU"),
+    Headline("`SparseTensor`: SECOND's backbone on a LiDAR scan", "S1", "as written", _SPCONV),
+    Headline("`optimize`: the same", "S1", "under optimize", _SPCONV),
 ]
 
 FIRST_CALLS = [

@@ -163,7 +163,8 @@ class Wrapper(Snapshot):
             capture.first_calls.setdefault(request.selector, time.perf_counter() - started)
         else:  # only now, since inputs that the model refuses count for nothing
             self._captures.failure = request.outcome.failure
-            if not (self._has_warned or (self._parts and self._parts.sparse.is_used)):
+            is_fused = self._mode is Mode.WHOLE and self._parts and self._parts.sparse.is_used
+            if not (self._has_warned or is_fused):
                 self._warn(request.outcome.failure)
         return result
 

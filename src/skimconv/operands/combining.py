@@ -12,8 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from skimconv.core import private
-from skimconv.operands import rowwise, sample_norms, samples, sparse
+from skimconv.operands import rowwise, sample_norms, samples, sparse, traced_norm
 from skimconv.operands.site_operators import rows_at, united
 from skimconv.operands.sites import Sites
 
@@ -40,18 +39,12 @@ def torch_function(
         if function in rowwise.ROW_WISE:
             rowwise.check_dim(function, rest, named)
             if function is F.batch_norm and torch.compiler.is_compiling():
-                _prepare_batch_norm(x.features, *rest, **named)
+                function = traced_norm.batch_norm
             return x.with_features(function(x.features, *rest, **named))
         if function in _SAMPLE_WISE:
             sparse.check_rows(x)
             return x.with_features(_SAMPLE_WISE[function](x.features, x.sites, *rest, **named))
     raise rowwise.refusal(function)
-
-
-def _prepare_batch_norm(features: Tensor, *rest: Any, training: bool = False, **_: Any) -> None:
-    """In training it asks whether there are several rows, which a trace cannot tell."""
-    if rest[4] if len(rest) > 4 else training:
-        private.assume(features.shape[0] > 1)
 
 
 def combine(operation: Callable[..., Tensor], *operands: Operand, **named: Any) -> SparseTensor:
