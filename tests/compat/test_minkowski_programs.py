@@ -226,7 +226,13 @@ def test_install():
         from MinkowskiEngine.modules.resnet_block import BasicBlock, Bottleneck
         from MinkowskiEngine.utils import sparse_quantize
         from MinkowskiOps import to_sparse
+        import MinkowskiFunctional
+        from MinkowskiEngine.MinkowskiConvolution import MinkowskiConvolution
+        from MinkowskiEngine.MinkowskiNonlinearity import MinkowskiNonlinearityBase
+        from MinkowskiSparseTensor import SparseTensorQuantizationMode
 
+        assert MinkowskiFunctional is MEF and isinstance(MinkowskiConvolution, type)
+        assert ME.MinkowskiConvolution is MinkowskiConvolution
         assert importlib.util.find_spec("MinkowskiEngine") and ME.__version__ == "0.5.4"
         assert SparseTensor is ours.SparseTensor and MEF is ours.MinkowskiFunctional
         assert BasicBlock is ours.modules.resnet_block.BasicBlock

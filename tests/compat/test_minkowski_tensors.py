@@ -32,6 +32,39 @@ def sites(x):
     return [tuple(site) for site in x.C.tolist()]
 
 
+def on_a_line(places, stride=1, manager=None):
+    coords = torch.tensor([[0, place] for place in places], dtype=torch.int32)
+    return me.SparseTensor(torch.ones(len(places), 1), coords, stride, None, manager)
+
+
+def test_a_strided_layer_does_not_land_on_another_union():
+    fine = on_a_line([0, 1])
+    manager = fine.coordinate_manager
+    coarse = on_a_line([20], 2, manager) + on_a_line([30], 2, manager)
+    pooled = me.MinkowskiSumPooling(2, 2, dimension=1)(fine + on_a_line([5], 1, manager))
+    assert sites(coarse) == [(0, 20), (0, 30)]
+    assert (sites(pooled), pooled.F.tolist()) == ([(0, 0), (0, 4)], [[2], [1]])
+
+
+def test_operands_meet_at_the_finer_tensor_stride():
+    coarse = on_a_line([4, -4], 4)
+    total = coarse + on_a_line([2, 4], 2, coarse.coordinate_manager)
+    assert (sites(total), total.F.tolist()) == ([(0, 4), (0, -4), (0, 2)], [[2], [1], [1]])
+    assert total.tensor_stride == [2]
+    for other in on_a_line([3], 3, coarse.coordinate_manager), me.MinkowskiGlobalPooling()(coarse):
+        with pytest.raises(ValueError, match="tensor strides"):
+            coarse + other
+
+
+def test_assigned_features_reach_the_layers():
+    x = on_a_line([0, 1])
+    x._F = -3 * x._F
+    assert me.MinkowskiSumPooling(2, 2, dimension=1)(x).F.tolist() == [[-6]]
+    assert x._manager is x.coordinate_manager
+    with pytest.raises(ValueError, match="has 1 rows"):
+        x._F = x.F[:1]
+
+
 def test_description():
     x = tensor(tensor_stride=2, minkowski_algorithm=me.MinkowskiAlgorithm.SPEED_OPTIMIZED)
     assert (x.D, x.dimension, len(x), x.shape, x.size()) == (2, 2, 4, (4, 2), (4, 2))

@@ -1,10 +1,29 @@
 """Registers this package under MinkowskiEngine's module names."""
 
-import operator
 import sys
 from importlib import import_module
 
-_SUBMODULES = ("MinkowskiFunctional", "MinkowskiOps", "modules", "modules.resnet_block", "utils")
+from skimconv.compat.aliasing import is_installed, register
+from skimconv.compat.minkowski import functional, modules, ops, utils
+
+# Programs import classes from the files that define them. The package stands in for each.
+_FILES = (
+    "MinkowskiBroadcast",
+    "MinkowskiChannelwiseConvolution",
+    "MinkowskiCommon",
+    "MinkowskiConvolution",
+    "MinkowskiCoordinateManager",
+    "MinkowskiKernelGenerator",
+    "MinkowskiNetwork",
+    "MinkowskiNonlinearity",
+    "MinkowskiNormalization",
+    "MinkowskiPooling",
+    "MinkowskiPruning",
+    "MinkowskiSparseTensor",
+    "MinkowskiTensor",
+    "MinkowskiTensorField",
+    "MinkowskiUnion",
+)
 
 
 def install() -> None:
@@ -13,10 +32,9 @@ def install() -> None:
     Call it before anything imports MinkowskiEngine. Calling it again does nothing.
     """
     ours = import_module(__package__)
-    if sys.modules.get("MinkowskiEngine") not in (None, ours):
-        raise RuntimeError(
-            "MinkowskiEngine is already imported, but install() must come before that"
-        )
-    sys.modules.update(MinkowskiEngine=ours, MinkowskiOps=ours.MinkowskiOps)
-    for name in _SUBMODULES:
-        sys.modules[f"MinkowskiEngine.{name}"] = operator.attrgetter(name)(ours)
+    if is_installed("MinkowskiEngine", ours):
+        return
+    files = dict.fromkeys(_FILES, ours) | {"MinkowskiFunctional": functional, "MinkowskiOps": ops}
+    packages = {"modules": modules, "modules.resnet_block": modules.resnet_block, "utils": utils}
+    register("MinkowskiEngine", ours, files | packages)
+    sys.modules.update(files)  # MinkowskiEngine puts its own folder on the path

@@ -35,8 +35,14 @@ class KernelGenerator:
         self.kernel_stride = sizes("stride", stride, self.dimension)
         self.kernel_dilation = sizes("dilation", dilation, self.dimension)
         self.region_type = member_of(RegionType, "region_type", region_type)
-        if region_offsets is not None and len(region_offsets):
-            raise ValueError("region_offsets is given, but the region must be a cube or a cross")
+        unsupported = {
+            "region_type is CUSTOM": self.region_type is RegionType.CUSTOM,
+            "region_offsets is given": region_offsets is not None and len(region_offsets) > 0,
+            "axis_types is given": axis_types is not None,
+        }
+        for fact, holds in unsupported.items():
+            if holds:
+                raise ValueError(f"{fact}, but the region must be a cube or a cross")
         if self.region_type is RegionType.HYPER_CUBE:
             self.kernel_volume = math.prod(self.kernel_size)
         elif all(size % 2 for size in self.kernel_size):
@@ -125,7 +131,7 @@ class KernelGenerator:
         if self.region_type is RegionType.HYPER_CUBE:
             return pool_between(*operands, dilation=self.kernel_dilation[::-1])
         inputs, outputs = torch.cat(list(self.pairs(source, target)), 1)
-        return reduce_rows(features[inputs], outputs, len(target), reduce)
+        return reduce_rows(features.index_select(0, inputs), outputs, len(target), reduce)
 
     def unpool(self, features: Tensor, source: Coordinates, target: Coordinates) -> Tensor:
         """The adjoint of a sum pooling."""

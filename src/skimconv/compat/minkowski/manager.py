@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
@@ -165,15 +166,24 @@ class CoordinateManager:
         return self._add(self.sites(key).select(keep), key.tensor_stride, "pruned")
 
     def union(self, first: CoordinateMapKey, second: CoordinateMapKey) -> CoordinateMapKey:
-        """The rows of `first` lead."""
-        if first.tensor_stride != second.tensor_stride:
+        """At the finer tensor stride. The rows of `first` lead."""
+        if (first, second) in self._unions:
+            return self._unions[first, second]
+        stride = list(map(min, first.tensor_stride, second.tensor_stride))
+        if stride != list(map(math.gcd, first.tensor_stride, second.tensor_stride)):
             raise ValueError(
                 f"the operands have tensor strides {first.get_tensor_stride()} and "
-                f"{second.get_tensor_stride()}, but must have the same"
+                f"{second.get_tensor_stride()}, but the finer must divide the coarser"
             )
-        if (first, second) not in self._unions:
-            sites = self.sites(first).union(self.sites(second))
-            self._unions[first, second] = self._add(sites, first.tensor_stride, "merge")
+        left, right = self.sites(first), self.sites(second)
+        if left.stride == right.stride:
+            sites = left.union(right)
+        else:
+            sites = Coordinates(
+                torch.cat([left.coords, right.coords.to(left.device)]), stride[::-1]
+            )
+        # `stride` finds sets by name, so no other union may have this one.
+        self._unions[first, second] = self._add(sites, stride, f"merge-{len(self._sets)}")
         return self._unions[first, second]
 
     def origin(self) -> CoordinateMapKey:

@@ -27,6 +27,7 @@ class SparseTensorOperationMode(enum.IntEnum):
 class RegionType(enum.IntEnum):
     HYPER_CUBE = 0
     HYPER_CROSS = 1
+    CUSTOM = 2  # no layer takes it, but programs list all three when they are imported
 
 
 class MinkowskiAlgorithm(enum.IntEnum):

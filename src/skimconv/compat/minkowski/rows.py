@@ -49,6 +49,20 @@ class Rows(Container):
         return self._features
 
     @property
+    def _F(self) -> Tensor:
+        """Private in MinkowskiEngine, yet the only way for its programs to assign features."""
+        return self._features
+
+    @_F.setter
+    def _F(self, features: Tensor) -> None:
+        check_features(features, len(self), None, "coordinates")
+        self._features = features
+
+    @property
+    def _manager(self) -> CoordinateManager:
+        return self.coordinate_manager
+
+    @property
     def C(self) -> Tensor:
         return self.coordinates
 
