@@ -48,6 +48,27 @@ def test_a_tensor_with_all_axes_meets_the_dense_tensor(shape, combine):
     assert_same_with_gradients(combine(x, other).features, expected, (x.features, other))
 
 
+@pytest.mark.parametrize("shape", [(6,), (4, 1, 1, 1), (1, 6, 1, 6)])
+def test_operators_with_a_plain_tensor_compile(shape):
+    def results(features, coords, t):
+        x = sc.SparseTensor(features, coords, (5, 6), 4)
+        return torch.cat([x + t, t + x, x - t, t - x, x * t, t * x, x / t], 1).features
+
+    x, other = batch_with_a_gap(), (1 + torch.rand(shape).double()).requires_grad_()
+    torch.compiler.reset()
+    compiled = torch.compile(results, fullgraph=True, backend="aot_eager")
+    found, expected = (each(x.features, x.coords, other) for each in (compiled, results))
+    assert_same_with_gradients(found, expected, (x.features, other))
+
+
+def test_the_gradient_of_a_broadcast_operand_needs_no_grid():
+    coords = torch.tensor([[0, 1, 2, 3], [1, 5, 6, 3], [1, 9, 9, 0]])
+    x = sc.SparseTensor(torch.tensor([[1.0], [2.0], [4.0]]), coords, (2**24, 2**24, 4))
+    by_height = torch.ones(1, 1, 1, 1, 4, requires_grad=True)
+    (x * by_height).features.sum().backward()
+    assert by_height.grad.flatten().tolist() == [4, 0, 0, 3]
+
+
 def one_flag_for_each_sample(x):
     """It asks of `x` what timm's `DropPath` and torchvision's `StochasticDepth` do."""
     flags = x.new_empty([x.shape[0], *[1] * (x.ndim - 1)]).bernoulli_(0.5)

@@ -45,9 +45,8 @@ class SyncBatchNorm(nn.BatchNorm1d):
         return converted
 
     def forward(self, input: Map) -> Map:  # noqa: A002
-        if isinstance(input, SparseTensor):
-            return input.with_features(_normalised(self, input.features))
-        check_strided("input", input)
+        if not isinstance(input, SparseTensor):
+            check_strided("input", input)
         return _normalised(self, input)
 
 
@@ -62,7 +61,7 @@ def _let_pytorchs_layer_take_sparse_input() -> None:
     @functools.wraps(dense_forward)
     def forward(self: nn.SyncBatchNorm, input: Any) -> Any:  # noqa: A002
         if isinstance(input, SparseTensor):
-            return input.with_features(_normalised(self, input.features))
+            return _normalised(self, input)
         return dense_forward(self, input)
 
     nn.SyncBatchNorm.forward = forward  # type: ignore[method-assign]
@@ -71,13 +70,15 @@ def _let_pytorchs_layer_take_sparse_input() -> None:
 _let_pytorchs_layer_take_sparse_input()
 
 
-def _normalised(layer: Any, x: Tensor) -> Tensor:
-    if x.ndim < 2 or x.shape[1] != layer.num_features:
+def _normalised(layer: Any, x: Map) -> Map:
+    rows = x.features if isinstance(x, SparseTensor) else x
+    if rows.ndim < 2 or rows.shape[1] != layer.num_features:
         raise ValueError(
-            f"input has shape {list(x.shape)}, but must have {layer.num_features} channels on "
+            f"input has shape {list(rows.shape)}, but must have {layer.num_features} channels on "
             "axis 1"
         )
-    running, momentum = (layer.running_mean, layer.running_var), 0.0
+    running: tuple[Any, Any] = layer.running_mean, layer.running_var
+    momentum = 0.0
     if layer.training and layer.track_running_stats:
         steps = layer.num_batches_tracked.add_(1)
         momentum = 1 / float(steps) if layer.momentum is None else layer.momentum
@@ -85,7 +86,13 @@ def _normalised(layer: Any, x: Tensor) -> Tensor:
         running = None, None
     if not layer.training or not _has_peers(layer.process_group):
         from_batch = layer.training or layer.running_mean is None
-        return F.batch_norm(x, *running, layer.weight, layer.bias, from_batch, momentum, layer.eps)
+        whole: Any = x  # given the features alone, a trace would have to know their number of rows
+        y: Any = F.batch_norm(
+            whole, *running, layer.weight, layer.bias, from_batch, momentum, layer.eps
+        )
+        return y  # type: ignore[no-any-return]
+    if isinstance(x, SparseTensor):
+        return x.with_features(_synchronised(layer, x.features, running, momentum))
     return _synchronised(layer, x.movedim(1, -1), running, momentum).movedim(-1, 1)
 
 

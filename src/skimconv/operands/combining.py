@@ -34,6 +34,8 @@ def torch_function(
         return _concatenate(*arguments, **named)
     if function in rowwise.ARITHMETIC:
         return combine(function, *arguments, **named)
+    if (name := getattr(function, "__name__", "")) in rowwise.REFLECTED:
+        return combine(rowwise.REFLECTED[name], *arguments[::-1])
     if arguments and isinstance(x := arguments[0], sparse.SparseTensor):
         rest = arguments[1:]
         if function in rowwise.ROW_WISE:

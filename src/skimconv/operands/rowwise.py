@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
+from torch import Tensor
 
 # A list, because any other function would quietly take the row axis for a spatial one.
 _LAYERS = """
@@ -22,7 +23,12 @@ ROW_WISE: frozenset[Callable[..., Any]] = frozenset(
     for name in (_LAYERS + _ELEMENTWISE).split()
     if hasattr(module, name)
 )
-ARITHMETIC: frozenset[Callable[..., Any]] = frozenset({torch.add, torch.sub, torch.mul, torch.div})
+# `torch.compile` turns an operator with a plain tensor on either side into a method of that one.
+ARITHMETIC: frozenset[Callable[..., Any]] = frozenset(
+    {torch.add, torch.sub, torch.mul, torch.div, Tensor.add, Tensor.sub, Tensor.mul}
+)
+# By name, since it does not find these wrapped methods in a set.
+REFLECTED: dict[str, Callable[..., Tensor]] = {"__rsub__": torch.sub, "__rdiv__": torch.div}
 CONCATENATION: frozenset[Callable[..., Any]] = frozenset({torch.cat, torch.concat})
 
 # These work along an axis of the caller's choice. Second in place or by name, it is their `dim`.

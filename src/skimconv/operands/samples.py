@@ -38,8 +38,12 @@ def read_at(dense: Tensor, sites: Sites) -> Tensor:
     if math.prod(spatial) == 1:
         rows = dense.reshape(batch, channels).to(sites.keys.device)
         return spread(rows.expand(sites.batch_size, channels), sites)
-    grid = dense.movedim(1, -1).expand(*sites.grid, channels)
-    return grid[tuple(unravel(sites.keys, sites.grid))]
+    columns, own = unravel(sites.keys, sites.grid), (batch, *spatial)
+    if own == sites.grid:
+        return dense.movedim(1, -1)[tuple(columns)]
+    # The gradient of an expanded view would have the size of the whole grid.
+    cells = torch.stack([column % size for column, size in zip(columns, own, strict=True)])
+    return dense.movedim(1, -1).flatten(0, -2).index_select(0, ravel(cells, own))
 
 
 def joined(batches: Sequence[Sites]) -> Sites:
