@@ -110,6 +110,19 @@ def test_exported_for_all_clouds(make, strict):
             loaded(features, torch.cat([bad[None], coords[1:]]))
 
 
+def test_row_wise_layers_take_a_number_of_rows_that_the_data_gives():
+    layers = [nn.BatchNorm1d(4), nn.LayerNorm(4), nn.RMSNorm(4), nn.PReLU(4), nn.Linear(4, 8)]
+    layers += [nn.GLU(1), nn.Dropout(), nn.ELU(), nn.Softplus(), nn.Softmax(1), nn.LogSoftmax(1)]
+    layers += [nn.Mish(), nn.LeakyReLU(inplace=True), sc.nn.InstanceNorm(4, affine=True)]
+    layers += [nn.BatchNorm1d(4, affine=False), sc.nn.SyncBatchNorm(4), nn.SyncBatchNorm(4)]
+    model = OnCoordinates(nn.Sequential(sc.nn.Conv3d(2, 4, 3, 2), *layers))
+    model(*cloud(0.2, 1))
+    rows = torch.export.Dim("rows")
+    exported = torch.export.export(model.eval(), cloud(0.1, 0), dynamic_shapes=({0: rows},) * 2)
+    for share in 0.2, 0.0:
+        assert_same(exported.module()(*cloud(share, 2)), model(*cloud(share, 2)))
+
+
 def test_what_no_graph_can_hold_says_what_to_do():
     model = OnCoordinates(u_net().eval(), batch_size=None)
     torch.compiler.reset()
