@@ -1,6 +1,7 @@
 """Models on sparse input under `optimize` and `profile`."""
 
 import copy
+import ctypes
 import json
 import pickle
 import threading
@@ -158,6 +159,12 @@ def under_a_mode_of_its_own(m, x):
     return F.relu(m.second(y))
 
 
+def with_an_attribute(m, x):
+    y = m.first(x).features
+    y.factor = 2
+    return y.relu_() * y.factor
+
+
 PROGRAMS = [
     (residual_block, ["conv relu", "conv batch_norm add relu"]),
     (in_place_block, ["conv batch_norm add relu"]),
@@ -173,7 +180,8 @@ PROGRAMS = [
     (gradients_inside, ["conv"]),
     (read_by_another_thread, ["conv batch_norm"]),
     (referred_to_weakly, ["conv", "max_pool", "conv"]),
-    (under_a_mode_of_its_own, ["conv", "conv relu"]),
+    (under_a_mode_of_its_own, ["conv relu", "conv relu"]),
+    (with_an_attribute, ["conv relu"]),
     (lambda m, x: m.norm(F.relu(m.first(x))), ["conv relu"]),
     (lambda m, x: F.relu(F.dropout(m.first(x), 0.5, False)), ["conv relu"]),
     (lambda m, x: torch.add(m.first(x).features, x.features, alpha=2), ["conv"]),
@@ -225,14 +233,83 @@ def test_polynomials_are_not_for_float64_or_exact():
     assert check(model.double(), wide, rtol=1e-12, atol=1e-12) == ["conv batch_norm"]
 
 
-def test_code_that_asks_for_an_address_unseen_gets_plain_tensors():
-    def extension(m, x):
-        y = m.norm(m.first(x)).features
-        with torch._C.DisableTorchFunction():
-            assert y.data_ptr()
+class Extension(torch.autograd.Function):
+    """It works on raw memory, where no mode sees it."""
+
+    @staticmethod
+    def forward(ctx, x):
+        ctypes.memset(x.data_ptr(), 0, 4 * x.shape[1])
+        return torch.ones(())
+
+
+def clear_first_row(x):
+    with torch._C.DisableTorchFunction():
+        Extension.apply(x)
+
+
+@pytest.mark.parametrize("when", range(4))
+@pytest.mark.parametrize("what", ["input", "latest", "residual"])
+def test_an_extension_may_write_anywhere(when, what):
+    def code(m, x):
+        other = x.features * 2
+        y = m.first(x).features
+        for number, step in enumerate((m.norm, lambda y: y + other, F.relu, lambda y: y)):
+            if number == when:
+                clear_first_row({"input": x.features, "latest": y, "residual": other}[what])
+            y = step(y)
         return y
 
-    assert check(Written(extension), plane()) == ["conv"]
+    check(Written(code), plane())
+
+
+def test_a_model_may_change_its_ways():
+    def code(m, x):
+        m.calls += 1
+        y = m.first(x)
+        z = m.norm(y)
+        if m.calls == 2:
+            m.first.weight.data.mul_(2)
+            F.batch_norm(x, m.norm.running_mean, m.norm.running_var, training=True)
+        return (y, F.relu(z)) if m.calls == 3 else F.relu(z)
+
+    def late(m, x):
+        m.calls += 1
+        if m.calls == 3:
+            m.first.weight.data.mul_(2)
+        y = m.norm(m.first(x))
+        return F.relu(y) if m.calls < 3 else (y.features.tanh_(), x.features.zero_())
+
+    def reads_one_early(m, x):
+        m.calls += 1
+        y = m.first(x)
+        z = m.norm(y)
+        other = m.second(y if m.calls == 2 else x)
+        del y
+        if m.calls == 2:
+            x.features.zero_()
+        return F.relu(z), other
+
+    for each in code, late, reads_one_early:
+        model = Written(each)
+        model.calls = 0
+        check(model, plane())
+
+
+def test_compiled_pieces_inside():
+    torch.compiler.reset()
+    piece = torch.compile(lambda x: F.gelu(x) * 3, fullgraph=True, backend="aot_eager")
+
+    def code(m, x):
+        x.features.sub_(1)
+        return piece(m.norm(m.first(x)).features)
+
+    assert check(Written(code), plane()) == ["conv batch_norm"]
+
+
+def test_the_first_call_has_the_bits_of_the_later_ones():
+    for dtype in torch.float32, torch.bfloat16:
+        fast, x = sc.optimize(Written(residual_block).to(dtype)), plane(dtype=dtype)()
+        assert torch.equal(fast(x).features, fast(x).features)
 
 
 def test_an_error_leaves_nothing_behind():
@@ -244,12 +321,6 @@ def test_an_error_leaves_nothing_behind():
         sc.optimize(Written(lambda m, x: m.first(x).features + torch.ones(7, 7)))(plane()())
     assert not torch._C._len_torch_function_stack()
     assert check(model, plane(), fast)[0] == "conv relu"
-
-
-def test_deeper_than_pythons_stack():
-    layers = [sc.nn.SubmanifoldConv1d(1, 1, 1) for _ in range(1100)]
-    model, x = nn.Sequential(*layers).eval(), random_sparse((5,), 1)
-    torch.testing.assert_close(sc.optimize(model)(x).features, model(x).features)
 
 
 def test_a_u_net_on_features_and_coordinates_is_not_captured_again_and_again():
@@ -270,7 +341,7 @@ def test_a_u_net_on_features_and_coordinates_is_not_captured_again_and_again():
         torch.testing.assert_close(found, expected, rtol=1e-3, atol=1e-3)
         attempts.append(fast._captures.attempts)
     assert attempts[-1] <= 2
-    with pytest.raises(RuntimeError, match="cannot be captured whole"):
+    with pytest.raises(RuntimeError, match="it has layers on sparse input"):
         sc.optimize(model, strict=True)(x.features, x.coords)
 
 

@@ -74,10 +74,14 @@ class NeighbourMap(ABC):
 
 
 class RowEpilogue(NamedTuple):
-    """activation(sum * scale + shift + residual). All its tensors are contiguous."""
+    """activation(batch_norm(sum) + residual). All its tensors are contiguous."""
 
-    scale: Tensor | None = None  # [K], in the dtype of sums
-    shift: Tensor | None = None  # given with it
+    # [K], in the dtype of sums. Without the first two there is no norm.
+    mean: Tensor | None = None
+    variance: Tensor | None = None
+    weight: Tensor | None = None
+    bias: Tensor | None = None
+    eps: float = 0.0
     residual: Tensor | None = None  # like the result
     activation: Activation = IDENTITY
 

@@ -10,7 +10,12 @@ import torch
 from torch import Tensor, nn
 
 from skimconv.backends import backend
-from skimconv.compiler.capture import CaptureError, ReadsDataError, RefusedInputsError
+from skimconv.compiler.capture import (
+    CaptureError,
+    ReadsDataError,
+    RefusedInputsError,
+    SparseLayerError,
+)
 from skimconv.compiler.capture.checking import accepts, check, fill_caches
 from skimconv.compiler.capture.lowering import lower
 from skimconv.compiler.capture.state import State
@@ -244,6 +249,8 @@ class Captures:
             manner = manner._replace(claims_to_export=True)
             try:
                 traced = trace(self._model, inputs, arguments, manner)
+            except SparseLayerError:
+                raise
             except Exception:  # noqa: BLE001
                 raise error from None
         self._manners.put(kind, manner._replace(may_sketch=kind not in self._manners))

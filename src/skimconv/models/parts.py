@@ -10,7 +10,7 @@ import contextlib
 import functools
 import threading
 from collections import Counter
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from types import FunctionType, MethodType
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -33,6 +33,7 @@ if TYPE_CHECKING:
 
 _FEWEST_MULTIPLY_ADDS = 1 << 22  # of a single layer; fewer take less time than a wrapper's call
 _MOST_LATE_CAPTURES = 3  # of a part, after the model's first call at a size
+_MOST_LATE_CAPTURES_IF_SPARSE = 16
 _MOST_NAMED = 6
 _OWN_HOOKS = "torch.nn.utils.", "skimconv."  # which only compute a layer's weight
 
@@ -75,21 +76,22 @@ class Parts:
                 vars(module)[private.CALL_OVERRIDE] = _Call(self._call, path, module)
                 self._has_any = True
 
-    def run(self, call: Callable[[], Any], size: Hashable, watcher: Watcher | None) -> Any:
-        """Of the model, by this thread. All sparse inputs count as one size, as none repeats."""
+    @contextlib.contextmanager
+    def in_place(self, size: Hashable, watcher: Watcher | None) -> Iterator[None]:
+        """While the model is called, by this thread. All sparse inputs count as one size."""
         late, self.watched = self._sizes.get(None if self.sparse.is_used else size), []
-        is_watched = bool(private.dispatch_modes())
+        is_noting = late is None and self._has_any
         with contextlib.ExitStack() as stack:
-            if late is None and self._has_any:
+            if is_noting:
                 stack.enter_context(_Writes(self._model, self._note))
             thread = threading.get_ident()
             self._run = _Run(thread, private.dispatch_modes(), late, watcher, Counter())
             try:
-                result = self.sparse.run(call, is_watched)
+                with self.sparse.running(own_modes=is_noting):
+                    yield
             finally:
                 self._run = None
         self._sizes.put(None if self.sparse.is_used else size, late or Counter())
-        return result
 
     def summary(self) -> str:
         """What has been captured and what has not; empty if nothing has."""
@@ -109,7 +111,8 @@ class Parts:
     @private.eager
     def _call(self, path: str, module: nn.Module, positional: Any, named: dict[str, Any]) -> Any:
         run, answer = self._run, None
-        if run and _is_plain_call(run) and _is_worth_it(module, positional, named):
+        is_possible = run and _is_plain_call(run) and not self._is_sparse(positional)
+        if run and is_possible and _is_worth_it(module, positional, named):
             is_noting = run.late_captures is None
             self._run = None  # capturing calls modules too
             try:
@@ -119,6 +122,13 @@ class Parts:
             finally:
                 self._run = run
         return answer[0] if answer else private.own_call_of(module)(*positional, **named)
+
+    def _is_sparse(self, positional: Any) -> bool:
+        """In a sparse model a matrix holds features, whose number of rows keeps changing."""
+        is_matrix = any(isinstance(x, Tensor) and x.ndim == 2 for x in positional[:1])
+        return (self.sparse.is_used and is_matrix) or any(
+            isinstance(each, Container) for each in positional
+        )
 
     def _answer(
         self, run: _Run, path: str, module: nn.Module, positional: Any, named: dict[str, Any]
@@ -133,7 +143,8 @@ class Parts:
             self.wrappers[key]._captures.note_writes(self._written)
         wrapper = self.wrappers[key]
         attempts = wrapper._captures.attempts
-        request = wrapper._request(positional, named, late[path] < _MOST_LATE_CAPTURES)
+        most = _MOST_LATE_CAPTURES_IF_SPARSE if self.sparse.is_used else _MOST_LATE_CAPTURES
+        request = wrapper._request(positional, named, late[path] < most)
         if run.late_captures is not None:
             run.late_captures[path] += wrapper._captures.attempts - attempts
         self._failures[path] = request.outcome.failure
@@ -195,8 +206,6 @@ def _has_weights(module: nn.Module) -> bool:
 
 
 def _is_worth_it(module: nn.Module, positional: Any, named: dict[str, Any]) -> bool:
-    if any(isinstance(each, Container) for each in positional):
-        return False
     inputs = tensors_in(positional, named)
     if not inputs or private.children_of(module):
         return bool(positional or named)

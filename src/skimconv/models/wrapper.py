@@ -1,6 +1,5 @@
 """What `optimize`, `Masked` and `Stream` share: a snapshot of the model and its captured graphs."""
 
-import functools
 import inspect
 import time
 import warnings
@@ -290,8 +289,8 @@ class Wrapper(Snapshot):
         if self._parts is None:
             note_writes = self._captures.note_writes
             self._parts = Parts(self._model, self._part, self._turns, note_writes, self._exact)
-        call = functools.partial(self._in_pytorch, request.inputs, request.arguments)
-        return self._parts.run(call, request.size, request.watcher)
+        with self._parts.in_place(request.size, request.watcher):
+            return self._in_pytorch(request.inputs, request.arguments)
 
     def _answer_uncaptured(self, request: Request, mask: object, out: object) -> Any:
         self._captures.expect_changes()

@@ -11,3 +11,7 @@ class ReadsDataError(CaptureError):
 
 class RefusedInputsError(CaptureError):
     """The model itself raises on one call's values, which says nothing about the next call."""
+
+
+class SparseLayerError(CaptureError):
+    """The sizes after such a layer depend on the data."""

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode, enable_reentrant_dispatch
 
-from skimconv.compiler.capture import CaptureError, ReadsDataError, operators
+from skimconv.compiler.capture import CaptureError, ReadsDataError, SparseLayerError, operators
 from skimconv.compiler.capture.aliasing import (
     Memory,
     Place,
@@ -131,7 +131,7 @@ class Recorder(private.DispatchMode):
             return result
         name = name_of(target)
         if target.namespace == "skimconv" and name.startswith("sparse_"):
-            raise CaptureError("it has layers on sparse input")
+            raise SparseLayerError("it has layers on sparse input")
         self._has_drawn |= torch.Tag.nondeterministic_seeded in target.tags
         if self.is_general and any(map(self.pure.varies, tensors_in(positional, named))):
             self.is_general = self.open_calls > 0 and is_blind_operator(name)

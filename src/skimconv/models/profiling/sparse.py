@@ -25,8 +25,8 @@ class SparseTimes:
 
     def in_pytorch(self, call: Callable[[], Any]) -> None:
         """With gather and `index_add_`, since the dense grid may not fit any memory."""
-        with backend("torch"):
-            self._plain.append(self.logged(lambda: self._fusing.run(call)))
+        with backend("torch"), self._fusing.running():
+            self._plain.append(self.logged(call))
 
     def logged(self, call: Callable[[], Any]) -> list[Entry]:
         """Afterwards the maps that it used are forgotten."""

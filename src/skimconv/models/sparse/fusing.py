@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator, Sequence, Set
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import torch
@@ -13,11 +13,11 @@ from skimconv.core.checks import check_memory
 from skimconv.core.memory import wide_dtype
 from skimconv.core.neighbours import FusingMap, RowEpilogue
 from skimconv.core.workspace import Workspace
-from skimconv.models.sparse.constants import Constants
 from skimconv.models.sparse.deferring import Deferring
 from skimconv.models.sparse.log import Entry, Log
 from skimconv.models.sparse.promise import plain
 from skimconv.models.sparse.steps import Activate, Norm, Residual, Step
+from skimconv.models.sparse.weights import Weights
 from skimconv.operands.pruned import PrunedWeight
 from skimconv.operands.sites import Sites
 from skimconv.ops.conv.rules import Shapes
@@ -35,31 +35,20 @@ _STEP_NAMES = {Norm: "batch_norm", Residual: "add"}
 class Fusing(Runner):
     """Only one thread may use it at a time."""
 
-    def __init__(self, model: nn.Module, written: Set[torch.UntypedStorage], exact: bool) -> None:
-        self._constants, self._deferring = Constants(model, written), Deferring(exact)
-        self._workspace, self._may_defer = Workspace(), True
-        self._is_watched = False
+    def __init__(self, model: nn.Module, written: set[torch.UntypedStorage], exact: bool) -> None:
+        self._weights, self._workspace = Weights(model, written), Workspace()
+        self._deferring, self._own_modes = Deferring(exact, self._weights.note_exposed), 0
         self.is_used = False  # whether the model has any sparse layer
         self.log: Log | None = None
 
-    def run(self, call: Callable[[], R], is_watched: bool = False) -> R:
-        """What `is_watched` by a mode of the caller's must show every operator to that."""
-        self._is_watched = is_watched
-        with run_by(self), self._workspace.in_use():
-            try:
-                return call()
-            except RuntimeError:
-                if not self._deferring.waiting:
-                    raise
-            finally:
-                self._deferring.finish()
-            # PyTorch's own calls come after promises are kept, so an extension has met one.
-            self._may_defer = False
-            try:
-                return call()
-            except BaseException:
-                self._may_defer = True  # the fault is the model's or the input's
-                raise
+    @contextlib.contextmanager
+    def running(self, own_modes: int = 0) -> Iterator[None]:
+        """For a call of the model. Dispatch modes beyond the wrapper's own see every operator."""
+        self._own_modes = own_modes
+        with run_by(self), self._workspace.in_use(), self._deferring.during_call():
+            if self.is_used:
+                self._deferring.activate()
+            yield
 
     @contextlib.contextmanager
     def paused(self) -> Iterator[None]:
@@ -70,13 +59,13 @@ class Fusing(Runner):
 
     def enter(self, operation: Callable[..., R], *arguments: Any, **named: Any) -> R:
         self.is_used = True
-        if self._is_watched:
+        if private.dispatch_modes() > self._own_modes:
             return operation(REGISTERED, *arguments, **named)
         with private.without_function_modes():
             return operation(self, *arguments, **named)
 
     def readable(self, x: Tensor) -> Tensor:
-        self._deferring.keep(x)
+        self._deferring.read(x)
         return plain(x)
 
     def conv(
@@ -91,20 +80,18 @@ class Fusing(Runner):
         with self._timing(entry, "maps"):
             product, values = self.product(window, shapes, weight)
             link = self._mapped(entry, product.link)
+        own = weight.values if isinstance(weight, PrunedWeight) else weight
         if self.log is not None:
-            own = weight.values if isinstance(weight, PrunedWeight) else weight
-            entry.path, entry.weights = self._constants.path_of(own), values.numel()
+            entry.path, entry.weights = self._weights.path_of(own), values.numel()
             entry.dense_weights = weight.shape.numel()
         shape = len(link.target), shapes.out_channels
         fuses = issubclass(link.kind, FusingMap) and values.numel() and len(link.target)
         if not (fuses and isinstance(product, DenseProduct)) or _is_differentiated():
-            features = self.readable(features)
             with self._timing(entry, "products"):
                 return link.target, convolve(product, features, values, bias)
-        compute = functools.partial(self._fused, entry, product, values, bias)
-        if self._may_defer and self._deferring.is_possible:
-            return link.target, self._deferring.promise(features, shape, compute)
-        return link.target, compute(self.readable(features), ())
+        compute = functools.partial(self._fused, entry, product, features, values, bias)
+        layer = self._weights.path_of(own), own.storage_offset(), own.shape
+        return link.target, self._deferring.convolve(layer, features, shape, compute)
 
     def sums(self, window: Window, features: Tensor) -> tuple[Sites, Tensor]:
         with self._pooling("sum_pool", window):
@@ -125,39 +112,25 @@ class Fusing(Runner):
         self,
         entry: Entry,
         product: DenseProduct,
+        features: Tensor,
         weight: Tensor,
         bias: Tensor | None,
-        features: Tensor,
         steps: Sequence[Step],
     ) -> Tensor:
-        link, constants = product.link, self._constants
+        link = product.link
         with self._timing(entry, "products"), private.without_autocast():
             features = checked("x", features, (len(link.source), product.in_channels))
             weight = checked("weight", weight, product.weight_shape)
             bias = None if bias is None else checked("bias", bias, (product.out_channels,))
             settings = product.groups, link.geometry.transposed
-            packed: dict[Any, Tensor] = constants.derived(settings, (weight, bias), dict)
+            packed = self._weights.packed(settings, weight, bias)
             neighbours = link.neighbours()
             assert isinstance(neighbours, FusingMap)
-            epilogue = self._epilogue(steps, wide_dtype(features))
+            epilogue = _epilogue(steps, wide_dtype(features))
             y = neighbours.fused_conv(features, weight, bias, *settings, epilogue, packed)
         if self.log is not None:
-            entry.operations += map(_name_of, steps)
+            entry.operations[1:] = map(_name_of, steps)
         return y
-
-    def _epilogue(self, steps: Sequence[Step], wide: torch.dtype) -> RowEpilogue:
-        epilogue = RowEpilogue()
-        for step in steps:
-            if isinstance(step, Norm):
-                make = functools.partial(step.scale_and_shift, wide)
-                scale, shift = self._constants.derived((step.eps, wide), step[:4], make)
-                epilogue = epilogue._replace(scale=scale, shift=shift)
-            elif isinstance(step, Residual):
-                check_memory(residual=step.other)
-                epilogue = epilogue._replace(residual=step.other)
-            else:
-                epilogue = epilogue._replace(activation=step.activation)
-        return epilogue
 
     def _entry(self, operation: str) -> Entry:
         entry = Entry([operation])
@@ -173,6 +146,22 @@ class Fusing(Runner):
 
     def _timing(self, entry: Entry, part: str) -> contextlib.AbstractContextManager[None]:
         return contextlib.nullcontext() if self.log is None else self.log.timing(entry, part)
+
+
+def _epilogue(steps: Sequence[Step], wide: torch.dtype) -> RowEpilogue:
+    epilogue = RowEpilogue()
+    for step in steps:
+        if isinstance(step, Norm):
+            given = dict(zip(("mean", "variance", "weight", "bias"), step[:4], strict=True))
+            check_memory(**given)
+            own = {n: x if x is None else x.to(wide).contiguous() for n, x in given.items()}
+            epilogue = epilogue._replace(**own, eps=step.eps)  # type: ignore[arg-type]
+        elif isinstance(step, Residual):
+            check_memory(residual=step.other)
+            epilogue = epilogue._replace(residual=step.other)
+        else:
+            epilogue = epilogue._replace(activation=step.activation)
+    return epilogue
 
 
 def _is_differentiated() -> bool:

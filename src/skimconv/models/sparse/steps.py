@@ -8,7 +8,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from skimconv.backends.torch.epilogue import finished
 from skimconv.core.activation import RELU, Activation
 from skimconv.core.memory import wide_dtype
 
@@ -20,39 +19,29 @@ class Norm(NamedTuple):
     bias: Tensor | None
     eps: float
 
-    def alone(self, y: Tensor) -> Tensor:
-        return F.batch_norm(y, *self[:4], False, 0.0, self.eps)
-
     def fits(self, y: Tensor) -> bool:
         given = [each for each in self[:4] if each is not None]
         return self.mean.dtype in (y.dtype, wide_dtype(y)) and all(
             _is_plain(each, y.shape[1:], self.mean.dtype) for each in given
         )
 
-    def scale_and_shift(self, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-        scale = (self.variance.double() + self.eps).rsqrt()
-        scale = scale if self.weight is None else scale * self.weight
-        shift = -self.mean * scale if self.bias is None else self.bias - self.mean * scale
-        return scale.to(dtype).contiguous(), shift.to(dtype).contiguous()
-
 
 class Residual(NamedTuple):
     other: Tensor
 
-    def alone(self, y: Tensor) -> Tensor:
-        return y + self.other
-
     def fits(self, y: Tensor) -> bool:
-        if type(other := self.other) is type(y):  # another promise
-            return (other.shape, other.dtype) == (y.shape, y.dtype)
-        return _is_plain(other, y.shape, y.dtype) and other.is_contiguous()
+        other = self.other
+        is_strided = isinstance(other, Tensor) and not other.is_nested
+        return is_strided and (other.shape, other.dtype) == (y.shape, y.dtype)
+
+    @property
+    def is_readable(self) -> bool:
+        """By a kernel. A promise becomes so when it is kept."""
+        return _is_plain(x := self.other, x.shape, x.dtype) and x.is_contiguous()
 
 
 class Activate(NamedTuple):
     activation: Activation
-
-    def alone(self, y: Tensor) -> Tensor:
-        return finished(y, None, self.activation, in_place=False)
 
     def fits(self, y: Tensor) -> bool:
         numbers = self.activation.numbers

@@ -135,14 +135,11 @@ def _apply(
     if bias is not None:
         check_strided("bias", bias)
     features, values = x.features, weight.values if isinstance(weight, PrunedWeight) else weight
-    values, bias = runner.readable(values), None if bias is None else runner.readable(bias)
-    is_cast = private.is_autocasting()
-    features = runner.readable(features) if is_cast else features
+    features, values = runner.readable(features), runner.readable(values)
+    bias = None if bias is None else runner.readable(bias)
     if not (is_compiling() or is_transformed() or private.is_faking()):
-        check_memory(
-            x=features if is_cast else None, weight=values, bias=bias
-        )  # or its kernel does
-    if is_cast:
+        check_memory(x=features, weight=values, bias=bias)
+    if private.is_autocasting():
         features, values = autocast(features), autocast(values)
         bias = None if bias is None else autocast(bias)
     check_alike(features, weight=values, bias=bias)

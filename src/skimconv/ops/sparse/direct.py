@@ -30,7 +30,7 @@ class Runner:
         return operation(self, *arguments, **named)
 
     def readable(self, x: Tensor) -> Tensor:
-        """With its values. Only `conv` takes features that have not passed through here."""
+        """An operand with its values, where a runner has put off computing them."""
         return x
 
     def link(self, window: Window, taps: tuple[int, ...] | None = None) -> SiteLink:

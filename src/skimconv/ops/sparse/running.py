@@ -15,14 +15,13 @@ from skimconv.ops.sparse.operators import REGISTERED
 P = ParamSpec("P")
 R = TypeVar("R")
 
-# With the number of dispatch modes that may be active; any further one must see the operators.
-_chosen = contextvars.ContextVar[tuple[Runner, int] | None]("sparse_runner", default=None)
+_chosen = contextvars.ContextVar[Runner | None]("sparse_runner", default=None)
 
 
 @contextlib.contextmanager
 def run_by(runner: Runner | None) -> Iterator[None]:
     """Meanwhile, in this thread. None stands for the usual choice."""
-    token = _chosen.set(None if runner is None else (runner, private.dispatch_modes()))
+    token = _chosen.set(runner)
     try:
         yield
     finally:
@@ -30,8 +29,8 @@ def run_by(runner: Runner | None) -> Iterator[None]:
 
 
 def _current() -> Runner:
-    if (chosen := _chosen.get()) and chosen[1] == private.dispatch_modes():
-        return chosen[0]
+    if (chosen := _chosen.get()) is not None:
+        return chosen
     is_watched = private.dispatch_modes() or private.is_profiling()
     return REGISTERED if is_watched and not private.has_transforms() else DIRECT
 

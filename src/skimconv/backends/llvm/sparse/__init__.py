@@ -1,5 +1,6 @@
 """A neighbour map as lists of pairs, and the launches along it."""
 
+from array import array
 from collections.abc import Hashable
 from typing import Any
 
@@ -202,7 +203,10 @@ def _map(pairs: LlvmNeighbours, parts: int) -> dict[str, Any]:
 
 
 def _finish(epilogue: RowEpilogue) -> dict[str, Any]:
-    return {"scale": epilogue.scale, "shift": epilogue.shift, "residual": epilogue.residual}
+    mean, variance, weight, bias, eps, residual, _ = epilogue
+    norm = {"mean": mean, "variance": variance, "norm_weight": weight, "norm_bias": bias}
+    sizes = dict.fromkeys(("norm_channels", "scale", "shift"), 0 if mean is None else mean.numel())
+    return {**norm, **sizes, "eps": array("d", [eps]), "residual": residual}
 
 
 def _run(x: Tensor) -> int:

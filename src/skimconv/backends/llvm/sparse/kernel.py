@@ -23,8 +23,8 @@ from skimconv.core.machine import Tile
 from skimconv.jit.builder import Builder
 from skimconv.jit.kernel import CACHE_LINE, kernel
 from skimconv.jit.memory import Pointer
-from skimconv.jit.types import I64, Type
-from skimconv.jit.values import Value, fma, minimum, where
+from skimconv.jit.types import F64, I64, Type
+from skimconv.jit.values import Value, fma, intrinsic, minimum, where
 
 
 class Tap(NamedTuple):
@@ -180,11 +180,22 @@ class Finish:
 
     def __init__(self, b: Builder, DTYPE: Type, ACTIVATION: Activation) -> None:
         self._b, self._activation, self._residual = b, ACTIVATION, b.pointer("residual", DTYPE)
-        self._scale, self._shift = (b.pointer(name, DTYPE.widened) for name in ("scale", "shift"))
+        WIDE, names = DTYPE.widened, ("mean", "variance", "norm_weight", "norm_bias")
+        mean, variance, weight, bias = (b.pointer(name, WIDE) for name in names)
+        self._scale, self._shift = b.scratch("scale", WIDE), b.scratch("shift", WIDE)
+        self._has_norm, eps = mean.is_given, b.pointer("eps", F64)
+        with b.when(self._has_norm), b.loop(b.integer("norm_channels")) as k:
+            scale = b.variable(1.0 / intrinsic("sqrt", variance[k] + eps[0].to(WIDE)))
+            shift = b.variable(0.0, WIDE)
+            with b.when(weight.is_given):
+                scale.set(scale * weight[k])
+            with b.when(bias.is_given):
+                shift.set(bias[k])
+            self._scale[k], self._shift[k] = scale, shift - mean[k] * scale
 
     def store(self, sums: Value, out: Pointer, row_start: Value, channel: Value) -> None:
         value, lanes = self._b.variable(sums), sums.type.lanes
-        with self._b.when(self._scale.is_given):
+        with self._b.when(self._has_norm):
             value.set(fma(sums, self._scale.load(channel, lanes), self._shift.load(channel, lanes)))
         with self._b.when(self._residual.is_given):
             value += self._residual.load(row_start + channel, lanes)
