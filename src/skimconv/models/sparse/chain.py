@@ -1,12 +1,15 @@
 """A sparse convolution and the steps that follow it, within one call of a model."""
 
+import ctypes
 import weakref
+import zlib
 from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
 import torch
 from torch import Tensor
 
+from skimconv.core.checks import check_storage
 from skimconv.models.sparse.promise import Promise, is_owed
 from skimconv.models.sparse.steps import ORDER, Residual, Step
 
@@ -31,8 +34,8 @@ class Chain:
         self._most = len(ORDER) if length.steps is None else length.steps
         self._values: list[weakref.ref[Tensor] | None] = []  # after no step, one step and so on
         self._steps: list[Step] = []
-        self._copies: list[tuple[Tensor, Tensor]] = []  # of operands, while it learns
-        self._latest_copy: Tensor | None = None
+        self._operands: list[tuple[Tensor, int]] = []  # with their checksums, while it learns
+        self._latest_checksum = 0
         self._note(x)
 
     def start(self) -> Tensor:
@@ -44,8 +47,8 @@ class Chain:
         if self._steps and ORDER.index(type(step)) <= ORDER.index(type(self._steps[-1])):
             return False
         # Code that no mode sees, in C++ or NumPy, may write between the steps.
-        copies = [*self._copies, *([] if self._latest_copy is None else [(x, self._latest_copy)])]
-        return all(torch.equal(_bytes(each), copy) for each, copy in copies) and step.fits(x)
+        watched = [*self._operands, (x, self._latest_checksum)] if self._is_learning else []
+        return step.fits(x) and all(_checksum(each) == before for each, before in watched)
 
     def extended(self, x: Tensor, step: Step, is_in_place: bool) -> Tensor:
         self._steps.append(step)
@@ -99,14 +102,16 @@ class Chain:
     def _handed_out(self, y: Tensor) -> Tensor:
         self._values.append(weakref.ref(y))
         if self._is_learning:
-            self._latest_copy = _bytes(y).clone()
+            self._latest_checksum = _checksum(y)
         return y
 
     def _note(self, operand: Tensor) -> None:
         if self._is_learning:
-            self._copies.append((operand, _bytes(operand).clone()))
+            self._operands.append((operand, _checksum(operand)))
 
 
-def _bytes(x: Tensor) -> Tensor:
-    """In which NaN equals itself."""
-    return x.resolve_neg().reshape(-1).contiguous().view(torch.uint8)
+def _checksum(x: Tensor) -> int:
+    """Of its bits, so that NaN equals itself. NumPy would make its storage unfit for reuse."""
+    check_storage("features", x)
+    x = x.resolve_neg().contiguous()
+    return zlib.crc32((ctypes.c_char * x.nbytes).from_address(x.data_ptr())) if x.nbytes else 0

@@ -133,5 +133,5 @@ class Deferring(TorchFunctionMode):
         chain = next((each for each in self._chains if each.takes(x, step)), None)
         if chain is not None and isinstance(step, Residual):
             self.read(step.other)
-            chain = chain if chain.takes(x, step) and step.is_readable else None
+            chain = chain if step.is_readable and chain.takes(x, step) else None
         return None if chain is None else chain.extended(x, step, is_in_place)

@@ -61,7 +61,7 @@ class Fusing(Runner):
         self.is_used = True
         if private.dispatch_modes() > self._own_modes:
             return operation(REGISTERED, *arguments, **named)
-        with private.without_function_modes():
+        with private.without_function_modes(), _unwatched():
             return operation(self, *arguments, **named)
 
     def readable(self, x: Tensor) -> Tensor:
@@ -118,7 +118,7 @@ class Fusing(Runner):
         steps: Sequence[Step],
     ) -> Tensor:
         link = product.link
-        with self._timing(entry, "products"), private.without_autocast():
+        with self._timing(entry, "products"), private.without_autocast(), _unwatched():
             features = checked("x", features, (len(link.source), product.in_channels))
             weight = checked("weight", weight, product.weight_shape)
             bias = None if bias is None else checked("bias", bias, (product.out_channels,))
@@ -162,6 +162,13 @@ def _epilogue(steps: Sequence[Step], wide: torch.dtype) -> RowEpilogue:
         else:
             epilogue = epilogue._replace(activation=step.activation)
     return epilogue
+
+
+def _unwatched() -> Any:
+    """A wrapper's own mode looks for the model's writes, and would stop the reuse of memory."""
+    return (
+        private.without_dispatch_modes() if private.dispatch_modes() else contextlib.nullcontext()
+    )
 
 
 def _is_differentiated() -> bool:
