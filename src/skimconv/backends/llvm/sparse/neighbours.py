@@ -129,6 +129,7 @@ def reached_keys(source: Sites, geometry: Geometry) -> Tensor:
         if count <= capacity:
             break
         expected = 4 * capacity
+    firsts = firsts.clone()  # NumPy would make the pool unfit for reuse
     firsts.numpy().sort()  # a key for each bucket, and all that one thread does alone
     (tasks, chunks), bits, ends = _in_chunks(firsts), *firsts.new_empty((2, count))
     site_table.read_buckets().launch(tasks, bits=bits, counts=ends, **chunks, **own)
