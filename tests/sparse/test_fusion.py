@@ -18,6 +18,7 @@ import skimconv as sc
 import skimconv.compat.minkowski as ME
 import skimconv.compat.spconv as spconv
 from skimconv.backends.llvm.sparse import LlvmNeighbours
+from skimconv.core import memory
 from skimconv.jit.kernel import Variant
 from skimconv.jit.target import TARGETS, use_target
 from sparse.checks import random_sparse
@@ -260,6 +261,29 @@ def test_an_extension_may_write_anywhere(when, what):
         return y
 
     check(Written(code), plane())
+
+
+def test_an_extension_that_reads_a_fused_value_gets_an_error_or_a_contiguous_one():
+    def code(m, x):
+        y = m.first(x).features
+        given = y.contiguous() if m.is_careful else y
+        with torch._C.DisableTorchFunction():
+            given.data_ptr()
+        return m.norm(y)
+
+    model = Written(code)
+    model.is_careful = True
+    assert check(model, plane()) == ["conv"]
+    model.is_careful = False
+    with pytest.raises(RuntimeError, match="data pointer"):
+        check(model, plane())
+
+
+def test_no_more_memory_is_kept_than_is_allowed(monkeypatch):
+    monkeypatch.setattr(memory.recycler, "allowance", 600_000)
+    fast = sc.optimize(Written(residual_block, channels=64))
+    fast(random_sparse((40, 40), 64, 0.5))
+    assert 0 < sum(size for size, _ in fast._parts.sparse._workspace._blocks) <= 600_000
 
 
 def test_a_model_may_change_its_ways():

@@ -39,7 +39,8 @@ class Workspace:
         if kept is None:
             size = int(size * _HEADROOM)
             kept = memory.Kept.of(memory.mapped(like, (size,), (1,), torch.uint8).untyped_storage())
-            self._blocks = sorted([*self._blocks, (size, kept)], key=lambda each: each[0])
+            if size + sum(own for own, _ in self._blocks) <= memory.recycler.allowance:
+                self._blocks = sorted([*self._blocks, (size, kept)], key=lambda each: each[0])
         self._used.add(kept.address)
         return kept.storage
 
