@@ -13,6 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from skimconv.operands import rowwise, sample_norms, samples, sparse, traced_norm
+from skimconv.operands.reduce import rows_or_zeros
 from skimconv.operands.site_operators import rows_at, united
 from skimconv.operands.sites import Sites
 
@@ -69,8 +70,7 @@ def features_at(x: SparseTensor, sites: Sites) -> Tensor:
     if (rows := rows_at(x.sites, sites)) is None:
         return x.features
     sparse.check_rows(x)
-    padded = torch.cat([x.features.new_zeros(1, x.features.shape[1]), x.features])
-    return padded.index_select(0, rows + 1)
+    return rows_or_zeros(x.features, rows)
 
 
 def _as_rows(operand: Operand, sites: Sites) -> Tensor | float:

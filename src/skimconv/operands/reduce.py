@@ -33,6 +33,19 @@ def row_counts(places: Tensor, count: int) -> Tensor:
     return places.new_zeros(count).scatter_add(0, places, torch.ones_like(places))[:, None]
 
 
+def first_rows(places: Tensor, count: int) -> Tensor:
+    """For each of `count` places, the first row that has it, or -1."""
+    rows = torch.arange(len(places), device=places.device)
+    return places.new_full((count,), -1).scatter_reduce_(
+        0, places, rows, "amin", include_self=False
+    )
+
+
+def rows_or_zeros(features: Tensor, rows: Tensor) -> Tensor:
+    """With 0 for row -1."""
+    return torch.cat([features.new_zeros(1, features.shape[1]), features]).index_select(0, rows + 1)
+
+
 def _for_each(places: Tensor, features: Tensor) -> Tensor:
     return places[:, None].expand(features.shape)
 

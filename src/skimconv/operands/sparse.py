@@ -314,6 +314,10 @@ def at_sites(features: Tensor, sites: Sites) -> SparseTensor:
     return tensor
 
 
+def without_channels(sites: Sites) -> SparseTensor:
+    return at_sites(sites.keys.new_empty(len(sites), 0), sites)
+
+
 def _fill(x: SparseTensor, features: Tensor, sites: Sites) -> None:
     object.__setattr__(x, "features", features)
     object.__setattr__(x, "sites", sites)

@@ -15,6 +15,7 @@ from skimconv.compat.minkowski.kernels import KernelGenerator, found_pairs
 from skimconv.compat.minkowski.options import RegionType, SparseTensorOperationMode, member_of
 from skimconv.core import private
 from skimconv.core.private import eager
+from skimconv.operands.reduce import first_rows
 from skimconv.ops.arguments import integer
 from skimconv.ops.coordinates import Coordinates
 from skimconv.ops.coordinates.points import cells_of
@@ -80,9 +81,7 @@ class CoordinateManager:
         first = inverse = torch.arange(len(coords), device=coords.device)
         if len(sites) < len(coords):
             inverse = sites.rows_of(coords)
-            first = first.new_full((len(sites),), len(coords)).scatter_reduce_(
-                0, inverse, first, "amin"
-            )
+            first = first_rows(inverse, len(sites))
         return self.insert(sites, stride, string_id), (first, inverse)
 
     def insert(self, sites: Coordinates, stride: Sequence[int], name: str = "") -> CoordinateMapKey:

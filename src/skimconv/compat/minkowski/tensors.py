@@ -23,7 +23,7 @@ from skimconv.compat.minkowski.rows import (
 )
 from skimconv.core.private import eager
 from skimconv.operands import sparse as native
-from skimconv.operands.reduce import reduce_rows
+from skimconv.operands.reduce import first_rows, reduce_rows, rows_or_zeros
 from skimconv.operands.sparse import check_features
 from skimconv.ops.coordinates import Coordinates, interpolate, splat
 from skimconv.ops.coordinates.points import cells_of, check_points
@@ -126,7 +126,8 @@ class SparseTensor(Rows):
     def slice(self, X: TensorField | SparseTensor) -> TensorField:
         """For each point that `X` was made from, the row of its cell here, or 0."""
         field = _field_of(X)
-        return field.with_features(_read(self._features, _rows_under(field, sites_of(self))))
+        rows = _rows_under(field, sites_of(self))
+        return field.with_features(rows_or_zeros(self._features, rows))
 
     @eager
     def cat_slice(self, X: TensorField | SparseTensor) -> TensorField:
@@ -247,18 +248,10 @@ def _merged(features: Tensor, rows: Tensor, count: int, mode: Mode) -> Tensor:
         return reduce_rows(features, rows, count, _REDUCTIONS[mode])
     if mode is Mode.SPLAT_LINEAR_INTERPOLATION:
         raise ValueError(f"quantization_mode is {mode.name}, but that takes TensorField.splat()")
-    numbers = torch.arange(len(rows), device=rows.device)
-    first = rows.new_full((count,), -1).scatter_reduce_(
-        0, rows, numbers, "amin", include_self=False
-    )
+    first = first_rows(rows, count)
     if mode is Mode.NO_QUANTIZATION and (repeats := len(rows) - int((first >= 0).sum())):
         raise ValueError(f"quantization_mode is {mode.name}, but {repeats} coordinates repeat")
-    return _read(features, first)
-
-
-def _read(features: Tensor, rows: Tensor) -> Tensor:
-    """With 0 for row -1."""
-    return torch.nn.functional.pad(features, (0, 0, 1, 0)).index_select(0, rows + 1)
+    return rows_or_zeros(features, first)
 
 
 def _rows_under(field: TensorField, sites: Coordinates) -> Tensor:

@@ -17,7 +17,7 @@ from torch import Tensor
 from skimconv.compat.spconv.repeats import Repeats
 from skimconv.core.private import eager
 from skimconv.operands.sites import MAX_CELLS, Sites, kept_in, ravel, unravel
-from skimconv.operands.sparse import at_sites
+from skimconv.operands.sparse import at_sites, without_channels
 from skimconv.ops.conv import conv
 
 _LOOK_UPS_AT_ONCE = 2**20
@@ -49,7 +49,7 @@ def conv_with_repeats(
     y = conv(rows, weight, bias, 1, "same", dilation, groups, sites=rows).features
     pairs = kept_in(repeats.cache, window, lambda: _extra_pairs(repeats, *window))
     sources = at_sites(features.index_select(0, pairs.source_rows), pairs.sources)
-    targets = at_sites(features.new_empty(len(pairs.targets), 0), pairs.targets)
+    targets = without_channels(pairs.targets)
     lost = conv(sources, weight, None, 1, "same", 1, groups, sites=targets).features
     return y.index_add_(0, pairs.target_rows, lost)
 

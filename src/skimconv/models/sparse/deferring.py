@@ -35,7 +35,7 @@ _MOST_LAYERS = 4096
 
 
 class Deferring(TorchFunctionMode):
-    """It is on the stack from a call's first sparse layer on, so other models pay nothing."""
+    """It joins the stack only once a sparse layer has run, so other models pay nothing."""
 
     def __init__(self, exact: bool, note_exposed: Callable[[Tensor], None]) -> None:
         super().__init__()

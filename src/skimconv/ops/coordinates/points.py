@@ -8,14 +8,18 @@ from torch import Tensor
 
 from skimconv.core.checks import check_strided
 from skimconv.core.memory import wide_dtype
-from skimconv.core.tracing import untraceable
 from skimconv.operands.sites import check_readable, first_true
 from skimconv.operands.sparse import check_features
 from skimconv.ops.arguments import Ints, check_rank, per_axis
-from skimconv.ops.coordinates.sets import MAX_COORDINATE, Coordinates, check_is_coordinates
+from skimconv.ops.coordinates.sets import (
+    MAX_COORDINATE,
+    Coordinates,
+    check_is_coordinates,
+    reads_coordinates,
+)
 
 
-@untraceable("a function of signed coordinates", "use a SparseTensor on a fixed grid")
+@reads_coordinates
 def interpolate(features: Tensor, source: Coordinates, points: Tensor) -> Tensor:
     """Features `[n, C]` at `source`, read at `points` `[P, 1 + D]`, the batch index first.
 
@@ -32,7 +36,7 @@ def interpolate(features: Tensor, source: Coordinates, points: Tensor) -> Tensor
     return total.to(features.dtype)
 
 
-@untraceable("a function of signed coordinates", "use a SparseTensor on a fixed grid")
+@reads_coordinates
 def splat(features: Tensor, points: Tensor, stride: Ints = 1) -> tuple[Tensor, Coordinates]:
     """Spread features `[P, C]` over the `2^D` cells around each point, as `interpolate` weighs.
 

@@ -9,12 +9,14 @@ from skimconv.core.cache import Cache
 from skimconv.core.checks import check_strided
 from skimconv.core.tracing import untraceable
 from skimconv.operands.sites import Sites, check_readable, first_appearances, first_true, kept_in
-from skimconv.operands.sparse import SparseTensor, at_sites
+from skimconv.operands.sparse import SparseTensor, at_sites, without_channels
 from skimconv.ops.arguments import Ints, check_rank, per_axis
 from skimconv.ops.coordinates.box import Box
 
 MAX_COORDINATE = 2**53  # points are placed in float64
 _MOST_GRIDS = 16  # that one set is laid on, besides its own
+
+reads_coordinates = untraceable("work on signed coordinates", "use a SparseTensor on a fixed grid")
 
 
 class Coordinates:
@@ -30,7 +32,7 @@ class Coordinates:
     _box: Box
     _sites: Sites  # on the grid of the box
 
-    @untraceable("Coordinates", "use a SparseTensor on a fixed grid")
+    @reads_coordinates
     def __init__(self, coords: Tensor, stride: Ints = 1) -> None:
         coords = _integers("coords", coords, None)
         check_rank("coords", coords.shape[1] - 1)
@@ -73,14 +75,14 @@ class Coordinates:
         """`[n, C]` at these sites, on a grid around them with one cell for each stride."""
         return at_sites(features, self._sites)
 
-    @untraceable("Coordinates", "use a SparseTensor on a fixed grid")
+    @reads_coordinates
     def rows_of(self, coords: Tensor) -> Tensor:
         """The row of each of `[m, 1 + D]`, or -1."""
         coords = _integers("coords", coords, 1 + len(self.stride)).to(self.device)
         keys = torch.where(self._box.holds(coords), self._box.keys_of(coords), -1)
         return self._sites.rows_of(keys)
 
-    @untraceable("Coordinates", "use a SparseTensor on a fixed grid")
+    @reads_coordinates
     def strided(self, factor: Ints) -> Coordinates:
         """Every site rounded down to a stride that is `factor` times this one, ascending."""
         factors = per_axis("factor", factor, len(self.stride), 1)
@@ -88,7 +90,7 @@ class Coordinates:
         box = self._box.at_stride(per_axis("the new stride", stride, len(stride), 1))
         return _placed(box, box.sites(box.keys_of(self.coords).unique()))
 
-    @untraceable("Coordinates", "use a SparseTensor on a fixed grid")
+    @reads_coordinates
     def expanded(self, offsets: Tensor, stride: Ints | None = None) -> Coordinates:
         """Every site plus each of `offsets` `[K, D]`, ascending, at this stride or a finer one."""
         rank, coords = len(self.stride), self.coords
@@ -112,12 +114,12 @@ class Coordinates:
         keys = box.keys_of(coords + moves[0])[:, None] + (shifts - shifts[0])
         return _placed(box, box.sites(keys.unique()))
 
-    @untraceable("Coordinates", "use a SparseTensor on a fixed grid")
+    @reads_coordinates
     def select(self, rows: Tensor) -> Coordinates:
         """The rows where booleans `[n]` are set, or those with the given numbers in that order."""
         return _placed(self._box, without_channels(self._sites).select(rows).sites)
 
-    @untraceable("Coordinates", "use a SparseTensor on a fixed grid")
+    @reads_coordinates
     def union(self, other: Coordinates) -> Coordinates:
         """These sites in their order, then those that only `other` has."""
         check_is_coordinates("other", other)
@@ -162,10 +164,6 @@ def sites_in(box: Box, coordinates: Coordinates) -> Sites:
         return coordinates._sites
     grids = coordinates._sites.cache.setdefault("grids", Cache(_MOST_GRIDS))
     return kept_in(grids, box, lambda: box.sites(box.keys_of(coordinates.coords)))
-
-
-def without_channels(sites: Sites) -> SparseTensor:
-    return at_sites(sites.keys.new_empty(len(sites), 0), sites)
 
 
 def check_is_coordinates(name: str, value: object) -> None:

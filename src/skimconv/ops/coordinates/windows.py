@@ -7,11 +7,10 @@ from typing import NamedTuple
 from torch import Tensor
 
 from skimconv.core.checks import check_strided
-from skimconv.core.tracing import untraceable
 from skimconv.operands.pruned import PrunedWeight
 from skimconv.operands.reduce import check_reduce
 from skimconv.operands.sites import Sites
-from skimconv.operands.sparse import at_sites
+from skimconv.operands.sparse import at_sites, without_channels
 from skimconv.ops.arguments import MAX_STEP, Ints, per_axis
 from skimconv.ops.conv import conv, conv_transpose
 from skimconv.ops.coordinates.box import Box
@@ -19,13 +18,13 @@ from skimconv.ops.coordinates.sets import (
     Coordinates,
     box_of,
     check_is_coordinates,
+    reads_coordinates,
     sites_in,
-    without_channels,
 )
 from skimconv.ops.pool import avg_pool, max_pool
 
 
-@untraceable("a function of signed coordinates", "use a SparseTensor on a fixed grid")
+@reads_coordinates
 def conv_between(
     features: Tensor,
     source: Coordinates,
@@ -68,7 +67,7 @@ def conv_between(
     return conv(x, weight, bias, stride, ends, gaps, groups, sites=sites).features
 
 
-@untraceable("a function of signed coordinates", "use a SparseTensor on a fixed grid")
+@reads_coordinates
 def pool_between(
     features: Tensor,
     source: Coordinates,
