@@ -1,13 +1,9 @@
 """Every kernel and tile compiles for each family of cards, and fits it."""
 
 import importlib
-import json
-import os
 import pkgutil
-import subprocess
-import sys
+import re
 from collections import defaultdict
-from pathlib import Path
 
 import pytest
 
@@ -15,9 +11,11 @@ pytest.importorskip("triton")
 
 from skimconv.backends import triton as package
 from skimconv.backends.triton import tiles
+from triton_backend import calls
+from triton_backend.stand_in import TARGETS, on_stand_in
 
-# Of a program. Code for sm_80 also runs on sm_86 and sm_89, which have the least.
-SHARED_BYTES = {"sm_80": 99 << 10, "sm_90": 227 << 10, "gfx942": 64 << 10}
+MATRIX_INSTRUCTION = re.compile(r"wgmma\.mma_async|mma\.sync|v_mfma")
+TILE = "ROWS", "COLUMNS", "OUTPUTS", "POSITIONS", "CHANNELS"
 DENSE_PRODUCTS = "direct", "weight_gradient"
 SPARSE_PRODUCTS = "sparse_conv", "sparse_weight_gradient"
 PER_CHANNEL = (
@@ -40,23 +38,22 @@ def every_tile(kind):
     return {each[:2] for each in vars(tiles).values() if isinstance(each, kind)}
 
 
-def compiled(target, cache):
-    environment = os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(cache)}
-    command = [sys.executable, Path(__file__).with_name("ahead_of_time.py"), target]
-    done = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
-    assert done.returncode == 0, done.stderr[-4000:]
-    return [json.loads(line) for line in done.stdout.splitlines()]
+def every_variant(card):
+    calls.dense_input()
+    calls.sparse_input()
+    return card.variants
 
 
-@pytest.mark.parametrize("target", SHARED_BYTES)
-def test_every_kernel_and_tile_compiles_and_fits(target, tmp_path):
+@pytest.mark.parametrize("target", TARGETS)
+def test_every_kernel_and_tile_compiles_and_fits(target):
     shapes = defaultdict(set)
-    for variant in compiled(target, tmp_path):
-        name = variant["kernel"]
-        shapes[name].add(tuple(variant["tile"]))
-        assert variant["shared_bytes"] <= SHARED_BYTES[target], variant
-        assert not variant["has_atomics"], variant
-        assert variant["multiplies_matrices"] == (name in DENSE_PRODUCTS + SPARSE_PRODUCTS), variant
+    for variant in on_stand_in(target, every_variant):
+        name, constants = about = variant[:2]
+        shapes[name].add(tuple(constants[each] for each in TILE if each in constants))
+        assert variant.shared_bytes <= TARGETS[target].shared_bytes, about
+        assert "atomic_" not in variant.ttir, about
+        multiplies = bool(MATRIX_INSTRUCTION.search(variant.assembly))
+        assert multiplies == (name in DENSE_PRODUCTS + SPARSE_PRODUCTS), about
 
     assert shapes.keys() == set(every_kernel())
     for name in DENSE_PRODUCTS:

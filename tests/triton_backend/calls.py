@@ -1,62 +1,13 @@
-"""Compiles, for a card that need not be there, what the launchers would run on it.
-
-`python ahead_of_time.py sm_90` prints one line of JSON for each variant. It is a program because
-the tests' own process has Triton's interpreter in place of its compiler.
-"""
-
-import json
-import re
-import sys
+"""Calls that together reach every kernel and tile, for a card that runs nothing."""
 
 import torch
-import triton
-from triton.backends.compiler import GPUTarget
-from triton.compiler import ASTSource, make_backend
-from triton.runtime.jit import create_function_from_signature
 
 import skimconv as sc
-from skimconv.backends import triton as backend
-from skimconv.backends.triton import launch
 from skimconv.core.activation import Activation
 from skimconv.core.layout import spec_of
 from skimconv.core.operations import Formula
 from skimconv.core.problem import Apply, BlockCopy, BlockInputs, Move
 from skimconv.select import selector_for
-
-TARGETS = {
-    "sm_80": GPUTarget("cuda", 80, 32),
-    "sm_90": GPUTarget("cuda", 90, 32),
-    "gfx942": GPUTarget("hip", "gfx942", 64),
-}
-_MATRIX_INSTRUCTION = re.compile(r"wgmma\.mma_async|mma\.sync|v_mfma")
-_TILE = ("ROWS", "COLUMNS", "OUTPUTS", "POSITIONS", "CHANNELS")
-
-
-def compile_instead_of_launching(target):
-    compiler, seen = make_backend(target), set()
-
-    def run(kernel, programs, device, arguments):
-        bind = create_function_from_signature(kernel.signature, kernel.params, compiler)
-        bound, specialisation, options = bind(**arguments)
-        tile = [arguments[name] for name in _TILE if name in arguments]
-        if (key := (kernel.__name__, str(specialisation))) in seen:
-            return
-        seen.add(key)
-        options, *source = kernel._pack_args(compiler, arguments, bound, specialisation, options)
-        built = triton.compile(ASTSource(kernel, *source), target, vars(options))
-        assembly = built.asm["ptx" if target.backend == "cuda" else "amdgcn"]
-        facts = {
-            "kernel": kernel.__name__,
-            "tile": tile,
-            "shared_bytes": built.metadata.shared,
-            "multiplies_matrices": bool(_MATRIX_INSTRUCTION.search(assembly)),
-            "has_atomics": "atomic_" in built.asm["ttir"],
-        }
-        print(json.dumps(facts), flush=True)
-
-    launch._run = run
-    launch.card_of = lambda device: launch.Card(1, target.backend == "hip")
-    backend.obstacle = lambda device: None
 
 
 def image(channels, dtype=torch.float32, planar=False, size=(16, 32)):
@@ -126,10 +77,3 @@ def sparse_input():
     forward_and_back(lambda w: submanifold(x, w, groups=32), torch.zeros(32, 1, 3, 3))
     forward_and_back(lambda v: submanifold(x, weight.with_values(v)), weight.values)
     forward_and_back(lambda f: sc.max_pool(x.with_features(f), (1, 2)), x.features.clone())
-
-
-if __name__ == "__main__":
-    compile_instead_of_launching(TARGETS[sys.argv[1]])
-    with sc.backend("triton"):
-        dense_input()
-        sparse_input()
