@@ -95,7 +95,9 @@ class Cpu(Device):
         return f"{fma.cpu_name()}, {torch.get_num_threads()} threads"
 
     def dot_products(self) -> tuple[str, ...]:
-        facts = torch.cpu.get_capabilities()
+        from skimconv.jit.capabilities import capabilities
+
+        facts = capabilities()
         return tuple(dtype for dtype, names in _DOT_PRODUCTS.items() if any(map(facts.get, names)))
 
     def time_call(self, call: Callable[..., object], *args: object) -> float:

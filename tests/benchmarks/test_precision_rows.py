@@ -100,7 +100,7 @@ def test_the_limit_counts_a_dot_product_as_one_multiply_add():
 )
 def test_a_must_needs_its_dot_product(facts, types, monkeypatch):
     with monkeypatch.context() as patched:
-        patched.setattr(torch.cpu, "get_capabilities", lambda: facts)
+        patched.setattr("skimconv.jit.capabilities.capabilities", lambda: facts)
         machine = Machine("cpu", "a CPU", "2.13", 1e9, 1e9, devices.Cpu().dot_products())
     assert machine.dot_products == types
     case = Case("Q2", "small", Bfloat16(DENSE), Target(1e9), judged_if=DotProduct("bfloat16"))

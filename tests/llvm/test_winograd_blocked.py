@@ -49,10 +49,14 @@ def test_dilations_and_borders(algorithm, spatial, outputs, options):
 @pytest.fixture
 def _products_may_round_to_bfloat16():
     """PyTorch follows this only on CPUs that have such products."""
-    products = torch.backends.mkldnn.matmul
-    before, products.fp32_precision = products.fp32_precision, "bf16"
-    yield
-    products.fp32_precision = before
+    if products := getattr(torch.backends.mkldnn, "matmul", None):
+        before, products.fp32_precision = products.fp32_precision, "bf16"
+        yield
+        products.fp32_precision = before
+    else:
+        torch.set_float32_matmul_precision("medium")
+        yield
+        torch.set_float32_matmul_precision("highest")
 
 
 @pytest.mark.usefixtures("_products_may_round_to_bfloat16")

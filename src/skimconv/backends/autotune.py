@@ -13,6 +13,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
+from skimconv.core import private
 from skimconv.core.cache import Cache
 from skimconv.core.machine import Machine
 from skimconv.core.plan import Algorithm, Choice, Cost, Plan
@@ -113,8 +114,8 @@ class TimedChoice(Choice[I, R]):
     ) -> dict[Algorithm, Cost] | None:
         if torch.are_deterministic_algorithms_enabled():
             return None
-        device, precision = inputs[0].device, torch.backends.cudnn.conv.fp32_precision  # type: ignore[attr-defined]
-        key = self.problem.kind, tuple(self.costs), region is None, device, precision
+        device, is_tf32 = inputs[0].device, private.convolutions_may_use_tf32()
+        key = self.problem.kind, tuple(self.costs), region is None, device, is_tf32
         if (costs := _timings.get(key)) is None and not is_capturing(device):
             scratch = None if out is None else out.new_empty_strided(out.shape, out.stride())
             with torch.no_grad():

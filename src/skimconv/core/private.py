@@ -248,6 +248,19 @@ def copy_metadata(source: object, state: Any) -> None:
     state._metadata = metadata_of(source)
 
 
+def convolutions_may_use_tf32() -> bool:
+    """On a GPU. From PyTorch 2.9 on, reading the old switch can raise once the new one is set."""
+    cudnn: Any = torch.backends.cudnn
+    return bool(cudnn.conv.fp32_precision == "tf32" if hasattr(cudnn, "conv") else cudnn.allow_tf32)
+
+
+def cpu_products_may_round() -> bool:
+    """Whether a float32 matrix product may shorten its factors. It too has two switches."""
+    if products := getattr(torch.backends.mkldnn, "matmul", None):
+        return products.fp32_precision not in ("none", "ieee")
+    return torch.get_float32_matmul_precision() != "highest"
+
+
 def has_dual_level() -> bool:
     """Whether forward-mode derivatives are being taken."""
     try:

@@ -8,11 +8,11 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 import llvmlite.binding as llvm
-import torch
 
 from skimconv.core import machine
 from skimconv.core.machine import Machine
 from skimconv.jit import threads
+from skimconv.jit.capabilities import capabilities
 from skimconv.jit.types import BF16, TYPE_OF, U8, Type
 
 
@@ -109,7 +109,7 @@ def current_machine() -> Machine:
 
 @functools.lru_cache(maxsize=64)
 def _described(target: Target, thread_count: int) -> Machine:
-    found = machine.described(target.machine, torch.cpu.get_capabilities(), thread_count)
+    found = machine.described(target.machine, capabilities(), thread_count)
     dot_products = frozenset(dtype for dtype, type in TYPE_OF.items() if target.dots(type))
     halves = target.cpu.name == "znver4" and found.vector_bytes == 64
     return dataclasses.replace(found, dot_products=dot_products, halves_vectors=halves)

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 
 from skimconv.backends.triton.launch import Card, ceil_div
+from skimconv.core import private
 
 _STEP_BYTES = 128  # of one row in a step of the reduction: a cache line, and the widest swizzle
 _SHORTEST_STEP = 16
@@ -75,14 +76,9 @@ def parts(tiles: int, steps: int, card: Card) -> int:
     return max(min(ceil_div(card.programs // 2, tiles), steps // _LEAST_STEPS), 1)
 
 
-def uses_tf32() -> bool:
-    """PyTorch's switch for convolutions."""
-    return bool(torch.backends.cudnn.conv.fp32_precision == "tf32")  # type: ignore[attr-defined]
-
-
 def product_options(tile: Product, dtype: torch.dtype, card: Card) -> dict[str, Any]:
     """AMD's matrix units take float32 as it is, and have 64 KB of shared memory."""
-    is_tf32 = dtype == torch.float32 and not card.is_amd and uses_tf32()
+    is_tf32 = dtype == torch.float32 and not card.is_amd and private.convolutions_may_use_tf32()
     return {
         "PRECISION": "tf32" if is_tf32 else "ieee",
         "OUTPUTS": tile.outputs,

@@ -17,6 +17,7 @@ from skimconv.backends.llvm.rows import over_rows
 from skimconv.backends.llvm.tiling import ceil_div, cycles_per_step
 from skimconv.backends.llvm.winograd import contrast, transforms
 from skimconv.backends.llvm.winograd.blocked_kernel import winograd_blocked
+from skimconv.core import private
 from skimconv.core.cache import lazy
 from skimconv.core.machine import Machine, Tile
 from skimconv.core.plan import Algorithm, Choice, Cost
@@ -174,8 +175,7 @@ class BlockedWinograd2(KernelPlan):
         if key not in kept:
             (outputs, channels), one = weight.shape[:2], transforms.weight_matrix(self.side)
             # A user's setting for products may round float32 to 8 bits, which this would magnify.
-            precision = torch.backends.mkldnn.matmul.fp32_precision  # type: ignore[attr-defined]
-            real = torch.float32 if precision in ("none", "ieee") else torch.float64
+            real = torch.float64 if private.cpu_products_may_round() else torch.float32
             both = torch.from_numpy(np.kron(one, one)).to(real)
             starts = [min(start, outputs - width) for start in range(0, outputs, width)]
             packed = both.new_zeros(len(starts) * len(both) * channels * width + outputs)
