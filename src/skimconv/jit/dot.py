@@ -33,8 +33,8 @@ def dot(kind: Type, words: Value, weights: Value, total: Value) -> Value:
     if byte_offset(target):
         signed = (words ^ _TOP_BITS).view(I8)
         return _call("aarch64.neon.sdot.v4i32.v16i8", total, signed, weights.view(I8))
-    if target.dots(U8):
-        return _call(f"x86.avx512.vpdpbusd.{bits}", total, words.view(I8), weights.view(I8))
+    if target.dots(U8):  # LLVM 20 declares it on words; later ones upgrade that form to bytes
+        return _call(f"x86.avx512.vpdpbusd.{bits}", total, words, weights)
     pairs, signed = words.view(I16), weights.view(I16)
     total = total + _pair_products(pairs & 0xFF, (signed << 8).shifted_down(8))
     return total + _pair_products(pairs >> 8, signed.shifted_down(8))
