@@ -5,7 +5,6 @@ interpreter, so it gets only those marked `interpreted`. With `--device cuda` it
 """
 
 import collections
-import importlib.util
 import itertools
 import os
 import tempfile
@@ -130,8 +129,10 @@ def _guarded_scratch():
 
 @pytest.fixture(scope="session")
 def triton_installed():
-    if importlib.util.find_spec("triton") is None:
-        pytest.skip("needs Triton")
+    from skimconv.backends.triton import obstacle
+
+    if reason := obstacle(torch.get_default_device()):
+        pytest.skip(f"the Triton backend cannot run: {reason}")
     from triton_backend.interpreter import hastened
 
     with hastened():
