@@ -14,7 +14,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, UntypedStorage
 
-from skimconv.core import private
+from skimconv.core import private, ram
 from skimconv.core.layout import strides_of
 
 # From this size on, glibc maps new pages for each allocation; below, it reuses warm ones.
@@ -134,9 +134,7 @@ def _allowance() -> int:
         return int(given) << 20
     if given:
         raise ValueError(f"SKIMCONV_KEEP_MB is {given!r}, but must be a whole number of megabytes")
-    if not hasattr(os, "sysconf"):
-        return 0
-    return min(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 16, 1 << 30)
+    return min(ram.usable_bytes() // 16, 1 << 30)
 
 
 class Kept(NamedTuple):
