@@ -1,12 +1,10 @@
 """A chain of launches, apart from the models that record one."""
 
 from array import array
-from unittest import mock
 
 import pytest
 import torch
 
-from skimconv.jit import threads
 from skimconv.jit.builder import Builder
 from skimconv.jit.chain import Chain
 from skimconv.jit.kernel import kernel
@@ -27,15 +25,12 @@ def zeros(count):
     return torch.zeros(count, dtype=torch.int64)
 
 
-@pytest.mark.parametrize("has_barrier", [True, False])
-def test_every_task_of_every_link_runs_once_with_any_team(has_barrier, set_threads):
-    numbers, pool = zeros(7), threads.pool()
+def test_every_task_of_every_link_runs_once_with_any_team(set_threads):
+    numbers = zeros(7)
     run = Chain([[adding(amount, numbers) for amount in (1, 10, 1, 10, 1)]])
-    pool = pool if has_barrier or pool is None else pool._replace(barrier=0)
-    with mock.patch.object(threads, "pool", return_value=pool):
-        for team in 3, 1, 2:
-            set_threads(team)
-            run(NO_ADDRESSES)
+    for team in 3, 1, 2:
+        set_threads(team)
+        run(NO_ADDRESSES)
     assert numbers.tolist() == [69] * 7
 
 

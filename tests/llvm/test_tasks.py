@@ -41,7 +41,7 @@ def launch(add, tasks, team, arriving, numbering, mapping=map):
         counters.append(seats.reshape(-1, SEAT_WORDS))
 
     address = ctypes.cast(callback, ctypes.c_void_p).value if numbering else 0
-    pool = threads.ThreadPool("", run, address, 0)
+    pool = threads.ThreadPool("", run, address, threads.Barrier())
     with mock.patch.multiple(threads, pool=lambda: pool, count=lambda: team):
         check_kernel(add, tasks=tasks)
     return counters[0] if counters else None

@@ -5,13 +5,18 @@ import os
 import platform
 import sys
 import threading
+from array import array
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
 
 import skimconv as sc
 from skimconv.jit import threads
+from skimconv.jit.chain import Chain
 from skimconv.jit.kernel import statistics
 from support.cases import case
 from support.kernels import check_kernel, new_kernel
@@ -42,9 +47,8 @@ def test_threads_that_are_missing_or_misnumbered_lose_no_task(arriving, monkeypa
             ctypes.CFUNCTYPE(None, ctypes.c_void_p)(code.kernel)(arguments)
 
     number = ctypes.cast(always_two, ctypes.c_void_p).value
-    monkeypatch.setattr(
-        threads, "pool", lambda: threads.ThreadPool("", one_after_another, number, 0)
-    )
+    pool = threads.ThreadPool("", one_after_another, number, threads.Barrier())
+    monkeypatch.setattr(threads, "pool", lambda: pool)
     set_threads(5)
     check_kernel(new_kernel(), tasks=23)
 
@@ -130,15 +134,16 @@ def test_a_child_forked_while_the_pool_exists_and_another_thread_compiles():
 class IntelRuntime:
     """Stands in for a runtime with only Intel's entry points, as on Windows."""
 
-    THREAD = 41
+    FIRST_THREAD = 41
 
     def __init__(self):
-        self.teams = []
-        self._asked = None
+        self.teams, self.waits = [], []  # of each wait, whether its arguments were right
+        self._asked, self._meeting, self._own = None, None, threading.local()
         pointer, integer = ctypes.c_void_p, ctypes.c_int32
         self._microtask = ctypes.CFUNCTYPE(None, pointer, pointer, pointer)
         for name, signature, function in (
-            ("global_thread_num", (integer, pointer), lambda location: self.THREAD),
+            ("global_thread_num", (integer, pointer), lambda location: self._thread()),
+            ("barrier", (None, pointer, integer), self._wait),
             ("push_num_threads", (None, pointer, integer, integer), self._push),
             ("fork_call", (None, pointer, integer, pointer, pointer), self._fork),
         ):
@@ -147,16 +152,25 @@ class IntelRuntime:
     def __getitem__(self, name):
         return getattr(self, name)
 
+    def _thread(self):
+        return self.FIRST_THREAD + getattr(self._own, "number", 0)
+
     def _push(self, location, thread, count):
-        self._asked = count if location and thread == self.THREAD else None
+        self._asked = count if location and thread == self._thread() else None
+
+    def _wait(self, location, thread):
+        self.waits.append(bool(location) and thread == self._thread())
+        self._meeting.wait(60)
 
     def _fork(self, location, argument_count, microtask, argument):
         count, self._asked = self._asked, None  # a request holds for one team only
         if not (location and argument_count == 1 and count):
             return
         self.teams.append(count)
+        self._meeting = threading.Barrier(count)
 
         def member(number):
+            self._own.number = number
             own = ctypes.byref(ctypes.c_int32(number))
             self._microtask(microtask)(own, own, argument)
 
@@ -164,19 +178,59 @@ class IntelRuntime:
             list(pool.map(member, range(count)))
 
 
-@pytest.mark.skipif(
-    (sys.platform, platform.machine()) == ("darwin", "arm64"),
-    reason="a ctypes callback cannot take variadic arguments there",
-)
-def test_intels_entry_points_get_pytorchs_thread_count(monkeypatch, set_threads):
+@pytest.fixture
+def runtime(monkeypatch):
+    if (sys.platform, platform.machine()) == ("darwin", "arm64"):
+        pytest.skip("a ctypes callback cannot take variadic arguments there")
     runtime = IntelRuntime()
     pool = threads.pool_in(runtime)
     monkeypatch.setattr(threads, "pool", lambda: pool)
+    return runtime
+
+
+def test_intels_entry_points_get_pytorchs_thread_count(runtime, set_threads):
     for count in 3, 2, 1:
         set_threads(count)
         runtime.teams.clear()
         PROBLEM.check(mask=PROBLEM.mask())
         assert max(runtime.teams, default=1) == count
+
+
+def test_a_chain_is_one_parallel_region_of_intels_runtime(runtime, set_threads):
+    add, numbers = new_kernel(), torch.zeros(7, dtype=torch.int64)
+    run = Chain([[(add(amount).prepare(numbers=numbers), 7) for amount in (1, 10, 1, 10)]])
+    set_threads(3)
+    run(array("q"))
+    assert numbers.tolist() == [22] * 7
+    assert (runtime.teams, runtime.waits) == ([3], [True] * 12)
+
+
+@pytest.mark.parametrize(
+    ("system", "installed", "expected"),
+    [
+        ("darwin", [None, "libomp.dylib", "libtorch_cpu.dylib"], "libtorch_cpu.dylib"),
+        ("darwin", [None, "libomp.dylib"], "no pool"),
+        ("linux", [None, "libtorch_cpu.so"], None),
+        ("linux", ["libtorch_cpu.so"], "libtorch_cpu.so"),
+        ("win32", [None, "libiomp5md.dll"], "libiomp5md.dll"),
+        ("win32", [], "no pool"),
+    ],
+)
+def test_the_runtime_is_the_one_that_pytorch_uses(system, installed, expected):
+    """None is the whole process, which may hold the runtime of another package."""
+
+    def load(path):
+        if (name := path and Path(path).name) not in installed:
+            raise OSError(f"cannot load {path}")
+        return [name]
+
+    with mock.patch.multiple(
+        threads,
+        sys=SimpleNamespace(platform=system),
+        ctypes=SimpleNamespace(CDLL=load),
+        pool_in=lambda library: library,
+    ):
+        assert (threads.pool.__wrapped__() or ["no pool"]) == [expected]
 
 
 def test_without_a_pool_kernels_run_on_the_calling_thread(monkeypatch, set_threads):

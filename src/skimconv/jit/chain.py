@@ -15,7 +15,7 @@ from skimconv.jit.kernel import Launch, scratch_for
 from skimconv.jit.links import Branch, Call, Counted, Deferred, Link
 from skimconv.jit.tables import Table, linked, table, word_of
 from skimconv.jit.target import current_target
-from skimconv.jit.threads import Header
+from skimconv.jit.threads import Barrier, Header
 from skimconv.jit.walk import MOST_WORDS, Record, level_bounds, walk, walk_apart
 
 _walks: Cache[object, Launch] = Cache(8)
@@ -67,7 +67,7 @@ class Chain:
 
     def _walk(self, first: int, last: int, addresses: "array[int]") -> int:
         team, pool = threads.count(), threads.pool()
-        barrier = pool.barrier if team > 1 and pool is not None else 0
+        barrier = pool.barrier if team > 1 and pool is not None else Barrier()
         launch = _walks.obtain(current_target(), lambda: walk().prepare())
         launch.on(
             scratch_for(team, self._scratch_bytes),
@@ -77,8 +77,7 @@ class Chain:
                 "first": first,
                 "last": last,
                 "addresses": addresses,
-                "barrier": barrier,
-                "is_single": int(team > 1 and not barrier),
+                **barrier._asdict(),
                 "seats": array("q", bytes(16 * threads.seat_words(team))),
                 "reached": self._reached,
             },
@@ -149,8 +148,7 @@ def run_apart(chains: Sequence[Chain], addresses: Sequence[Sequence[int]]) -> No
         walk().prepare(
             first=chain._heads[0],
             last=chain._heads[-1],
-            barrier=None,
-            is_single=0,
+            **Barrier()._asdict(),
             seats=array("q", bytes(16 * threads.seat_words(1))),
             reached=chain._reached,
         )

@@ -48,11 +48,19 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_note_fork)
 
 
+class Barrier(NamedTuple):
+    """Addresses. A thread calls `wait(location, identify(location))`; GNU's takes no arguments."""
+
+    wait: int = 0
+    identify: int = 0
+    location: int = 0
+
+
 class ThreadPool(NamedTuple):
     name: str
     run: Callable[[Loaded, int, int], None]  # code, address of its arguments, threads
     thread_number: int  # the address of `omp_get_thread_num`, or 0
-    barrier: int  # and of a barrier without arguments
+    barrier: Barrier
 
 
 def _address(library: ctypes.CDLL, name: str) -> int:
@@ -69,7 +77,7 @@ def _gnu_pool(library: ctypes.CDLL) -> ThreadPool:
         "OpenMP (GOMP_parallel)",
         lambda code, arguments, threads: parallel(code.kernel, arguments, threads, 0),
         _address(library, "omp_get_thread_num"),
-        _address(library, "GOMP_barrier"),
+        Barrier(_address(library, "GOMP_barrier")),
     )
 
 
@@ -89,17 +97,25 @@ def _intel_pool(library: ctypes.CDLL) -> ThreadPool:
         ask_for_threads(location, thread_number(location), threads)
         fork(location, 1, code.microtask, ctypes.c_void_p(arguments))
 
-    return ThreadPool("OpenMP (__kmpc_fork_call)", run, _address(library, "omp_get_thread_num"), 0)
+    barrier = Barrier(
+        _address(library, "__kmpc_barrier"),
+        _address(library, "__kmpc_global_thread_num"),
+        ctypes.addressof(location.contents),
+    )
+    number = _address(library, "omp_get_thread_num")
+    return ThreadPool("OpenMP (__kmpc_fork_call)", run, number, barrier)
 
 
 def _libraries() -> Iterator[str | None]:
-    # The process's own symbols come first: a preloaded runtime is the one that PyTorch uses.
-    if sys.platform != "win32":
-        yield None
+    """Where this platform's loader finds PyTorch's runtime. Other packages bring their own."""
     home = Path(torch.__file__).parent / "lib"
-    for name in ("libtorch_cpu.so", "libtorch_cpu.dylib", "libomp.dylib", "libiomp5md.dll"):
-        if (home / name).exists():
-            yield str(home / name)
+    if sys.platform == "win32":
+        yield "libiomp5md.dll"  # a bare name means the loaded one, wherever it came from
+    elif sys.platform == "darwin":
+        yield str(home / "libtorch_cpu.dylib")  # which also searches the libraries that it links
+    else:
+        yield None  # the whole process: a preloaded runtime takes the place of the linked one
+        yield str(home / "libtorch_cpu.so")
 
 
 def pool_in(library: ctypes.CDLL) -> ThreadPool | None:
@@ -111,7 +127,11 @@ def pool_in(library: ctypes.CDLL) -> ThreadPool | None:
 @functools.cache
 def pool() -> ThreadPool | None:
     """None for a PyTorch built without OpenMP."""
-    return next(filter(None, (pool_in(ctypes.CDLL(path)) for path in _libraries())), None)
+    for name in _libraries():
+        with contextlib.suppress(OSError):
+            if found := pool_in(ctypes.CDLL(name)):
+                return found
+    return None
 
 
 _is_alone = contextvars.ContextVar("is_alone", default=False)

@@ -9,8 +9,8 @@ from enum import IntEnum
 from skimconv.jit.builder import Builder
 from skimconv.jit.kernel import kernel
 from skimconv.jit.memory import Pointer
-from skimconv.jit.threads import SEAT_WORDS, Header
-from skimconv.jit.types import BOOL, F64, I8, I64
+from skimconv.jit.threads import SEAT_WORDS, Barrier, Header
+from skimconv.jit.types import BOOL, F64, I8, I32, I64
 from skimconv.jit.values import Value, intrinsic, maximum
 
 MOST_WORDS = 256  # of a launch
@@ -97,20 +97,24 @@ def walk(b: Builder) -> None:
     """From record `first` to `last` or a pause, whose address it leaves in `reached`.
 
     `seats` has room for two launches, which take turns, so that one is cleared while the other
-    runs. With `is_single` it also stops after one launch, for a team that has no `barrier`.
+    runs. `wait`, `identify` and `location` are the team's `Barrier`; a lone thread has none.
 
     At a launch of one task the first thread goes on alone, until it tells the others where they are
     needed again. So the index work between two layers costs one barrier, and stays in one cache.
     """
-    barrier, seats = b.pointer("barrier", I8), b.pointer("seats", I64)
-    at, last, turn = b.variable(b.integer("first")), b.variable(b.integer("last")), b.variable(0)
+    wait, identify, location = (b.pointer(name, I8) for name in Barrier._fields)
+    seats, reached = b.pointer("seats", I64), b.pointer("reached", I64)
+    at, last, turn = b.variable(b.integer("first")), b.integer("last"), b.variable(0)
     arguments, size = b.stack(I64, MOST_WORDS), (b.header(Header.TEAM) + 1) * SEAT_WORDS
-    reached, is_single = b.pointer("reached", I64), b.integer("is_single") != 0
     own_seats, is_ahead = b.stack(I64, 2 * SEAT_WORDS), b.variable(0, BOOL)
+    identity = b.variable(0, I32)
+    with b.when(identify.is_given):
+        call = f"call i32 {identify.name}(ptr {location.name})"
+        identity.set(Value(b.code, I32, b.code.define(call)))
 
     def meet() -> None:
-        with b.when(barrier.is_given):
-            b.code.do(f"call void {barrier.name}()")
+        with b.when(wait.is_given):
+            b.code.do(f"call void {wait.name}(ptr {location.name}, {identity.get().typed})")
 
     def wait_for_the_others(address: Value) -> None:
         with b.when(is_ahead):
@@ -126,7 +130,7 @@ def walk(b: Builder) -> None:
         with b.when(record[0] == Record.BRANCH.value):
             at.set(_chosen(b, record))
         with b.when(record[0] == Record.LAUNCH.value), b.when(_completed(b, record, arguments)):
-            is_for_one = barrier.is_given & (arguments[Header.TASKS.value] == 1)
+            is_for_one = wait.is_given & (arguments[Header.TASKS.value] == 1)
             with b.when(is_for_one & (b.seat == 0)):
                 arguments[Header.TEAM.value], arguments[Header.THREAD_NUMBER.value] = 1, 0
                 _clear(b, own_seats, 2 * SEAT_WORDS)
@@ -139,9 +143,7 @@ def walk(b: Builder) -> None:
                 wait_for_the_others(record.address)
                 _run(b, record, arguments, shared := seats + turn * size)
                 meet()
-                with b.when(is_single):
-                    last.set(at)
-                with b.when(~is_single & (b.seat == 0)):
+                with b.when(b.seat == 0):
                     _clear(b, shared, size)
                 turn.set(1 - turn)
     wait_for_the_others(at.get())
