@@ -11,7 +11,7 @@ from models.networks import assert_same, ready
 from pool.checks import CHECKS
 from pruned.cases import pruned_case
 from skimconv import select
-from skimconv.backends import autotune
+from skimconv.backends import autotune, cuda_graphs
 from skimconv.backends.torch import pool as torch_pool
 from skimconv.core.cache import Cache
 from skimconv.core.problem import Conv
@@ -19,6 +19,7 @@ from sparse.checks import check_conv, random_sparse
 from support.cases import case
 from support.compare import assert_exact
 from support.tensors import integers
+from triton_backend.graphs import cpu_with_graphs
 from triton_backend.networks import check_wrapper, every_step
 from triton_backend.watching import launches, module, names, never_waiting
 
@@ -184,6 +185,20 @@ def test_masked_changes_route_with_its_previous_mask_and_never_waits(clock):
 
 
 @pytest.mark.parametrize("wrapper", [sc.Masked, sc.Stream])
+def test_each_level_of_activity_has_a_graph_with_its_own_routes(wrapper, monkeypatch):
+    monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)  # whose sums Python would read
+    model, x = ready(nn.Sequential(nn.Conv1d(2, 3, 1), nn.Tanh())), torch.randn(1, 2, 12)
+    wrapped = wrapper(model)
+    with cpu_with_graphs() as device:
+        for count in 1, 1, 1, 11, 11, 11, 1, 1, 11:
+            x = x + (mask := torch.arange(12) < count)
+            y = wrapped(x, mask=mask) if wrapper is sc.Masked else wrapped(x)
+            assert_same(y, model(x) * mask if wrapper is sc.Masked else model(x))
+    assert ["convolution" in each.names for each in device.graphs] == [False, True]
+    assert device.replays == 6
+
+
+@pytest.mark.parametrize("wrapper", [sc.Masked, sc.Stream])
 def test_a_change_of_route_launches_nothing_new(wrapper, clock):
     model = ready(nn.Sequential(nn.Conv1d(2, 3, 3), nn.Tanh(), nn.Conv1d(3, 3, 3, groups=3)))
     wrapped, x, seen = wrapper(model), torch.randn(1, 2, 24), []
@@ -253,7 +268,7 @@ def test_timing_touches_no_operand(problem, winner, clock, monkeypatch):
 def without_timing(request, monkeypatch):
     """Call it to enter a mode in which nothing may be timed."""
     if request.param == "capturing":
-        yield lambda: monkeypatch.setattr(autotune, "is_capturing", lambda _: True)
+        yield lambda: monkeypatch.setattr(cuda_graphs, "is_capturing", lambda _: True)
     else:
         yield lambda: torch.use_deterministic_algorithms(True)
         torch.use_deterministic_algorithms(False)

@@ -1,18 +1,19 @@
 """How "auto" chooses on a GPU: the candidates are timed once for each kind of problem.
 
 Under a mask they are timed with an empty and a full one. The device alone knows a call's share, so
-the previous call's stands in. Where timing would break a promise (deterministic algorithms) or is
-impossible (while a CUDA graph is captured), the estimates choose.
+the previous call's stands in. Only the device's time counts, since a CUDA graph spares the host's.
+Where timing would break a promise (deterministic algorithms) or is impossible (while a graph is
+captured), the estimates choose.
 """
 
 import math
-import time
 from collections.abc import Callable, Hashable, Iterable
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
+from skimconv.backends import cuda_graphs
 from skimconv.core import private
 from skimconv.core.cache import Cache
 from skimconv.core.machine import Machine
@@ -24,28 +25,31 @@ I = TypeVar("I", bound=tuple[Any, ...])  # noqa: E741
 R = TypeVar("R")
 
 _TRIALS = 3
+_FIRST_DELAY, _LONGEST_DELAY = 1 << 20, 1 << 26  # in the device's cycles
 _timings: Cache[object, dict[Algorithm, Cost]] = Cache(4096)
 
 
-def is_capturing(device: torch.device) -> bool:
-    return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
-
-
 def seconds(call: Callable[[], object], device: torch.device) -> float:
-    """The best of a few calls, launching included, after one that compiles. It waits."""
-    times = []
-    for _ in range(1 + _TRIALS):
-        _wait(device)
-        started = time.perf_counter()
-        call()
-        _wait(device)
-        times.append(time.perf_counter() - started)
-    return min(times[1:])
+    """The device's best of a few calls, after one that compiles. It waits.
 
-
-def _wait(device: torch.device) -> None:
-    if device.type == "cuda":
-        torch.cuda.current_stream(device).synchronize()
+    The device is kept busy until the host has launched everything, so no gap counts.
+    """
+    call()
+    times, delay = list[float](), _FIRST_DELAY
+    with torch.cuda.device(device):
+        while len(times) < _TRIALS:
+            start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+            private.keep_gpu_busy(delay)
+            start.record()
+            call()
+            end.record()
+            had_gaps = start.query()
+            end.synchronize()
+            if had_gaps and delay < _LONGEST_DELAY:
+                delay *= 4
+            else:
+                times.append(start.elapsed_time(end) / 1000)
+    return min(times)
 
 
 class LatestCount:
@@ -89,15 +93,20 @@ class TimedChoice(Choice[I, R]):
         def best(share: float) -> Plan[Any, I, R]:
             return self.plan_of(min(costs, key=lambda each: costs[each].at(share)))
 
-        # A graph is replayed on any mask, and only our kernels gain from a sparse one.
-        if best(0) is best(1) or is_capturing(region.flags.device):
+        if best(0) is best(1):
             return best(0), region
+        layer = region.flags.device, self.problem.layer(inputs)
+        if cuda_graphs.is_capturing(region.flags.device):
+            own, count = cuda_graphs.being_recorded.get(), self._counts.get(layer)
+            if own is None or count is None:  # only our kernels gain if a later mask is sparse
+                return best(0), region
+            own.follows_shares = True
+            return best(count.read() / region.flags.numel()), region
         # A model's layer runs every plan once, so that no later call compiles or waits.
         if (packed := getattr(inputs, "packed", None)) is not None and self not in packed:
             for algorithm in costs:
                 self.plan_of(algorithm).run(inputs, out, region)
             packed[self] = region.flags.new_empty(0)  # a later layer may get this one's address
-        layer = region.flags.device, self.problem.layer(inputs)
         return best(self._previous_share(layer, region)), region
 
     def _previous_share(self, layer: Hashable, region: Region) -> float:
@@ -116,7 +125,7 @@ class TimedChoice(Choice[I, R]):
             return None
         device, is_tf32 = inputs[0].device, private.convolutions_may_use_tf32()
         key = self.problem.kind, tuple(self.costs), region is None, device, is_tf32
-        if (costs := _timings.get(key)) is None and not is_capturing(device):
+        if (costs := _timings.get(key)) is None and not cuda_graphs.is_capturing(device):
             scratch = None if out is None else out.new_empty_strided(out.shape, out.stride())
             with torch.no_grad():
                 plans = {each: self.plan_of(each) for each in self.costs}

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from skimconv.backends.llvm.region.following import FEW_CHANNELS
-from skimconv.backends.torch.region import TorchRegion, follow_rms
+from skimconv.backends.torch.region import TorchRegion
 from skimconv.compiler.graph import Value
 from skimconv.compiler.regions import is_empty
 from skimconv.core import memory
@@ -24,6 +24,7 @@ class Held:
         with torch.inference_mode(False):
             self.tensor = memory.empty(first, first.shape, is_last)
         self.tensor.copy_(first)
+        self._squares: tuple[Tensor, Tensor] | None = None  # as `Region.measure` gives them
 
     def follow(
         self, x: Tensor, within: Region | None, hold: Hold, kind: type[Region]
@@ -34,7 +35,7 @@ class Held:
             self.tensor.copy_(x)
             return has_changed, None
         if hold.measure != "largest":
-            changed = kind(follow_rms(x, self.tensor, hold))
+            changed = self._follow_rms(x, within, hold, kind)
         elif self._value.suits_kernels:
             changed = kind.follow(x, within, self.tensor, hold.threshold)
         else:
@@ -42,6 +43,24 @@ class Held:
         if x.is_meta or changed.share == 1:
             return True, None
         return not is_empty(changed), changed
+
+    def _follow_rms(
+        self, x: Tensor, within: Region | None, hold: Hold, kind: type[Region]
+    ) -> Region:
+        """Every pixel's error is compared, since the scale moves."""
+        if self._squares is None:
+            shape, dtype, within = self._value.mask_shape, memory.wide_dtype(x), None
+            with torch.inference_mode(False):
+                self._squares = x.new_empty(shape, dtype=dtype), x.new_empty(shape, dtype=dtype)
+        energies, errors = self._squares
+        kind.measure(x, within, self.tensor, energies, errors)
+        limit: Tensor | float = hold.threshold**2
+        if hold.measure == "relative":
+            limit = limit * energies.mean([*range(1, x.ndim)], keepdim=True).nan_to_num_(0, 0)
+        changed = kind(~(errors <= limit))
+        changed.copy(x, self.tensor)
+        errors.masked_fill_(changed.flags, 0)
+        return changed
 
 
 def changes_of(

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from skimconv.compiler import arena
 from skimconv.compiler.graph import Convolution, Graph, Node, Value
+from skimconv.compiler.graphed import Graphed, device_for_graphs
 from skimconv.compiler.instruction import Context, Instruction
 from skimconv.compiler.layouts import Layouts
 from skimconv.compiler.store import new_arena
@@ -178,7 +179,20 @@ class Program:
         first, *rest = run.steps(self.context.selector.machine(), [tensors[x] for x in run.loose])
         return (first, run.loose) if isinstance(first, Chain) and not rest else None
 
+    @lazy
+    def graphed(self) -> Graphed | None:
+        """For warm calls on a GPU. Regions take about two more launches for each instruction."""
+        is_whole = self.context.mode is Mode.WHOLE
+        copied = [*self.graph.inputs, *(self.graph.outputs if is_whole else ())]
+        launches = len(self.instructions) * (1 if is_whole else 3)
+        device = device_for_graphs(self.graph, copied, launches)
+        return None if device is None else Graphed(device)
+
+    def drop_graphs(self) -> None:
+        vars(self).pop("graphed", None)
+
     def leave_arena(self) -> None:
+        self.drop_graphs()
         for name in "_arenas", "buffers", "_lasting", "_schedule":
             vars(self).pop(name, None)
 

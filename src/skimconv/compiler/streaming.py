@@ -10,7 +10,8 @@ from skimconv.compiler.footprints import (
     grains_of,
 )
 from skimconv.compiler.graph import Graph, Node, Value
-from skimconv.compiler.held import Held
+from skimconv.compiler.graphed import Graphed, Results
+from skimconv.compiler.held import Held, changes_of
 from skimconv.compiler.instruction import Context
 from skimconv.compiler.program import Program, Watcher
 from skimconv.compiler.regions import crossings, is_empty, of_pixels, union, widened
@@ -57,6 +58,7 @@ class StreamProgram(Program):
         self, frames: Sequence[Tensor], watcher: Watcher | None, outs: Sequence[Tensor] = ()
     ) -> None:
         """Compute everything, and copy the results to `outs`. `frames` later change in place."""
+        self.drop_graphs()
         self.tensors = tensors = self.start(frames)
         self._computed = dict.fromkeys(self.graph.nodes)
         for instruction in self.instructions:
@@ -88,6 +90,26 @@ class StreamProgram(Program):
                 self.execute(instruction, self.tensors, of_pixels(region, node.output), watcher)
             changed[node.output] = region
         self._deliver(outs)
+
+    def advance_by_graph(
+        self,
+        graphed: Graphed,
+        frames: Sequence[Held],
+        inputs: Sequence[Tensor],
+        threshold: float,
+        outs: Sequence[Tensor],
+    ) -> None:
+        """Takes the inputs into the `frames` too. Every node runs, since no count is known."""
+
+        def work(copies: list[Tensor]) -> Results:
+            changes = changes_of(frames, copies, threshold, self._kind)
+            self.advance(changes, None)
+            results = [self.tensors[y] for y in self.graph.outputs]
+            return Results(results, [*changes.values()], self._computed)
+
+        results, _, self._computed = graphed.run(work, inputs, threshold)
+        for result, out in zip(results, outs, strict=True):
+            out.copy_(result)
 
     def _deliver(self, outs: Sequence[Tensor]) -> None:
         for y, out in zip(self.graph.outputs, outs, strict=False):

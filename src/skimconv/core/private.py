@@ -254,6 +254,9 @@ def convolutions_may_use_tf32() -> bool:
     return bool(cudnn.conv.fp32_precision == "tf32" if hasattr(cudnn, "conv") else cudnn.allow_tf32)
 
 
+keep_gpu_busy: Callable[[int], None] = _find("torch", "cuda._sleep", lambda cycles: None)
+
+
 def cpu_products_may_round() -> bool:
     """Whether a float32 matrix product may shorten its factors. It too has two switches."""
     if products := getattr(torch.backends.mkldnn, "matmul", None):

@@ -78,3 +78,13 @@ class Region(ABC):
 
         None outside `within` has. NaN on either side is beyond every threshold.
         """
+
+    @staticmethod
+    def measure(
+        x: Tensor, within: Region | None, held: Tensor, energies: Tensor, errors: Tensor
+    ) -> None:
+        """Each pixel's mean squares of `x`, or 0 if that is not finite, and of `x - held`.
+
+        Those outside `within` are there already. A chain has kernels of its own for this.
+        """
+        raise NotImplementedError

@@ -3,12 +3,13 @@
 import contextlib
 import functools
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from torch import Tensor, nn
 
 from skimconv.compiler.graph import Graph, Value
+from skimconv.compiler.graphed import Results
 from skimconv.compiler.instruction import Context
 from skimconv.compiler.masking import ChainedMaskedProgram, MaskedProgram
 from skimconv.compiler.program import Program
@@ -67,9 +68,18 @@ class Masked(Wrapper):
             return structure.filled(self._whole(request, inputs, given))
         program: MaskedProgram = self._program(request, Mode.MASKED)
         _note_use(program, self._recent[lane])
+        whole = functools.partial(self._planned_once, request, Mode.WHOLE)
+        if (graphed := self._graphed(program, request)) is not None:
+            work = functools.partial(_masked_results, program, whole)
+            flags = [None if region is None else region.flags for region in marked]
+            results, regions, _ = graphed.run(work, [*inputs, *flags])
+            outs = [
+                outputs.fresh(y, inputs, region is not None) if out is None else out
+                for y, out, region in zip(values, given, regions, strict=True)
+            ]
+            return structure.filled([*map(outputs.deliver, results, outs, regions)])
         tensors = program.start(inputs)
         outs = outputs.bind(program, tensors, given, marked, inputs)
-        whole = functools.partial(self._planned_once, request, Mode.WHOLE)
         if (needs := program.run_masked(tensors, marked, watcher, whole)) is not None:
             cleared = [*map(_cleared, inputs, needs)]
             return structure.filled(self._whole_under(request, cleared, outs, marked))
@@ -92,6 +102,18 @@ class Masked(Wrapper):
                     stack.enter_context(_keeping_the_rest(out, region))
             results = self._whole(request, inputs, direct)
         return [*map(outputs.deliver, results, outs, marked)]
+
+
+def _masked_results(
+    program: MaskedProgram, whole: Callable[[], Program], operands: list[Any]
+) -> Results:
+    """From the inputs and then the masks. Outside its region a result is not even cleared."""
+    graph, kind = program.graph, program.context.selector.region
+    inputs, masks = operands[: len(graph.inputs)], operands[len(graph.inputs) :]
+    marked, tensors = [exact_region(flags, kind) for flags in masks], program.start(inputs)
+    tensors |= {y: outputs.fresh(y, inputs, False) for y in program.direct}
+    program.run_masked(tensors, marked, None, whole)
+    return Results([tensors[y] for y in graph.outputs], marked)
 
 
 def _note_use(program: MaskedProgram, recent: list[MaskedProgram]) -> None:

@@ -23,7 +23,6 @@ from skimconv.core.checks import non_negative
 from skimconv.core.private import eager
 from skimconv.core.problem import Mode
 from skimconv.core.region import Region
-from skimconv.models import outputs
 from skimconv.models.captures import KEPT_SIZES, Capture
 from skimconv.models.forking import Forking
 from skimconv.models.pacing import Pace
@@ -31,7 +30,7 @@ from skimconv.models.repeats import Repeats
 from skimconv.models.sweeping.measure import sweep
 from skimconv.models.sweeping.report import Sweep
 from skimconv.models.tuning import tuned_thresholds
-from skimconv.models.wrapper import Request, Wrapper, masks_and_outs
+from skimconv.models.wrapper import Request, Wrapper, given_or_fresh, masks_and_outs
 
 _FRAME_ADVICE = (
     "The model itself raised this: a Stream passes its arguments on as they are. If it takes "
@@ -241,6 +240,12 @@ class Stream(Forking):
         values, structure = capture.graph.outputs, capture.trace.results
         _, outs = masks_and_outs(structure, values, inputs, None, out)
         program: StreamProgram = self._program(request, Mode.STREAM)
+        state, graphed = self._state, self._graphed(program, request)
+        if graphed and state and state.program is program and state.kind == _kind(request):
+            outs, vars(self)["_state"] = given_or_fresh(request, outs), None
+            program.advance_by_graph(graphed, state.frames, inputs, self._threshold, outs)
+            vars(self)["_state"] = state
+            return structure.filled(outs)
         state, changes = self._held(request)
         frames = [frame.tensor for frame in state.frames]
         shares = (1 if each is None else each.share or 0 for each in changes.values())
@@ -248,8 +253,7 @@ class Stream(Forking):
             results = self._whole(request, frames, outs)
             vars(self)["_state"] = state._replace(program=None)
             return structure.filled(results)
-        pairs = zip(values, outs, strict=True)
-        outs = [outputs.fresh(y, inputs, False) if own is None else own for y, own in pairs]
+        outs = given_or_fresh(request, outs)
         if out is not None:
             torch.autograd.graph.increment_version(outs)  # which the kernels do not do
         if state.program is not program:

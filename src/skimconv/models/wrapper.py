@@ -1,8 +1,10 @@
 """What `optimize`, `Masked` and `Stream` share: a snapshot of the model and its captured graphs."""
 
+import functools
 import inspect
 import time
 import warnings
+import weakref
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple, TypeVar
@@ -14,6 +16,7 @@ from skimconv.compiler.apart import Apart
 from skimconv.compiler.capture.recording import refuse_if_recording
 from skimconv.compiler.fusion import fuse
 from skimconv.compiler.graph import Graph, Value
+from skimconv.compiler.graphed import Graphed, Results
 from skimconv.compiler.instruction import Context, Instruction
 from skimconv.compiler.pieces import in_pieces
 from skimconv.compiler.program import Program, Watcher
@@ -33,6 +36,8 @@ from skimconv.nn.copying import independent_copy
 from skimconv.select import TORCH, Selector, selector_for
 
 W = TypeVar("W", bound="Wrapper")
+
+_PROGRAMS_WITH_GRAPHS = 4  # each has copies of its operands, and temporaries of its own
 
 
 class Request(NamedTuple):
@@ -115,6 +120,7 @@ class Wrapper(Snapshot):
         self._stores: dict[Hashable, Store] = defaultdict(Store)  # for further arenas
         self._parts: Parts | None = None
         self._has_warned = False
+        self._with_graphs = weakref.WeakKeyDictionary[Program, None]()
 
     def _call(self, positional: Any, named: dict[str, Any], mask: object, out: object) -> Any:
         refuse_if_recording("it calls another wrapper")
@@ -221,17 +227,35 @@ class Wrapper(Snapshot):
     def _whole(self, request: Request, inputs: list[Tensor], outs: list[Any]) -> list[Tensor]:
         """All of every output, in `outs` where those are given."""
         if (apart := self._apart(request)) is not None:
-            outs = _given_or_fresh(request, outs)
+            outs = given_or_fresh(request, outs)
             if all(map(outputs.suits_kernels, outs)) and apart.run(inputs, outs):
                 vars(self)["_latest_mode"] = Mode.WHOLE
                 return outs
         program: Program = self._program(request, Mode.WHOLE)
+        if (graphed := self._graphed(program, request)) is not None:
+            results = graphed.run(functools.partial(_whole_results, program, request), inputs)
+            return [*map(outputs.deliver, results.tensors, given_or_fresh(request, outs))]
         if (pieces := program.context.pieces) == 1:
             return _run_whole(program, request, inputs, outs)
-        outs = _given_or_fresh(request, outs)
+        outs = given_or_fresh(request, outs)
         for piece in zip(*(x.detach().chunk(pieces) for x in (*inputs, *outs)), strict=True):
             _run_whole(program, request, piece[: len(inputs)], piece[len(inputs) :])
         return outs
+
+    def _graphed(self, program: Program, request: Request) -> Graphed | None:
+        """From the second call on, with Triton: other backends wait for the device."""
+        capture, selector = request.outcome.capture, request.selector
+        if selector.region.counts_on_host or request.watcher or capture is None:
+            return None
+        if selector not in capture.first_calls or (graphed := program.graphed) is None:
+            return None
+        if program not in self._with_graphs:
+            self._with_graphs[program] = None
+            for oldest in [*self._with_graphs][:-_PROGRAMS_WITH_GRAPHS]:
+                self._order.before_freeing()
+                oldest.drop_graphs()
+                del self._with_graphs[oldest]
+        return graphed if graphed.is_usable else None
 
     def _apart(self, request: Request) -> Apart | None:
         """For a batch whose pieces can each have a thread. A watcher follows one at a time."""
@@ -310,7 +334,7 @@ class Wrapper(Snapshot):
         return structure.filled(outs)
 
 
-def _given_or_fresh(request: Request, outs: Sequence[Any]) -> list[Tensor]:
+def given_or_fresh(request: Request, outs: Sequence[Any]) -> list[Tensor]:
     assert request.capture is not None
     pairs = zip(request.capture.graph.outputs, outs, strict=True)
     return [outputs.fresh(y, request.inputs, False) if out is None else out for y, out in pairs]
@@ -323,6 +347,13 @@ def _run_whole(
     outs = outputs.bind(program, tensors, outs, [None] * len(outs), request.inputs)
     program.run(tensors, None, request.watcher)
     return [*map(outputs.deliver, map(tensors.__getitem__, program.graph.outputs), outs)]
+
+
+def _whole_results(program: Program, request: Request, inputs: list[Tensor]) -> Results:
+    tensors, nothing = program.start(inputs), [None] * len(program.graph.outputs)
+    outputs.bind(program, tensors, nothing, nothing, request.inputs)
+    program.run(tensors, None, None)
+    return Results([tensors[y] for y in program.graph.outputs])
 
 
 def _callers_level() -> int:

@@ -9,7 +9,6 @@ from torch import Tensor
 
 from skimconv.core.cache import lazy
 from skimconv.core.memory import wide_dtype
-from skimconv.core.operations import Hold
 from skimconv.core.region import Growth, Region
 from skimconv.geometry import Spans
 
@@ -70,16 +69,13 @@ class TorchRegion(Region):
         torch.where(changed, x, held, out=held)
         return cls(changed)
 
-
-def follow_rms(x: Tensor, held: Tensor, hold: Hold) -> Tensor:
-    """As `Region.follow`, by root mean squares. Every pixel is compared, since the scale moves."""
-    new, old = (each.to(wide_dtype(x)) for each in (x, held))
-    energies = new.square().mean(1, keepdim=True).nan_to_num(0, 0)
-    level = energies.mean([*range(1, x.ndim)], keepdim=True).nan_to_num(0, 0)
-    limit = hold.threshold**2 * (level if hold.measure == "relative" else 1)
-    changed = ~((new - old).square().mean(1, keepdim=True) <= limit)
-    torch.where(changed, x, held, out=held)
-    return changed
+    @staticmethod
+    def measure(
+        x: Tensor, within: Region | None, held: Tensor, energies: Tensor, errors: Tensor
+    ) -> None:
+        new = x.to(errors.dtype)
+        torch.mean(new.square(), 1, keepdim=True, out=energies).nan_to_num_(0, 0)
+        torch.mean((new - held).square_(), 1, keepdim=True, out=errors)
 
 
 # A sample and a coordinate on each spatial axis, as tensors that broadcast together.

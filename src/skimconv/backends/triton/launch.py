@@ -11,15 +11,28 @@ import triton
 from numpy.typing import ArrayLike
 from torch import Tensor
 
-from skimconv.backends.autotune import is_capturing
+from skimconv.backends import cuda_graphs
 from skimconv.core.cache import Cache
 from skimconv.core.layout import span
 
 T = TypeVar("T")
 
 _PROGRAMS_PER_PROCESSOR = 8  # of a kernel that loops over its tiles
+_ANY_INT32, _ANY_INT64 = 3, 2**32 + 3
 
 _interpreter_lock = threading.Lock()  # it keeps the running program's number in a global
+
+
+class _Specialised(int):
+    """An integer in a tuple that Triton gets to see."""
+
+
+_ONE = _Specialised(1)
+
+
+def known_if_one(number: int) -> int:
+    """For a tuple, whose other integers are all run-time numbers to the compiler."""
+    return _ONE if number == 1 else number
 
 
 class Card(NamedTuple):
@@ -55,10 +68,32 @@ def _run(kernel: Any, programs: int, device: torch.device, arguments: dict[str, 
     if not isinstance(kernel, triton.JITFunction):
         _interpret(kernel, programs, arguments)
     elif device.index == torch.cuda.current_device():
-        kernel[programs,](**arguments)
+        _enqueue(kernel, programs, arguments)
     else:
         with torch.cuda.device(device):  # Triton looks at the current device, not at the operands
-            kernel[programs,](**arguments)
+            _enqueue(kernel, programs, arguments)
+
+
+def _enqueue(kernel: Any, programs: int, arguments: dict[str, Any]) -> None:
+    """Triton compiles anew for every integer in a tuple that is 1 or a multiple of 16, whatever
+    `do_not_specialize` says. So it finds its code by tuples in which none is.
+    """
+    shown = {
+        name: _without_sizes(value) if isinstance(value, tuple) else value
+        for name, value in arguments.items()
+    }
+    grid = programs, 1, 1
+    kernel.warmup(grid=grid, **shown)[grid](*map(arguments.__getitem__, kernel.arg_names))
+
+
+def _without_sizes(values: tuple[Any, ...]) -> tuple[Any, ...]:
+    items = [
+        (_ANY_INT32 if -(2**31) <= each < 2**31 else _ANY_INT64)
+        if type(each) is int
+        else (_without_sizes(each) if isinstance(each, tuple) else each)
+        for each in values
+    ]
+    return tuple.__new__(type(values), items)
 
 
 def _interpret(kernel: Any, programs: int, arguments: dict[str, Any]) -> None:
@@ -96,12 +131,11 @@ def _wait_for_readers() -> None:
 
 
 _kept: Cache[tuple[Hashable, torch.device], Any] = Cache(1024, _wait_for_readers)
-_in_graphs: dict[int, object] = {}  # a CUDA graph holds addresses, and may be replayed at any time
 
 
 def kept(key: Hashable, device: torch.device, make: Callable[[], T]) -> T:
     """What holds tables on the device."""
     found: T = _kept.obtain((key, device), make)
-    if is_capturing(device):
-        _in_graphs[id(found)] = found
+    if cuda_graphs.is_capturing(device):
+        cuda_graphs.keep_alive(found)
     return found

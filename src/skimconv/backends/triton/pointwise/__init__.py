@@ -132,3 +132,9 @@ def follow(x: Tensor, within: Region | None, held: Tensor, threshold: float) -> 
     limit = x.new_full((1,), threshold, dtype=memory.wide_dtype(x))
     _launch(kernels.hold, x, within, {"x": x, "held": held}, changed=changed, limit=limit)
     return changed
+
+
+def measure(
+    x: Tensor, within: Region | None, held: Tensor, energies: Tensor, errors: Tensor
+) -> None:
+    _launch(kernels.measure, x, within, {"x": x, "held": held}, energies=energies, errors=errors)

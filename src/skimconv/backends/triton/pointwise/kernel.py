@@ -93,3 +93,37 @@ def hold(
             valid = has_moved & (channel < channels)
             taken = tl.load(x.start + offsets(x, place, channel), valid)
             tl.store(held.start + offsets(held, place, channel), taken, valid)
+
+
+@triton.jit(do_not_specialize=["total", "channels"])
+def measure(
+    x: Map,
+    held: Map,
+    energies: tl.tensor,
+    errors: tl.tensor,
+    sizes: Numbers,
+    listed: tl.tensor,
+    counted: tl.tensor,
+    total: tl.tensor,
+    channels: tl.tensor,
+    INDEX: tl.constexpr,
+    POSITIONS: tl.constexpr,
+    CHANNELS: tl.constexpr,
+) -> None:
+    """Each pixel's mean squares of `x`, or 0 if that is not finite, and of `x - held`."""
+    channels, count = whole_vectors(channels, x.VECTOR), row_count(counted, total, INDEX)
+    for tile in range(tl.program_id(0), tl.cdiv(count, POSITIONS), tl.num_programs(0)):
+        index = as_positions(run(tile, POSITIONS, INDEX), x.PLANAR)
+        rows = listed_rows(listed, index, count)
+        place, energy = unravel(rows, sizes), tl.full(index.shape, 0, errors.dtype.element_ty)
+        error = energy
+        for block in range(tl.cdiv(channels, CHANNELS)):
+            channel = as_channels(run(block, CHANNELS, INDEX), x.PLANAR)
+            valid = (index < count) & (channel < channels)
+            new = widened(tl.load(x.start + offsets(x, place, channel), valid, 0))
+            move = new - widened(tl.load(held.start + offsets(held, place, channel), valid, 0))
+            energy += tl.sum(new * new, 0 if x.PLANAR else 1, keep_dims=True)
+            error += tl.sum(move * move, 0 if x.PLANAR else 1, keep_dims=True)
+        energy = tl.where(energy < float("inf"), energy / channels, 0)
+        tl.store(energies + rows, energy, index < count)
+        tl.store(errors + rows, error / channels, index < count)

@@ -58,6 +58,8 @@ class TritonRegion(Region):
     def follow(cls, x: Tensor, within: Region | None, held: Tensor, threshold: float) -> Region:
         return cls(pointwise.follow(x, within, held, threshold))
 
+    measure = staticmethod(pointwise.measure)
+
 
 _POSITIONS = 512
 _MOST_CELLS = 64  # in one launch; a larger box is grown some axes at a time
