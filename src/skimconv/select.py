@@ -1,11 +1,13 @@
 """The candidates of each backend, and who chooses among them. Nothing else knows their names.
 
 A forced backend has only its own algorithms. "auto" adds PyTorch's, and chooses by estimates on the
-CPU, which keeps results repeatable, and by timing on a GPU.
+CPU, which keeps results repeatable, and by timing on a GPU. Once a kernel could not be built, it
+leaves that backend's devices to plain PyTorch.
 """
 
 import functools
 import math
+import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
@@ -57,6 +59,7 @@ from skimconv.backends.torch.region import TorchRegion
 from skimconv.backends.torch.sparse import TorchNeighbours
 from skimconv.core import private
 from skimconv.core.cache import Cache
+from skimconv.core.failure import KernelError
 from skimconv.core.machine import GPU, Machine
 from skimconv.core.neighbours import NeighbourMap
 from skimconv.core.plan import Algorithm, Choice
@@ -69,6 +72,8 @@ R = TypeVar("R")
 
 # As an operator's `backend`: whichever is current when a captured graph runs.
 CURRENT = "current"
+
+_given_up: set[str] = set()  # the backends that "auto" no longer uses
 
 
 @dataclass(eq=False)
@@ -208,8 +213,30 @@ def selector_for(x: Tensor, backend: str = CURRENT) -> Selector:
 
 def _automatic(x: Tensor) -> Selector:
     if x.is_cpu:
-        return CPU
-    return ANY_DEVICE if triton.obstacle(x.device) else _gpu(is_forced=False)
+        return ANY_DEVICE if "llvm" in _given_up else CPU
+    is_plain = "triton" in _given_up or triton.obstacle(x.device)
+    return ANY_DEVICE if is_plain else _gpu(is_forced=False)
+
+
+def fall_back(error: KernelError, backend: str = CURRENT) -> None:
+    """After this the failed call may be made once more, with a new selector."""
+    if (name := current_backend() if backend == CURRENT else backend) != "auto":
+        advice = 'The "auto" and "torch" backends work without it'
+        raise RuntimeError(f'backend is "{name}", but {error}. {advice}') from error
+    if error.backend not in _given_up:
+        device = "CPU" if error.backend == "llvm" else "GPU"
+        message = f"skimconv falls back to plain PyTorch on the {device}, since {error}"
+        warnings.warn(message, RuntimeWarning, stacklevel=1)
+        _given_up.add(error.backend)
+
+
+def with_fallback(call: Callable[[], R]) -> R:
+    """For a call that asks for its selector itself, and may be made twice."""
+    try:
+        return call()
+    except KernelError as error:
+        fall_back(error)
+    return call()
 
 
 def is_transformed() -> bool:

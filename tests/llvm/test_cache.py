@@ -40,7 +40,7 @@ def test_another_cpu_or_compiler_does_not_share_code(monkeypatch):
     target = host_target()
     with use_target(target._replace(cpu=target.cpu._replace(features=""))):
         assert compiles() or not target.cpu.features
-    monkeypatch.setattr(compiler, "VERSION", "another")
+    monkeypatch.setattr(compiler, "version", lambda: "another")
     assert compiles()
 
 

@@ -2,8 +2,8 @@
 
 import argparse
 import platform
+from importlib import metadata
 
-import llvmlite
 import numpy as np
 import torch
 from rich.console import Console
@@ -20,13 +20,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace, console: Console) -> None:
     from skimconv.backends.llvm import describe  # Loads LLVM, which `--help` does not need.
 
+    installed = metadata.distributions(name="llvmlite")  # which may not import
     facts = {
         **describe(),
         **triton.describe(),
         "Threads": str(torch.get_num_threads()),
         "skimconv": sc.__version__,
         "PyTorch": torch.__version__,
-        "llvmlite": llvmlite.__version__,
+        "llvmlite": next(
+            (each.version for each in installed), "none"
+        ),
         "NumPy": np.__version__,
         "Python": f"{platform.python_version()} on {platform.system()} {platform.machine()}",
     }

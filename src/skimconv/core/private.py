@@ -308,7 +308,8 @@ def tensor_without_memory(kind: type[Tensor], shape: Sequence[int], **options: A
 
 def llvmlite_locks() -> list[Any]:
     """The lock around its calls into LLVM, if it still has one."""
-    lock = _find("llvmlite.binding", "ffi.lib._lock._lock", False)
+    name = "llvmlite.binding"
+    lock = name in sys.modules and _find(name, "ffi.lib._lock._lock", False)  # it may not load
     return [lock] if lock else []
 
 

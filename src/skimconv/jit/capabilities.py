@@ -11,8 +11,9 @@ import sys
 from collections.abc import Mapping
 from pathlib import Path
 
-import llvmlite.binding as llvm
 import torch
+
+from skimconv.jit.binding import llvm
 
 _X86_IN_LLVM = {
     "amx_bf16": "amx-bf16",
@@ -51,7 +52,7 @@ def _instructions() -> dict[str, bool]:
     if platform.machine().lower() not in ("aarch64", "arm64"):
         try:
             features = llvm.get_host_cpu_features()
-        except RuntimeError:  # LLVM cannot list them on every platform
+        except (RuntimeError, AttributeError):  # LLVM cannot list them on every platform
             return {}
         return {name: bool(features.get(theirs)) for name, theirs in _X86_IN_LLVM.items()}
     if sys.platform == "darwin":

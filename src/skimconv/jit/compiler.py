@@ -7,13 +7,11 @@ import sys
 import threading
 from typing import Any, NamedTuple
 
-import llvmlite
-import llvmlite.binding as llvm
-
 from skimconv.core import private
+from skimconv.core.failure import as_kernel_error
+from skimconv.jit.binding import llvm
 from skimconv.jit.target import Cpu, host_cpu
 
-VERSION = f"llvmlite {llvmlite.__version__}, LLVM {'.'.join(map(str, llvm.llvm_version_info))}"
 # Kernels vectorise and unroll themselves, so a short list of clean-ups is all that they need.
 PIPELINE = "sroa simplify_cfg loop_rotate instruction_combine jump_threading simplify_cfg"
 
@@ -39,6 +37,13 @@ class Loaded(NamedTuple):
 
 
 @functools.cache
+def version() -> str:
+    with as_kernel_error("llvmlite does not tell its version"):
+        of_llvm = ".".join(map(str, llvm.llvm_version_info))
+        return f"llvmlite {sys.modules['llvmlite'].__version__}, LLVM {of_llvm}"
+
+
+@functools.cache
 def _target_machine(cpu: Cpu) -> Any:
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
@@ -61,7 +66,7 @@ def _optimised(ir: str, cpu: Cpu) -> Any:
 
 
 def emit_object(ir: str, cpu: Cpu) -> bytes:
-    with lock:
+    with lock, as_kernel_error("LLVM cannot compile a kernel"):
         return bytes(_target_machine(cpu).emit_object(_optimised(ir, cpu)))
 
 
@@ -82,7 +87,7 @@ def _linker() -> Any:
 
 
 def load(object_code: bytes) -> Loaded:
-    with lock:
+    with lock, as_kernel_error("LLVM cannot link a kernel or make it executable"):
         library = (
             llvm.JITLibraryBuilder()
             .add_object_img(object_code)

@@ -68,7 +68,7 @@ class Variant:
         self.title = title
         self.parameters = builder.parameters
         ir, cpu = builder.code.module(), builder.target.cpu
-        key = cache.key_of(ir, *cpu, compiler.VERSION, compiler.PIPELINE)
+        key = cache.key_of(ir, *cpu, compiler.version(), compiler.PIPELINE)
         object_code = cache.read(key)
         if object_code is None:
             object_code = compiler.emit_object(ir, cpu)

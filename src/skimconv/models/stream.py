@@ -31,6 +31,7 @@ from skimconv.models.sweeping.measure import sweep
 from skimconv.models.sweeping.report import Sweep
 from skimconv.models.tuning import tuned_thresholds
 from skimconv.models.wrapper import Request, Wrapper, given_or_fresh, masks_and_outs
+from skimconv.select import with_fallback
 
 _FRAME_ADVICE = (
     "The model itself raised this: a Stream passes its arguments on as they are. If it takes "
@@ -204,10 +205,15 @@ class Stream(Forking):
             if any(each.size != requests[0].size for each in requests):
                 raise ValueError("frames differ in shape or dtype, but must be of one video")
             video = [each.inputs for each in requests]
-            with private.without_autocast():
-                fused = self._fused(capture, requests[0].selector, Mode.STREAM)
-                settings = self._threshold, self._tolerance
-                self.layer_thresholds = tuned_thresholds(*fused, video, *settings, max_error)
+
+            def tuned() -> Mapping[str, float]:
+                selector = self._request(samples[0], {}).selector
+                with private.without_autocast():
+                    fused = self._fused(capture, selector, Mode.STREAM)
+                    settings = self._threshold, self._tolerance
+                    return tuned_thresholds(*fused, video, *settings, max_error)
+
+            self.layer_thresholds = with_fallback(tuned)
             return self.layer_thresholds
 
     @eager

@@ -18,6 +18,7 @@ from skimconv.compiler.fusion import fuse
 from skimconv.compiler.graph import Graph, Value
 from skimconv.compiler.graphed import Graphed, Results
 from skimconv.compiler.instruction import Context, Instruction
+from skimconv.compiler.named_inputs import NamedInputs
 from skimconv.compiler.pieces import in_pieces
 from skimconv.compiler.program import Program, Watcher
 from skimconv.compiler.saving.model import SavedModel
@@ -25,6 +26,7 @@ from skimconv.compiler.store import Store
 from skimconv.compiler.structure import Structure, is_ordinary, split, split_arguments
 from skimconv.core import private
 from skimconv.core.checks import check_storage
+from skimconv.core.failure import KernelError
 from skimconv.core.memory import without_collections
 from skimconv.core.problem import Mode
 from skimconv.models import outputs
@@ -33,7 +35,7 @@ from skimconv.models.ordering import CallOrder
 from skimconv.models.parts import Parts
 from skimconv.models.snapshot import Snapshot
 from skimconv.nn.copying import independent_copy
-from skimconv.select import TORCH, Selector, selector_for
+from skimconv.select import TORCH, Selector, fall_back, selector_for
 
 W = TypeVar("W", bound="Wrapper")
 
@@ -134,10 +136,14 @@ class Wrapper(Snapshot):
                     return self._ordered_answer(request, mask, out)
                 lane = lanes.take()
             return self._ordered_answer(request._replace(lane=lane) if lane else request, mask, out)
+        except KernelError as error:
+            fall_back(error)
         finally:
             if lane is not None:
                 lanes.leave(lane)
             private.set_grad_enabled(had_grad)
+        with lanes, torch.no_grad():
+            return self._ordered_answer(self._request(positional, named), mask, out)
 
     def _may_overlap(self, request: Request) -> bool:
         """A model's own code may keep state, and a first call packs weights for all the others."""
@@ -182,7 +188,13 @@ class Wrapper(Snapshot):
 
     def _answer_as_part(self, request: Request) -> Any:
         """With the model's own strides, on which a `view` in the calling code may rely."""
-        results, structure = split(self._ordered_answer(request, None, None))
+        try:
+            whole = self._ordered_answer(request, None, None)
+        except KernelError as error:
+            fall_back(error)
+            again = self._request(*request.arguments.filled(request.inputs))
+            whole = self._ordered_answer(again, None, None)
+        results, structure = split(whole)
         pairs = zip(results, request.outcome.strides, strict=True)
         return structure.filled(
             [
@@ -278,6 +290,8 @@ class Wrapper(Snapshot):
         return self._as_part(module, self._exact, self._captures.store)
 
     def _request(self, positional: Any, named: dict[str, Any], may_try: bool = True) -> Request:
+        if named and isinstance(self._model, NamedInputs):
+            positional, named = self._model.by_position(positional, named)
         inputs, arguments = split_arguments(positional, named)
         if all(map(is_ordinary, inputs)):
             for number, x in enumerate(inputs):

@@ -7,7 +7,9 @@ import torch
 from torch import Tensor
 
 from skimconv.core import private
+from skimconv.core.failure import KernelError
 from skimconv.core.layout import is_channels_last, strides_of
+from skimconv.select import fall_back
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -26,6 +28,7 @@ class Operator(Generic[P, R]):
     The dispatcher and its Python autograd layer cost as much as a small convolution, so a call
     that nothing traces or transforms goes straight to `run`, or to an `autograd.Function` over it.
     It returns a tensor, a tuple of tensors and `None`s, or nothing. `Tensor[]` cannot be batched.
+    If it asks a selector for plans, its last argument is the backend.
     """
 
     def __init__(self, schema: str, run: Callable[P, R], fake: Callable[..., R]) -> None:
@@ -41,10 +44,15 @@ class Operator(Generic[P, R]):
 
     def _run(self, *arguments: P.args, **named: P.kwargs) -> R:
         output: Any
-        if not private.is_autocasting():
-            output = self._implementation(*arguments, **named)
-        else:
-            with private.without_autocast():  # the public function has already cast the operands
+        try:
+            if not private.is_autocasting():
+                output = self._implementation(*arguments, **named)
+            else:
+                with private.without_autocast():  # the public function has cast the operands
+                    output = self._implementation(*arguments, **named)
+        except KernelError as error:
+            fall_back(error, str(arguments[-1]))
+            with private.without_autocast():
                 output = self._implementation(*arguments, **named)
         if type(output) is tuple:
             output = tuple([y if y is None else standalone(y, arguments) for y in output])

@@ -18,8 +18,10 @@ def obstacle(device: torch.device) -> str | None:
         return "it runs on CUDA and ROCm devices only"
     if importlib.util.find_spec("triton") is None:
         return "Triton is not installed: `pip install triton`"
-    import triton
-
+    try:
+        import triton
+    except Exception as error:  # noqa: BLE001  (it also loads a library)
+        return f"Triton cannot be imported: {error}"
     if tuple(map(int, triton.__version__.split(".")[:2])) < _OLDEST_VERSION:
         return f"it needs Triton 3.6 or newer, not {triton.__version__}"
     if triton.knobs.runtime.interpret:

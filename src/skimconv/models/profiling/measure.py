@@ -25,6 +25,7 @@ from skimconv.models.profiling.sparse import SparseTimes
 from skimconv.models.stream import Stream
 from skimconv.models.wrapper import Request, Wrapper
 from skimconv.ops.arguments import integer
+from skimconv.select import with_fallback
 
 _OURS, _WATCHED, _DENSE = object(), object(), object()
 _NEARLY_DENSE = 0.99
@@ -91,11 +92,17 @@ def profile(
         wrapper = optimize(model) if mask is None else Masked(model)
     if mask is not None and not isinstance(wrapper, Masked):
         raise TypeError(f"mask is given, but model is {type(wrapper).__name__} and not Masked")
+    return with_fallback(partial(_measured, wrapper, inputs, named, mask, out, repeats))
+
+
+def _measured(
+    wrapper: Wrapper, inputs: Any, named: dict[str, Any], mask: Any, out: Any, repeats: int
+) -> Profile:
     with wrapper._lock, torch.no_grad():
         request = wrapper._request(inputs, named)
         clock = Clock(request.inputs)
         rewind, watched = _rewinder(wrapper, request), request._replace(watcher=clock.watch)
-        wrapper._call(inputs, named, mask, out)
+        wrapper._ordered_answer(request, mask, out)
         fusing = wrapper._parts.sparse if wrapper._parts and not request.capture else None
         sparse = SparseTimes(fusing, clock.now) if fusing and fusing.is_used else None
         whole = partial(wrapper._call, inputs, named, mask, out)

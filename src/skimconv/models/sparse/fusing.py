@@ -6,12 +6,14 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
+from skimconv.backends.torch.epilogue import finished
 from skimconv.core import private
 from skimconv.core.checks import check_memory
 from skimconv.core.memory import wide_dtype
-from skimconv.core.neighbours import FusingMap, RowEpilogue
+from skimconv.core.neighbours import FusingMap, NeighbourMap, RowEpilogue
 from skimconv.core.workspace import Workspace
 from skimconv.models.sparse.deferring import Deferring
 from skimconv.models.sparse.log import Entry, Log
@@ -124,10 +126,14 @@ class Fusing(Runner):
             bias = None if bias is None else checked("bias", bias, (product.out_channels,))
             settings = product.groups, link.geometry.transposed
             packed = self._weights.packed(settings, weight, bias)
-            neighbours = link.neighbours()
-            assert isinstance(neighbours, FusingMap)
             epilogue = _epilogue(steps, wide_dtype(features))
-            y = neighbours.fused_conv(features, weight, bias, *settings, epilogue, packed)
+
+            def convolved(pairs: NeighbourMap) -> Tensor:
+                if isinstance(pairs, FusingMap):
+                    return pairs.fused_conv(features, weight, bias, *settings, epilogue, packed)
+                return _unfused(pairs.conv(features, weight, bias, *settings), epilogue)
+
+            y = link.compute(convolved)
         if self.log is not None:
             entry.operations[1:] = map(_name_of, steps)
         return y
@@ -140,8 +146,8 @@ class Fusing(Runner):
 
     def _mapped(self, entry: Entry, link: SiteLink) -> SiteLink:
         if self.log is not None:
-            neighbours = link.neighbours()
-            entry.link, entry.pairs, entry.taps = link, neighbours.pair_count, neighbours.taps
+            entry.link = link
+            entry.pairs, entry.taps = link.compute(lambda pairs: (pairs.pair_count, pairs.taps))
         return link
 
     def _timing(self, entry: Entry, part: str) -> contextlib.AbstractContextManager[None]:
@@ -162,6 +168,14 @@ def _epilogue(steps: Sequence[Step], wide: torch.dtype) -> RowEpilogue:
         else:
             epilogue = epilogue._replace(activation=step.activation)
     return epilogue
+
+
+def _unfused(sums: Tensor, epilogue: RowEpilogue) -> Tensor:
+    """For the layers that were under way when a kernel could not be built."""
+    y = sums.to(wide_dtype(sums))
+    if epilogue.mean is not None:
+        y = F.batch_norm(y, *epilogue[:4], eps=epilogue.eps)
+    return finished(y, epilogue.residual, epilogue.activation).to(sums.dtype)
 
 
 def _unwatched() -> Any:

@@ -12,6 +12,7 @@ from skimconv.backends.torch.padding import pad
 from skimconv.core import private
 from skimconv.core.cache import Cache
 from skimconv.core.checks import as_flags, check_strided
+from skimconv.core.failure import KernelError
 from skimconv.core.layout import in_layout, is_channels_last
 from skimconv.operands.pattern import pattern_of
 from skimconv.operands.pruned import PrunedWeight
@@ -21,7 +22,7 @@ from skimconv.ops.arguments import Ints, Padding, is_literal
 from skimconv.ops.conv import operators
 from skimconv.ops.conv.rules import Settings, Shapes, conv_settings, transpose_settings
 from skimconv.ops.library import autocast, check_no_gradient, is_plain_call, standalone
-from skimconv.select import backend_argument, is_transformed, selector_for
+from skimconv.select import backend_argument, fall_back, is_transformed, selector_for
 
 
 def conv(
@@ -118,7 +119,11 @@ def _dense(
         key = rule, repr(options), selector, selector.machine(), shape, *operators.specs_of(tensors)
         if (known := _repeated.get(key)) is not None:
             pattern = pattern and pattern_of(pattern.positions, pattern.shape)
-            return standalone(known.conv(x, values, bias, mask, pattern), tensors)
+            try:
+                return standalone(known.conv(x, values, bias, mask, pattern), tensors)
+            except KernelError as error:  # of a plan that this mask is the first to need
+                fall_back(error)
+                key = None
     settings = rule(*_shapes(x, weight, sites), *options)
     y = _apply(x, weight, bias, mask, out, settings)
     if key is not None and x.ndim == weight.ndim and is_literal(repr(options)):

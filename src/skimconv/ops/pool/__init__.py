@@ -8,6 +8,7 @@ from torch import Tensor
 
 from skimconv.backends.torch import pool as torch_pool
 from skimconv.core.checks import check_alike, check_memory, check_strided
+from skimconv.core.failure import KernelError
 from skimconv.core.layout import is_channels_last
 from skimconv.geometry import Pooling
 from skimconv.operands.reduce import check_reduce
@@ -24,7 +25,7 @@ from skimconv.ops.pool.rules import (
     sliding_windows,
 )
 from skimconv.ops.sparse import pool as sparse_pool
-from skimconv.select import backend_argument, is_transformed, selector_for
+from skimconv.select import backend_argument, fall_back, is_transformed, selector_for
 
 
 @overload
@@ -199,6 +200,9 @@ def _left_to_pytorch(x: Tensor, settings: Sequence[Any], average: bool) -> Pooli
     pooling = checked_pooling(x, x.shape, settings)
     check_memory(x=x)
     choice = selector.choice(operators.problem_of(x, pooling, average, training=True))
-    return (
-        pooling if type(choice.choose((x, None), None, None)[0]) is torch_pool.NativePool else None
-    )
+    try:
+        plan, _ = choice.choose((x, None), None, None)
+    except KernelError as error:  # choosing on a GPU runs the candidates
+        fall_back(error)
+        return None
+    return pooling if type(plan) is torch_pool.NativePool else None

@@ -7,15 +7,20 @@ as long as its target lives, and refers to neither, so reference counts alone fr
 from __future__ import annotations
 
 import weakref
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import NamedTuple, TypeVar
 
 import torch
 
+from skimconv.backends import current_backend
 from skimconv.core.cache import Cache
+from skimconv.core.failure import KernelError
 from skimconv.core.neighbours import NeighbourMap
 from skimconv.geometry import Geometry
 from skimconv.operands.sites import Sites, check_cells, kept_in
-from skimconv.select import TORCH, is_transformed, selector_for
+from skimconv.select import TORCH, fall_back, is_transformed, selector_for
+
+R = TypeVar("R")
 
 # Of the outputs of a set of sites, and of the maps between two. Only windows and patterns that
 # keep changing get this far.
@@ -32,9 +37,10 @@ class SiteLink(NamedTuple):
     geometry: Geometry  # with one group: maps know nothing of channels
     kind: type[NeighbourMap]
     taps: tuple[int, ...] | None = None  # flat kernel indices, or None for all
+    backend: str = "auto"  # under which it was made, for the backward pass
 
     def adjoint(self) -> SiteLink:
-        return SiteLink(self.target, self.source, self.geometry.adjoint(), self.kind, self.taps)
+        return SiteLink(self.target, self.source, self.geometry.adjoint(), *self[3:])
 
     def forward_twin(self) -> SiteLink:
         """This one, or for a mirrored one its adjoint, so a submanifold layer trains on one map."""
@@ -49,6 +55,14 @@ class SiteLink(NamedTuple):
             and self.taps is None
             and all(a.stride == 1 and a.window == 2 * a.before + 1 for a in self.geometry.axes)
         )
+
+    def compute(self, work: Callable[[NeighbourMap], R]) -> R:
+        """With its map, or with PyTorch's if a kernel cannot be built."""
+        try:
+            return work(self.neighbours())
+        except KernelError as error:
+            fall_back(error, self.backend)
+        return work(self._replace(kind=TORCH.neighbour_map(0)).neighbours())
 
     def neighbours(self) -> NeighbourMap:
         if (by_target := self.source.cache.get("maps")) is None:
@@ -77,7 +91,8 @@ def link_from(
         target = source if found is None else found
     _check_size(geometry, taps, target)
     entries = (geometry.taps if taps is None else len(taps)) * max(len(source), len(target))
-    return SiteLink(source, target, geometry, selector.neighbour_map(entries), taps)
+    kind = selector.neighbour_map(entries)
+    return SiteLink(source, target, geometry, kind, taps, current_backend())
 
 
 def _check_size(geometry: Geometry, taps: tuple[int, ...] | None, sites: Sites) -> None:
@@ -94,7 +109,11 @@ def _reached(source: Sites, geometry: Geometry, kind: type[NeighbourMap]) -> Sit
     """None stands for `source`, which its own cache must not refer to."""
     shape = geometry.output_shape
     check_cells(source.batch_size, shape)
-    keys = kind.reached_keys(source, geometry)
+    try:
+        keys = kind.reached_keys(source, geometry)
+    except KernelError as error:
+        fall_back(error)
+        keys = TORCH.neighbour_map(0).reached_keys(source, geometry)
     if shape == source.spatial_shape and torch.equal(keys, source.keys):
         return None
     return Sites(keys, source.batch_size, shape)

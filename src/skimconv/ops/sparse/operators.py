@@ -222,8 +222,8 @@ def _flops(x: Tensor, weight: Tensor, *rest: Any) -> int:
     if private.is_faking():
         return 0
     window = _window(*rest[1:-2])
-    pairs = DIRECT.link(window).forward_twin().neighbours().pair_count
-    return 2 * pairs * weight.numel() // math.prod(rest[-2][2:])
+    count = DIRECT.link(window).forward_twin().compute(lambda pairs: pairs.pair_count)
+    return 2 * count * weight.numel() // math.prod(rest[-2][2:])
 
 
 conv.count_flops(lambda x, weight, bias, *rest, **_: _flops(x, weight, *rest))

@@ -36,15 +36,15 @@ class DenseProduct(NamedTuple):
         return DenseProduct(self.link.adjoint(), *channels, self.weight_shape, self.groups)
 
     def multiply(self, features: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        neighbours = self.link.forward_twin().neighbours()
         weight = weight.flip(2) if self.link.is_mirrored else weight
-        return neighbours.conv(features, weight, bias, self.groups, self.link.geometry.transposed)
+        operands = features, weight, bias, self.groups, self.link.geometry.transposed
+        return self.link.forward_twin().compute(lambda pairs: pairs.conv(*operands))
 
     def weight_gradient(self, grad: Tensor, features: Tensor) -> Tensor:
         link = self.link
         if link.geometry.transposed:
             link, grad, features = link.adjoint(), features, grad
-        return link.neighbours().weight_gradient(grad, features, self.groups)
+        return link.compute(lambda pairs: pairs.weight_gradient(grad, features, self.groups))
 
 
 class PrunedProduct(NamedTuple):
@@ -65,11 +65,11 @@ class PrunedProduct(NamedTuple):
         return PrunedProduct(self.link.adjoint(), *channels, self.adjoint_entries, self.entries)
 
     def multiply(self, features: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        neighbours = self.link.neighbours()
-        return neighbours.pruned_conv(features, weight, self.entries, self.out_channels, bias)
+        operands = features, weight, self.entries, self.out_channels, bias
+        return self.link.compute(lambda pairs: pairs.pruned_conv(*operands))
 
     def weight_gradient(self, grad: Tensor, features: Tensor) -> Tensor:
-        return self.link.neighbours().pruned_gradient(grad, features, self.entries)
+        return self.link.compute(lambda pairs: pairs.pruned_gradient(grad, features, self.entries))
 
 
 Product: TypeAlias = DenseProduct | PrunedProduct

@@ -29,14 +29,14 @@ def _run(recorded: Any, plain: Callable[..., Any], link: SiteLink, features: Ten
 def _sums(link: SiteLink, features: Tensor) -> Tensor:
     if not features.shape[1]:
         return features.new_zeros(len(link.target), 0)
-    return link.neighbours().sum_pool(features)
+    return link.compute(lambda pairs: pairs.sum_pool(features))
 
 
 def _maxima(link: SiteLink, features: Tensor) -> tuple[Tensor, Tensor]:
     if not features.shape[1]:
         y = features.new_zeros(len(link.target), 0)
         return y, y.int()
-    return link.neighbours().max_pool(features)
+    return link.compute(lambda pairs: pairs.max_pool(features))
 
 
 def _rows(name: str, features: Tensor, count: int) -> Tensor:
@@ -74,7 +74,7 @@ class _MaxPoolGradient(torch.autograd.Function):
         if not grad.shape[1]:
             return grad.new_zeros(len(link.source), 0)
         grad = checked("grad", grad, winners.shape)
-        return link.adjoint().neighbours().max_pool_gradient(grad, winners)
+        return link.adjoint().compute(lambda pairs: pairs.max_pool_gradient(grad, winners))
 
     @staticmethod
     def backward(ctx: Any, along: Tensor) -> tuple[None, Tensor, None]:
