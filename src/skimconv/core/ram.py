@@ -10,6 +10,8 @@ from pathlib import Path, PurePosixPath
 
 # By the type of the file system. Past `memory.high` a process is throttled, not killed.
 _LIMIT_FILES = {"cgroup": ["memory.limit_in_bytes"], "cgroup2": ["memory.max", "memory.high"]}
+_GROUP = re.compile(r"^\d+:(.*?):(.*)$", re.MULTILINE)
+_MOUNT = re.compile(r"^\S+ \S+ \S+ (\S+) (\S+) .* - (cgroup2?) \S+ (\S+)$", re.MULTILINE)
 _INHERITED = re.compile(r"^hierarchical_memory_limit (\d+)$", re.MULTILINE)
 
 
@@ -37,11 +39,10 @@ def cgroup_limits(process: Path) -> Iterator[int]:
 
 def _cgroup_folders(process: Path) -> Iterator[tuple[str, Path]]:
     groups = {}
-    for controllers, group in re.findall(r"^\d+:(.*?):(.*)$", _text(process / "cgroup"), re.M):
+    for controllers, group in _GROUP.findall(_text(process / "cgroup")):
         if not controllers or "memory" in controllers.split(","):
             groups["cgroup" if controllers else "cgroup2"] = PurePosixPath(group)
-    mounts = r"^\S+ \S+ \S+ (\S+) (\S+) .* - (cgroup2?) \S+ (\S+)$"
-    for root, mount, kind, options in re.findall(mounts, _text(process / "mountinfo"), re.M):
+    for root, mount, kind, options in _MOUNT.findall(_text(process / "mountinfo")):
         if kind in groups and (kind == "cgroup2" or "memory" in options.split(",")):
             # A container may have only its own group mounted, under the host's name for it.
             with contextlib.suppress(ValueError):

@@ -19,7 +19,7 @@ call void @skimconv_kernel(ptr %arguments)
 ret void
 }}
 
-attributes #0 = {{ noinline nounwind "no-builtins" "no-stack-arg-probe" \
+attributes #0 = {{ noinline nounwind "no-builtins" \
 "prefer-vector-width"="{bits}" "min-legal-vector-width"="{bits}" }}
 """
 

@@ -2,8 +2,10 @@
 
 import contextlib
 import contextvars
+import ctypes
 import dataclasses
 import functools
+import sys
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -72,6 +74,25 @@ AVX512 = Target(
 NEON = Target(machine.NEON, Cpu("aarch64-unknown-linux-gnu", "neoverse-n1", "+neon,+dotprod"))
 BASELINE = Target(machine.BASELINE, Cpu(_X86, "x86-64", ""))
 TARGETS = (AVX2, AVX512, NEON, BASELINE)
+_AT_HWCAP, _HWCAP_ASIMDDP = 16, 1 << 20  # of Linux on AArch64
+
+
+def with_stack_probes(triple: str) -> str:
+    """Windows grows a stack page by page, so a larger frame must touch each in turn.
+
+    There LLVM calls a function for that, even with `"probe-stack"="inline-asm"`. Only for
+    CoreCLR, whose calling convention is the same, does it write the loop itself.
+    """
+    is_windows = triple.startswith("x86_64") and "-windows" in triple
+    return "x86_64-pc-windows-coreclr" if is_windows else triple
+
+
+def _has_arm_dot_products() -> bool:
+    if sys.platform != "linux":
+        return sys.platform == "darwin"  # all of Apple's do
+    getauxval = ctypes.CDLL(None).getauxval
+    getauxval.argtypes, getauxval.restype = [ctypes.c_ulong], ctypes.c_ulong
+    return bool(getauxval(_AT_HWCAP) & _HWCAP_ASIMDDP)
 
 
 @functools.cache
@@ -80,7 +101,10 @@ def host_cpu() -> Cpu:
         features = llvm.get_host_cpu_features().flatten()
     except RuntimeError:  # LLVM cannot list them on every platform; the CPU's name then decides
         features = ""
-    return Cpu(llvm.get_process_triple(), llvm.get_host_cpu_name(), features)
+    cpu = Cpu(with_stack_probes(llvm.get_process_triple()), llvm.get_host_cpu_name(), features)
+    if cpu.is_arm and _has_arm_dot_products():  # which LLVM's list leaves out
+        return cpu._replace(features=f"{features},+dotprod".lstrip(","))
+    return cpu
 
 
 @functools.cache
