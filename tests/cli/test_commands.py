@@ -1,5 +1,6 @@
 """What the commands print and save when all goes well."""
 
+import io
 import re
 import subprocess
 import sys
@@ -12,6 +13,7 @@ from PIL import Image
 
 import skimconv as sc
 from skimconv.backends.llvm import describe
+from skimconv.cli import main
 from skimconv.cli.demo import contest, masked, read_scene
 
 
@@ -114,6 +116,13 @@ def test_info_shows_the_machine_and_the_versions(skimconv):
     assert facts["Threads"] == str(torch.get_num_threads())
     assert facts["skimconv"] == sc.__version__
     assert facts["PyTorch"] == torch.__version__
+
+
+def test_output_in_a_narrow_encoding_escapes_what_it_lacks(monkeypatch):
+    monkeypatch.setenv("SKIMCONV_CACHE_DIR", "\u65e5")
+    monkeypatch.setattr(sys, "stdout", pipe := io.TextIOWrapper(io.BytesIO(), "cp1252"))
+    assert main(["info"]) == 0
+    assert rb"\u65e5" in pipe.buffer.getvalue()
 
 
 def test_module_exits_with_the_status_of_the_command(tmp_path):

@@ -162,7 +162,8 @@ def test_install_command_fits_the_installation(refusal, monkeypatch, tmp_path, o
     record = origin and json.dumps({"url": project.as_uri(), **origin})
     monkeypatch.setattr("skimconv.cli.errors._origin_record", lambda: record)
     monkeypatch.setitem(sys.modules, "matplotlib", None)
-    command = shlex.split(refusal("--plot", tmp_path / "plot.png").partition("extra: ")[2])
+    line = refusal("--plot", tmp_path / "plot.png").partition("extra: ")[2]
+    command = [word.strip('"') for word in shlex.split(line, posix=os.name == "posix")]
     arguments = [word.format(project=project) for word in expected]
     assert command == [sys.executable, "-m", "pip", "install", *arguments]
 

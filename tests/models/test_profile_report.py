@@ -41,6 +41,7 @@ def test_the_report_opens_with_the_overview():
         "Stops skipping: gate (sort) runs the layers before it in full (2 layers, 8.00 ms)",
     ]
     assert str(report).splitlines()[:5] == report.overview().splitlines() == lines
+    assert str(report).isascii()
     console = rich.console.Console(width=200)
     with console.capture() as printed:
         console.print(report)

@@ -221,6 +221,7 @@ def test_only_the_plot_needs_matplotlib(model, frames, monkeypatch):
     monkeypatch.setitem(sys.modules, "matplotlib.figure", None)
     report = sc.Stream(model).sweep(frames, **ONE)
     assert "Speed-up" in str(report)
+    assert str(report).isascii()
     with pytest.raises(ImportError, match="'plot' extra"):
         report.plot()
 

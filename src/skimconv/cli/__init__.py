@@ -5,6 +5,7 @@ The first line of its docstring is its help.
 """
 
 import argparse
+import io
 import sys
 from collections.abc import Sequence
 
@@ -21,6 +22,8 @@ _INTERRUPTED = 130  # The shell's status for Ctrl-C.
 def main(argv: Sequence[str] | None = None) -> int:
     """Run the command line and return its exit status."""
     args = _parser().parse_args(argv)
+    if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.encoding.lower() != "utf-8":
+        sys.stdout.reconfigure(errors="backslashreplace")  # Such as a pipe on Windows.
     # File names are printed, and may hold brackets and colons: none of it is markup.
     console = Console(markup=False, emoji=False, highlight=False)
     try:

@@ -1,7 +1,8 @@
 """What the commands show: tables of facts, and plots that are saved whole or not at all."""
 
 import os
-import tempfile
+import secrets
+import shutil
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -54,8 +55,13 @@ def save_plot(figure: "Figure", path: Path) -> None:
 @contextmanager
 def _staged(path: Path) -> Iterator[Path]:
     """A temporary name on the same file system, from which a rename to `path` is atomic."""
-    with tempfile.TemporaryDirectory(prefix=".skimconv-", dir=path.parent) as folder:
-        yield Path(folder, path.name)
+    # Not `tempfile`, which on Windows tries two billion names in a folder that refuses all.
+    folder = path.with_name(f".skimconv-{secrets.token_hex(8)}")
+    folder.mkdir(0o700)
+    try:
+        yield folder / path.name
+    finally:
+        shutil.rmtree(folder)
 
 
 @contextmanager

@@ -83,9 +83,15 @@ def _install_command(extra: str) -> str:
         project = Path(url2pathname(urlsplit(origin["url"]).path))
         if project.is_dir():
             editable = ["--editable"] if origin["dir_info"].get("editable") else []
-            return shlex.join([*pip, *editable, f"{project}[{extra}]"])
+            return _for_the_shell([*pip, *editable, f"{project}[{extra}]"])
     # pip finds that skimconv itself is installed, and fetches the extra alone.
-    return shlex.join([*pip, f"skimconv[{extra}]"])
+    return _for_the_shell([*pip, f"skimconv[{extra}]"])
+
+
+def _for_the_shell(words: list[str]) -> str:
+    if sys.platform == "win32":  # Its prompt knows no single quotes.
+        return " ".join(f'"{word}"' if " " in word else word for word in words)
+    return shlex.join(words)
 
 
 def _origin_record() -> str | None:

@@ -8,7 +8,7 @@ import contextlib
 import hashlib
 import os
 import re
-import tempfile
+import secrets
 from pathlib import Path
 
 import platformdirs
@@ -58,13 +58,14 @@ def write(key: str, code: bytes) -> None:
         return
     with contextlib.suppress(OSError):
         home.mkdir(mode=0o700, parents=True, exist_ok=True)
-        handle, draft = tempfile.mkstemp(prefix=f"{key}.kernel.", dir=home)
+        # Not `tempfile`, which on Windows tries two billion names in a folder that refuses all.
+        draft = home / f"{key}.kernel.{secrets.token_hex(8)}"
+        draft.touch(0o600, exist_ok=False)
         try:
-            with os.fdopen(handle, "wb") as file:
-                file.write(_checksum(key, code) + code)
-            Path(draft).replace(home / f"{key}.kernel")
+            draft.write_bytes(_checksum(key, code) + code)
+            draft.replace(home / f"{key}.kernel")
         finally:
-            Path(draft).unlink(missing_ok=True)
+            draft.unlink(missing_ok=True)
         _evict()
 
 

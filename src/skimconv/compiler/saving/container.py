@@ -35,7 +35,8 @@ def write(path: Path, description: str, tensors: Sequence[Tensor]) -> None:
     draft = path.with_name(f".{secrets.token_hex(8)}.draft")
     try:
         with draft.open("xb") as file:
-            if path.is_file():
+            # The only mode of Windows is read-only, and such a draft could not be deleted.
+            if path.is_file() and os.name == "posix":
                 shutil.copymode(path, draft)
             file.write(content)
             file.flush()

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import io
 import json
 import os
 from dataclasses import dataclass
@@ -10,6 +9,7 @@ from typing import TYPE_CHECKING
 
 from skimconv.models.profiling.grouping import rows_of
 from skimconv.models.profiling.overview import overview
+from skimconv.models.text import plain_text
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -107,12 +107,7 @@ class Profile:
 
     def text(self, *, every_layer: bool = False) -> str:
         """The overview and the table, as `print` shows them."""
-        from rich.console import Console
-
-        text = io.StringIO()
-        console = Console(file=text, width=240, force_jupyter=False, color_system=None)
-        console.print(self.__rich__(every_layer=every_layer))
-        return "\n".join(line.rstrip() for line in text.getvalue().splitlines() if line.strip())
+        return plain_text(self.__rich__(every_layer=every_layer))
 
     __str__ = text
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import io
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -10,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from skimconv.models.sweeping.plot import draw
 from skimconv.models.sweeping.work import Picture
+from skimconv.models.text import plain_text
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -67,12 +67,7 @@ class Sweep:
         return Group(self._table(), Text(self._verdict()), Text(self._code()))
 
     def __str__(self) -> str:
-        from rich.console import Console
-
-        text = io.StringIO()
-        Console(file=text, width=240, force_jupyter=False, color_system=None).print(self._table())
-        lines = [line.rstrip() for line in text.getvalue().splitlines() if line.strip()]
-        return "\n".join([*lines, self._verdict(), self._code()])
+        return "\n".join([plain_text(self._table()), self._verdict(), self._code()])
 
     def _fastest_allowed(self) -> Setting | None:
         allowed = (each for each in self.settings if each.error <= self.max_error)
