@@ -9,11 +9,11 @@ import sys
 from collections.abc import Iterator
 from typing import NamedTuple
 
-import llvmlite.binding as llvm
-
 from skimconv.core import machine
+from skimconv.core.failure import KernelError, as_kernel_error
 from skimconv.core.machine import Machine
 from skimconv.jit import threads
+from skimconv.jit.binding import llvm
 from skimconv.jit.capabilities import capabilities
 from skimconv.jit.types import BF16, TYPE_OF, U8, Type
 
@@ -96,6 +96,7 @@ def _has_arm_dot_products() -> bool:
 
 
 @functools.cache
+@as_kernel_error("LLVM cannot identify the CPU")
 def host_cpu() -> Cpu:
     try:
         features = llvm.get_host_cpu_features().flatten()
@@ -109,7 +110,10 @@ def host_cpu() -> Cpu:
 
 @functools.cache
 def host_target() -> Target:
-    cpu = host_cpu()
+    try:
+        cpu = host_cpu()
+    except KernelError:  # plain PyTorch needs a machine too; linking a kernel raises this again
+        return BASELINE
     if cpu.is_arm:
         return NEON.on_host()
     if cpu.has("avx512f") and cpu.has("avx512vl"):
