@@ -87,7 +87,9 @@ def _linker() -> Any:
 
 
 def load(object_code: bytes) -> Loaded:
-    with lock, as_kernel_error("LLVM cannot link a kernel or make it executable"):
+    with lock, as_kernel_error("LLVM cannot link a kernel"):
+        with as_kernel_error("the system refuses executable memory"):
+            llvm.check_jit_execution()  # where the linker would abort the process
         library = (
             llvm.JITLibraryBuilder()
             .add_object_img(object_code)
