@@ -59,13 +59,17 @@ def _yes(*_: object) -> bool:
     return True
 
 
+def _any_requires_grad(*arguments: object) -> bool:
+    return any(isinstance(x, Tensor) and x.requires_grad for x in tree_leaves(arguments))
+
+
 # What watches a call. In doubt it goes through the dispatcher, which is always right.
 _Question = Callable[..., bool]
 dispatch_modes: Callable[[], int] = _find("torch", "_C._len_torch_dispatch_stack", _yes)
 function_modes: Callable[[], int] = _find("torch", "_C._len_torch_function_stack", _yes)
 has_function_mode: _Question = _find("torch", "_C._is_torch_function_mode_enabled", _yes)
 is_profiling: _Question = _find("torch", "_C._autograd._profiler_enabled", _yes)
-any_requires_grad: _Question = _find("torch", "_C._any_requires_grad", _yes)
+any_requires_grad: _Question = _find("torch", "_C._any_requires_grad", _any_requires_grad)
 is_zero_tensor: _Question = _find("torch", "Tensor._is_zerotensor", _yes)
 is_view: _Question = _find("torch", "Tensor._is_view", _yes)
 set_grad_enabled = _find("torch", "_C._set_grad_enabled", torch.set_grad_enabled)
@@ -87,6 +91,12 @@ tree_leaves = _find("torch.utils._pytree", "tree_leaves")
 tree_map_only = _find("torch.utils._pytree", "tree_map_only")
 register_pytree_node = _find("torch.utils._pytree", "register_pytree_node", lambda *_, **__: None)
 GetAttrKey = _find("torch.utils._pytree", "GetAttrKey")
+
+# Public, but younger than the oldest PyTorch. That says `is_compiling` in an export too.
+is_exporting: Callable[[], bool] = _find("torch.compiler", "is_exporting", is_compiling)
+_set_stance = _find("torch.compiler", "set_stance", contextlib.nullcontext)
+CUDAGRAPH_UNSAFE = (torch.Tag.cudagraph_unsafe,) if hasattr(torch.Tag, "cudagraph_unsafe") else ()
+_BREAKS_HAVE_REASONS = torch.__version__ >= "2.7"  # asking Dynamo would import it
 
 # Of tensors.
 version_of: Callable[[Tensor], int] = _member("_version")  # counts the edits in place
@@ -207,7 +217,7 @@ def claiming_to_export() -> Iterator[None]:
 def without_compiling() -> contextlib.AbstractContextManager[object]:
     """Compiled functions run their own code meanwhile, in every thread."""
     is_possible = "torch._dynamo" in sys.modules
-    return torch.compiler.set_stance("force_eager") if is_possible else contextlib.nullcontext()
+    return _set_stance("force_eager") if is_possible else contextlib.nullcontext()
 
 
 def call_hooks_of(module: nn.Module) -> Iterator[Any]:
@@ -257,6 +267,12 @@ def convolutions_may_use_tf32() -> bool:
 keep_gpu_busy: Callable[[int], None] = _find("torch", "cuda._sleep", lambda cycles: None)
 
 
+def gpu_products_may_use_tf32() -> bool:
+    products: Any = torch.backends.cuda.matmul
+    is_new = hasattr(torch.backends.cudnn, "conv")
+    return bool(products.fp32_precision == "tf32" if is_new else products.allow_tf32)
+
+
 def cpu_products_may_round() -> bool:
     """Whether a float32 matrix product may shorten its factors. It too has two switches."""
     if products := getattr(torch.backends.mkldnn, "matmul", None):
@@ -274,7 +290,10 @@ def has_dual_level() -> bool:
 
 def break_graph(reason: str) -> None:
     """Only while Dynamo traces."""
-    torch._dynamo.graph_break(msg=reason)
+    if _BREAKS_HAVE_REASONS:
+        torch._dynamo.graph_break(msg=reason)
+    else:
+        torch._dynamo.graph_break()
 
 
 def assume(condition: bool) -> None:

@@ -4,7 +4,7 @@ import functools
 from collections.abc import Callable
 from typing import ParamSpec, TypeVar
 
-from torch.compiler import is_dynamo_compiling, is_exporting
+from torch.compiler import is_dynamo_compiling
 
 from skimconv.core import private
 
@@ -23,7 +23,7 @@ def untraceable(name: str, advice: str) -> Callable[[Callable[P, R]], Callable[P
         def call(*arguments: P.args, **named: P.kwargs) -> R:
             if is_dynamo_compiling():
                 private.break_graph(reason)
-            elif is_exporting() and private.is_faking():
+            elif private.is_exporting() and private.is_faking():
                 raise RuntimeError(reason)
             return eagerly(*arguments, **named)
 

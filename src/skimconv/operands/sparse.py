@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import torch
 from torch import Tensor
 
+from skimconv.core import private
 from skimconv.core.checks import check_strided
 from skimconv.core.private import uncoalesced_indices
 from skimconv.core.tracing import untraceable
@@ -236,7 +237,7 @@ class SparseTensor(Container):
         return at_sites(features, Sites(keys % self.sites.cells, 1, self.spatial_shape))
 
     def _places(self) -> tuple[tuple[int, ...], Tensor]:
-        if torch.compiler.is_exporting() and type(self.sites.keys) is not Tensor:
+        if private.is_exporting() and type(self.sites.keys) is not Tensor:
             raise RuntimeError(
                 "an exported program cannot return a SparseTensor, whose sites would be those of "
                 "the trace: return its features and coords"

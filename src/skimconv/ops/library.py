@@ -19,7 +19,7 @@ _flop_formulas: dict[object, Callable[..., int]] = {}
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 # A first call keeps tables on the device, which Inductor forbids in its CUDA graphs' memory, and
 # the "torch" backend waits to count a mask.
-_TAGS = torch.Tag.pt2_compliant_tag, torch.Tag.cudagraph_unsafe
+_TAGS = torch.Tag.pt2_compliant_tag, *private.CUDAGRAPH_UNSAFE
 
 
 class Operator(Generic[P, R]):
