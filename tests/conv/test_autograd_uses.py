@@ -118,6 +118,7 @@ def test_vectorized_derivatives(call, derive, backend):
     torch.testing.assert_close(found, expected, rtol=0, atol=0)
 
 
+@pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this PyTorch has no torch.jit.trace")
 @pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore:.*torch.jit.trace")
 @pytest.mark.parametrize(
     "make",

@@ -347,6 +347,7 @@ def test_code_without_source_may_read_a_weight(body, swapped):
     assert is_swapped(sc.convert(layer)) == swapped
 
 
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this PyTorch has no torch.jit.script")
 @pytest.mark.filterwarnings("ignore:.*torch.jit.script")
 def test_a_scripted_model_is_copied(x):
     model = torch.jit.script(nn.Sequential(LAYERS["conv"]()))
