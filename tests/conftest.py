@@ -5,6 +5,7 @@ interpreter, so it gets only those marked `interpreted`. With `--device cuda` it
 """
 
 import collections
+import contextlib
 import itertools
 import os
 import tempfile
@@ -45,13 +46,18 @@ def pytest_addoption(parser):
         action="store_true",
         help="run every shared test in Triton's interpreter too, which is very slow",
     )
+    parser.addoption(
+        "--every-variant",
+        action="store_true",
+        help="compile the costliest case of every GPU tile and look for spills, which is slow",
+    )
 
 
 def pytest_configure(config):
     for marker in _MARKERS:
         config.addinivalue_line("markers", marker)
     if config.getoption("device") == "cuda":
-        _use_gpu()
+        _use_gpu(config)
     else:
         os.environ["TRITON_INTERPRET"] = "1"  # read when Triton is imported
     if "SKIMCONV_CACHE_DIR" not in os.environ:
@@ -60,11 +66,15 @@ def pytest_configure(config):
         config.add_cleanup(folder.cleanup)
 
 
-def _use_gpu():
+def _use_gpu(config):
     if not torch.cuda.is_available():
         raise pytest.UsageError(f"--device is cuda, but PyTorch {torch.__version__} finds no GPU")
     os.environ.pop("TRITON_INTERPRET", None)
-    torch.set_default_device("cuda")
+    from support.placing import placing
+
+    stack = contextlib.ExitStack()
+    stack.enter_context(placing("cuda"))
+    config.add_cleanup(stack.close)
     torch.backends.cudnn.allow_tf32 = False  # most comparisons are exact
 
 

@@ -15,14 +15,6 @@ each_backend = pytest.mark.parametrize("name", ["triton", "auto"])
 PROBLEM = case((24, 40), (3, 3), 32, 64, padding=1)
 
 
-@pytest.fixture
-def no_default_device():
-    """As in most programs. A default device sends every call through PyTorch's dispatcher."""
-    torch.set_default_device(None)
-    yield
-    torch.set_default_device("cuda")
-
-
 def test_tf32_is_less_exact_but_close(monkeypatch):
     operands = PROBLEM.randoms()
     expected, errors = PROBLEM.expected(*operands), []
@@ -35,7 +27,7 @@ def test_tf32_is_less_exact_but_close(monkeypatch):
 
 
 @each_backend
-def test_kernels_run_on_the_current_stream(name, no_default_device):
+def test_kernels_run_on_the_current_stream(name):
     x, weight, bias, mask = (each.cuda() for each in (*PROBLEM.integers(), PROBLEM.mask()))
     with sc.backend(name):
         expected, late = PROBLEM.check(x, weight, bias, mask=mask), torch.zeros_like(x)
@@ -60,7 +52,7 @@ def test_operands_on_a_device_that_is_not_current(name):
 
 
 @each_backend
-def test_a_graph_of_masked_is_replayed_on_other_masks(name, no_default_device):
+def test_a_graph_of_masked_is_replayed_on_other_masks(name):
     model, x, mask = encoder().cuda(), torch.randn(2, 3, 24, 40).cuda(), patches(2, 24, 40).cuda()
     part, graph = sc.Masked(model), torch.cuda.CUDAGraph()
     with sc.backend(name):
@@ -77,7 +69,7 @@ def test_a_graph_of_masked_is_replayed_on_other_masks(name, no_default_device):
 
 
 @each_backend
-def test_warm_wrappers_never_synchronise(name, no_default_device):
+def test_warm_wrappers_never_synchronise(name):
     model, x, mask = encoder().cuda(), torch.randn(2, 3, 24, 40).cuda(), patches(2, 24, 40).cuda()
     part, video = sc.Masked(model), sc.Stream(model, 0)
     try:
