@@ -68,6 +68,11 @@ class _Touching:
         return self.path.touch, ()
 
 
+def test_an_onnx_file_is_sent_to_its_reader(tmp_path):
+    (path := tmp_path / "model.onnx").write_bytes(b"\x08\x08")
+    refuses(path, "load_onnx reads")
+
+
 def test_foreign_files(path):
     code = _Touching(path.with_name("touched"))
     onnx = b"\x08\x08\x12\x07pytorch:\x06\x12\x04mainB\x02\x10\x11"

@@ -93,7 +93,7 @@ def test_a_model_that_reads_sizes_serves_those_that_it_has_met(reloaded, path):
         loaded(inputs[2])
     with pytest.raises(ValueError, match="inputs are float64"):
         loaded(inputs[0].double())
-    with pytest.raises(ValueError, match="it is given a object"):
+    with pytest.raises(ValueError, match="cannot take a object"):
         loaded(object())
 
 
@@ -138,7 +138,7 @@ def test_nested_arguments_and_results(reloaded):
     assert_same(found["pair"].high, expected["pair"].high)
     assert torch.equal(found[3][0].indices, expected[3][0].indices)
     assert (found[3][1:3], found[3][3].tolist()) == ([None, "sum"], [1, 1])
-    with pytest.raises(ValueError, match=r'"gain", 3\.0.* takes: .*"gain", 2\.0'):
+    with pytest.raises(ValueError, match=r"gain=3\.0.* takes: .*gain=2\.0"):
         loaded(maps, gain=3.0)
 
 

@@ -6,6 +6,18 @@ from torch import nn
 
 from skimconv.core import private
 
+# What callers of other runtimes pass.
+_ADVICE = {
+    "ndarray": ": convert it with torch.from_numpy",
+    "dict": ": pass several as model(**inputs)",
+    "list": ": pass several as model(*inputs)",
+}
+
+
+def advice_for(kind: str) -> str:
+    """The end of a message on an input of this type, which should have been a tensor."""
+    return _ADVICE.get(kind, "")
+
 
 class NamedInputs(nn.Module):
     def by_position(self, positional: Any, named: dict[str, Any]) -> tuple[Any, dict[str, Any]]:

@@ -21,6 +21,7 @@ from skimconv.compiler.capture.lowering import lower
 from skimconv.compiler.capture.state import State
 from skimconv.compiler.capture.tracing import Manner, Trace, still_holds, trace
 from skimconv.compiler.graph import Graph
+from skimconv.compiler.named_inputs import advice_for
 from skimconv.compiler.saving.calls import Call
 from skimconv.compiler.saving.model import SavedModel, SavedModelError
 from skimconv.compiler.store import Store
@@ -121,6 +122,8 @@ class Captures:
     ) -> Outcome:
         found = self._find(size, inputs, arguments, may_try)
         if found.capture is None and isinstance(self._model, SavedModel):  # no code can take over
+            if kind := arguments.foreign:
+                raise ValueError(f"a saved model cannot take a {kind}{advice_for(kind)}")
             raise ValueError(found.failure)
         return found
 

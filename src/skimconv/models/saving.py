@@ -8,7 +8,7 @@ from typing import Any, cast
 import torch
 from torch import Tensor, nn
 
-from skimconv.compiler.saving import container, fields, writing
+from skimconv.compiler.saving import container, declared, fields, typed, writing
 from skimconv.compiler.saving.model import SavedModel, as_value_error
 from skimconv.core.memory import without_collections
 from skimconv.models.masked import Masked
@@ -30,7 +30,7 @@ def save(wrapper: Optimized | Masked | Stream, path: str | os.PathLike[str]) -> 
     if kind is None:
         raise TypeError(
             f"wrapper is a {type(wrapper).__name__}, but must be what optimize, Masked or Stream "
-            "made, and no subclass"
+            "made, and no subclass: wrap the model, call the wrapper, and save(wrapper, path)"
         )
     path, name = Path(path), type(wrapper._model).__name__
     with wrapper._lock, torch.no_grad(), as_value_error(f"{name} cannot be saved"):
@@ -42,6 +42,8 @@ def save(wrapper: Optimized | Masked | Stream, path: str | os.PathLike[str]) -> 
         if not wrapper._is_loaded:  # so that whatever is written will load, and run
             SavedModel(_text(graphs), tensors).try_calls()
         description = {"wrapper": kind, "settings": settings, "graphs": graphs}
+        if names := declared.described(wrapper._model):
+            description["declared"] = names
         container.write(path, _text(description), tensors)
 
 
@@ -59,10 +61,13 @@ def load(path: str | os.PathLike[str]) -> Any:
     ):
         description, tensors = container.read(path)
         kinds = {"wrapper": str, "settings": dict, "graphs": list}
-        kind, settings, graphs = fields(json.loads(description), "its description", **kinds)
+        found = typed(json.loads(description), dict, "its description")
+        names = declared.attributes(found.pop("declared")) if "declared" in found else {}
+        kind, settings, graphs = fields(found, "its description", **kinds)
         if kind not in _KINDS:
             raise ValueError(f"its wrapper is {kind[:40]!r}, but must be one of {[*_KINDS]}")
         (model := SavedModel(_text(graphs), tensors)).check()
+        vars(model).update(names)
         # Around a stand-in, since a wrapper would copy the weights.
         wrapper = _KINDS[kind](nn.Identity().eval(), **settings)
         wrapper._begin(wrapper._own_state() | {"_model": model})

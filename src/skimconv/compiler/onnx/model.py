@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from skimconv.compiler.named_inputs import NamedInputs, advice_for
 from skimconv.compiler.onnx.graph import Graph
 from skimconv.compiler.onnx.running import Run
 from skimconv.compiler.onnx.values import Array, Place
@@ -13,7 +14,7 @@ from skimconv.compiler.onnx.values import Array, Place
 Shape = tuple[int | None, ...] | None
 
 
-class OnnxModel(nn.Module):
+class OnnxModel(NamedInputs):
     """Takes the file's inputs by position or by name, and returns its outputs in order.
 
     Attributes:
@@ -97,7 +98,10 @@ class OnnxModel(nn.Module):
             names, given, self.input_shapes, self.input_dtypes, strict=True
         ):
             if not isinstance(x, Tensor):
-                raise TypeError(f'input "{name}" is a {type(x).__name__}, but must be a tensor')
+                kind = type(x).__name__
+                raise TypeError(
+                    f'input "{name}" is a {kind}, but must be a tensor{advice_for(kind)}'
+                )
             if shape is not None and x.ndim != len(shape):
                 raise ValueError(
                     f'input "{name}" has the shape {tuple(x.shape)}, but must have '

@@ -63,13 +63,22 @@ class Call(NamedTuple):
             [{"input": None}] * len(self.shapes),
             {"dict": []},
         ]
-        notes = [] if is_plain else [f"as {self.arguments[:200]}"]
+        notes = [] if is_plain else [f"as ({_spelled(self.arguments)[:200]})"]
         notes += [] if self.precision == "float32" else [f"under {self.precision[:80]}"]
         return " ".join([inputs or "no tensors", *notes])
 
 
 def call_of(precision: Precision, inputs: Sequence[Tensor], arguments: Structure) -> Call:
     return Call.of(precision, arguments, [x.dtype for x in inputs], [x.shape for x in inputs])
+
+
+def _spelled(arguments: str) -> str:
+    """Nearly as in a call. A file may hold anything."""
+    match json.loads(arguments):
+        case [[*given], {"dict": [*pairs]}] if all(type(x) is list and len(x) == 2 for x in pairs):
+            named = (f"{name}={json.dumps(each)}" for name, each in pairs)
+            arguments = ", ".join([*map(json.dumps, given), *named])
+    return arguments.replace('{"input": null}', "tensor")
 
 
 def _name(dtype: object) -> str:

@@ -59,7 +59,8 @@ def read(path: Path) -> tuple[str, list[Tensor]]:
             # Copies, since a mapped file that is overwritten would end the process.
             stored = {name: file.get_tensor(name).clone() for name in names}
     except (safetensors.SafetensorError, RuntimeError, TypeError, AttributeError) as error:
-        raise ValueError(f"it is damaged, or no safetensors file ({error})") from None
+        advice = ": load_onnx reads ONNX files" if path.suffix == ".onnx" else f" ({error})"
+        raise ValueError(f"it is damaged, or no safetensors file{advice}") from None
     if any(x.dtype not in DTYPES.values() for x in stored.values()):
         raise ValueError("it is damaged: a tensor has a dtype that saved models do not have")
     if metadata.get("checksum") != checksum(description, stored):

@@ -6,9 +6,10 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from skimconv.compiler.capture.tracing import Trace
+from skimconv.compiler.named_inputs import NamedInputs
 from skimconv.compiler.saving import typed
 from skimconv.compiler.saving.calls import Call, call_of
 from skimconv.compiler.saving.reading import Constants, parts_of, trace_of
@@ -51,7 +52,7 @@ class _Derived:
         self.marks = marks
 
 
-class SavedModel(nn.Module):
+class SavedModel(NamedInputs):
     """Its buffers are the file's tensors, by number. A call runs a graph in plain PyTorch.
 
     Pickles name this class, and hold `_graphs` in the format of files.
@@ -108,7 +109,7 @@ class SavedModel(nn.Module):
             return derived.traces.put(key, sized(trace, inputs))
 
     def forward(self, *positional: Any, **named: Any) -> Any:
-        inputs, arguments = split_arguments(positional, named)
+        inputs, arguments = split_arguments(*self.by_position(positional, named))
         trace, dense = self.traced(inputs, arguments), self._derived.dense
         for each in trace.constants.values():
             if isinstance(each, PrunedWeight) and id(each) not in dense:

@@ -15,6 +15,12 @@ from skimconv.models.quantizing.pickling import picklable
 from skimconv.models.quantizing.plain import plain_copy
 from skimconv.models.wrapper import Wrapper, check_is_evaluating
 
+_ADVICE = {
+    "list": ": of a DataLoader with labels, pass (x for x, _ in loader)",
+    "ndarray": ": convert it with torch.from_numpy",
+    "dict": ": give its values in the order of the model's parameters",
+}
+
 
 def quantize(model: nn.Module, samples: Iterable[Any]) -> nn.Module:
     """A copy of `model` in int8, for any of the three wrappers. Pruned weights stay zero.
@@ -26,7 +32,8 @@ def quantize(model: nn.Module, samples: Iterable[Any]) -> nn.Module:
 
     Raises:
         ValueError: `torch.export` cannot capture the model, or it has no layer to quantize.
-        ImportError: The extra `skimconv[quantize]` is not installed.
+        ImportError: The extra `skimconv[quantize]` is not installed, or its torchao does not
+            work with this PyTorch.
     """
     _check_model(model)
     calls = _calls(samples)
@@ -34,9 +41,16 @@ def quantize(model: nn.Module, samples: Iterable[Any]) -> nn.Module:
         raise ValueError("samples is empty, but must hold at least one call of the model")
     if importlib.util.find_spec("torchao") is None:
         raise ImportError('quantizing needs an extra: pip install "skimconv[quantize]"')
-    from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
+    try:
+        from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
 
-    from skimconv.models.quantizing.annotation import BetweenLayers
+        from skimconv.models.quantizing.annotation import BetweenLayers
+    except (ImportError, AttributeError) as error:
+        raise ImportError(
+            f"the installed torchao does not work with PyTorch {torch.__version__} ({error}). "
+            "Install the release that was made for it: torchao==0.13.0 for PyTorch 2.8, the "
+            "oldest that can quantize"
+        ) from error
 
     with torch.inference_mode(False), torch.no_grad():
         floats = with_norms_hidden(exported(plain_copy(model), first))
@@ -67,9 +81,10 @@ def _calls(samples: object) -> Iterator[tuple[Any, ...]]:
         raise TypeError(f"samples is a {type(samples).__name__}, but must be iterable")
     for number, sample in enumerate([samples] if isinstance(samples, Tensor) else samples):
         if not isinstance(sample, (Tensor, tuple)):
+            kind = type(sample).__name__
             raise TypeError(
-                f"sample {number} is a {type(sample).__name__}, but must be a tensor or a tuple "
-                "of arguments: of a DataLoader with labels, pass (x for x, _ in loader)"
+                f"sample {number} is a {kind}, but must be a tensor or a tuple of arguments"
+                + _ADVICE.get(kind, "")
             )
         arguments = (sample,) if isinstance(sample, Tensor) else sample
         tensors = [each for each in private.tree_leaves(arguments) if isinstance(each, Tensor)]
