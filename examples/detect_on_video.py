@@ -5,6 +5,7 @@ first run downloads DETR (Carion et al., 2020) from the Hugging Face hub. A fixe
 """
 
 import argparse
+import itertools
 import statistics
 import time
 from collections.abc import Mapping
@@ -52,7 +53,12 @@ def timed(model: nn.Module, x: Tensor, seconds: list[float]) -> Any:
 
 
 def annotate(
-    model: nn.Module, names: Mapping[int, str], clip: Path, output: Path, tolerance: float
+    model: nn.Module,
+    names: Mapping[int, str],
+    clip: Path,
+    output: Path,
+    tolerance: float,
+    frames: int | None = None,
 ) -> None:
     stream = sc.Stream(model, THRESHOLD, tolerance=tolerance)
     dense = sc.optimize(model)  # only to compare times with
@@ -61,7 +67,7 @@ def annotate(
         video = source.streams.video[0]
         encoder = target.add_stream("h264", video.average_rate)
         encoder.width, encoder.height = video.width // 2 * 2, video.height // 2 * 2  # H.264's rule
-        for number, frame in enumerate(source.decode(video)):
+        for number, frame in enumerate(itertools.islice(source.decode(video), frames)):
             x = normalised(frame)
             result = timed(stream, x, seconds["Stream"])
             if number % 10 < 2:
@@ -80,8 +86,13 @@ if __name__ == "__main__":
     parser.add_argument("clip", type=Path, help="the video to read")
     parser.add_argument("output", type=Path, help="the video to write, such as boxes.mp4")
     parser.add_argument("--tolerance", type=float, default=0.1, help="more is faster and rougher")
+    parser.add_argument("--frames", type=int, help="stop after this many; all by default")
     options = parser.parse_args()
+    if not options.clip.is_file():
+        parser.error(f"there is no file {options.clip}")
     if options.output.resolve() == options.clip.resolve():
         parser.error("the output would overwrite the clip")
     detr: Any = DetrForObjectDetection.from_pretrained("facebook/detr-resnet-50")
-    annotate(detr, detr.config.id2label, options.clip, options.output, options.tolerance)
+    annotate(
+        detr, detr.config.id2label, options.clip, options.output, options.tolerance, options.frames
+    )

@@ -30,11 +30,11 @@ def test_boxes_are_drawn_on_the_frames_that_have_objects(tmp_path, capsys):
     clip, output = tmp_path / "clip.mp4", tmp_path / "boxes.mp4"
     with av.open(clip, "w") as file:
         encoder = file.add_stream("h264", 10, width=128, height=96)
-        for level in 30, 30, 160, 160:
+        for level in 30, 30, 160, 160, 160:
             pixels = np.full((96, 128, 3), level, np.uint8)
             file.mux(encoder.encode(av.VideoFrame.from_ndarray(pixels, "rgb24")))
         file.mux(encoder.encode())
-    runpy.run_path(str(EXAMPLE))["annotate"](SeesLight().eval(), {0: "lamp"}, clip, output, 0.1)
+    runpy.run_path(str(EXAMPLE))["annotate"](SeesLight().eval(), {0: "lamp"}, clip, output, 0.1, 4)
     with av.open(output) as file:
         frames = [frame.to_ndarray(format="rgb24").astype(int) for frame in file.decode(video=0)]
     on_the_left_edge = [frame[60, 32] for frame in frames]

@@ -29,6 +29,10 @@ from skimconv.models.sweeping.replay import Replay
 from skimconv.models.sweeping.report import Sweep
 
 _THRESHOLDS = [0.0, 0.01, 0.02, 0.04]
+_ON_METRICS = (
+    "The error is that of all outputs, which for a detector are mostly background. To judge by "
+    "your own task, pass --metric."
+)
 _TO_NHWC = "model.register_forward_pre_hook(lambda _, x: x[0].permute(0, 2, 3, 1))"
 
 
@@ -128,6 +132,8 @@ def run(args: argparse.Namespace, console: Console) -> None:
         "Error": f"{args.metric or 'relative'}, against sc.optimize on the true frames",
     }
     console.print(fact_table(facts), report._table(), report._verdict())
+    if metric is None and report.recommended is None:
+        console.print(_ON_METRICS)
     if is_hooked:
         console.print(f"{_TO_NHWC}  # so that it takes [1, C, H, W]", soft_wrap=True)
     console.print(report._code(), soft_wrap=True)  # Unbroken, to be pasted.
