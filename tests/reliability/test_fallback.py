@@ -14,7 +14,7 @@ from torch import nn
 from torch.nn.utils import prune
 
 import skimconv as sc
-from skimconv import select
+from skimconv import cli, select
 from skimconv.core.failure import KernelError
 from skimconv.jit import compiler
 from skimconv.jit.kernel import Launch, kernel
@@ -235,6 +235,12 @@ def test_a_backward_pass_stays_forced(x):
         y = sc.conv(x, torch.rand(4, 4, 3, requires_grad=True))
     with only_some_kernels(0), pytest.raises(RuntimeError, match='backend is "llvm", but'):
         getattr(y, "features", y).sum().backward()
+
+
+def test_the_demo_says_in_one_line_that_it_has_no_kernels(capsys):
+    with only_some_kernels(0):
+        assert cli.main(["demo", "--only", "pruned"]) == 1
+    assert capsys.readouterr().err == "skimconv: error: no more kernels\n"
 
 
 def test_llvm_rejecting_a_kernel_is_a_kernel_error_but_a_fault_in_its_generator_is_not():

@@ -14,6 +14,7 @@ from rich.console import Console
 import skimconv as sc
 from skimconv.cli import demo, info, profile, stream
 from skimconv.cli.errors import CommandError
+from skimconv.core.failure import KernelError
 
 _COMMANDS = {"demo": demo, "profile": profile, "stream": stream, "info": info}
 _INTERRUPTED = 130  # The shell's status for Ctrl-C.
@@ -29,11 +30,19 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         _COMMANDS[args.command].run(args, console)
     except CommandError as error:
-        print("skimconv: error:", *str(error).splitlines(), file=sys.stderr)
-        return 1
+        return _failed(error)
+    except RuntimeError as error:
+        if not isinstance(error.__cause__, KernelError):  # as the demo gets, which forces kernels
+            raise
+        return _failed(error.__cause__)
     except KeyboardInterrupt:
         return _INTERRUPTED
     return 0
+
+
+def _failed(error: Exception) -> int:
+    print("skimconv: error:", *str(error).splitlines(), file=sys.stderr)
+    return 1
 
 
 def _parser() -> argparse.ArgumentParser:
