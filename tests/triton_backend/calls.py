@@ -30,15 +30,15 @@ def layer(x, outputs, *kernel, groups=1, **options):
 def dense_input():
     mask = torch.ones(16, 32)
     layer(image(32), 32, 3, 3, mask=mask)
-    layer(image(64, torch.float16, planar=True), 64, 1, 1)
+    layer(image(64, torch.float16, planar=True), 128, 1, 1)
     layer(image(24, torch.bfloat16), 128, 3, 3)
     layer(image(128, size=(16,)), 128, 1)
-    # Triton turns every argument of 1 into a constant.
+    # Many arguments of 1 become constants.
     layer(torch.zeros(1, 1, 1, 1, 1, 1, dtype=torch.float64), 1, 1, 1, 1, 1, padding_mode="reflect")
     layer(image(32, torch.bfloat16), 32, 3, 3, groups=32, mask=mask)
-    layer(image(32, planar=True), 64, 3, 3, groups=32, stride=2)
+    layer(image(32, planar=True), 64, 3, 3, groups=32)
     layer(image(32), 32, 3, 3, groups=32, dilation=8)
-    layer(image(32, planar=True), 32, 11, 11, groups=32)
+    layer(image(32, planar=True), 32, 31, 31, groups=32, stride=(1, 2))
     weight = sc.PrunedWeight.from_dense(torch.ones(32, 32, 3, 3))
     x, bias = image(32, planar=True), torch.zeros(32)
     forward_and_back(lambda v: sc.conv(x, weight.with_values(v), bias), weight.values)

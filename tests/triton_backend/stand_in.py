@@ -97,12 +97,12 @@ class StandIn:
         torch.cuda.current_device = lambda: None  # the index of the CPU
         run = triton.JITFunction.run
 
-        def recorded(kernel, *arguments, warmup, **named):
-            built = run(kernel, *arguments, warmup=warmup or is_amd, **named)
+        def recorded(kernel, **named):
+            built = run(kernel, **named)
             if built is not None and built.hash not in self._seen:
                 self._seen.add(built.hash)
                 self.variants.append(_described(built, named))
-            return built
+            return {named["grid"]: lambda *_: None} if built is None or is_amd else built
 
         triton.JITFunction.run = recorded
 
@@ -156,13 +156,13 @@ def _described(built, arguments):
         if name.isupper() or name == "num_warps"
     }
     is_amd = "amdgcn" in built.asm
-    usage = (None, None) if is_amd else _usage(built.asm["cubin"])
+    usage = (None, None) if is_amd else _usage(built.asm["cubin"], built.asm["ptx"])
     code = built.asm["ttir"], built.asm["amdgcn" if is_amd else "ptx"]
     return Variant(built.name, constants, built.metadata.shared, *usage, *code)
 
 
-def _usage(cubin):
-    """Registers, and the bytes of the stack, which holds only spills."""
+def _usage(cubin, ptx):
+    """Registers, and the bytes of the stack; less an array that LLVM declares and never uses."""
     import triton
 
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
@@ -170,4 +170,7 @@ def _usage(cubin):
         file.flush()
         command = triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name
         report = subprocess.run(command, capture_output=True, text=True, check=True).stdout
-    return tuple(int(re.search(rf"\b{name}:(\d+)", report)[1]) for name in ("REG", "STACK"))
+    registers, stack = (int(re.search(rf"\b{name}:(\d+)", report)[1]) for name in ("REG", "STACK"))
+    is_used = re.search(r"\b(ld|st|cvta)\.local", ptx)
+    unused = [] if is_used else re.findall(r"__local_depot\d+\[(\d+)\]", ptx)
+    return registers, stack - sum(map(int, unused))

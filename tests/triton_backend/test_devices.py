@@ -139,8 +139,10 @@ def test_a_kernel_runs_on_the_device_of_its_operands(current, triton, monkeypatc
     launch, devices, calls = module("launch"), [current], []
 
     class Compiled:
-        def __getitem__(self, grid):
-            return lambda **arguments: calls.append((devices[-1], grid, arguments["size"]))
+        arg_names = ("size",)
+
+        def warmup(self, grid, **_):
+            return {grid: lambda size: calls.append((devices[-1], grid, size))}
 
     @contextlib.contextmanager
     def switched(device):
@@ -153,7 +155,7 @@ def test_a_kernel_runs_on_the_device_of_its_operands(current, triton, monkeypatc
     monkeypatch.setattr(torch.cuda, "device", switched)
     for programs in 0, 70_000:
         launch.launch(Compiled(), programs, GPU, size=3)
-    assert (calls, devices) == ([(1, (70_000,), 3)], [current])
+    assert (calls, devices) == ([(1, (70_000, 1, 1), 3)], [current])
 
 
 @pytest.mark.parametrize("name", ["weight", "bias", "mask", "out"])
@@ -181,13 +183,3 @@ def test_an_empty_batch_launches_nothing(triton):
         y = sc.max_pool(sc.conv(x, weight, mask=torch.ones(4)), 2)
         y.sum().backward()
     assert (y.shape, weight.grad.any(), seen) == ((0, 2, 2), False, [])
-
-
-@pytest.mark.parametrize("is_allowed", [False, True])
-def test_tf32_follows_pytorchs_switch(is_allowed, triton, monkeypatch):
-    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", is_allowed)
-    for dtype in torch.float32, torch.float64:
-        with launches() as seen:
-            PROBLEM.check_gradients(*PROBLEM.integers(dtype))
-        expected = "tf32" if is_allowed and dtype == torch.float32 else "ieee"
-        assert {each.arguments["PRECISION"] for each in seen} == {expected}

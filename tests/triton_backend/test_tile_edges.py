@@ -5,6 +5,7 @@ import math
 import pytest
 import torch
 
+import skimconv as sc
 from blocks.test_copies import check_copies
 from pool.checks import check_average, check_max
 from pruned.cases import pruned_case
@@ -17,7 +18,8 @@ pytestmark = pytest.mark.usefixtures("triton", "fresh_memory_is_nan", "_one_proc
 around_the_edge = pytest.mark.parametrize("beyond", [-1, 0, 1])
 each_layout = pytest.mark.parametrize("layout", ["contiguous", "channels_last"])
 
-PRODUCTS = {"NARROW": (128, 32), "SMALL": (64, 64), "WIDE": (128, 128), "SPARSE_NARROW": (64, 32)}
+PRODUCTS = {"NARROW": (128, 32), "SMALL": (64, 64), "WIDE": (128, 128)}
+PRODUCTS |= {"TINY": (32, 32), "SPARSE_NARROW": (64, 32)}
 PATCHES = {"PIXELS": (16, 32), "PLANES": (128, 4), "FEW_PIXELS": (4, 32), "FEW_PLANES": (32, 4)}
 
 
@@ -48,14 +50,20 @@ def test_these_are_all_the_tiles():
 
 
 @around_the_edge
-@pytest.mark.parametrize("name", ["NARROW", "SMALL", "WIDE"])
-def test_products(name, beyond):
-    """Above its widest result, only float64 stays with the small tile, and none with the narrow."""
+@pytest.mark.parametrize("name", ["NARROW", "SMALL", "WIDE", "TINY"])
+def test_products(name, beyond, monkeypatch):
+    """Above its widest result, only float64 stays with the small tile, and none with the narrow.
+
+    The wide one needs matrix units and whole vectors, and the tiny one four axes and no vectors.
+    """
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", True)
     rows, outputs = tile = PRODUCTS[name]
     dtype = torch.float64 if (name, beyond) == ("SMALL", 1) else torch.float32
-    outputs += min(beyond, 0) if name == "NARROW" else beyond
-    problem = case((rows + beyond,), (1,), rows + beyond, outputs, batch=1)
-    seen = check(problem, "contiguous" if beyond else "channels_last", dtype=dtype)
+    channels, more_axes = beyond * (4 if name == "WIDE" else 1), (1,) * (3 * (name == "TINY"))
+    outputs += min(channels, 0) if name == "NARROW" else channels
+    problem = case((rows + beyond, *more_axes), (1, *more_axes), rows + channels, outputs, batch=1)
+    is_planar = name == "TINY" or (beyond and name != "WIDE")
+    seen = check(problem, "contiguous" if is_planar else "channels_last", dtype=dtype)
     assert tile in arguments_of(seen, "direct", "ROWS", "OUTPUTS")
     assert arguments_of(seen, "weight_gradient", "COLUMNS", "OUTPUTS") == {tile}
 
@@ -115,9 +123,9 @@ def test_reductions_in_several_parts(problem, kernel, share):
 @pytest.mark.parametrize("name", PATCHES)
 def test_depthwise_patches(name, beyond):
     """Positions count strips: of four outputs, or of eight along many taps."""
-    (strips, channels), (taps, rows) = PATCHES[name], (10, 8) if "FEW" in name else (2, 4)
-    size = (strips + beyond) * rows + taps - 1 - abs(beyond)
-    problem = case((size,), (taps,), 1, 1, groups=channels + beyond, batch=1)
+    (strips, channels), (taps, gap, rows) = PATCHES[name], (4, 3, 8) if "FEW" in name else (2, 1, 4)
+    size = (strips + beyond) * rows + (taps - 1) * gap - abs(beyond)
+    problem = case((size,), (taps,), 1, 1, groups=channels + beyond, batch=1, dilation=gap)
     seen = check(problem, "contiguous" if "PLANES" in name else "channels_last")
     for kernel in "depthwise", "depthwise_gradient":
         assert arguments_of(seen, kernel, "POSITIONS", "CHANNELS") == {PATCHES[name]}
@@ -140,6 +148,15 @@ def test_depthwise_patches(name, beyond):
 )
 def test_depthwise_slides(problem):
     check(problem, share=None if problem.kernel[0] % 2 else 0.7)
+
+
+@pytest.mark.parametrize("transposed", [False, True])
+def test_a_short_last_run_of_taps_lets_in_no_nan(transposed):
+    x, weight = torch.ones(1, 2, 30), torch.ones(2, 1, 11)
+    x[..., 15] = math.nan
+    names = ("conv_transpose", "conv_transpose1d") if transposed else ("conv", "conv1d")
+    ours, theirs = getattr(sc, names[0]), getattr(torch, names[1])
+    assert_exact(ours(x, weight, groups=2).isnan(), theirs(x.isnan().float(), weight, groups=2) > 0)
 
 
 @pytest.mark.parametrize("make", [case, pruned_case], ids=["dense", "pruned"])

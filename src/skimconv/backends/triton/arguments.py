@@ -9,6 +9,7 @@ from torch import Tensor
 
 from skimconv import geometry
 from skimconv.backends.triton.epilogue import Epilogue
+from skimconv.backends.triton.launch import known_if_one
 from skimconv.backends.triton.maps import Map, PhaseArgument
 from skimconv.core.activation import IDENTITY, Activation
 from skimconv.core.layout import span
@@ -29,20 +30,32 @@ def is_planar(tensor: Tensor) -> bool:
     return tensor.stride(1) != 1 or tensor.shape[1] == 1
 
 
+def has_full_vectors(of: Map) -> bool:
+    """Whether one address serves as many bytes as a thread can load at once."""
+    return bool(of.VECTOR.value * of.start.itemsize == _WIDEST_LOAD_BYTES)
+
+
 def as_map(tensor: Tensor, group_channels: int) -> Map:
     """Loads never straddle two groups, so with `group_channels` = 1 they are of single elements."""
     sample, channel, *strides = tensor.stride()
     planar = is_planar(tensor)
     width = 1 if planar else vector(tensor, group_channels, sample, *strides)
+    if planar:
+        strides[-1] = known_if_one(strides[-1])
+    else:
+        channel = known_if_one(channel)
     return Map(tensor, channel, (sample, *strides), constant(width), constant(planar))
 
 
 @functools.lru_cache(maxsize=1024)
 def as_phase(phase: geometry.Phase) -> PhaseArgument:
-    rows, taps, *rest = zip(*phase.legs, strict=True)
-    sizes, origins, steps, reaches = rest
-    counts = tuple(map(len, rows)), tuple(map(len, taps))
-    return PhaseArgument(*counts, sizes, origins, steps, reaches, constant(phase.padding_mode))
+    """The compiler knows where a layer's own numbers are 1, but nothing of the map's sizes."""
+    rows, taps, sizes, origins, steps, reaches = zip(*phase.legs, strict=True)
+    taps, steps, reaches = (
+        tuple(map(known_if_one, each)) for each in (tuple(map(len, taps)), steps, reaches)
+    )
+    padding = constant(phase.padding_mode)
+    return PhaseArgument(tuple(map(len, rows)), taps, sizes, origins, steps, reaches, padding)
 
 
 @functools.lru_cache(maxsize=1024)

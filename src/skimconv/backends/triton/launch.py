@@ -38,6 +38,7 @@ def known_if_one(number: int) -> int:
 class Card(NamedTuple):
     processors: int
     is_amd: bool
+    is_interpreter: bool = False
 
     @property
     def programs(self) -> int:
@@ -48,7 +49,7 @@ class Card(NamedTuple):
 @functools.cache
 def card_of(device: torch.device) -> Card:
     if device.type != "cuda":
-        return Card(1, False)
+        return Card(1, False, is_interpreter=True)
     processors = torch.cuda.get_device_properties(device).multi_processor_count
     return Card(processors, bool(torch.version.hip))
 

@@ -13,6 +13,9 @@ from skimconv.core import private
 
 _STEP_BYTES = 128  # of one row in a step of the reduction: a cache line, and the widest swizzle
 _SHORTEST_STEP = 16
+_MOST_WARPS = 8  # whose threads may each have all 255 registers
+_TOO_CROWDED = 3  # for any but the tiny tile, as tests/triton_backend/test_spills.py shows
+_FULL_VECTOR_OF_HALVES = 8
 _LEAST_STEPS = 4  # of a part of a split reduction, which costs a copy of the result
 SPARSE_ROWS = 64  # sites that share a list of taps: the fewest that Hopper multiplies at once
 
@@ -25,8 +28,20 @@ class Product(NamedTuple):
     warps: int
 
 
-NARROW, SMALL, WIDE = Product(128, 32, 4), Product(64, 64, 4), Product(128, 128, 8)
-SPARSE_NARROW = Product(SPARSE_ROWS, 32, 4)
+NARROW, SMALL, WIDE = Product(128, 32, 8), Product(64, 64, 4), Product(128, 128, 8)
+TINY, SPARSE_NARROW = Product(32, 32, 8), Product(SPARSE_ROWS, 32, 4)
+
+
+class Addresses(NamedTuple):
+    """What makes those of a dense product take more registers."""
+
+    are_many: bool  # since loads or stores are not of full vectors
+    are_long: bool  # of 64 bits, or from four or more coordinates
+    are_folded: bool  # by padding that is not zeros
+
+    @property
+    def crowding(self) -> int:
+        return self.are_many + 2 * self.are_long + self.are_folded
 
 
 class Patch(NamedTuple):
@@ -41,19 +56,73 @@ PIXELS, PLANES = Patch(16, 32), Patch(128, 4)
 FEW_PIXELS, FEW_PLANES = Patch(4, 32), Patch(32, 4)
 
 
-def product(rows: int, outputs: int, groups: int, dtype: torch.dtype, card: Card) -> Product:
-    """For `rows` by `outputs` results in each group."""
-    if dtype == torch.float64:
-        return SMALL
-    if outputs <= NARROW.outputs:
-        return NARROW
+class Tiling(NamedTuple):
+    """How a kernel of matrix products is compiled."""
+
+    tile: Product
+    step: int  # of the reduction
+    precision: str
+    stages: int
+
+    @property
+    def options(self) -> dict[str, Any]:
+        return {
+            "PRECISION": self.precision,
+            "OUTPUTS": self.tile.outputs,
+            "num_warps": self.tile.warps,
+            "num_stages": self.stages,
+        }
+
+
+def product(
+    rows: int, outputs: int, groups: int, dtype: torch.dtype, card: Card, addresses: Addresses
+) -> Tiling:
+    """For `rows` by `outputs` results in each group.
+
+    Costly addresses crowd the registers, and so do the factors of float32 where no
+    matrix unit takes them. Then each thread gets fewer elements, so that none is spilled.
+    """
+    precision = _precision(dtype, card, private.convolutions_may_use_tf32())
+    is_unaided = dtype == torch.float32 and precision == "ieee" and not card.is_amd
+    crowding = (is_unaided or dtype == torch.float64) + addresses.crowding
     wide_tiles = groups * ceil_div(rows, WIDE.rows) * ceil_div(outputs, WIDE.outputs)
-    is_filled = outputs > SMALL.outputs and wide_tiles >= card.processors
-    return WIDE if is_filled else SMALL
+    if crowding >= _TOO_CROWDED:
+        tile = TINY
+    elif outputs <= NARROW.outputs and dtype != torch.float64:
+        tile = NARROW
+    elif outputs > SMALL.outputs and wide_tiles >= card.processors and not crowding:
+        tile = WIDE
+    else:
+        tile = SMALL
+    step = _STEP_BYTES // dtype.itemsize
+    if crowding:
+        tile, step = tile._replace(warps=_MOST_WARPS), max(step // 2, _SHORTEST_STEP)
+    return Tiling(tile, step, precision, _stages(card))
 
 
-def sparse_product(outputs: int, dtype: torch.dtype) -> Product:
-    return SPARSE_NARROW if outputs <= SPARSE_NARROW.outputs or dtype == torch.float64 else SMALL
+def sparse_product(
+    inputs: int, outputs: int, vector: int, dtype: torch.dtype, card: Card, may_use_tf32: bool
+) -> Tiling:
+    """A step stays within one tap there, so few channels get the shortest that `tl.dot` takes.
+
+    Four warps have registers enough for the small tile only with full vectors of 16-bit numbers.
+    """
+    tile = SPARSE_NARROW if outputs <= SPARSE_NARROW.outputs or dtype == torch.float64 else SMALL
+    if vector < _FULL_VECTOR_OF_HALVES and tile is SMALL:
+        tile = tile._replace(warps=_MOST_WARPS)
+    step = _SHORTEST_STEP if inputs <= _SHORTEST_STEP else _STEP_BYTES // dtype.itemsize
+    return Tiling(tile, step, _precision(dtype, card, may_use_tf32), _stages(card))
+
+
+def _precision(dtype: torch.dtype, card: Card, may_use_tf32: bool) -> str:
+    """AMD's matrix units take float32 as it is."""
+    has_tf32 = not (card.is_amd or card.is_interpreter)
+    return "tf32" if dtype == torch.float32 and has_tf32 and may_use_tf32 else "ieee"
+
+
+def _stages(card: Card) -> int:
+    """AMD's cards have 64 KB of shared memory."""
+    return 2 if card.is_amd else 3
 
 
 def patch(is_planar: bool, is_crowded: bool = False) -> Patch:
@@ -62,26 +131,6 @@ def patch(is_planar: bool, is_crowded: bool = False) -> Patch:
     return PLANES if is_planar else PIXELS
 
 
-def step(dtype: torch.dtype) -> int:
-    return _STEP_BYTES // dtype.itemsize
-
-
-def sparse_step(inputs: int, dtype: torch.dtype) -> int:
-    """A step stays within one tap there, so few channels get the shortest that `tl.dot` takes."""
-    return _SHORTEST_STEP if inputs <= _SHORTEST_STEP else step(dtype)
-
-
 def parts(tiles: int, steps: int, card: Card) -> int:
     """Into how many parts to split a reduction of `steps` steps, for a result of `tiles` tiles."""
     return max(min(ceil_div(card.programs // 2, tiles), steps // _LEAST_STEPS), 1)
-
-
-def product_options(tile: Product, dtype: torch.dtype, card: Card) -> dict[str, Any]:
-    """AMD's matrix units take float32 as it is, and have 64 KB of shared memory."""
-    is_tf32 = dtype == torch.float32 and not card.is_amd and private.convolutions_may_use_tf32()
-    return {
-        "PRECISION": "tf32" if is_tf32 else "ieee",
-        "OUTPUTS": tile.outputs,
-        "num_warps": tile.warps,
-        "num_stages": 2 if card.is_amd else 3,
-    }

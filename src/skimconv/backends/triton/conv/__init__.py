@@ -1,6 +1,7 @@
 """Direct convolution and its transpose: any rank, groups and padding, at any pixels."""
 
 import torch
+import triton.language as tl
 from torch import Tensor
 
 from skimconv.backends.adapters import ByAdjoint
@@ -11,12 +12,14 @@ from skimconv.backends.triton.arguments import (
     as_map,
     as_phase,
     farthest,
+    has_full_vectors,
     index_type,
     row_arguments,
     vector,
 )
 from skimconv.backends.triton.conv.kernel import direct, weight_gradient
 from skimconv.backends.triton.launch import card_of, ceil_div, launch
+from skimconv.backends.triton.maps import Map
 from skimconv.backends.triton.plan import beside_pytorch
 from skimconv.core.layout import in_layout, rows_of
 from skimconv.core.machine import Machine
@@ -24,13 +27,21 @@ from skimconv.core.memory import wide_dtype
 from skimconv.core.plan import Cost, Plan
 from skimconv.core.problem import Conv, ConvInputs, GradientInputs
 from skimconv.core.region import Region
-from skimconv.geometry import Geometry
+from skimconv.geometry import Geometry, Phase
 
 _FEWEST_STAGED_CHANNELS = 8
 
 
 def _cost(conv: Conv, machine: Machine) -> Cost:
     return beside_pytorch(conv, machine, 2 if conv.geometry.rank <= NATIVE_RANK else 0.25)
+
+
+def _addresses(maps: dict[str, Map], phase: Phase, index: tl.dtype) -> tiles.Addresses:
+    return tiles.Addresses(
+        are_many=not all(map(has_full_vectors, maps.values())),
+        are_long=len(phase.legs) > NATIVE_RANK or index == tl.int64,
+        are_folded=phase.padding_mode != "zeros",
+    )
 
 
 class Direct(Plan[Conv, ConvInputs, Tensor]):
@@ -54,15 +65,18 @@ class Direct(Plan[Conv, ConvInputs, Tensor]):
                 packings[taps] = arguments.packed(arguments.taps_of(grouped, phase))
             total = len(x) * phase.rows
             added = None if residual is None else rows_of(residual, phase)
-            tile = tiles.product(total, outputs, groups, x.dtype, card)
+            maps = {"x": as_map(x, channels), "out": as_map(rows_of(out, phase), outputs)}
+            index = index_type(x, weight, out, farthest(phase))
+            addresses = _addresses(maps, phase, index)
+            tiling = tiles.product(total, outputs, groups, x.dtype, card, addresses)
+            tile = tiling.tile
             needed = ceil_div(total, tile.rows) * groups * ceil_div(outputs, tile.outputs)
             launch(
                 direct,
                 needed if region is None else min(needed, card.programs),
                 x.device,
-                x=as_map(x, channels),
+                **maps,
                 weight=packings[taps],
-                out=as_map(rows_of(out, phase), outputs),
                 epilogue=as_epilogue(bias, added, self.problem.activation),
                 phase=as_phase(phase),
                 groups=groups,
@@ -70,11 +84,11 @@ class Direct(Plan[Conv, ConvInputs, Tensor]):
                 outputs=outputs,
                 depth=phase.taps * channels,
                 VECTOR=vector(x, channels),
-                INDEX=index_type(x, weight, out, farthest(phase)),
+                INDEX=index,
                 ROWS=tile.rows,
-                STEP=tiles.step(x.dtype),
+                STEP=tiling.step,
                 **row_arguments(None if region is None else region.of(phase), total),
-                **tiles.product_options(tile, x.dtype, card),
+                **tiling.options,
             )
         return out
 
@@ -111,18 +125,21 @@ class DirectGradients(ByAdjoint):
         for phase in geometry.phases():
             if not phase.taps:
                 continue
-            total, depth, step = len(x) * phase.rows, phase.taps * channels, tiles.step(x.dtype)
-            tile = tiles.product(depth, outputs, groups, x.dtype, card)
+            total, depth = len(x) * phase.rows, phase.taps * channels
+            maps = {"x": as_map(x, channels), "grad": as_map(rows_of(grad, phase), outputs)}
+            index = index_type(x, weight, grad, farthest(phase))
+            addresses = _addresses(maps, phase, index)
+            tiling = tiles.product(depth, outputs, groups, x.dtype, card, addresses)
+            tile = tiling.tile
             needed = groups * ceil_div(outputs, tile.outputs) * ceil_div(depth, tile.rows)
-            parts = tiles.parts(needed, ceil_div(total, step), card)
+            parts = tiles.parts(needed, ceil_div(total, tiling.step), card)
             own = arguments.taps_of(grouped, phase).movedim(2, -1)
             partial = x.new_empty((parts, *own.shape), dtype=wide_dtype(x))
             launch(
                 weight_gradient,
                 parts * needed,
                 x.device,
-                x=as_map(x, channels),
-                grad=as_map(rows_of(grad, phase), outputs),
+                **maps,
                 partial=partial,
                 phase=as_phase(phase),
                 groups=groups,
@@ -130,11 +147,11 @@ class DirectGradients(ByAdjoint):
                 outputs=outputs,
                 depth=depth,
                 parts=parts,
-                INDEX=index_type(x, weight, grad, farthest(phase)),
+                INDEX=index,
                 COLUMNS=tile.rows,
-                STEP=step,
+                STEP=tiling.step,
                 **row_arguments(None if region is None else region.of(phase), total),
-                **tiles.product_options(tile, x.dtype, card),
+                **tiling.options,
             )
             own.copy_(partial.sum(0))
         return result

@@ -27,6 +27,7 @@ from skimconv.backends.triton.maps import (
     whole_vectors,
     zero_sums,
 )
+from skimconv.backends.triton.products import multiply_add
 
 
 @triton.jit(do_not_specialize=["total", "groups", "inputs", "outputs", "depth"])
@@ -71,7 +72,7 @@ def direct(
             patch = load_taps(x, phase, place, across // inputs, channel, across < depth)
             is_weight = (column < depth)[:, None] & is_output[None, :]
             panel = tl.load(weight + k[None, :] * depth + column[:, None], is_weight, 0)
-            sums = tl.dot(upright(patch, x.PLANAR), panel, sums, PRECISION, out_dtype=sums.dtype)
+            sums = multiply_add(upright(patch, x.PLANAR), panel, sums, PRECISION)
 
         sums = upright(biased(sums, epilogue.bias, k[None, :], is_output[None, :]), out.PLANAR)
         target = unravel(as_positions(rows, out.PLANAR), phase.rows)
@@ -120,7 +121,7 @@ def weight_gradient(
         is_given = as_positions(index < count, grad.PLANAR)
         is_given &= as_channels(output < outputs, grad.PLANAR)
         arriving = upright(tl.load(grad.start + at, is_given, 0), grad.PLANAR)
-        sums = tl.dot(patch, arriving, sums, PRECISION, out_dtype=sums.dtype)
+        sums = multiply_add(patch, arriving, sums, PRECISION)
 
     line = (part.to(tl.int64) * groups + group) * outputs + output
     valid = (column < depth)[:, None] & (output < outputs)[None, :]

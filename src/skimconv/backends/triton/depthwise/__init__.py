@@ -20,7 +20,7 @@ from skimconv.backends.triton.arguments import (
 )
 from skimconv.backends.triton.depthwise import kernel as kernels
 from skimconv.backends.triton.depthwise.kernel import Slide
-from skimconv.backends.triton.launch import card_of, ceil_div, launch
+from skimconv.backends.triton.launch import card_of, ceil_div, known_if_one, launch
 from skimconv.backends.triton.maps import Map
 from skimconv.backends.triton.plan import beside_pytorch
 from skimconv.core.layout import rows_of
@@ -31,9 +31,9 @@ from skimconv.core.problem import Conv, ConvInputs, GradientInputs
 from skimconv.core.region import Region
 from skimconv.geometry import Geometry, Phase
 
-# What stays in registers: the taps of a slide, and the cells of its line.
-_MOST_TAPS, _MOST_CELLS = 32, 40
-_MOST_VECTOR_CELLS = 16  # with four elements for each thread
+# What is unrolled and stays in registers: the taps of a slide, and the cells of its line.
+_MOST_TAPS, _MOST_CELLS = 9, 40
+_MOST_VECTOR_CELLS = 16  # with four elements for each thread, of 4 bytes and one address
 
 
 @functools.lru_cache(maxsize=1024)
@@ -42,7 +42,8 @@ def _slide(phase: Phase, planar: bool) -> tuple[Phase, Slide]:
     legs = phase.legs
     axis = max(range(len(legs)), key=lambda n: (len(legs[n].taps), -n if planar else n))
     leg = legs[axis]
-    taps = max(n for n in range(1, _MOST_TAPS + 1) if max(len(leg.taps), 1) % n == 0)
+    length = max(len(leg.taps), 1)
+    taps = ceil_div(length, ceil_div(length, _MOST_TAPS))
     for rows in 8 if taps > 3 else 4, 2, 1:
         step, reach = leg.step * (rows > 1), leg.reach * (taps > 1)
         gap = math.gcd(step, reach) or 1
@@ -52,8 +53,9 @@ def _slide(phase: Phase, planar: bool) -> tuple[Phase, Slide]:
     strips = leg._replace(
         rows=leg.rows[::rows], taps=leg.taps[::taps], step=leg.step * rows, reach=leg.reach * taps
     )
-    shape = axis, rows, taps, step // gap, reach // gap, min((taps - 1) * reach // gap, 0), cells
-    slide = Slide(len(leg.rows), gap, 0, *map(constant, shape))
+    first = min((taps - 1) * reach // gap, 0)
+    shape = axis, rows, taps, length % taps or taps, step // gap, reach // gap, first, cells
+    slide = Slide(len(leg.rows), length, known_if_one(gap), 0, *map(constant, shape))
     return Phase((*legs[:axis], strips, *legs[axis + 1 :])), slide
 
 
@@ -71,14 +73,16 @@ def _arguments(
     strips, slide = _slide(phase, planar)
     axis, rows, taps = slide.AXIS.value, slide.ROWS.value, slide.TAPS.value
     filters = weights.taps_of(filters, phase)
-    tile = tiles.patch(planar, is_crowded=slide.CELLS.value > _MOST_VECTOR_CELLS)
+    of_x = as_map(x, channels if channels == groups == x.shape[1] else 1)
+    room = slide.CELLS.value * (wide_dtype(x).itemsize // 4) * (1 if of_x.VECTOR.value > 2 else 2)
+    tile = tiles.patch(planar, is_crowded=room > _MOST_VECTOR_CELLS)
     arguments = {
-        "x": as_map(x, channels if channels == groups == x.shape[1] else 1),
+        "x": of_x,
         "flags": None
         if flags is None
         else _stretched(as_map(rows_of(flags, phase), 1), axis, rows),
         "phase": as_phase(strips),
-        "slide": slide._replace(tap_stride=filters.stride(2 + axis)),
+        "slide": slide._replace(tap_stride=known_if_one(filters.stride(2 + axis))),
         "strips": len(x) * strips.rows,
         "channels": channels,
         "taps": inputs * strips.taps,
@@ -90,7 +94,7 @@ def _arguments(
     }
     return (
         arguments,
-        _stretched(as_map(filters.transpose(0, 1), 1), axis, taps),
+        _stretched(as_map(filters.transpose(0, 1), channels), axis, taps),
         _stretched(as_map(rows_of(out, phase), channels), axis, rows),
         tile,
     )

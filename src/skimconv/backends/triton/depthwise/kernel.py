@@ -3,9 +3,9 @@
     out[row, k] = bias[k] + sum over (i, tap) of x[row + tap, k // M * I + i] * weight[k, i, tap]
 
 A layer has I = 1 inputs and M outputs in each group, and its input gradient the reverse. Each lane
-owns a *strip* of rows along one axis. It loads the line under the strip once, and slides that
-axis's taps over it in registers: 69 loads for 248 products, with 31 taps. The phase is of strips,
-and of whatever taps the slide leaves. Padding is zeros.
+owns a *strip* of rows along one axis. It loads the line under the strip once, and slides a run of
+that axis's taps over it in registers: 23 loads for 64 products, with 8 taps. The phase is of
+strips, and of such runs. Padding is zeros.
 """
 
 from typing import NamedTuple
@@ -37,11 +37,13 @@ class Slide(NamedTuple):
     """Row `r` of a strip and tap `t` meet cell `r * STEP + t * REACH` of its line."""
 
     rows: int  # on the whole axis
+    taps: int  # likewise
     gap: int  # the coordinates from cell to cell
     tap_stride: int  # of the weight
     AXIS: tl.constexpr
     ROWS: tl.constexpr
     TAPS: tl.constexpr
+    LAST_TAPS: tl.constexpr  # of the last run
     STEP: tl.constexpr
     REACH: tl.constexpr
     FIRST: tl.constexpr  # the lowest cell
@@ -78,6 +80,14 @@ def _load_line(
         is_read = valid & (at >= 0) & (at < phase.sizes[slide.AXIS])
         line = line + (widened(tl.load(x.start + (start + shift * stride), is_read, 0)),)
     return line
+
+
+@triton.jit
+def _weights_of(slide: Slide, tap: Numbers, T: tl.constexpr, channels: tl.tensor) -> tl.tensor:
+    """How many tap `T` of a run has: one for each channel, or none beyond the kernel's end."""
+    if slide.LAST_TAPS <= T:
+        channels = tl.where(tap[slide.AXIS + 1] * slide.TAPS + T < slide.taps, channels, 0)
+    return channels
 
 
 @triton.jit
@@ -124,18 +134,22 @@ def depthwise(
         zero = biased(
             zero_sums(x.start, valid.shape[0], valid.shape[1]), epilogue.bias, k, k < channels
         )
-        sums = _copies(zero, slide.ROWS)
+        sums, tap_stride = _copies(zero, slide.ROWS), whole_vectors(slide.tap_stride, weight.VECTOR)
         for step in range(taps):
             tap = unravel(tl.cast(step, INDEX), phase.taps)
             channel = k if x.VECTOR > 1 else k // multiplier * inputs + tap[0]
             line = _load_line(x, phase, slide, source_of(phase, strip, tap[1:]), channel, valid)
-            first = weight.start + (dot(tap, weight.strides) + k * weight.channel)
+            first = whole_vectors(dot(tap, weight.strides), weight.VECTOR) + k * weight.channel
             for t in tl.static_range(slide.TAPS):
-                factor = widened(tl.load(first + t * slide.tap_stride, k < channels, 0))
+                is_weight = k < _weights_of(slide, tap, t, channels)
+                factor = widened(tl.load(weight.start + (first + t * tap_stride), is_weight, 0))
                 added = ()
                 for row in tl.static_range(slide.ROWS):
                     met = line[row * slide.STEP + t * slide.REACH - slide.FIRST]
-                    added = added + (sums[row] + met * factor,)
+                    total = sums[row] + met * factor
+                    if t >= slide.LAST_TAPS:  # a weight of 0 would let in a NaN beyond the window
+                        total = tl.where(is_weight, total, sums[row])
+                    added = added + (total,)
                 sums = added
         at, stride = offsets(out, strip, k), _row_stride(out, slide)
         for row in tl.static_range(slide.ROWS):
@@ -195,4 +209,5 @@ def depthwise_gradient(
     at = part.to(tl.int64) * part_stride + dot(tap, partial.strides) + k * partial.channel
     for t in tl.static_range(slide.TAPS):
         total = tl.sum(sums[t], 1 if x.PLANAR else 0, keep_dims=True)
-        tl.store(partial.start + (at + t * slide.tap_stride), total, k < channels)
+        is_weight = k < _weights_of(slide, tap, t, channels)
+        tl.store(partial.start + (at + t * slide.tap_stride), total, is_weight)

@@ -17,6 +17,7 @@ from skimconv.backends.triton.tiles import SPARSE_ROWS
 from skimconv.core.cache import lazy
 from skimconv.core.memory import wide_dtype
 from skimconv.core.neighbours import NeighbourMap
+from skimconv.core.precision import tf32_rule
 from skimconv.geometry import Geometry
 from skimconv.operands.sites import Sites
 
@@ -87,7 +88,7 @@ class TritonNeighbours(NeighbourMap):
         if inputs == 1 < groups:
             factors = grouped.reshape(groups * outputs, self.taps).T
             return _per_channel(_repeated(features, groups * outputs), self, factors, bias)
-        product = _product(features, inputs, outputs, groups)
+        product, step = _product(features, inputs, outputs, groups)
         return _over_tiles(
             kernels.sparse_conv,
             groups * ceil_div(outputs, product["OUTPUTS"]),
@@ -95,7 +96,7 @@ class TritonNeighbours(NeighbourMap):
             features.new_empty((self.targets, groups * outputs)),
             weight=arguments.packed(grouped),
             bias=_contiguous(bias),
-            STEP=tiles.sparse_step(inputs, features.dtype),
+            STEP=step,
             **product,
         )
 
@@ -113,7 +114,7 @@ class TritonNeighbours(NeighbourMap):
                 CHANNELS=_CHANNELS,
             )
             return found.T.unsqueeze(1).contiguous()
-        product = _product(features, inputs, channels // groups, groups)
+        product, _ = _product(features, inputs, channels // groups, groups)
         squares = ceil_div(channels // groups, product["OUTPUTS"]) * ceil_div(
             inputs, product["OUTPUTS"]
         )
@@ -180,15 +181,12 @@ def _repeated(x: Tensor, channels: int) -> Tensor:
     return x[:, :, None].expand(-1, -1, channels // x.shape[1]).flatten(1).contiguous()
 
 
-def _product(x: Tensor, inputs: int, outputs: int, groups: int) -> dict[str, Any]:
-    return {
-        "x": x.contiguous(),
-        "groups": groups,
-        "inputs": inputs,
-        "outputs": outputs,
-        "VECTOR": vector(x, inputs, outputs),
-        **tiles.product_options(tiles.sparse_product(outputs, x.dtype), x.dtype, card_of(x.device)),
-    }
+def _product(x: Tensor, inputs: int, outputs: int, groups: int) -> tuple[dict[str, Any], int]:
+    """What both kernels of products take, and the step."""
+    card, width = card_of(x.device), vector(x, inputs, outputs)
+    tiling = tiles.sparse_product(inputs, outputs, width, x.dtype, card, tf32_rule()())
+    counts = {"groups": groups, "inputs": inputs, "outputs": outputs}
+    return {"x": x.contiguous(), "VECTOR": width, **counts, **tiling.options}, tiling.step
 
 
 def _over_tiles(

@@ -10,6 +10,7 @@ import triton.language as tl
 
 from skimconv.backends.triton.epilogue import biased
 from skimconv.backends.triton.maps import part_of, run, unravel, whole_vectors, widened, zero_sums
+from skimconv.backends.triton.products import multiply_add
 from skimconv.backends.triton.pruned.kernel import Entries
 from skimconv.backends.triton.sparse.neighbour_kernels import (
     Neighbours,
@@ -51,7 +52,7 @@ def sparse_conv(
         patch = tl.load(x + (source * groups + group) * inputs + c[None, :], is_read, 0)
         is_weight = (c < inputs)[:, None] & (output < outputs)
         matrix = tl.load(weight + (k * neighbours.taps + tap) * inputs + c[:, None], is_weight, 0)
-        sums = tl.dot(patch, matrix, sums, PRECISION, out_dtype=sums.dtype)
+        sums = multiply_add(patch, matrix, sums, PRECISION)
     sums = biased(sums, bias, k, output < outputs)
     tl.store(out + row * (groups * outputs) + k, sums, is_row & (output < outputs))
 
@@ -85,7 +86,7 @@ def sparse_weight_gradient(
         patch = tl.load(x + (source * groups + group) * inputs + c, (source >= 0) & (c < inputs), 0)
         is_given = (source >= 0) & (output < outputs)[None, :]
         arriving = tl.load(grad + row * (groups * outputs) + k[None, :], is_given, 0)
-        sums = tl.dot(tl.trans(arriving), patch, sums, PRECISION, out_dtype=sums.dtype)
+        sums = multiply_add(tl.trans(arriving), patch, sums, PRECISION)
     line = (part.to(tl.int64) * groups * outputs + k[:, None]) * neighbours.taps + tap
     tl.store(partial + line * inputs + c, sums, (output < outputs)[:, None] & (c < inputs))
 
