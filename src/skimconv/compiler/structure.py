@@ -23,6 +23,9 @@ class Structure(NamedTuple):
     leaves: tuple[tuple[type, Any], ...]  # with their types, since 1 == 1.0 == True
     foreign: str | None
 
+    def __hash__(self) -> int:
+        return hash(self.leaves)  # PyTorch 2.5 cannot hash a spec
+
     def filled(self, tensors: Sequence[Tensor]) -> Any:
         if type(self.spec) is str:
             return tensors[0] if self.spec == "tensor" else (tuple(tensors), {})
