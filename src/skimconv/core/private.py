@@ -104,6 +104,9 @@ uncoalesced_indices: Callable[[Tensor], Tensor] = _find("torch", "Tensor._indice
 no_torch_function = _find("torch", "_C._disabled_torch_function_impl")
 _make_wrapper = _find("torch", "Tensor._make_wrapper_subclass")
 _forbid_address = _find("torch", "_C._set_throw_on_mutable_data_ptr")
+_is_tracked = _find("torch", "_C._functorch.is_gradtrackingtensor")
+_unwrapped = _find("torch", "_C._functorch.get_unwrapped")
+_without_transforms = _find("torch", "_C._DisableFuncTorch")
 gradient_hooks_of = _member("_backward_hooks")
 accumulation_hooks_of = _member("_post_accumulate_grad_hooks")
 
@@ -153,6 +156,20 @@ class DispatchMode(_find("torch.utils._python_dispatch", "TorchDispatchMode")): 
         kind = type(self)
         if "torch._dynamo" in sys.modules and not hasattr(kind.__torch_dispatch__, "__wrapped__"):
             kind.__torch_dispatch__ = _disable_dynamo(kind.__torch_dispatch__)
+        flag = "supports_higher_order_operators"
+        if getattr(self, flag, False) and not hasattr(super(), flag):
+            _pass_higher_order_operators(kind)
+
+
+def _pass_higher_order_operators(kind: type[DispatchMode]) -> None:
+    """Before PyTorch had a flag for it, `torch.cond` and its like needed a rule for each mode."""
+
+    def rule(target: Any, mode: DispatchMode, /, *positional: Any, **named: Any) -> Any:
+        return mode.__torch_dispatch__(target, (), positional, named)
+
+    for target in list(_find("torch._ops", "_higher_order_ops", {}).values()):
+        if kind not in target.python_key_table:
+            target.py_impl(kind)(functools.partial(rule, target))
 
 
 def flop_formulas_in_use() -> list[dict[object, Any]]:
@@ -316,6 +333,16 @@ def storage_users(storage: torch.UntypedStorage) -> int | None:
     """How many hold it in C++; None if PyTorch does not tell."""
     address = getattr(storage, "_cdata", None)
     return _storage_users(address) if _storage_users and address else None
+
+
+def listed(x: Tensor) -> Any:
+    """`tolist`, which older PyTorch refuses inside `torch.func.grad` and its like."""
+    if not has_transforms():
+        return x.tolist()
+    while _is_tracked(x):
+        x = _unwrapped(x)
+    with _without_transforms():
+        return x.tolist()
 
 
 def tensor_without_memory(kind: type[Tensor], shape: Sequence[int], **options: Any) -> Any:
