@@ -262,6 +262,12 @@ def test_bad_input(model, samples, reason):
         sc.quantize(model, samples)
 
 
+def test_with_a_torchao_for_another_pytorch(monkeypatch):
+    monkeypatch.setitem(sys.modules, "torchao.quantization.pt2e.quantize_pt2e", None)
+    with pytest.raises(ImportError, match=r"torchao does not work with PyTorch .* torchao==0\.13"):
+        sc.quantize(resnet(), X)
+
+
 def test_without_the_extra(monkeypatch):
     monkeypatch.setitem(sys.modules, "torchao", None)
     with pytest.raises(ImportError, match=r"skimconv\[quantize\]"):
