@@ -228,7 +228,7 @@ class SparseTensor(Container):
         """Every sample as a batch of one."""
         check_rows(self)
         owners, rows = samples.sample_of_each_row(self.sites).sort(stable=True)
-        counts = owners.bincount(minlength=self.batch_size).tolist()
+        counts = private.listed(owners.bincount(minlength=self.batch_size))
         features, keys = self.features[rows].split(counts), self.sites.keys[rows].split(counts)
         # A view would hold on to the whole batch, and autograd would refuse to change it in place.
         return list(map(self._as_sample, map(Tensor.clone, features), keys))

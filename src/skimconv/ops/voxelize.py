@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from skimconv.core import private
 from skimconv.core.checks import check_strided
 from skimconv.core.tracing import untraceable
 from skimconv.operands.reduce import check_reduce, reduce_rows
@@ -120,7 +121,12 @@ def _cells(
     counts = counts.to(columns.device, torch.int64)
     cells = ((columns - low) / size.to(columns)).floor().long()
     # Rounding can carry a point just below `high` into the next cell.
-    return cells.minimum(counts - 1), tuple(counts.flatten().tolist()), inside, low[:, 0].clone()
+    return (
+        cells.minimum(counts - 1),
+        tuple(private.listed(counts.flatten())),
+        inside,
+        low[:, 0].clone(),
+    )
 
 
 def _counts(
@@ -128,7 +134,7 @@ def _counts(
 ) -> Tensor:
     """`exact` voxels [D, 1], rounded up unless the arguments' own rounding explains the excess."""
     errors = (itertools.cycle(_rounding(each)) for each in (voxel_size, *bounds))
-    axes, least = zip(exact.tolist(), size.tolist(), *errors, strict=False), []
+    axes, least = zip(private.listed(exact), private.listed(size), *errors, strict=False), []
     for (voxels,), (step,), in_step, in_low, in_high in axes:
         slack = (in_low + in_high + voxels * in_step) / step
         slack += min(voxels * _ARITHMETIC_ERROR, _MOST_ARITHMETIC_ERROR)
@@ -163,7 +169,7 @@ def _rounding(value: Any) -> list[float]:
     """How far each entry may lie from the number that it was rounded from."""
     if hasattr(value, "dtype"):
         given = torch.as_tensor(value, device="cpu")
-        return [_half_spacing(float(each), given.dtype) for each in given.flatten().tolist()]
+        return [_half_spacing(float(each), given.dtype) for each in private.listed(given.flatten())]
     if hasattr(value, "__len__"):
         return [error for entry in value for error in _rounding(entry)]
     return [_half_spacing(float(value), torch.float64)]

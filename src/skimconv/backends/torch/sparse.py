@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from skimconv.backends.torch.reach import FEW_TAPS, reached_by_axis
+from skimconv.core import private
 from skimconv.core.memory import wide_dtype
 from skimconv.core.neighbours import NeighbourMap
 from skimconv.geometry import Axis, Geometry
@@ -84,7 +85,7 @@ class TorchNeighbours(NeighbourMap):
     def each_tap(self) -> Iterator[tuple[int, Tensor, Tensor]]:
         """Each tap that has pairs, with their source rows and their target rows."""
         rows = self._pairs.long()
-        for tap, (start, stop) in enumerate(itertools.pairwise(self._starts.tolist())):
+        for tap, (start, stop) in enumerate(itertools.pairwise(private.listed(self._starts))):
             if start < stop:
                 yield tap, rows[0, start:stop], rows[1, start:stop]
 
@@ -173,7 +174,9 @@ class TorchNeighbours(NeighbourMap):
     def _each_part(self, entries: Tensor) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
         """The numbers of some entries of one tap, with that tap's source rows and target rows."""
         by_tap = (
-            entries[2].argsort(stable=True).split(entries[2].bincount(None, self.taps).tolist())
+            entries[2]
+            .argsort(stable=True)
+            .split(private.listed(entries[2].bincount(None, self.taps)))
         )
         for tap, sources, targets in self.each_tap():
             for some in _chunks(by_tap[tap], len(sources)):

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from skimconv.compat.minkowski.manager import CoordinateManager, CoordinateMapKey, manager_for_input
 from skimconv.compat.minkowski.options import SparseTensorQuantizationMode
+from skimconv.core import private
 from skimconv.core.checks import check_strided
 from skimconv.operands.container import Container
 from skimconv.operands.sparse import check_features
@@ -123,7 +124,7 @@ class Rows(Container):
         """For each batch index up to the manager's highest, the numbers of its rows."""
         samples, rows = self.coordinates[:, 0].long().sort(stable=True)
         counts = samples.bincount(minlength=self.coordinate_manager.batch_size)
-        return list(rows.split(counts.tolist())) if len(counts) else []
+        return list(rows.split(private.listed(counts))) if len(counts) else []
 
     @property
     def decomposed_coordinates(self) -> list[Tensor]:

@@ -9,6 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from skimconv.core import private
 from skimconv.operands.sites import MAX_CELLS, Sites, ravel
 
 
@@ -40,7 +41,7 @@ class Box(NamedTuple):
     def around(cls, coords: Tensor, stride: Sequence[int]) -> Box:
         if not len(coords):
             return cls.between(1, [0] * len(stride), [0] * len(stride), stride)
-        low, high = coords.amin(0).tolist(), coords.amax(0).tolist()
+        low, high = private.listed(coords.amin(0)), private.listed(coords.amax(0))
         return cls.between(high[0] + 1, low[1:], high[1:], stride)
 
     @property

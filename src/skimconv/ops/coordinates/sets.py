@@ -5,6 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
+from skimconv.core import private
 from skimconv.core.cache import Cache
 from skimconv.core.checks import check_strided
 from skimconv.core.tracing import untraceable
@@ -102,7 +103,7 @@ class Coordinates:
                 f"stride is {steps}, but must divide the present one, {list(self.stride)}, and "
                 f"each of one or more offsets, which are {offsets.tolist()}"
             )
-        tight, reach = Box.around(coords, self.stride), offsets.T.tolist()
+        tight, reach = Box.around(coords, self.stride), private.listed(offsets.T)
         low = [first + min(each) for first, each in zip(tight.origin, reach, strict=True)]
         high = [last + max(each) for last, each in zip(tight.last, reach, strict=True)]
         if max(-min(low), *high) > MAX_COORDINATE:
