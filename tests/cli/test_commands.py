@@ -15,6 +15,7 @@ import skimconv as sc
 from skimconv.backends.llvm import describe
 from skimconv.cli import main
 from skimconv.cli.demo import contest, masked, read_scene
+from support.system import NO_FILE
 
 
 def difference(output):
@@ -129,4 +130,4 @@ def test_module_exits_with_the_status_of_the_command(tmp_path):
     command = [sys.executable, "-m", "skimconv", "demo", "absent.mp4"]
     result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=False)
     assert result.returncode == 1
-    assert result.stderr == "skimconv: error: cannot read absent.mp4: No such file or directory\n"
+    assert result.stderr == f"skimconv: error: cannot read absent.mp4: {NO_FILE}\n"

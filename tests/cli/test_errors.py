@@ -14,6 +14,7 @@ from matplotlib.figure import Figure
 from PIL import Image
 
 from skimconv.cli.demo import masked
+from support.system import NO_FILE, NO_FOLDER, NOT_A_FOLDER
 
 # A warning would be a second line on standard error.
 pytestmark = pytest.mark.filterwarnings("error::UserWarning", "error::RuntimeWarning")
@@ -44,7 +45,7 @@ def cut(path, share):
 @pytest.mark.parametrize(
     ("create", "words"),
     [
-        (lambda path: None, "No such file"),
+        (lambda path: None, NO_FILE),
         (Path.touch, "empty"),
         (Path.mkdir, "not a regular file"),
         (lambda path: path.write_text("Only some words.\n"), "not a"),
@@ -171,8 +172,8 @@ def test_install_command_fits_the_installation(refusal, monkeypatch, tmp_path, o
 @pytest.mark.parametrize(
     ("name", "words"),
     [
-        ("absent/plot.png", "No such file or directory"),
-        ("square.png/plot.png", "Not a directory"),
+        ("absent/plot.png", NO_FOLDER),
+        ("square.png/plot.png", NOT_A_FOLDER),
         ("folder.png", "not a regular file"),
         ("plot.doc", "one of .png, .pdf, .svg"),
         ("square.png", "it is the input file"),

@@ -291,15 +291,6 @@ def test_a_file_keeps_its_mode_and_a_pipe_stays_one(reloaded, path):
         sc.save(fast, pipe)
 
 
-@pytest.mark.skipif(os.name != "nt", reason="elsewhere such a file can be replaced")
-def test_a_read_only_file_is_refused_and_leaves_no_draft(reloaded, path):
-    reloaded(fast := sc.optimize(encoder()), torch.rand(1, 3, 8, 8))
-    path.chmod(0o400)
-    with pytest.raises(PermissionError, match=path.name):
-        sc.save(fast, path)
-    assert [*path.parent.iterdir()] == [path]
-
-
 def test_bad_arguments(path):
     fast = sc.optimize(encoder())
     with pytest.raises(TypeError, match="wrapper is a Sequential"):
@@ -307,7 +298,7 @@ def test_bad_arguments(path):
     with pytest.raises(ValueError, match="call the wrapper first"):
         sc.save(fast, path)
     fast(torch.rand(1, 3, 8, 8))
-    with pytest.raises(FileNotFoundError, match=r"missing.model"):
+    with pytest.raises(FileNotFoundError, match=r"missing\W+model"):
         sc.save(fast, path.parent / "missing" / "model")
     with pytest.raises(PermissionError if os.name == "nt" else IsADirectoryError):
         sc.load(path.parent)

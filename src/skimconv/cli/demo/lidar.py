@@ -3,6 +3,7 @@
 A `.bin` does not record its layout, so what is read is checked.
 """
 
+import errno
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -105,7 +106,9 @@ def _read_npy(path: Path) -> Points:
     try:
         # Mapping compares the header with the file's size before anything is allocated.
         stored: NDArray[np.number] = np.lib.format.open_memmap(path, mode="r")
-    except ValueError as error:
+    except (ValueError, OSError) as error:
+        if isinstance(error, OSError) and error.errno != errno.ENOMEM:  # What Windows calls it.
+            raise
         raise ValueError(f"it is truncated or not a NumPy array of numbers ({error})") from error
     found = f"{stored.dtype} of shape {list(stored.shape)}"
     if stored.ndim != 2 or stored.shape[1] < 3 or stored.dtype.kind not in "fiu":
