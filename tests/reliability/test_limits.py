@@ -1,4 +1,4 @@
-"""Past the limits in docs/tiling.md a call is refused before any work. Up to them it runs."""
+"""Past the limits in docs/limits.md a call is refused before any work. Up to them it runs."""
 
 import random
 
