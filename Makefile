@@ -4,12 +4,13 @@ VENV := .venv
 BIN := $(VENV)/bin
 ZOO := $(VENV)/zoo
 
-.PHONY: help demo test test-gpu fuzz lint bench zoo
+.PHONY: help demo test test-gpu test-wine test-aarch64 fuzz lint bench zoo
 
 help:
 	@echo "make demo [FILE=clip.mp4] [PLOT=demo.png]   every kind of skipping beside dense PyTorch"
 	@echo "make test                                   the test suite"
 	@echo "make test-gpu                               the test suite on a CUDA device"
+	@echo "make test-wine, make test-aarch64           some of it and the fuzzer, as Windows or on ARM"
 	@echo "make fuzz [CASES=100000] [SEED=0]           random calls against the reference"
 	@echo "make fuzz SUBJECT=models CASES=5000         random models against eager PyTorch"
 	@echo "make fuzz SUBJECT=files CASES=20000         damaged and forged files for load"
@@ -28,6 +29,10 @@ test: $(VENV)/.installed-dev
 
 test-gpu: $(VENV)/.installed-dev
 	$(BIN)/python -m pytest --device cuda
+
+# The script installs that platform's Python and wheels, and also takes pytest's arguments.
+test-wine test-aarch64: test-%:
+	scripts/emulated.sh $*
 
 # Its thousands of kernels would push all others out of the user's cache.
 fuzz: $(VENV)/.installed-dev

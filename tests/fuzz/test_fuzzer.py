@@ -3,14 +3,10 @@
 import signal
 import sys
 
-import pytest
-
 from fuzz.supervisor import supervise
 
-pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="guard pages need mprotect")
-
 BROKEN_WORKER = """
-import ctypes, resource
+import ctypes, sys, torch
 from fuzz import worker
 from skimconv.backends.llvm.plan import KernelPlan
 from support.cases import case
@@ -22,14 +18,17 @@ def broken(draw):
             out[0, -1, -1] += 1
         if draw.number == 2:
             for step in -1, out.nbytes:
-                ctypes.string_at(out.data_ptr() + step, 1)
+                beyond = (ctypes.c_uint8 * 1).from_address(out.data_ptr() + step)
+                torch.frombuffer(beyond, dtype=torch.uint8).item()
         return out
 
     KernelPlan.run = spoiled
     case((9,), (3,)).check()
 
 right, worker.KINDS = KernelPlan.run, {broken: 1}
-resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+if sys.platform != "win32":
+    import resource
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
 worker.main()
 """
 FORGETFUL_WORKER = """
@@ -75,5 +74,6 @@ def test_a_wrong_element_and_a_read_beyond_a_tensor_are_reported_with_their_case
     assert (report.failed, report.kinds.total()) == ([1, 2], 2)
     printed = capsys.readouterr().out
     assert "Mismatched elements: 1 /" in printed
-    assert any(f"status {-each}" in printed for each in (signal.SIGSEGV, signal.SIGBUS))
+    faults = [0xC0000005] if sys.platform == "win32" else [-signal.SIGSEGV, -signal.SIGBUS]
+    assert any(f"status {each}" in printed for each in faults)
     assert printed.endswith("-m fuzz --backend llvm --case 2\n")

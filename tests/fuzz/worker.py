@@ -4,8 +4,6 @@ import faulthandler
 import gc
 import json
 import os
-import resource
-import signal
 import sys
 import traceback
 
@@ -73,17 +71,18 @@ def main():
     messages = os.fdopen(os.dup(1), "w", buffering=1)
     os.dup2(2, 1)
     if subject == "files" and sys.platform == "linux":
+        import resource
+
         most = resource.getrlimit(resource.RLIMIT_DATA)[1]
         if most == resource.RLIM_INFINITY:
             resource.setrlimit(resource.RLIMIT_DATA, (_MOST_BYTES_FOR_FILES, most))
     faulthandler.enable()
-    faulthandler.register(signal.SIGALRM, chain=True)
     gc.freeze()  # or each full collection walks all of PyTorch
     gc.set_threshold(20_000)
     with guarded_scratch():
         for number in range(int(start), int(stop)):
             print(json.dumps({"started": number}), file=messages)
-            signal.alarm(_HUNG_AFTER_SECONDS)
+            faulthandler.dump_traceback_later(_HUNG_AFTER_SECONDS, exit=True)
             print(json.dumps(run_case(number, backend, subject)), file=messages)
 
 

@@ -31,7 +31,7 @@ SMALL_CACHES = {"l1_bytes": 4 << 10, "l2_bytes": 32 << 10}  # so that small maps
 planar = torch.Tensor.contiguous
 
 
-def _runnable(target):
+def runnable(target):
     """With its own instructions if the host has them: some lack masked loads and stores."""
     host, features = host_cpu(), target.cpu.features.replace("+", " ").replace(",", " ").split()
     if target.cpu.is_arm or host.is_arm or not all(map(host.has, features)):
@@ -39,7 +39,7 @@ def _runnable(target):
     return target._replace(cpu=target.cpu._replace(triple=host.triple))
 
 
-RUNNABLE = [_runnable(target) for target in TARGETS]
+RUNNABLE = [runnable(target) for target in TARGETS]
 _BASELINE = RUNNABLE[-1]
 
 

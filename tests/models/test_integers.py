@@ -6,6 +6,7 @@ from torch import nn
 from torch.nn import functional as F
 
 import skimconv as sc
+from llvm.plans import runnable
 from models.networks import Lambda, assert_same, pruned
 from models.quantized import Layer, Snap, assert_within_a_step, calibrated
 from skimconv.jit import target
@@ -18,9 +19,9 @@ pytestmark = [pytest.mark.cpu_only, pytest.mark.filterwarnings("error::RuntimeWa
 _HOST = target.host_cpu()
 # The host's own instructions, at each width; and x86 without its dot product.
 TARGETS = {each.machine.name: each.on_host() for each in (AVX2, AVX512, NEON)}
-TARGETS |= {"SSE2": BASELINE} if _HOST.is_x86 else {}
-TARGETS |= {"plain AVX2": AVX2} if _HOST.has("avx2") else {}
-TARGETS |= {"plain AVX-512": AVX512} if _HOST.has("avx512bw") else {}
+TARGETS |= {"SSE2": runnable(BASELINE)} if _HOST.is_x86 else {}
+TARGETS |= {"plain AVX2": runnable(AVX2)} if _HOST.has("avx2") else {}
+TARGETS |= {"plain AVX-512": runnable(AVX512)} if _HOST.has("avx512bw") else {}
 
 LAYERS = {
     "1 x 1": lambda: nn.Conv2d(32, 70, 1),

@@ -67,10 +67,16 @@ LAYOUTS = {
 GUARDED_SIDES = ("start", "end")
 
 
+def _forbid(address, size):
+    if sys.platform == "win32":
+        no_access, before = 1, ctypes.byref(ctypes.c_ulong())
+        assert ctypes.windll.kernel32.VirtualProtect(address, size, no_access, before)
+    else:
+        assert ctypes.CDLL(None).mprotect(address, size, 0) == 0
+
+
 def guarded(tensor, side):
     """A copy with the same strides whose `side` touches a page that kills whoever accesses it."""
-    if sys.platform == "win32":
-        pytest.skip("guard pages need mprotect")
     if not tensor.numel():
         return tensor
     count = 1 + sum((size - 1) * tensor.stride(axis) for axis, size in enumerate(tensor.shape))
@@ -80,7 +86,7 @@ def guarded(tensor, side):
     memory[page : page + room] = b"\xff" * room  # NaN in every floating-point type
     address = ctypes.addressof(ctypes.c_char.from_buffer(memory))
     for guard in address, address + page + room:
-        assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(guard), ctypes.c_size_t(page), 0) == 0
+        _forbid(ctypes.c_void_p(guard), ctypes.c_size_t(page))
     offset = {"start": page, "end": page + room - size}[side]
     flat = torch.frombuffer(memory, dtype=tensor.dtype, count=count, offset=offset)
     return flat.as_strided(tensor.shape, tensor.stride()).copy_(tensor)
