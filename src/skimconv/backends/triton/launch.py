@@ -13,6 +13,7 @@ from torch import Tensor
 
 from skimconv.backends import cuda_graphs
 from skimconv.core.cache import Cache
+from skimconv.core.failure import kernel_error
 from skimconv.core.layout import span
 
 T = TypeVar("T")
@@ -84,7 +85,11 @@ def _enqueue(kernel: Any, programs: int, arguments: dict[str, Any]) -> None:
         for name, value in arguments.items()
     }
     grid = programs, 1, 1
-    kernel.warmup(grid=grid, **shown)[grid](*map(arguments.__getitem__, kernel.arg_names))
+    try:
+        start = kernel.warmup(grid=grid, **shown)[grid]  # compiles, builds a launcher and loads
+    except Exception as error:
+        raise kernel_error(f"Triton cannot build {kernel.fn.__name__}", error, "triton") from error
+    start(*map(arguments.__getitem__, kernel.arg_names))
 
 
 def _without_sizes(values: tuple[Any, ...]) -> tuple[Any, ...]:
