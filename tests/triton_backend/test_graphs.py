@@ -1,7 +1,9 @@
 """A warm wrapper is one CUDA graph. The interpreter and `graphs.py` stand for the device."""
 
+import contextvars
 import gc
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -90,7 +92,7 @@ def test_a_stream_follows_its_threshold_and_a_reset(device):
     for _ in range(3):
         assert_same(video(x + 0.5), model(x + 0.5))
     assert_same(video(x + 2), model(x + 2))
-    assert len(device.graphs) == 3
+    assert [each.pool() for each in device.graphs] == device.graphs[:1] * 3
 
 
 def test_a_tolerance_holds_the_same_pixels_as_plain_pytorch(device):
@@ -135,27 +137,41 @@ def test_a_larger_arena_ends_the_graphs_on_the_old_one(device):
     assert len(device.graphs) == 3
 
 
-def test_only_a_few_sizes_keep_their_copies(device, monkeypatch):
+def test_a_few_sizes_have_graphs_until_they_are_idle(device, monkeypatch):
+    monkeypatch.setattr(graphed, "_KEPT_PROGRAMS", 2)
+    monkeypatch.setattr(graphed, "_IDLE_CALLS", 5)
     made, record = weakref.WeakSet(), cuda_graphs.Recording.__init__
     monkeypatch.setattr(
         cuda_graphs.Recording, "__init__", lambda own, *rest: (made.add(own), record(own, *rest))[1]
     )
     model = two_layers()
     fast = sc.optimize(model)
-    for length in range(8, 2, -1):
-        check_calls(fast, model, 3, length)
+    for length in (5, 4, 3) * 4:
+        check_calls(fast, model, 1, length)
+    assert (len(device.graphs), device.replays) == (2, 4)
+    for length in (5, 3) * 3:
+        check_calls(fast, model, 1, length)
     gc.collect()
-    assert (len(device.graphs), len(made)) == (6, 4)
+    assert (len(device.graphs), len(made)) == (3, 2)
+
+
+def test_each_thread_rehearses_before_it_records(device):
+    model = two_layers()
+    fast = sc.optimize(model)
+    check_calls(fast, model, 2)
+    with ThreadPoolExecutor(1) as other:
+        for graphs in 0, 1:
+            other.submit(contextvars.copy_context().run, check_calls, fast, model, 1).result()
+            assert len(device.graphs) == graphs
 
 
 def test_another_precision_is_recorded_anew(device, monkeypatch):
     model = two_layers()
     fast = sc.optimize(model)
-    for is_allowed in True, False, True:
+    for is_allowed in (True, False) * 3:
         monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", is_allowed)
-        for _ in range(3):
-            fast(torch.ones(1, 2, 4))
-    assert (len(device.graphs), device.replays) == (2, 6)
+        fast(torch.ones(1, 2, 4))
+    assert (len(device.graphs), device.replays) == (2, 3)
 
 
 def test_nothing_is_recorded_until_the_device_has_rehearsed(device):
@@ -171,8 +187,9 @@ def test_nothing_is_recorded_until_the_device_has_rehearsed(device):
         lambda y: y + 0 * torch.rand_like(y),
         lambda y: torch.linalg.inv(y[..., :2] + 9 * torch.eye(2)),
         lambda y: y.index_put((y > 0,), torch.zeros(())),
+        lambda y: y.masked_fill(y > 0, y.mean()),
     ],
-    ids=["random", "checked", "by a mask"],
+    ids=["random", "checked", "by a mask", "read"],
 )
 def test_operators_that_may_wait_are_never_recorded(last, device):
     model = two_layers(last)
@@ -197,7 +214,7 @@ def test_a_failed_recording_warns_once_and_the_call_is_made(kind, device, monkey
     monkeypatch.setattr(torch, "softmax", lambda x, dim: (x.sum().item(), softmax(x, dim))[1])
     with pytest.warns(RuntimeWarning, match="layer by layer.*not permitted") as caught:
         check_calls(WRAPPERS[kind](model), model, 5)
-    assert (len(caught), len(device.graphs), device.replays) == (1, 1, 0)
+    assert (len(caught), len(device.graphs), device.replays) == (1, 2, 0)  # one only resets
 
 
 def test_the_users_own_capture_gets_the_launches(device):

@@ -23,6 +23,7 @@ OPERATIONS = {
     "layer norm": lambda y: F.layer_norm(y.movedim(1, -1), [4]).movedim(-1, 1),
     "pixel shuffle": lambda y: F.pixel_unshuffle(F.pixel_shuffle(y, 2).mT, 2),
     "padding": lambda y: F.pad(y, [1, 0, 0, 0], "replicate")[..., :3],
+    "attention": lambda y: F.scaled_dot_product_attention(y, y, y).flip(1).chunk(1)[0] @ y,
 }
 
 

@@ -1,12 +1,16 @@
 """Records what a call launches on a GPU, so that one launch can repeat it."""
 
+import contextlib
 import contextvars
 import functools
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, Generic, TypeVar
 
 import torch
+
+from skimconv.core import private
+from skimconv.core.memory import without_collections
 
 R = TypeVar("R")
 
@@ -29,31 +33,50 @@ def keep_alive(memory: object) -> None:
 
 
 @functools.cache
-def _beside(stream: torch.cuda.Stream) -> torch.cuda.Stream:
-    """The default stream cannot be captured. Graphs from one stream share cuBLAS's workspace."""
-    return torch.cuda.Stream(stream.device)
+def _side_stream(device: torch.device) -> torch.cuda.Stream:
+    """The default stream cannot be captured."""
+    return torch.cuda.Stream(device)
+
+
+class Pool:
+    """Memory for recordings that take turns. A result in it lasts until any of them is replayed."""
+
+    # It keeps the pool in use. PyTorch reuses no other's memory until its cache is emptied.
+    _latest: torch.cuda.CUDAGraph | None = None
+
+    @contextlib.contextmanager
+    def capturing(self, device: torch.device) -> Iterator[torch.cuda.CUDAGraph]:
+        """Unlike `torch.cuda.graph`, it neither waits for the device nor empties that cache."""
+        graph, shared = torch.cuda.CUDAGraph(), self._latest and self._latest.pool()
+        # The collector might destroy another graph meanwhile, which would spoil this one.
+        with _one_at_a_time, without_collections(), torch.cuda.stream(_side_stream(device)):
+            private.forget_cublas_workspaces()  # so that it has its own, which no other frees
+            graph.capture_begin(shared, capture_error_mode="thread_local")
+            try:
+                yield graph
+            finally:
+                private.forget_cublas_workspaces()
+                graph.capture_end()
+        self._latest = graph
 
 
 class Recording(Generic[R]):
     """Making it runs only the Python of `work`. Each replay fills the tensors of its result."""
 
-    def __init__(
-        self, work: Callable[[], R], device: torch.device, other: "Recording[R] | None"
-    ) -> None:
-        """It shares temporaries with the `other`, so a result lasts until either is replayed."""
+    def __init__(self, work: Callable[[], R], device: torch.device, pool: Pool) -> None:
         self.memory: dict[int, object] = {}
         self.follows_shares = False  # whether a route was chosen by how much was active
-        self._graph = graph = torch.cuda.CUDAGraph()
-        pool = None if other is None else other._graph.pool()
-        # Not `torch.cuda.graph`, which waits for the device and empties the allocator's cache.
-        with _one_at_a_time, torch.cuda.stream(_beside(torch.cuda.current_stream(device))):
-            graph.capture_begin(pool, capture_error_mode="thread_local")
-            token = being_recorded.set(self)
-            try:
+        token = being_recorded.set(self)
+        try:
+            with pool.capturing(device) as self._graph:
                 self._result = work()
-            finally:
-                being_recorded.reset(token)
-                graph.capture_end()
+        except RuntimeError:
+            # In older PyTorch, only a capture that ends well lets random numbers be drawn again.
+            with contextlib.suppress(RuntimeError), Pool().capturing(device):
+                torch.zeros(1, device=device)
+            raise
+        finally:
+            being_recorded.reset(token)
 
     def replay(self) -> R:
         self._graph.replay()

@@ -63,6 +63,8 @@ class _Run:
 class Program:
     """The caller keeps a dictionary of tensors by value, which `run` reads and extends."""
 
+    graphed: Graphed | None = None
+
     def __init__(self, graph: Graph, context: Context) -> None:
         layouts = Layouts(graph, context)
         self.graph, self.context, self.direct = layouts.graph, context, layouts.direct
@@ -180,19 +182,15 @@ class Program:
         return (first, run.loose) if isinstance(first, Chain) and not rest else None
 
     @lazy
-    def graphed(self) -> Graphed | None:
-        """For warm calls on a GPU. Regions take about two more launches for each instruction."""
+    def device_for_graphs(self) -> torch.device | None:
+        """Regions take about two more launches for each instruction."""
         is_whole = self.context.mode is Mode.WHOLE
         copied = [*self.graph.inputs, *(self.graph.outputs if is_whole else ())]
         launches = len(self.instructions) * (1 if is_whole else 3)
-        device = device_for_graphs(self.graph, copied, launches)
-        return None if device is None else Graphed(device)
-
-    def drop_graphs(self) -> None:
-        vars(self).pop("graphed", None)
+        return device_for_graphs(self.graph, copied, launches)
 
     def leave_arena(self) -> None:
-        self.drop_graphs()
+        self.graphed = None
         for name in "_arenas", "buffers", "_lasting", "_schedule":
             vars(self).pop(name, None)
 

@@ -58,7 +58,7 @@ class StreamProgram(Program):
         self, frames: Sequence[Tensor], watcher: Watcher | None, outs: Sequence[Tensor] = ()
     ) -> None:
         """Compute everything, and copy the results to `outs`. `frames` later change in place."""
-        self.drop_graphs()
+        self.graphed = None
         self.tensors = tensors = self.start(frames)
         self._computed = dict.fromkeys(self.graph.nodes)
         for instruction in self.instructions:

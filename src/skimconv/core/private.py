@@ -281,6 +281,7 @@ def convolutions_may_use_tf32() -> bool:
     return bool(cudnn.conv.fp32_precision == "tf32" if hasattr(cudnn, "conv") else cudnn.allow_tf32)
 
 
+forget_cublas_workspaces = _find("torch", "_C._cuda_clearCublasWorkspaces", lambda: None)
 keep_gpu_busy: Callable[[int], None] = _find("torch", "cuda._sleep", lambda cycles: None)
 
 

@@ -4,7 +4,6 @@ import functools
 import inspect
 import time
 import warnings
-import weakref
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple, TypeVar
@@ -16,7 +15,7 @@ from skimconv.compiler.apart import Apart
 from skimconv.compiler.capture.recording import refuse_if_recording
 from skimconv.compiler.fusion import fuse
 from skimconv.compiler.graph import Graph, Value
-from skimconv.compiler.graphed import Graphed, Results
+from skimconv.compiler.graphed import Graphed, Graphs, Results
 from skimconv.compiler.instruction import Context, Instruction
 from skimconv.compiler.named_inputs import NamedInputs
 from skimconv.compiler.pieces import in_pieces
@@ -38,8 +37,6 @@ from skimconv.nn.copying import independent_copy
 from skimconv.select import TORCH, Selector, fall_back, selector_for
 
 W = TypeVar("W", bound="Wrapper")
-
-_PROGRAMS_WITH_GRAPHS = 4  # each has copies of its operands, and temporaries of its own
 
 
 class Request(NamedTuple):
@@ -122,7 +119,7 @@ class Wrapper(Snapshot):
         self._stores: dict[Hashable, Store] = defaultdict(Store)  # for further arenas
         self._parts: Parts | None = None
         self._has_warned = False
-        self._with_graphs = weakref.WeakKeyDictionary[Program, None]()
+        self._graphs = Graphs(self._order.before_freeing)
 
     def _call(self, positional: Any, named: dict[str, Any], mask: object, out: object) -> Any:
         refuse_if_recording("it calls another wrapper")
@@ -259,15 +256,7 @@ class Wrapper(Snapshot):
         capture, selector = request.outcome.capture, request.selector
         if selector.region.counts_on_host or request.watcher or capture is None:
             return None
-        if selector not in capture.first_calls or (graphed := program.graphed) is None:
-            return None
-        if program not in self._with_graphs:
-            self._with_graphs[program] = None
-            for oldest in [*self._with_graphs][:-_PROGRAMS_WITH_GRAPHS]:
-                self._order.before_freeing()
-                oldest.drop_graphs()
-                del self._with_graphs[oldest]
-        return graphed if graphed.is_usable else None
+        return self._graphs.of(program) if selector in capture.first_calls else None
 
     def _apart(self, request: Request) -> Apart | None:
         """For a batch whose pieces can each have a thread. A watcher follows one at a time."""
