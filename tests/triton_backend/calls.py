@@ -54,6 +54,7 @@ def dense_input():
         selector.choice(BlockCopy(whole, block, Move.GATHER)).run(BlockInputs(x, corners))
         selector.choice(BlockCopy(whole, block, move)).run(BlockInputs(stack, corners), x)
         selector.region.follow(x, None, x, 0.1)
+        selector.region.measure(x, None, x, *torch.zeros(2, len(x), 1, *x.shape[2:]))
         total = Formula.of("add", Formula.of("affine", 0, 2, 2), 1)
         operands = x, x, bias.float().view(1, -1, 1, 1)
         for formula in Formula.of(activation, total), Formula.of("prelu", total, 2):

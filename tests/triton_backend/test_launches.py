@@ -17,7 +17,9 @@ SIZES = [(17, 19), (16, 32), (31, 16), (32, 33), (1, 48), (40, 1), (64, 64), (2,
 # Forward and back. A mask is listed in two launches, once in each direction.
 WARM_LAUNCHES = {
     **dict.fromkeys(("dense", "weight", "depthwise", "pruned", "pool", "sparse"), 2),
-    **{"masked": 7, "transposed": 4, "blocks": 3},
+    "masked": 7,
+    "transposed": 4,
+    "blocks": 3,
 }
 
 

@@ -30,7 +30,7 @@ def on_a_line(rows, channels):
         (3, 65, 64, (64, 32)),
     ],
 )
-def test_products(rows, inputs, outputs, tile):
+def test_products(rows, inputs, outputs, tile, tf32_card):
     x = on_a_line(rows, inputs)
     with launches() as seen:
         check_conv(x, integers(outputs, inputs, 2), integers(outputs), padding="same", sites=x)

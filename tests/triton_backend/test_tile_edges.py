@@ -51,12 +51,11 @@ def test_these_are_all_the_tiles():
 
 @around_the_edge
 @pytest.mark.parametrize("name", ["NARROW", "SMALL", "WIDE", "TINY"])
-def test_products(name, beyond, monkeypatch):
+def test_products(name, beyond, tf32_card):
     """Above its widest result, only float64 stays with the small tile, and none with the narrow.
 
     The wide one needs matrix units and whole vectors, and the tiny one four axes and no vectors.
     """
-    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", True)
     rows, outputs = tile = PRODUCTS[name]
     dtype = torch.float64 if (name, beyond) == ("SMALL", 1) else torch.float32
     channels, more_axes = beyond * (4 if name == "WIDE" else 1), (1,) * (3 * (name == "TINY"))

@@ -76,7 +76,14 @@ def arguments_of(seen, name, *keys):
 
 @contextlib.contextmanager
 def never_waiting():
-    """Fails if anything but the interpreter, which stands for the device, reads a tensor."""
+    with waits() as reads:
+        yield
+    assert not reads, f"the host waits in {reads[0]}"
+
+
+@contextlib.contextmanager
+def waits():
+    """Yields a list of the reads of tensors; not the interpreter's, which stands for the device."""
     reads, kernel = [], threading.local()
 
     def on_device(run, launch):
@@ -103,8 +110,7 @@ def never_waiting():
         for name in _READING_FUNCTIONS:
             stack.enter_context(trap(torch, name))
         stack.enter_context(trap(torch.Tensor, "__getitem__", _selects_by_mask))
-        yield
-    assert not reads, f"the host waits in {reads[0]}"
+        yield reads
 
 
 def _selects_by_mask(_, index):

@@ -34,7 +34,7 @@ class _Bound(nn.Module):
 
     def forward(self, *arguments: Any) -> Any:
         given = dict(enumerate(arguments)) | self.weights
-        given |= {n: torch.tensor(given[n], dtype=torch.float64) for n in self.floats}
+        given |= {n: torch.tensor(given[n], dtype=torch.float64, device="cpu") for n in self.floats}
         return self.run(*given.values())
 
 

@@ -7,44 +7,56 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from skimconv.core import private
+from skimconv.core import copies, private
 from skimconv.core.checks import check_storage
 from skimconv.core.tracing import untraceable
-from skimconv.operands.sites import Sites, are_equal, checked_grid, checked_shape, union, unravel
+from skimconv.operands.sites import (
+    Sites,
+    are_equal,
+    checked_grid,
+    checked_shape,
+    lenders,
+    union,
+    unravel,
+)
 
 _library = torch.library.Library("skimconv", "FRAGMENT")
-# Sites that lend their own keys, by the identity of those.
-_lenders: "weakref.WeakValueDictionary[int, Sites]" = weakref.WeakValueDictionary()
-# For other keys, checked copies. They and their maps last as long as the original's memory.
+# For keys without a lender, checked copies. They and their maps last as long as those keys' memory.
 _copies: "weakref.WeakKeyDictionary[torch.UntypedStorage, Sites]" = weakref.WeakKeyDictionary()
 
 
 def keys_of(sites: Sites) -> Tensor:
     """As an argument."""
     if not torch.compiler.is_compiling():
-        _lenders[id(sites.keys)] = sites
+        lenders[id(sites.keys)] = sites
     return sites.keys
 
 
 def as_result(sites: Sites) -> Tensor:
-    keys = sites.keys.clone()
+    keys = copies.noted_copy(sites.keys)
     _copies[keys.untyped_storage()] = sites
     return keys
 
 
-def sites_of(keys: Tensor, grid: Sequence[int]) -> Sites:
-    """What an argument stands for."""
-    if (lender := _lenders.get(id(keys))) is not None and lender.grid == tuple(grid):
+def sites_of(keys: Tensor, grid: Sequence[int], *, may_be_reused: bool = False) -> Sites:
+    """What an argument stands for.
+
+    Compiled code reuses the memory of our results without counting an edit. So keys that a graph
+    computes on a device are confirmed by their values once, and no later layer has to wait.
+    """
+    if (lender := lenders.get(id(keys))) is not None and lender.grid == tuple(grid):
         return lender
     if keys.dtype != torch.int64 or keys.ndim != 1:
         raise TypeError(f"keys is {keys.dtype} {list(keys.shape)}, but must be int64 [n]")
     check_storage("keys", keys)
-    # Compiled code reuses memory without a sign, so only the values tell.
     known = _copies.get(storage := keys.untyped_storage())
-    if known is None or known.grid != tuple(grid) or not torch.equal(known.keys, keys):
-        shape = checked_shape(grid[1:])
-        coords = torch.stack(unravel(keys, (grid[0], *shape)), 1)
-        known = _copies[storage] = Sites.from_coords(coords, shape, grid[0])
+    if known is not None and known.grid == tuple(grid):
+        is_trusted = not may_be_reused and copies.is_unedited_copy(keys, known.keys)
+        if is_trusted or torch.equal(known.keys, keys):
+            return known
+    shape = checked_shape(grid[1:])
+    coords = torch.stack(unravel(keys, (grid[0], *shape)), 1)
+    known = _copies[storage] = Sites.from_coords(coords, shape, grid[0])
     return known
 
 
@@ -64,6 +76,11 @@ _checked_keys = _defined(
     "sparse_keys(Tensor coords, SymInt[] grid) -> Tensor",
     lambda coords, grid: as_result(Sites.from_coords(coords, grid[1:], grid[0])),
     lambda coords, grid: coords.new_empty(coords.shape[0], dtype=torch.int64),
+)
+_defined(
+    "sparse_confirmed_keys(Tensor keys, SymInt[] grid) -> Tensor",
+    lambda keys, grid: as_result(sites_of(keys, grid, may_be_reused=True)),
+    lambda keys, grid: keys.new_empty(keys.shape),
 )
 _united_keys = _defined(
     "sparse_union(Tensor[] keys, SymInt[] grid) -> Tensor",

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import operator
+import weakref
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
@@ -13,7 +14,7 @@ import torch
 from torch import Tensor
 from torch.compiler import is_compiling
 
-from skimconv.core import private
+from skimconv.core import copies, private
 from skimconv.core.checks import check_storage, check_strided
 from skimconv.core.tracing import untraceable
 
@@ -21,6 +22,9 @@ T = TypeVar("T")
 
 MAX_CELLS = 2**62
 MAX_ROWS = 2**31 - 1
+
+# All sites by the identity of their keys, which operators get in their place.
+lenders: weakref.WeakValueDictionary[int, Sites] = weakref.WeakValueDictionary()
 
 
 @dataclass(frozen=True, eq=False)
@@ -39,8 +43,13 @@ class Sites:
 
     def __post_init__(self) -> None:
         check_cells(self.batch_size, self.spatial_shape)
-        if not is_compiling() and len(self) > MAX_ROWS:
-            raise ValueError(f"there are {len(self)} sites, but must be at most {MAX_ROWS}")
+        if not is_compiling():
+            if len(self) > MAX_ROWS:
+                raise ValueError(f"there are {len(self)} sites, but must be at most {MAX_ROWS}")
+            lenders[id(self.keys)] = self
+        elif not copies.is_on_host(self.keys):  # see `site_operators.sites_of`
+            confirmed = torch.ops.skimconv.sparse_confirmed_keys(self.keys, self.grid)
+            object.__setattr__(self, "keys", confirmed)
 
     @classmethod
     def from_coords(
@@ -56,6 +65,13 @@ class Sites:
                 'reduce="sum", "mean" or "max" merges them'
             )
         return cls(keys, grid[0], grid[1:])
+
+    @classmethod
+    def in_order(cls, keys: Tensor, batch_size: int, spatial_shape: tuple[int, ...]) -> Sites:
+        """Of keys that are known to ascend, which saves sorting them."""
+        sites = cls(keys, batch_size, spatial_shape)
+        kept_in(sites.cache, "ascending", lambda: (keys, None))
+        return sites
 
     def __len__(self) -> int:
         return self.keys.shape[0]
@@ -88,11 +104,11 @@ class Sites:
 
     @property
     def ascending(self) -> tuple[Tensor, Tensor | None]:
-        """The keys in ascending order and the row of each, or None if the rows are in order."""
+        """The keys in ascending order and the row of each, or None if known to be in order."""
         return kept_in(self.cache, "ascending", self._sorted)
 
     def _sorted(self) -> tuple[Tensor, Tensor | None]:
-        if _ascends(self.keys):
+        if copies.is_on_host(self.keys) and _ascends(self.keys):  # asking a device would wait
             return self.keys, None
         keys, rows = self.keys.sort()
         return keys, rows

@@ -13,9 +13,10 @@ from skimconv.core import private
 
 _STEP_BYTES = 128  # of one row in a step of the reduction: a cache line, and the widest swizzle
 _SHORTEST_STEP = 16
-_MOST_WARPS = 8  # whose threads may each have all 255 registers
+_MOST_WARPS, _MOST_REGISTERS = 8, 255  # with more warps, a thread could not have so many
 _TOO_CROWDED = 3  # for any but the tiny tile, as tests/triton_backend/test_spills.py shows
 _FULL_VECTOR_OF_HALVES = 8
+_MOST_ADDRESSES = 32  # in one row of a step
 _LEAST_STEPS = 4  # of a part of a split reduction, which costs a copy of the result
 SPARSE_ROWS = 64  # sites that share a list of taps: the fewest that Hopper multiplies at once
 
@@ -63,6 +64,7 @@ class Tiling(NamedTuple):
     step: int  # of the reduction
     precision: str
     stages: int
+    registers: int | None = None  # of a thread, at most
 
     @property
     def options(self) -> dict[str, Any]:
@@ -71,7 +73,7 @@ class Tiling(NamedTuple):
             "OUTPUTS": self.tile.outputs,
             "num_warps": self.tile.warps,
             "num_stages": self.stages,
-        }
+        } | ({"maxnreg": self.registers} if self.registers else {})
 
 
 def product(
@@ -79,12 +81,12 @@ def product(
 ) -> Tiling:
     """For `rows` by `outputs` results in each group.
 
-    Costly addresses crowd the registers, and so do the factors of float32 where no
-    matrix unit takes them. Then each thread gets fewer elements, so that none is spilled.
+    Costly addresses crowd the registers, and so do the factors of float32 where no matrix unit
+    takes them. Then each thread gets fewer elements, so that none is spilled.
     """
     precision = _precision(dtype, card, private.convolutions_may_use_tf32())
-    is_unaided = dtype == torch.float32 and precision == "ieee" and not card.is_amd
-    crowding = (is_unaided or dtype == torch.float64) + addresses.crowding
+    is_heavy = _is_unaided(dtype, precision, card) or dtype == torch.float64
+    crowding = is_heavy + addresses.crowding
     wide_tiles = groups * ceil_div(rows, WIDE.rows) * ceil_div(outputs, WIDE.outputs)
     if crowding >= _TOO_CROWDED:
         tile = TINY
@@ -97,7 +99,10 @@ def product(
     step = _STEP_BYTES // dtype.itemsize
     if crowding:
         tile, step = tile._replace(warps=_MOST_WARPS), max(step // 2, _SHORTEST_STEP)
-    return Tiling(tile, step, precision, _stages(card))
+    # Left to itself, NVIDIA's assembler spills a few registers of these to reach a round number.
+    is_squeezed = dtype == torch.float64 or (tile is SMALL and precision == "tf32")
+    registers = _MOST_REGISTERS if is_squeezed and not card.is_amd else None
+    return Tiling(tile, step, precision, _stages(card), registers)
 
 
 def sparse_product(
@@ -107,17 +112,26 @@ def sparse_product(
 
     Four warps have registers enough for the small tile only with full vectors of 16-bit numbers.
     """
-    tile = SPARSE_NARROW if outputs <= SPARSE_NARROW.outputs or dtype == torch.float64 else SMALL
+    precision = _precision(dtype, card, may_use_tf32)
+    is_unaided = _is_unaided(dtype, precision, card)
+    is_narrow = outputs <= SPARSE_NARROW.outputs or dtype == torch.float64 or is_unaided
+    tile = SPARSE_NARROW if is_narrow else SMALL
     if vector < _FULL_VECTOR_OF_HALVES and tile is SMALL:
         tile = tile._replace(warps=_MOST_WARPS)
-    step = _SHORTEST_STEP if inputs <= _SHORTEST_STEP else _STEP_BYTES // dtype.itemsize
-    return Tiling(tile, step, _precision(dtype, card, may_use_tf32), _stages(card))
+    longest = min(_STEP_BYTES // dtype.itemsize, _MOST_ADDRESSES * vector)
+    step = _SHORTEST_STEP if inputs <= _SHORTEST_STEP or is_unaided else longest
+    return Tiling(tile, step, precision, _stages(card))
 
 
 def _precision(dtype: torch.dtype, card: Card, may_use_tf32: bool) -> str:
     """AMD's matrix units take float32 as it is."""
     has_tf32 = not (card.is_amd or card.is_interpreter)
     return "tf32" if dtype == torch.float32 and has_tf32 and may_use_tf32 else "ieee"
+
+
+def _is_unaided(dtype: torch.dtype, precision: str, card: Card) -> bool:
+    """Whether no matrix unit takes the factors, so that a whole step of them is in registers."""
+    return dtype == torch.float32 and precision == "ieee" and not card.is_amd
 
 
 def _stages(card: Card) -> int:

@@ -11,6 +11,8 @@ from skimconv.compat.minkowski.layers import OutputSites, WindowLayer
 from skimconv.compat.minkowski.manager import CoordinateMapKey
 from skimconv.compat.minkowski.options import ConvolutionMode
 from skimconv.compat.minkowski.tensors import SparseTensor
+from skimconv.core import private
+from skimconv.core.precision import tf32_by
 from skimconv.ops.arguments import integer
 from skimconv.ops.coordinates import Coordinates
 
@@ -31,6 +33,7 @@ class _Weighted(WindowLayer):
             if parameter is not None:
                 nn.init.uniform_(parameter, -bound, bound)
 
+    @private.eager
     def _convolve(
         self,
         features: Tensor,
@@ -44,9 +47,11 @@ class _Weighted(WindowLayer):
                 f"input has {features.shape[1]} channels, but the layer takes {self.in_channels}"
             )
         bias = None if self.bias is None else self.bias.flatten()
-        return self.kernel_generator.convolve(
-            features, source, target, weight, bias, groups, self.is_transpose
-        )
+        # MinkowskiEngine multiplies in float32, or with PyTorch's cuBLAS.
+        with tf32_by(private.gpu_products_may_use_tf32):
+            return self.kernel_generator.convolve(
+                features, source, target, weight, bias, groups, self.is_transpose
+            )
 
     def extra_repr(self) -> str:
         return f"in={self.in_channels}, out={self.out_channels}, {super().extra_repr()}"

@@ -64,12 +64,12 @@ class KernelGenerator:
         if self.region_type is RegionType.HYPER_CUBE:
             starts = [-(size // 2) if size % 2 else 0 for size in self.kernel_size]
             axes = [range(at, at + size) for at, size in zip(starts, self.kernel_size, strict=True)]
-            cells = torch.tensor(list(itertools.product(*reversed(axes))))
+            cells = torch.tensor(list(itertools.product(*reversed(axes))), device="cpu")
         else:
-            cells = torch.zeros(self.kernel_volume, self.dimension, dtype=torch.int64)
+            cells = torch.zeros(self.kernel_volume, self.dimension, dtype=torch.int64, device="cpu")
             for axis, taps in enumerate(self._arms()):
-                cells[taps, -1 - axis] = torch.arange(len(taps)) - len(taps) // 2
-        return cells * torch.tensor(self.kernel_dilation[::-1]) * torch.tensor(stride)
+                cells[taps, -1 - axis] = torch.arange(len(taps), device="cpu") - len(taps) // 2
+        return cells * cells.new_tensor(self.kernel_dilation[::-1]) * cells.new_tensor(stride)
 
     def _arms(self) -> Iterator[list[int]]:
         """For each axis of a cross, the tap numbers from its low end to its high end."""

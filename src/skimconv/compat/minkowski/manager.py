@@ -101,7 +101,7 @@ class CoordinateManager:
         sites = self._sets[_checked_key(self._sets, key)]
         if key in self._transformed and not private.has_transforms():
             # What `torch.func` made has no memory that a kernel could read, so it is copied.
-            sites = self._sets[key] = sites.select(torch.arange(len(sites)))
+            sites = self._sets[key] = sites.select(torch.arange(len(sites), device="cpu"))
             self._transformed.discard(key)
         return sites
 

@@ -80,7 +80,7 @@ def dense_coordinates(shape: Sequence[int]) -> Tensor:
     """Every cell of `[B, C, *grid]`, as ascending int32 `[n, 1 + D]`."""
     if len(shape) < 3:
         raise ValueError(f"shape is {list(shape)}, but must be [B, C, *spatial]")
-    return torch.ones(shape[0], *shape[2:], dtype=torch.bool).nonzero().int()
+    return torch.ones(shape[0], *shape[2:], dtype=torch.bool, device="cpu").nonzero().int()
 
 
 def to_sparse_all(dense_tensor: Tensor, coordinates: Tensor | None = None) -> SparseTensor:

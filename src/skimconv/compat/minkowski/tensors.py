@@ -95,7 +95,10 @@ class SparseTensor(Rows):
         contract_stride: bool = True,
     ) -> tuple[Tensor, Any, Tensor]:
         """`[B, C, *grid]` from `min_coordinate` or 0; that or the lowest coordinate; the stride."""
-        coords, stride = self.coordinates.long(), torch.tensor(self.tensor_stride).int()
+        coords, stride = (
+            self.coordinates.long(),
+            torch.tensor(self.tensor_stride, device="cpu").int(),
+        )
         steps = stride.clamp(min=1).to(coords.device)
         if min_coordinate is None:
             lowest = coords[:, 1:].amin(0, keepdim=True) if len(coords) else steps[None] * 0

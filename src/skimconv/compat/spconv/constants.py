@@ -1,4 +1,4 @@
-"""Switches that programs set on spconv. None of them has an effect here."""
+"""Switches that programs set on spconv."""
 
 SPCONV_ALLOW_TF32 = False
-SPCONV_USE_DIRECT_TABLE = True
+SPCONV_USE_DIRECT_TABLE = True  # without effect

@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.types import Device
 
+from skimconv.compat.spconv import constants
 from skimconv.compat.spconv.core import (
     ConvAlgo,
     IndiceData,
@@ -19,7 +20,10 @@ from skimconv.compat.spconv.core import (
 )
 from skimconv.compat.spconv.submanifold import conv_with_repeats
 from skimconv.compat.spconv.window import Sizes, WindowLayer
+from skimconv.core import copies
 from skimconv.core.checks import check_alike
+from skimconv.core.precision import tf32_by
+from skimconv.core.private import eager
 from skimconv.ops.arguments import integer
 from skimconv.ops.conv import conv, conv_transpose
 
@@ -99,11 +103,15 @@ class SparseConvolution(WindowLayer):
             )
         if self.conv1x1:
             return input.replace_feature(self._pointwise(input.features))
-        if self.subm:
-            y = self._submanifold(input)
-        else:
-            y = self._inverse(input) if self.inverse else self._changing_sites(input)
+        y = self._over_windows(input)
         return y if add_input is None else y + add_input
+
+    @eager
+    def _over_windows(self, x: SparseConvTensor) -> SparseConvTensor:
+        with tf32_by(lambda: bool(constants.SPCONV_ALLOW_TF32)):
+            if self.subm:
+                return self._submanifold(x)
+            return self._inverse(x) if self.inverse else self._changing_sites(x)
 
     def _pointwise(self, features: Tensor) -> Tensor:
         if not torch.is_autocast_enabled(features.device.type):
@@ -124,7 +132,10 @@ class SparseConvolution(WindowLayer):
         else:
             rows = known.sites.with_features(x.features)
             y = conv(rows, *parameters, 1, "same", *options, sites=rows).features
-        return self._recorded(x.replace_feature(y), known, known)
+        result = x.replace_feature(y)
+        if copies.hides_edits(x.indices):  # so that only this layer has to compare them
+            result.indices = copies.noted_copy(known.indices)
+        return self._recorded(result, known, known)
 
     def _changing_sites(self, x: SparseConvTensor) -> SparseConvTensor:
         self._check_key_is_free(x)

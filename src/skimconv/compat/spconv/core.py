@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from skimconv.compat.spconv.repeats import Repeats
+from skimconv.core import copies
 from skimconv.core.checks import check_strided
 from skimconv.core.private import eager
 from skimconv.operands.container import Container
@@ -33,7 +34,7 @@ class ConvAlgo(enum.Enum):
 class KnownSites:
     """Checked sites, which hold the neighbour maps, and a private copy of their indices.
 
-    Programs assign `indices` and edit it in place, so only its values tell whether these still fit.
+    Programs assign `indices` and edit it in place, so every layer asks whether these still fit.
     """
 
     indices: Tensor
@@ -57,11 +58,11 @@ class KnownSites:
         repeats = self.repeats and self.repeats.to(device)
         return KnownSites(self.indices.to(device), self.sites.to(device), repeats)
 
-    def fit(self, x: SparseConvTensor) -> bool:
+    def could_fit(self, x: SparseConvTensor) -> bool:
         return (
             (self.sites.batch_size, *self.sites.spatial_shape) == (x.batch_size, *x.spatial_shape)
             and self.indices.device == x.features.device == x.indices.device
-            and torch.equal(self.indices, x.indices)
+            and self.indices.shape == x.indices.shape
         )
 
 
@@ -80,11 +81,11 @@ class IndiceData:
 
     @property
     def indices(self) -> Tensor:
-        return self.source.indices.clone()
+        return copies.noted_copy(self.source.indices)
 
     @property
     def out_indices(self) -> Tensor:
-        return self.target.indices.clone()
+        return copies.noted_copy(self.target.indices)
 
     @property
     def spatial_shape(self) -> list[int]:
@@ -251,15 +252,21 @@ def check_is_spconv_tensor(name: str, value: object) -> None:
         raise TypeError(f"{name} is a {type(value).__name__}, but must be a SparseConvTensor")
 
 
+@eager
 def known_sites(x: SparseConvTensor) -> KnownSites:
     """The sites that `x` has now. They are checked when they are new, and then remembered."""
     check_is_spconv_tensor("input", x)
     check_features(x.features, len(x.indices), None, "indices")
     # A tensor that is built anew around an earlier `indice_dict` shares that layer's maps.
     candidates = [x._known, *(entry.target for entry in x.indice_dict.values())]
-    known = next((each for each in candidates if each and each.fit(x)), None)
-    x._known = known or KnownSites.checked(x)
-    return x._known
+    possible = [each for each in candidates if each and each.could_fit(x)]
+    known = next((k for k in possible if copies.is_unedited_copy(x.indices, k.indices)), None)
+    if known is None:
+        known = next((each for each in possible if torch.equal(each.indices, x.indices)), None)
+        known = known or KnownSites.checked(x)
+        copies.note_copy(x.indices, known.indices)
+    x._known = known
+    return known
 
 
 def native(
@@ -272,9 +279,10 @@ def native(
     )
 
 
+@eager
 def moved(x: SparseConvTensor, features: Tensor, target: KnownSites) -> SparseConvTensor:
     """`x` at other sites, given one row of features for each of those."""
     result = x.replace_feature(target.repeats.spread(features) if target.repeats else features)
-    result.indices, result._known = target.indices.clone(), target
+    result.indices, result._known = copies.noted_copy(target.indices), target
     result.spatial_shape = list(target.sites.spatial_shape)
     return result

@@ -12,8 +12,9 @@ def sparse_add(*tensors: SparseConvTensor) -> SparseConvTensor:
     if not tensors:
         raise ValueError("sparse_add got no tensors, but needs at least one")
     total = sum_of([native(each) for each in tensors])
-    _, order = total.sites.ascending
-    total = total if order is None else total.select(order)
+    keys, order = total.sites.ascending
+    if order is not None and not keys.equal(total.sites.keys):
+        total = total.select(order)
     largest = max(tensors, key=lambda each: len(each.indices))
     result = moved(largest, total.features, KnownSites.of(total))
     if len(result.indices) != len(largest.indices):

@@ -44,8 +44,8 @@ class PointToVoxel:
                 f"each of the {self.ndim} axes of vsize_xyz"
             )
         # In float32, as in spconv: any other rounding moves points on a border to other cells.
-        size = torch.tensor([*map(float, vsize_xyz)], dtype=torch.float32).flip(0)
-        ends = torch.tensor([*map(float, coors_range_xyz)], dtype=torch.float32).view(2, -1).flip(1)
+        size = torch.tensor([*map(float, vsize_xyz)], dtype=torch.float32, device="cpu").flip(0)
+        ends = size.new_tensor([*map(float, coors_range_xyz)]).view(2, -1).flip(1)
         counts = (((ends[1] - ends[0]) / size).double() + 0.5).floor()
         if not ((size > 0) & (counts > 0) & counts.isfinite()).all():
             raise ValueError(

@@ -63,8 +63,8 @@ class WindowLayer(SparseModule):
     def _load_from_state_dict(
         self, state_dict: dict[str, Any], prefix: str, *arguments: Any, **named: Any
     ) -> None:
-        if self.get_max_num_voxels() is not None:  # the model may have been trained without it
-            state_dict.setdefault(prefix + _VOXEL_COUNT, torch.zeros(1, dtype=torch.int32))
+        if (most := self.get_max_num_voxels()) is not None:  # a checkpoint may lack it
+            state_dict.setdefault(prefix + _VOXEL_COUNT, most.new_zeros(1, device="cpu"))
         super()._load_from_state_dict(state_dict, prefix, *arguments, **named)
 
     def _per_axis(self, name: str, value: Sizes, least: int) -> list[int]:

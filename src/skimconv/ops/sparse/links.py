@@ -116,4 +116,4 @@ def _reached(source: Sites, geometry: Geometry, kind: type[NeighbourMap]) -> Sit
         keys = TORCH.neighbour_map(0).reached_keys(source, geometry)
     if shape == source.spatial_shape and torch.equal(keys, source.keys):
         return None
-    return Sites(keys, source.batch_size, shape)
+    return Sites.in_order(keys, source.batch_size, shape)

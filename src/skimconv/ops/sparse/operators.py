@@ -14,6 +14,7 @@ from torch import Tensor
 
 from skimconv.core import private
 from skimconv.core.checks import check_alike
+from skimconv.core.precision import tf32_by, tf32_rule
 from skimconv.geometry import Axis, Geometry
 from skimconv.operands.pattern import pattern_of
 from skimconv.operands.pruned import PrunedWeight
@@ -164,7 +165,7 @@ def _save(ctx: Any, inputs: Sequence[Any], output: object) -> None:
     """All of the arguments, whose tensors come first."""
     count = max(number for number, each in enumerate(inputs) if isinstance(each, Tensor)) + 1
     ctx.save_for_backward(*inputs[:count])
-    ctx.rest = inputs[count:]
+    ctx.rest, ctx.tf32_rule = inputs[count:], tf32_rule()
 
 
 def _saved(ctx: Any) -> list[Any]:
@@ -178,22 +179,24 @@ def _backwards(grad: Tensor, weight: Tensor, positions: Tensor | None, *rest: An
 def _differentiate_conv(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     x, weight, _, *rest = _saved(ctx)
     for_x, for_weight, for_bias = ctx.needs_input_grad[:3]
-    return (
-        _backwards(grad, weight, *rest) if for_x else None,
-        conv_weight_gradient(grad, x, weight.detach(), *rest) if for_weight else None,
-        grad.sum(0) if for_bias else None,
-        *[None] * len(rest),
-    )
+    with tf32_by(ctx.tf32_rule):
+        return (
+            _backwards(grad, weight, *rest) if for_x else None,
+            conv_weight_gradient(grad, x, weight.detach(), *rest) if for_weight else None,
+            grad.sum(0) if for_bias else None,
+            *[None] * len(rest),
+        )
 
 
 def _differentiate_weight_gradient(ctx: Any, along: Tensor) -> tuple[Tensor | None, ...]:
     grad, x, _, *rest = _saved(ctx)
     for_grad, for_x = ctx.needs_input_grad[:2]
-    return (
-        conv(x, along, None, *rest) if for_grad else None,
-        _backwards(grad, along, *rest) if for_x else None,
-        *[None] * (1 + len(rest)),
-    )
+    with tf32_by(ctx.tf32_rule):
+        return (
+            conv(x, along, None, *rest) if for_grad else None,
+            _backwards(grad, along, *rest) if for_x else None,
+            *[None] * (1 + len(rest)),
+        )
 
 
 def _differentiate_sums(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:

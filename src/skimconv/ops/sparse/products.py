@@ -14,6 +14,7 @@ from torch import Tensor
 
 from skimconv.core import private
 from skimconv.core.checks import check_alike, check_memory, check_shape
+from skimconv.core.precision import tf32_by, tf32_rule
 from skimconv.operands.pattern import Pattern
 from skimconv.operands.pruned import PrunedWeight
 from skimconv.operands.sites import kept_in, unravel
@@ -107,7 +108,7 @@ class _Convolve(torch.autograd.Function):
     def forward(
         ctx: Any, product: Product, features: Tensor, weight: Tensor, bias: Tensor | None
     ) -> Tensor:
-        ctx.product = product
+        ctx.product, ctx.tf32_rule = product, tf32_rule()
         ctx.save_for_backward(features, weight)
         check_alike(features, weight=weight, bias=bias)
         features = checked("x", features, (len(product.link.source), product.in_channels))
@@ -119,18 +120,19 @@ class _Convolve(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         (features, weight), product = ctx.saved_tensors, ctx.product
         _, for_features, for_weight, for_bias = ctx.needs_input_grad
-        return (
-            None,
-            convolve(product.adjoint(), grad, weight, None) if for_features else None,
-            weight_gradient(product, grad, features) if for_weight else None,
-            grad.sum(0) if for_bias else None,
-        )
+        with tf32_by(ctx.tf32_rule):
+            return (
+                None,
+                convolve(product.adjoint(), grad, weight, None) if for_features else None,
+                weight_gradient(product, grad, features) if for_weight else None,
+                grad.sum(0) if for_bias else None,
+            )
 
 
 class _WeightGradient(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, product: Product, grad: Tensor, features: Tensor) -> Tensor:
-        ctx.product = product
+        ctx.product, ctx.tf32_rule = product, tf32_rule()
         ctx.save_for_backward(grad, features)
         check_alike(features, grad=grad)
         grad = checked("grad", grad, (len(product.link.target), product.out_channels))
@@ -144,11 +146,12 @@ class _WeightGradient(torch.autograd.Function):
     def backward(ctx: Any, along: Tensor) -> tuple[Tensor | None, ...]:
         (grad, features), product = ctx.saved_tensors, ctx.product
         _, for_grad, for_features = ctx.needs_input_grad
-        return (
-            None,
-            convolve(product, features, along, None) if for_grad else None,
-            convolve(product.adjoint(), grad, along, None) if for_features else None,
-        )
+        with tf32_by(ctx.tf32_rule):
+            return (
+                None,
+                convolve(product, features, along, None) if for_grad else None,
+                convolve(product.adjoint(), grad, along, None) if for_features else None,
+            )
 
 
 # From this density within the taps in use, multiplying zeros in tiles beats walking the values.
