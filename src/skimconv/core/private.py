@@ -156,20 +156,31 @@ class DispatchMode(_find("torch.utils._python_dispatch", "TorchDispatchMode")): 
         kind = type(self)
         if "torch._dynamo" in sys.modules and not hasattr(kind.__torch_dispatch__, "__wrapped__"):
             kind.__torch_dispatch__ = _disable_dynamo(kind.__torch_dispatch__)
-        flag = "supports_higher_order_operators"
-        if getattr(self, flag, False) and not hasattr(super(), flag):
-            _pass_higher_order_operators(kind)
 
 
-def _pass_higher_order_operators(kind: type[DispatchMode]) -> None:
-    """Before PyTorch had a flag for it, `torch.cond` and its like needed a rule for each mode."""
+class OpenDispatchMode(DispatchMode):
+    """Under it `torch.cond` and its like work, and so do compiled functions."""
 
-    def rule(target: Any, mode: DispatchMode, /, *positional: Any, **named: Any) -> Any:
-        return mode.__torch_dispatch__(target, (), positional, named)
+    supports_higher_order_operators = True
 
-    for target in list(_find("torch._ops", "_higher_order_ops", {}).values()):
-        if kind not in target.python_key_table:
-            target.py_impl(kind)(functools.partial(rule, target))
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True  # else `torch.cond` fails, which compiles its branches
+
+    @contextlib.contextmanager
+    def active(self) -> Iterator[None]:
+        """Older PyTorch heeds neither flag, and never again compiles what it met under a mode."""
+        if not hasattr(DispatchMode, "supports_higher_order_operators"):
+            for target in list(_find("torch._ops", "_higher_order_ops", {}).values()):
+                if type(self) not in target.python_key_table:
+                    target.py_impl(type(self))(functools.partial(_as_operator, target))
+        may_compile = hasattr(DispatchMode, "ignore_compile_internals")
+        with contextlib.nullcontext() if may_compile else without_compiling(), self:
+            yield
+
+
+def _as_operator(target: Any, mode: DispatchMode, /, *positional: Any, **named: Any) -> Any:
+    return mode.__torch_dispatch__(target, (), positional, named)
 
 
 def flop_formulas_in_use() -> list[dict[object, Any]]:

@@ -83,7 +83,7 @@ class Parts:
         is_noting = late is None and self._has_any
         with contextlib.ExitStack() as stack:
             if is_noting:
-                stack.enter_context(_Writes(self._model, self._note))
+                stack.enter_context(_Writes(self._model, self._note).active())
             thread = threading.get_ident()
             self._run = _Run(thread, private.dispatch_modes(), late, watcher, Counter())
             try:
@@ -171,14 +171,8 @@ class _Call:
         return None
 
 
-class _Writes(private.DispatchMode):
+class _Writes(private.OpenDispatchMode):
     """Tells which of a model's own tensors its code writes to."""
-
-    supports_higher_order_operators = True
-
-    @classmethod
-    def ignore_compile_internals(cls) -> bool:
-        return True  # else `torch.cond` fails, which compiles its branches
 
     def __init__(self, model: nn.Module, note: Callable[[torch.UntypedStorage], None]) -> None:
         super().__init__()
