@@ -86,7 +86,8 @@ def test_image_mask_is_its_edges(square_image, mode):
 @pytest.mark.parametrize("mode", ["CMYK", "LAB", "YCbCr", "PA"])
 def test_tiff_in_another_colour_space(square_image, tmp_path, mode):
     with Image.open(square_image) as image:
-        image.convert(mode).save(tmp_path / "print.tif")
+        # Pillow 12 cannot read its own YCbCr without compression.
+        image.convert(mode).save(tmp_path / "print.tif", compression="tiff_lzw")
     assert torch.equal(read_scene(tmp_path / "print.tif").mask, SQUARE_EDGES)
 
 

@@ -5,6 +5,7 @@ import os
 import numpy as np
 import onnx
 import torch
+from torch.torch_version import TorchVersion
 
 import skimconv as sc
 from skimconv.compiler.capture.tracing import Manner, trace
@@ -12,6 +13,9 @@ from skimconv.compiler.structure import split
 
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # read when it is imported
 import onnxruntime
+
+# Python 3.10 gets no later one.
+HAS_OLD_RUNTIME = TorchVersion(onnxruntime.__version__) < "1.24"
 
 WRAPPERS = sc.optimize, sc.Masked, sc.Stream
 

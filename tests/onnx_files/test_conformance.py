@@ -10,6 +10,7 @@ import onnx
 import pytest
 import torch
 from onnx.backend.test.case.node import collect_testcases
+from torch.torch_version import TorchVersion
 
 import skimconv as sc
 from onnx_files.building import assert_as_runtime, runtime_results, saved, written
@@ -36,6 +37,10 @@ DIFFERENT = {
         "it counts what a last window has beyond the padding, unlike ONNX Runtime and PyTorch"
     ),
 }
+if TorchVersion(onnx.__version__) < "1.24":
+    DIFFERENT[r"maxunpool.*_with_output|resize_downsample_scales_(linear|cubic)_align_corners"] = (
+        "later releases of onnx have other results for it"
+    )
 # ONNX's cases of these take a sequence as an input, or it has none.
 ONLY_INSIDE = {"ConcatFromSequence", "SequenceAt", "SequenceEmpty", "SequenceInsert"}
 ONLY_INSIDE |= {"SequenceLength"}

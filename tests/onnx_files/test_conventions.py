@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import skimconv as sc
-from onnx_files.building import assert_as_runtime, torch_calls, traced, written
+from onnx_files.building import HAS_OLD_RUNTIME, assert_as_runtime, torch_calls, traced, written
 from skimconv.compiler.onnx.operators.indexing import slice_of
 
 COORDINATES = "half_pixel half_pixel_symmetric pytorch_half_pixel align_corners asymmetric"
@@ -32,6 +32,8 @@ def resize(mode, coordinates, inputs):
     ],
 )
 def test_resize(mode, coordinates, opset, tmp_path):
+    if HAS_OLD_RUNTIME and "prefer_ceil" in mode and coordinates == "tf_half_pixel_for_nn":
+        pytest.skip("this ONNX Runtime gives other results than later ones")
     x, empty = torch.randn(2, 3, 7, 10), np.zeros(0, np.float32)
     # With antialiasing, ONNX Runtime ignores the scale of an axis that keeps its size.
     for scales in SCALES[: -1 if "antialias" in mode else None]:
@@ -116,6 +118,8 @@ def of_rank(x):
     ],
 )
 def test_pools(start, ceil_mode, tmp_path):
+    if HAS_OLD_RUNTIME and "count_include_pad" in start:
+        pytest.skip("this ONNX Runtime gives other results than later ones")
     outputs = start.partition("=")[0]
     for text, _, _, x in windows(60):
         body = f"{start} ceil_mode = {ceil_mode}, {text}> (x)"
