@@ -8,12 +8,14 @@ Convolution is linear in each of `x`, the weight and the output's gradient, so `
 `conv_backward` differentiate each other to any order.
 """
 
+import math
 from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from skimconv.core import private
 from skimconv.core.cache import Cache
 from skimconv.core.checks import as_marks, check_alike, check_shape, check_storage, check_writable
 from skimconv.core.layout import dense_spec, in_layout, is_channels_last, span, spec_of
@@ -223,10 +225,25 @@ def _save_backward(ctx: Any, inputs: tuple[Any, ...], output: Gradients) -> None
     _save(ctx, inputs[:4], inputs[5:])
 
 
+def _flops(x: Tensor, weight: Tensor, mask: Tensor | None, rest: Sequence[Any]) -> int:
+    """As PyTorch counts them, but of the stored weights and of the mask's share, if it is known."""
+    geometry = checked(x, weight, None, mask, rest).geometry
+    sizes = geometry.input_shape if geometry.transposed else geometry.output_shape
+    whole = 2 * x.shape[0] * math.prod(sizes) * weight.numel()
+    if mask is None or mask.is_meta or private.is_faking() or not mask.numel():
+        return whole
+    return whole * int(mask.bool().count_nonzero()) // mask.numel()
+
+
+def _backward_flops(
+    grad: Tensor, x: Tensor, weight: Tensor, mask: Tensor | None, wanted: Any, *rest: Any, **_: Any
+) -> int:
+    return sum(map(bool, wanted[:2])) * _flops(x, weight, mask, rest)
+
+
 class Operators(NamedTuple):
     conv: Operator[..., Tensor]
     conv_into: Operator[..., None]
-    conv_backward: Operator[..., Gradients]
 
 
 def _defined(name: str, weight: str, rest: str) -> Operators:
@@ -266,7 +283,10 @@ def _defined(name: str, weight: str, rest: str) -> Operators:
 
     forward.differentiate(_save_forward, differentiate_forward)
     backward.differentiate(_save_backward, differentiate_backward)
-    return Operators(forward, into, backward)
+    forward.count_flops(lambda x, weight, bias, mask, *rest, **_: _flops(x, weight, mask, rest))
+    into.count_flops(lambda x, weight, bias, mask, out, *rest, **_: _flops(x, weight, mask, rest))
+    backward.count_flops(_backward_flops)
+    return Operators(forward, into)
 
 
 DENSE = _defined("conv", "weight", _OPTIONS)
