@@ -16,7 +16,7 @@ def model(request):
 
 
 @pytest.fixture(
-    autouse=True, params=[(), ("unfolded", "direct", "torch_on_rows")], ids=["any", "rows"]
+    autouse=True, params=[(), ("unfolded", "direct", "torch_on_chunks")], ids=["any", "rows"]
 )
 def _algorithms(request):
     """These layers are so small that few would skip anything unasked."""

@@ -34,6 +34,8 @@ def preferring(*names):
 
     A wrapper keeps its plans, so it must be called in here every time.
     """
+    if unknown := sorted({*names} - {*NAMES}):
+        raise ValueError(f"no algorithm is called {unknown}; there are {NAMES}")
 
     class Narrowed(Choice):
         def __init__(self, problem, machine, algorithms):
