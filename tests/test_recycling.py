@@ -11,7 +11,6 @@ from torch.utils.data import DataLoader
 
 import skimconv as sc
 from skimconv.core import memory
-from skimconv.core import memory as recycling
 
 SHAPE = 1, 4, 256, 256
 BYTES = 4 * 4 * 256 * 256
@@ -22,7 +21,7 @@ pytestmark = pytest.mark.usefixtures("llvm")
 
 @pytest.fixture(autouse=True)
 def recycler(monkeypatch):
-    monkeypatch.setattr(memory, "recycler", own := recycling.Recycler(8 * BYTES))
+    monkeypatch.setattr(memory, "recycler", own := memory.Recycler(8 * BYTES))
     return own
 
 
@@ -158,7 +157,7 @@ def test_no_more_than_the_allowance_is_kept_and_a_new_size_frees_it(recycler):
 def test_the_allowance_comes_from_the_environment(monkeypatch):
     for given, expected in ("0", 0), ("3", 3 << 20):
         monkeypatch.setenv("SKIMCONV_KEEP_MB", given)
-        assert recycling._allowance() == expected
+        assert memory._allowance() == expected
     monkeypatch.setenv("SKIMCONV_KEEP_MB", "1G")
     with pytest.raises(ValueError, match="SKIMCONV_KEEP_MB is '1G'"):
-        recycling._allowance()
+        memory._allowance()

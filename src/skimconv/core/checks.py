@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from skimconv.core.layout import span
+from skimconv.core.layout import byte_range, span
 from skimconv.geometry import Pooling
 
 FLOAT_DTYPES = (torch.float32, torch.float64, torch.bfloat16, torch.float16)
@@ -55,10 +55,10 @@ def check_writable(name: str, out: Tensor, **inputs: Tensor | None) -> None:
             f"{name} has shape {list(out.shape)} and strides {list(out.stride())}, so it overlaps "
             "itself, but each element needs its own memory"
         )
-    start, stop = _byte_range(out)
+    start, stop = byte_range(out)
     for other_name, other in inputs.items():
         if other is not None:
-            other_start, other_stop = _byte_range(other)
+            other_start, other_stop = byte_range(other)
             if max(start, other_start) < min(stop, other_stop) and _share_memory(out, other):
                 raise ValueError(
                     f"{name} shares memory with {other_name}, but must be separate from it"
@@ -73,11 +73,6 @@ def _overlaps_itself(shape: tuple[int, ...], strides: tuple[int, ...]) -> bool:
             return 0 not in shape
         covered += (size - 1) * stride
     return False
-
-
-def _byte_range(tensor: Tensor) -> tuple[int, int]:
-    start = tensor.data_ptr()
-    return start, start + span(tensor.shape, tensor.stride()) * tensor.itemsize
 
 
 class _Addresses:

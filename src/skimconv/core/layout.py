@@ -94,3 +94,9 @@ def span(shape: tuple[int, ...], strides: tuple[int, ...]) -> int:
     if 0 in shape:
         return 0
     return 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
+
+
+def byte_range(tensor: Tensor) -> tuple[int, int]:
+    """The addresses from its first byte to past its last."""
+    start = tensor.data_ptr()
+    return start, start + span(tensor.shape, tensor.stride()) * tensor.itemsize

@@ -11,6 +11,7 @@ from torch.nn.utils import parametrize
 from skimconv import nn as layers
 from skimconv.core import private
 from skimconv.core.cache import lazy
+from skimconv.core.layout import byte_range
 from skimconv.models.depthwise import is_depthwise, is_plain
 from skimconv.models.weight_uses import needed_dense
 from skimconv.nn import pruning
@@ -72,7 +73,7 @@ class Swapper:
         """One for each reference to a tensor, from anywhere in the model."""
         held: Iterator[Any] = held_by(self._model)
         tensors = (each for each in held if type(each) in (Tensor, nn.Parameter))
-        return [_extent(each) for each in tensors if is_plain(each) and not each.is_nested]
+        return [byte_range(each) for each in tensors if is_plain(each) and not each.is_nested]
 
     def stand_in(self, layer: nn.Module) -> PrunedLayer | None:
         """A pruned layer without weights, if one can compute what `layer` does."""
@@ -98,18 +99,12 @@ class Swapper:
         source = _plain_source(layer)
         if source is None or is_depthwise(layer) or (weight := _sparse_weight(layer)) is None:
             return None
-        start, stop = _extent(source)
+        start, stop = byte_range(source)
         if sum(first < stop and start < last for first, last in self._extents) > 1:
             return None
         if ours := self.stand_in(layer):
             ours.set_weight(weight)
         return ours
-
-
-def _extent(tensor: Tensor) -> tuple[int, int]:
-    """The addresses from its first byte to past its last."""
-    last = sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
-    return tensor.data_ptr(), tensor.data_ptr() + (last + 1) * tensor.element_size()
 
 
 def _plain_source(layer: nn.Module) -> nn.Parameter | None:

@@ -10,6 +10,7 @@ from torch import Tensor, distributed, nn
 
 from skimconv.core.checks import check_strided
 from skimconv.core.memory import wide_dtype
+from skimconv.operands.sample_norms import update_running
 from skimconv.operands.sparse import Map, SparseTensor
 
 
@@ -114,17 +115,13 @@ def _synchronised(layer: Any, x: Tensor, running: tuple[Any, Any], momentum: flo
     squares = (squares + counts * (means - mean).square()).sum(0)
     if running[0] is not None:
         with torch.no_grad():
-            _follow(running[0], mean, total > 0, momentum)
-            _follow(running[1], squares / (total - 1), total > 1, momentum)
+            update_running(running[0], mean, total > 0, momentum)
+            update_running(running[1], squares / (total - 1), total > 1, momentum)
     scale = (squares / total.clamp(min=1) + layer.eps).rsqrt()
     scale = scale if layer.weight is None else scale * layer.weight
     shift = (own_mean - mean) * scale
     shift = shift if layer.bias is None else shift + layer.bias
     return torch.addcmul(shift, centred, scale).to(x.dtype)
-
-
-def _follow(running: Tensor, new: Tensor, is_known: Tensor, momentum: float) -> None:
-    running.copy_(torch.where(is_known, running + momentum * (new - running), running))
 
 
 def _from_every_process(own: Tensor, group: Any) -> Tensor:

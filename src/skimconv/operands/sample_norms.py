@@ -94,4 +94,8 @@ def _follow(running: Tensor, values: Tensor, is_known: Tensor, momentum: float) 
     with torch.no_grad():
         known = is_known.sum()
         mean = torch.where(is_known, values.detach(), 0).sum(0) / known
-        running.copy_(torch.where(known > 0, running + momentum * (mean - running), running))
+        update_running(running, mean, known > 0, momentum)
+
+
+def update_running(running: Tensor, new: Tensor, is_known: Tensor, momentum: float) -> None:
+    running.copy_(torch.where(is_known, running + momentum * (new - running), running))

@@ -116,7 +116,7 @@ class _Windows:
 
 @kernel
 def find_pairs(b: Builder) -> None:
-    """A task is a block of a `PairMap`. A site keeps its last bucket for its next tap."""
+    """A task is a block of `Pairs`. A site keeps its last bucket for its next tap."""
     windows, table, starts = _Windows(b), Table(b), b.pointer("starts", I64)
     pairs, rows = windows.found.view(I32), b.pointer("rows", I32)
     tags, bits, ends = (b.scratch(name, I64) for name in ("tags", "bits", "ends"))
