@@ -47,7 +47,7 @@ class Pool:
     @contextlib.contextmanager
     def capturing(self, device: torch.device) -> Iterator[torch.cuda.CUDAGraph]:
         """Unlike `torch.cuda.graph`, it neither waits for the device nor empties that cache."""
-        graph, shared = torch.cuda.CUDAGraph(), self._latest and self._latest.pool()
+        graph, shared = torch.cuda.CUDAGraph(), self._latest.pool() if self._latest else None
         # The collector might destroy another graph meanwhile, which would spoil this one.
         with _one_at_a_time, without_collections(), torch.cuda.stream(_side_stream(device)):
             private.forget_cublas_workspaces()  # so that it has its own, which no other frees

@@ -21,7 +21,7 @@ def as_kernel_error(what: str) -> Iterator[None]:
     """Only around calls of llvmlite, so that no error of ours or of the user's becomes one."""
     try:
         yield
-    except KernelError:
+    except (KernelError, MemoryError):  # memory may be there again for the next call
         raise
     except Exception as error:
         raise kernel_error(what, error) from error
