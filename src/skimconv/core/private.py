@@ -130,6 +130,7 @@ unsafe_view = _find("torch", "ops.aten._unsafe_view.default")
 assert_tensor_metadata = _find("torch", "ops.aten._assert_tensor_metadata.default")
 to_copy = _find("torch", "ops.aten._to_copy.default")
 GUARDS = "_guards_fn"  # the submodule of an exported program that checks the inputs
+KEEP_CALL = "_is_impure"  # the attribute of a submodule that runs although its result is unused
 input_structure_of = _member("_in_spec")  # of such a program
 
 # For recording them. Below autograd a mode sees `conv2d` and its like whole.
@@ -265,6 +266,30 @@ def conditions_of(guards: nn.Module) -> list[str]:
     function = inspect.getclosurevars(guards.forward).nonlocals["func"]
     texts = [x for x in function.__code__.co_consts if isinstance(x, str)]
     return [found for text in texts if (found := text.partition("Guard failed: ")[2])]
+
+
+def conditions_on_leaves(module: Any, leaves: str) -> list[str]:
+    """The same for an export from before `GUARDS`, about the flat arguments under that name."""
+    import sympy
+
+    conditions, facts, known = [], [], set()
+    axes: dict[Any, Any] = {}
+    for number, node in enumerate(module.graph.find_nodes(op="placeholder")):
+        if not isinstance(example := node.meta.get("val"), Tensor):
+            conditions.append(f"{leaves}[{number}] == {example!r}")
+            continue
+        for axis, size in enumerate(example.shape):
+            given = sympy.Symbol(f"{leaves}[{number}].shape[{axis}]", integer=True)
+            known.add(given)
+            if isinstance(size, torch.SymInt):
+                shapes, size = size.node.shape_env, size.node.expr  # noqa: PLW2901
+                facts += [shapes.replace(guard.expr) for guard in shapes.guards]
+                if size.is_Symbol:
+                    axes.setdefault(size, given)
+            facts.append(sympy.Eq(given, size))
+    written = (fact.xreplace(axes) for fact in dict.fromkeys(facts))
+    as_python = _find("torch.utils._sympy.printers", "PythonPrinter")().doprint
+    return conditions + [as_python(fact) for fact in written if set() < fact.free_symbols <= known]
 
 
 def set_parameters(module: nn.Module, parameters: dict[str, Any]) -> None:

@@ -18,6 +18,7 @@ from skimconv.compiler.capture.operators import pure_form
 from skimconv.compiler.capture.tracing import Manner, trace
 from skimconv.compiler.structure import split_arguments
 from skimconv.core import private
+from skimconv.models.quantizing.pickling import guarded
 
 Arguments = tuple[Any, ...]
 Axes = set[tuple[int, int]]  # the number of a tensor among the arguments, and an axis of it
@@ -128,11 +129,11 @@ def _module(program: ExportedProgram) -> fx.GraphModule:
     module = program.module()
     writes = [node for node in module.graph.nodes if _writes(node)]
     if not all(map(_changes_only_itself, writes)):
-        return cast("fx.GraphModule", program.run_decompositions({}).module())
+        return guarded(cast("fx.GraphModule", program.run_decompositions({}).module()))
     for node in writes:
         node.target = pure_form(node.target)
     module.recompile()
-    return module
+    return guarded(module)
 
 
 def _writes(node: fx.Node) -> bool:
