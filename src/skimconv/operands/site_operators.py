@@ -66,7 +66,7 @@ def unknown_keys(like: Tensor) -> Tensor:
 
 
 def _defined(schema: str, run: Callable[..., Tensor], fake: Callable[..., Tensor]) -> Any:
-    name = _library.define(schema, tags=(torch.Tag.pt2_compliant_tag, torch.Tag.cudagraph_unsafe))
+    name = _library.define(schema, tags=(torch.Tag.pt2_compliant_tag, *private.CUDAGRAPH_UNSAFE))
     _library.impl(name, private.eager(run), "CompositeExplicitAutograd")
     torch.library.register_fake(f"skimconv::{name}", fake, lib=_library)
     return getattr(torch.ops.skimconv, name).default

@@ -125,7 +125,7 @@ class Sites:
         """In ascending order, and without a pass over the other samples."""
         keys, rows = self.ascending
         ends = keys.new_tensor([index * self.cells, (index + 1) * self.cells])
-        start, stop = torch.searchsorted(keys, ends).tolist()
+        start, stop = private.listed(torch.searchsorted(keys, ends))
         if rows is None:
             return torch.arange(start, stop, device=keys.device)
         return rows[start:stop].sort().values
@@ -216,7 +216,7 @@ def checked_keys(
     shape = checked_shape(spatial_shape)
     _check_coords(coords, len(shape))
     columns = coords.T.to(torch.int64, memory_format=torch.contiguous_format).contiguous()
-    highest = columns.amax(1).tolist() if len(coords) else [-1] * len(columns)
+    highest = private.listed(columns.amax(1)) if len(coords) else [-1] * len(columns)
     grid = (max(highest[0], 0) + 1 if batch_size is None else _batch_size(batch_size), *shape)
     check_cells(grid[0], shape)
     if len(coords) and (columns.min() < 0 or any(map(operator.ge, highest, grid))):

@@ -77,7 +77,7 @@ class CoordinateManager:
                 f"more and then multiples of tensor_stride, {stride}"
             )
         coords = reverse_axes(coords)
-        sites = Coordinates(coords, steps.flip(0).tolist())
+        sites = Coordinates(coords, private.listed(steps.flip(0)))
         first = inverse = torch.arange(len(coords), device=coords.device)
         if len(sites) < len(coords):
             inverse = sites.rows_of(coords)

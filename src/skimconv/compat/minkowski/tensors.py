@@ -21,6 +21,7 @@ from skimconv.compat.minkowski.rows import (
     check_same_manager,
     checked_input,
 )
+from skimconv.core import private
 from skimconv.core.private import eager
 from skimconv.operands import sparse as native
 from skimconv.operands.reduce import first_rows, reduce_rows, rows_or_zeros
@@ -114,7 +115,7 @@ class SparseTensor(Rows):
         if contract_stride:
             coords[:, 1:] //= steps
         if shape is None:
-            batch, *grid = (coords.amax(0) + 1).tolist() if len(coords) else [0] * (1 + self.D)
+            batch, *grid = private.listed(coords.amax(0) + 1) if len(coords) else [0] * (1 + self.D)
         elif len(shape) == 2 + self.D:
             batch, _, *grid = shape
         else:

@@ -203,5 +203,5 @@ def _usage(pattern: Pattern, groups: int) -> _Usage:
         positions = (first * inner + second) * len(used) + tap
         second = second + first // max(outer // groups, 1) * inner
         entries = torch.stack([first, second, tap]), torch.stack([second, first, tap])
-    taps = None if len(used) == volume else tuple(used.tolist())
+    taps = None if len(used) == volume else tuple(private.listed(used))
     return _Usage(taps, (outer, inner, len(used)), positions, *entries)
