@@ -64,7 +64,7 @@ class Tiling(NamedTuple):
     step: int  # of the reduction
     precision: str
     stages: int
-    registers: int | None = None  # of a thread, at most
+    registers: dict[str, int]
 
     @property
     def options(self) -> dict[str, Any]:
@@ -73,7 +73,8 @@ class Tiling(NamedTuple):
             "OUTPUTS": self.tile.outputs,
             "num_warps": self.tile.warps,
             "num_stages": self.stages,
-        } | ({"maxnreg": self.registers} if self.registers else {})
+            **self.registers,
+        }
 
 
 def product(
@@ -99,10 +100,8 @@ def product(
     step = _STEP_BYTES // dtype.itemsize
     if crowding:
         tile, step = tile._replace(warps=_MOST_WARPS), max(step // 2, _SHORTEST_STEP)
-    # Left to itself, NVIDIA's assembler spills a few registers of these to reach a round number.
     is_squeezed = dtype == torch.float64 or (tile is SMALL and precision == "tf32")
-    registers = _MOST_REGISTERS if is_squeezed and not card.is_amd else None
-    return Tiling(tile, step, precision, _stages(card), registers)
+    return Tiling(tile, step, precision, _stages(card), registers(is_squeezed, card))
 
 
 def sparse_product(
@@ -120,7 +119,7 @@ def sparse_product(
         tile = tile._replace(warps=_MOST_WARPS)
     longest = min(_STEP_BYTES // dtype.itemsize, _MOST_ADDRESSES * vector)
     step = _SHORTEST_STEP if inputs <= _SHORTEST_STEP or is_unaided else longest
-    return Tiling(tile, step, precision, _stages(card))
+    return Tiling(tile, step, precision, _stages(card), {})
 
 
 def _precision(dtype: torch.dtype, card: Card, may_use_tf32: bool) -> str:
@@ -137,6 +136,11 @@ def _is_unaided(dtype: torch.dtype, precision: str, card: Card) -> bool:
 def _stages(card: Card) -> int:
     """AMD's cards have 64 KB of shared memory."""
     return 2 if card.is_amd else 3
+
+
+def registers(is_squeezed: bool, card: Card) -> dict[str, int]:
+    """An option, for where NVIDIA's assembler would spill a few to reach a round number."""
+    return {"maxnreg": _MOST_REGISTERS} if is_squeezed and not card.is_amd else {}
 
 
 def patch(is_planar: bool, is_crowded: bool = False) -> Patch:

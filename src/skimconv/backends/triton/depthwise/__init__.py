@@ -172,6 +172,7 @@ def _of_weight(
         partial=of_part._replace(start=partial),
         parts=parts,
         part_stride=weight.numel(),
+        **tiles.registers(tile is tiles.FEW_PIXELS, card_of(x.device)),
         **shared,
     )
     return partial.sum(0).to(x.dtype)
