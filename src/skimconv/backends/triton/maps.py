@@ -45,7 +45,10 @@ def dot(place: Numbers, strides: Numbers) -> tl.tensor:
 
 @triton.jit
 def offsets(x: Map, place: Numbers, channel: tl.tensor) -> tl.tensor:
-    pixel = dot(place, x.strides)
+    """The sum is not `dot`'s, since Triton 3.6 drops a hint on the result of a call."""
+    pixel = place[0] * x.strides[0]
+    for axis in tl.static_range(1, len(place)):
+        pixel = pixel + place[axis] * x.strides[axis]
     if x.VECTOR > 1:
         pixel = tl.multiple_of(pixel, [x.VECTOR, x.VECTOR])
     return pixel + channel * x.channel
