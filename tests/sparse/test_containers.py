@@ -162,6 +162,10 @@ def test_a_pruned_weight_goes_through_a_transform_in_one_graph():
     x, weight = torch.randn(1, 2, 4, 4), pruned()
     gradient = torch.func.grad(lambda x, weight: (x.sum() * weight.values).sum())
     torch.compiler.reset()
+    try:
+        torch.compile(lambda x: x + len({**vars(weight)}), backend="eager", fullgraph=True)(x)
+    except torch._dynamo.exc.Unsupported:
+        pytest.skip("this PyTorch cannot compile code that copies an object's attributes")
     compiled = torch.compile(gradient, backend="aot_eager", fullgraph=True)
     assert_close(compiled(x, weight), gradient(x, weight))
 
