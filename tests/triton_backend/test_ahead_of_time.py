@@ -7,7 +7,7 @@ from collections import defaultdict
 
 import pytest
 
-pytest.importorskip("triton")
+pytest.importorskip("triton", minversion="3.6")
 
 from skimconv.backends import triton as package
 from skimconv.backends.triton import tiles

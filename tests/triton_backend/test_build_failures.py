@@ -9,7 +9,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-pytest.importorskip("triton")
+pytest.importorskip("triton", minversion="3.6")
 
 import skimconv as sc
 from skimconv import select

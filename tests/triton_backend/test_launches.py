@@ -5,7 +5,7 @@ import re
 import pytest
 import torch
 
-pytest.importorskip("triton")
+pytest.importorskip("triton", minversion="3.6")
 
 import skimconv as sc
 from triton_backend.calls import forward_and_back, image

@@ -10,7 +10,7 @@ from unittest import mock
 import pytest
 import torch
 
-pytest.importorskip("triton")
+pytest.importorskip("triton", minversion="3.6")
 
 import skimconv as sc
 from skimconv.backends.triton import arguments
