@@ -73,8 +73,9 @@ python_aarch64() {
 
 platform=${1-}
 case $platform in
-    wine) need wine && cases=(calls=400 models=30 files=100) ;;
-    aarch64) need qemu-aarch64 && cases=(calls=50 models=5 files=10) ;;
+    wine) need wine && cases=(calls=400 models=30 files=100) chosen="" ;;
+    # qemu 7.2 itself aborts or hangs in the forked child of a process with threads.
+    aarch64) need qemu-aarch64 && cases=(calls=50 models=5 files=10) chosen="not forked" ;;
     *) usage ;;
 esac
 shift
@@ -102,7 +103,7 @@ case ${1-} in
         status=0
         mapfile -t tests < <(grep '^tests/' scripts/slice.txt)
         "python_$platform" -m skimconv info
-        "python_$platform" -m pytest "${tests[@]}" || status=1
+        "python_$platform" -m pytest -k "$chosen" "${tests[@]}" || status=1
         for each in "${cases[@]}"; do
             "python_$platform" -m fuzz --subject "${each%=*}" --cases "${each#*=}" --jobs 1 || status=1
         done

@@ -10,6 +10,7 @@ from torch.nn import functional as F
 
 import skimconv as sc
 from models.networks import Lambda, assert_same, encoder, patches, pruned, ready
+from skimconv.jit.target import host_target
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
 
@@ -54,7 +55,9 @@ def test_a_pruned_bottleneck_is_three_steps_between_copies_in_the_layout_of_its_
     fast, x = sc.optimize(model), torch.randn(2, 128, 20, 20).contiguous(memory_format=layout)
     assert_same(fast(x), model(x))
     assert fast(x).is_contiguous(memory_format=layout)
-    assert routes(fast, x) == ["per-pixel", *["pruned"] * 3, "per-pixel"]
+    between_copies = ["per-pixel", *["pruned"] * 3, "per-pixel"]
+    may_stay = host_target().machine.vector_bytes == 16  # with four lanes, copies may not pay
+    assert routes(fast, x) in [between_copies] + [["pruned"] * 3] * may_stay
 
 
 def test_a_pruned_linear_layer_takes_the_pruned_kernel(llvm):
