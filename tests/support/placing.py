@@ -11,6 +11,7 @@ from pathlib import Path
 from unittest import mock
 
 import torch
+from torch.jit._builtins import _register_builtin
 from torch.overrides import _get_current_function_mode_stack
 from torch.utils._device import DeviceContext, _device_constructors
 
@@ -68,5 +69,7 @@ def placing(device, forgotten=None):
 
     _device_constructors()  # it remembers what it first finds in `torch`
     factories = {name: placed(getattr(torch, name)) for name in FACTORIES}
+    for name, factory in factories.items():
+        _register_builtin(factory, f"aten::{name}")  # forward mode scripts code that calls them
     with mock.patch.multiple(torch, get_default_device=default_device, **factories):
         yield
