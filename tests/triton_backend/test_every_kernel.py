@@ -13,6 +13,8 @@ from blocks.test_copies import check_copies
 from pool.checks import check_average, check_max
 from pruned.cases import pruned_case
 from skimconv.backends import triton as package
+from skimconv.compiler.held import Held
+from skimconv.core.operations import Hold
 from sparse.checks import check_conv, check_pool, random_sparse
 from support.cases import case
 from support.compare import assert_exact
@@ -56,6 +58,15 @@ def holding(dtype, lay_out):
     assert_exact(video(moved), x.relu())
 
 
+def tolerating(dtype, lay_out):
+    x = lay_out(integers(2, 3, 3, 4, dtype=dtype))
+    held, moved = Held(x, is_frame=False), x + 0.125
+    moved[1, 2, 2, 3] += 16
+    x[1, :, 2, 3] = moved[1, :, 2, 3]
+    held.follow(moved, None, Hold(0.5, "relative"), module("region").TritonRegion)
+    assert_exact(held.tensor, x)
+
+
 def sparse(groups, is_pruned=False):
     def use(dtype, _):
         weight = integers(3, 3 // groups, 2, 2, dtype=dtype)
@@ -84,6 +95,7 @@ USES = {
     "pooling": (pooling, {"max_pool", "max_pool_gradient", "avg_pool"}),
     "blocks": (blocks, {"gather_blocks", "number_pixels", "scatter_blocks"}),
     "holding": (holding, {"hold", "affine", "count_active", "list_active"}),
+    "tolerating": (tolerating, {"measure", "affine", "count_active", "list_active"}),
     "sparse dense": (sparse(1), {"sparse_conv", "sparse_weight_gradient", *MAPPING}),
     "sparse depthwise": (sparse(3), {"sparse_depthwise", "sparse_depthwise_gradient", *MAPPING}),
     "sparse pruned": (sparse(1, True), {"sparse_pruned", "sparse_pruned_gradient", *MAPPING}),

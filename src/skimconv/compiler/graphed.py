@@ -171,10 +171,8 @@ def _with_lists(work: Callable[[list[Any]], Results], operands: list[Any]) -> Re
 def _switches() -> Hashable:
     """PyTorch's, which choose kernels and their precision."""
     cuda, cudnn = torch.backends.cuda, torch.backends.cudnn
-    products = getattr(cuda.matmul, "fp32_precision", None)  # from PyTorch 2.9 on
     return (
-        private.convolutions_may_use_tf32(),
-        products or torch.get_float32_matmul_precision(),
+        (private.convolutions_may_use_tf32(), private.gpu_products_may_use_tf32()),
         (torch.are_deterministic_algorithms_enabled(), cudnn.deterministic, cudnn.enabled),
         (cuda.flash_sdp_enabled(), cuda.mem_efficient_sdp_enabled(), cuda.cudnn_sdp_enabled()),
     )
