@@ -54,12 +54,14 @@ def undefined_symbols(code, cpu):
     if cpu.is_x86:
         machine, sections, symbols = struct.unpack_from("<HH4xI", code)
         assert machine == 0x8664
-        used = {  # by a relocation: each constant's section also has a name, which none uses
-            struct.unpack_from("<4xI", code, start + 10 * number)[0]
+        relocations = {  # each constant's section also has a name, which none of these uses
+            struct.unpack_from("<4xIH", code, start + 10 * number)
             for start, count in struct.iter_unpack("<24xI4xH6x", code[20 : 20 + 40 * sections])
             for number in range(count)
         }
-        homes = [struct.unpack_from("<12xh", code, symbols + 18 * each)[0] for each in used]
+        # IMAGE_REL_AMD64_ADDR64 alone reaches a section that the linker maps over 2 GB away.
+        assert {kind for _, kind in relocations} == {1}
+        homes = [struct.unpack_from("<12xh", code, symbols + 18 * at)[0] for at, _ in relocations]
         return homes.count(0)
     assert struct.unpack_from("<II", code) == (0xFEEDFACF, 0x0100000C)
     at = 32

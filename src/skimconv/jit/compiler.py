@@ -47,8 +47,10 @@ def version() -> str:
 def _target_machine(cpu: Cpu) -> Any:
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
+    # On Windows a kernel's constants may land anywhere (see `_linker`), so addresses are whole.
+    reloc, model = ("static", "large") if "-windows" in cpu.triple else ("pic", "small")
     return llvm.Target.from_triple(cpu.triple).create_target_machine(
-        cpu=cpu.name, features=cpu.features, opt=2, reloc="pic", codemodel="small"
+        cpu=cpu.name, features=cpu.features, opt=2, reloc=reloc, codemodel=model
     )
 
 
