@@ -24,8 +24,9 @@ ROW_WISE: frozenset[Callable[..., Any]] = frozenset(
     if hasattr(module, name)
 )
 # `torch.compile` turns an operator with a plain tensor on either side into a method of that one.
-ARITHMETIC: frozenset[Callable[..., Any]] = frozenset(
-    {torch.add, torch.sub, torch.mul, torch.div, Tensor.add, Tensor.sub, Tensor.mul}
+ARITHMETIC: tuple[Callable[..., Any], ...] = (  # PyTorch 2.8 cannot compile a look-up in a set
+    *(torch.add, torch.sub, torch.mul, torch.div),
+    *(Tensor.add, Tensor.sub, Tensor.mul),
 )
 # By name, since it does not find these wrapped methods in a set.
 REFLECTED: dict[str, Callable[..., Tensor]] = {"__rsub__": torch.sub, "__rdiv__": torch.div}
