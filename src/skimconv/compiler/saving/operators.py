@@ -51,6 +51,7 @@ _OTHERS = {
     cat concat concatenate stack hstack vstack meshgrid repeat tile repeat_interleave
     flip fliplr flipud rot90 roll tril triu
     slice_scatter select_scatter diagonal_scatter index index_select index_put put gather
+    index_fill
     take_along_dim scatter scatter_add rand randn rand_like randn_like""".split(),  # noqa: SIM905
 }
 _OURS = {"conv", "pruned_conv", "max_pool", "avg_pool", "quantize", "dequantize"}
