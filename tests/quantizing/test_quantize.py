@@ -200,7 +200,7 @@ def test_a_branch_that_the_sample_does_not_take_is_refused(is_other):
 
 
 def test_an_export_that_differs_from_the_model_is_reported():
-    model = between(lambda x: F.dropout(x, training=False).relu_() + x)
+    model = between(lambda x: -x if torch.compiler.is_exporting() else x)
     with pytest.warns(RuntimeWarning) as caught:
         sc.quantize(model, X)
     assert any("another result" in str(each.message) for each in caught)
