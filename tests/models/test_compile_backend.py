@@ -10,7 +10,7 @@ from models.networks import Lambda, assert_same, encoder, pruned, ready
 from skimconv.models.compiling import backend
 from support.kernels import kernels_launched
 
-pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
+pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning", "ignore:Guards may run slower")
 
 
 @pytest.fixture

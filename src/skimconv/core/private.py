@@ -233,12 +233,14 @@ def noting_scripts(note: Callable[[], None]) -> Iterator[None]:
 
 @contextlib.contextmanager
 def claiming_to_export() -> Iterator[None]:
-    """Makes `torch.compiler.is_compiling` and `is_exporting` say yes, in every thread."""
+    """Makes `torch.compiler.is_compiling` and `is_exporting` say yes; with old flags, everywhere."""
     flags, names = vars(torch.compiler), ("_is_compiling_flag", "_is_exporting_flag")
     before = {name: flags[name] for name in names if name in flags}
     flags.update(dict.fromkeys(before, True))
+    keys = [flags[name] for name in ("_IS_COMPILING", "_IS_EXPORTING") if name in flags]
     try:
-        yield
+        with flags["_session_flags"](*keys) if keys else contextlib.nullcontext():
+            yield
     finally:
         flags.update(before)
 
