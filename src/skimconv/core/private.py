@@ -233,7 +233,7 @@ def noting_scripts(note: Callable[[], None]) -> Iterator[None]:
 
 @contextlib.contextmanager
 def claiming_to_export() -> Iterator[None]:
-    """Makes `torch.compiler.is_compiling` and `is_exporting` say yes; with old flags, everywhere."""
+    """Makes `torch.compiler.is_compiling` and `is_exporting` say yes, perhaps in every thread."""
     flags, names = vars(torch.compiler), ("_is_compiling_flag", "_is_exporting_flag")
     before = {name: flags[name] for name in names if name in flags}
     flags.update(dict.fromkeys(before, True))
