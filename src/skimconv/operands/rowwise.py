@@ -17,7 +17,7 @@ _ELEMENTWISE = """
     abs clamp clip clone cos detach erf exp log log1p nan_to_num neg pow reciprocal relu_ rsqrt
     sign sin sqrt square
 """
-ROW_WISE: frozenset[Callable[..., Any]] = frozenset(
+ROW_WISE: tuple[Callable[..., Any], ...] = tuple(
     getattr(module, name)
     for module in (torch, F)
     for name in (_LAYERS + _ELEMENTWISE).split()
@@ -33,8 +33,9 @@ REFLECTED: dict[str, Callable[..., Tensor]] = {"__rsub__": torch.sub, "__rdiv__"
 CONCATENATION: frozenset[Callable[..., Any]] = frozenset({torch.cat, torch.concat})
 
 # These work along an axis of the caller's choice. Second in place or by name, it is their `dim`.
-_ALONG_DIM = frozenset(
-    {torch.softmax, torch.log_softmax, F.softmax, F.log_softmax, F.softmin, F.normalize, F.glu}
+_ALONG_DIM = (
+    *(torch.softmax, torch.log_softmax),
+    *(F.softmax, F.log_softmax, F.softmin, F.normalize, F.glu),
 )
 
 # By a part of the name of PyTorch's function. The first that matches counts.
