@@ -239,7 +239,9 @@ class _Registered(Runner):
         source, target, geometry = window
         flat = source.batch_size, *_flat(geometry)
         if target is None and (torch.compiler.is_compiling() or private.is_faking()):
-            target = Sites(reached(source.keys, *flat), source.batch_size, geometry.output_shape)
+            # Not `output_shape`: PyTorch 2.8 cannot compile a named tuple's property.
+            shape = tuple(axis.output for axis in geometry.axes)
+            target = Sites(reached(source.keys, *flat), source.batch_size, shape)
         elif target is None:
             with private.without_dispatch_modes():
                 target = self.link(window).target
