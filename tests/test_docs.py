@@ -110,6 +110,10 @@ def test_links_lead_to_headings(page):
     assert [(file, name) for file, name in links(page) if name and name not in anchors(file)] == []
 
 
+@pytest.mark.skipif(
+    "bias" not in inspect.signature(torch.nn.InstanceNorm1d).parameters,
+    reason="the reference has the arguments that InstanceNorm inherits from a newer PyTorch",
+)
 def test_the_reference_has_every_public_name_with_its_signature_and_no_other():
     assert reference_entries() == {name: signature_of(name) for name in public_names()}
 

@@ -14,6 +14,7 @@ from sparse.checks import random_sparse
 
 GRID, BATCH = (8, 7, 8), 2
 OPS = torch.ops.skimconv
+IS_OLD = torch.__version__ < "2.9"
 
 
 class OnCoordinates(nn.Module):
@@ -70,11 +71,15 @@ def assert_same(found, expected):
     ("make", "compiler"), [(u_net, "aot_eager"), (Varied, "aot_eager"), (u_net, "inductor")]
 )
 def test_compiled_as_one_graph_for_all_clouds(make, compiler):
+    if IS_OLD and compiler == "inductor":
+        pytest.skip("this Inductor cannot slice gradients by sizes that the data gives")
     torch.compiler.reset()
     model = OnCoordinates(make().eval())
     compiled = torch.compile(model, fullgraph=True, dynamic=True, backend=compiler)
+    options = {"capture_dynamic_output_shape_ops": True} if IS_OLD and make is Varied else {}
     for seed, share in enumerate((0.1, 0.2, 0.05)):
-        with torch.compiler.set_stance("fail_on_recompile" if seed else "default"):
+        stance = "fail_on_recompile" if seed else "default"
+        with torch._dynamo.config.patch(options), torch.compiler.set_stance(stance):
             found = with_gradients(compiled, model, cloud(share, seed))
         assert_same(found, with_gradients(model, model, cloud(share, seed)))
 
@@ -97,6 +102,8 @@ def test_compiled_model_takes_and_gives_sparse_tensors():
 @pytest.mark.parametrize("make", [u_net, Varied])
 @pytest.mark.parametrize("strict", [False, True])
 def test_exported_for_all_clouds(make, strict):
+    if IS_OLD and strict:
+        pytest.skip("this strict export cannot pass an object to a layer")
     model, rows, file = OnCoordinates(make()).eval(), torch.export.Dim("rows"), io.BytesIO()
     shapes = {0: rows}, {0: rows}
     exported = torch.export.export(model, cloud(0.1, 0), dynamic_shapes=shapes, strict=strict)
@@ -112,7 +119,8 @@ def test_exported_for_all_clouds(make, strict):
 
 def test_row_wise_layers_take_a_number_of_rows_that_the_data_gives():
     layers = [nn.BatchNorm1d(4), nn.LayerNorm(4), nn.RMSNorm(4), nn.PReLU(4), nn.Linear(4, 8)]
-    layers += [nn.GLU(1), nn.Dropout(), nn.ELU(), nn.Softplus(), nn.Softmax(1), nn.LogSoftmax(1)]
+    layers += [nn.GLU(1), nn.Dropout(), nn.ELU(), nn.Softplus(), nn.Softmax(1)]
+    layers += [] if IS_OLD else [nn.LogSoftmax(1)]
     layers += [nn.Mish(), nn.LeakyReLU(inplace=True), sc.nn.InstanceNorm(4, affine=True)]
     layers += [nn.BatchNorm1d(4, affine=False), sc.nn.SyncBatchNorm(4), nn.SyncBatchNorm(4)]
     model = OnCoordinates(nn.Sequential(sc.nn.Conv3d(2, 4, 3, 2), *layers))

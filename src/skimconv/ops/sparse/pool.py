@@ -48,7 +48,8 @@ def avg_pool(
     target, sums = runner.sums(window, wide)
     if divisor is not None:
         return at_sites((sums / divisor).to(x.dtype), target)
-    _, counts = runner.sums(window._replace(target=target), wide.new_ones(wide.shape[0], 1))
+    reaching = Window(window.source, target, window.geometry)  # old Dynamo refuses `_replace`
+    _, counts = runner.sums(reaching, wide.new_ones(wide.shape[0], 1))
     return at_sites((sums / counts.clamp(min=1)).to(x.dtype), target)
 
 
