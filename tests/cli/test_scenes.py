@@ -55,6 +55,13 @@ def test_video_name_may_hold_a_colon(write_video, monkeypatch):
     assert read_scene(Path(path.name)).mask.sum() == 12 * 12
 
 
+def test_video_tags_need_not_be_utf_8(write_video):
+    path = write_video("clip.avi", frames_changing(10))
+    assert b"Lavf" in (content := path.read_bytes())  # the muxer's name for itself
+    path.write_bytes(content.replace(b"Lavf", b"L\xe4vf"))
+    assert read_scene(path).mask.sum() == 12 * 12
+
+
 def test_large_video_is_shrunk(write_video):
     scene = read_scene(write_video("hd.mkv", [np.zeros((1080, 1920, 3), np.uint8)] * 2))
     assert scene.mask.shape == (720, 1280)

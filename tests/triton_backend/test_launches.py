@@ -26,8 +26,9 @@ WARM_LAUNCHES = {
 def calls_at(size, planar):
     x, mask = image(16, planar=planar, size=size), torch.ones(size)
     dense, filters = torch.zeros(16, 16, 3, 3), torch.zeros(16, 1, 3, 3)
-    pruned, blocks = sc.PrunedWeight.from_dense(dense + 1), sc.Blocks(mask, 4, 0)
-    sparse = sc.SparseTensor.from_dense(x + 1)
+    pruned, sparse = sc.PrunedWeight.from_dense(dense + 1), sc.SparseTensor.from_dense(x + 1)
+    with sc.backend("torch"):  # since no kernel executes here
+        blocks = sc.Blocks(mask, 4, 0)
     return {
         "dense": (lambda x: sc.conv(x, dense, padding=1), x),
         "weight": (lambda w: sc.conv(x, w, padding=1), dense),

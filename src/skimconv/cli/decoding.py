@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from itertools import chain, islice
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -98,9 +98,11 @@ def frames(
 def _open(path: Path) -> Iterator["InputContainer"]:
     import av
 
+    is_strict = int(av.__version__.partition(".")[0]) < 19  # about tags that are not UTF-8
+    options: dict[str, Any] = {"metadata_errors": "ignore"} if is_strict else {}
     try:
         # An absolute path, because FFmpeg takes the start of "12:30.mp4" for a protocol.
-        with av.open(str(path.absolute()), metadata_errors="ignore") as container:
+        with av.open(str(path.absolute()), **options) as container:
             if not container.streams.video:
                 raise ValueError("it has no video stream")
             yield container

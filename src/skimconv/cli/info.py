@@ -27,9 +27,7 @@ def run(args: argparse.Namespace, console: Console) -> None:
         "Threads": str(torch.get_num_threads()),
         "skimconv": sc.__version__,
         "PyTorch": torch.__version__,
-        "llvmlite": next(
-            (each.version for each in installed), "none"
-        ),
+        "llvmlite": next((each.version for each in installed), "none"),
         "NumPy": np.__version__,
         "Python": f"{platform.python_version()} on {platform.system()} {platform.machine()}",
     }

@@ -125,7 +125,7 @@ def pack(
     first_inputs = block_places % blocks * block
     places, visit_starts = entries.order.take(order), targets[np.searchsorted(keys, visit_keys)]
     in_slice = visit_outputs - cuts[visit_places // blocks]
-    visits = np.stack([visit_starts, in_slice, np.append(places, 0)[visit_starts]], 1)
+    visits = np.stack([visit_starts, in_slice, np.pad(places, (0, 1))[visit_starts]], 1)
     are_adjacent = bool(((np.diff(entries.order) == 1) | is_new).all())
     offsets = (entries.inputs - block_of * block) * np.int64(channel_bytes)
     if len(slots.of_taps) > 1 or slots.of_taps.any():
