@@ -6,9 +6,12 @@ import pytest
 import torch
 
 from depthwise.checks import check, each_layout, launches, layer
+from skimconv.backends.llvm import depthwise
+from skimconv.jit.memory import Pointer
 from skimconv.jit.target import TARGETS, use_target
 from skimconv.jit.types import F32
-from support.tensors import GUARDED_SIDES, guarded
+from support.algorithms import preferring
+from support.tensors import GUARDED_SIDES, channels_last, guarded
 
 
 def check_guarded(problem, lay_out, **options):
@@ -24,6 +27,23 @@ def test_channel_tails_at_every_vector_width(target, lay_out):
     with use_target(target.on_host()):
         for channels in 2, lanes - 1, lanes, lanes + 1, 2 * lanes, 3 * lanes - 1, 8 * lanes + 1:
             check_guarded(layer((3, 19), (3, 3), channels, padding=1), lay_out)
+
+
+@pytest.mark.parametrize("target", TARGETS, ids=lambda target: target.machine.name)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_results_that_bypass_the_cache(target, dtype, monkeypatch):
+    """Such a store faults unless it is aligned, so only some numbers of channels may use it."""
+    stores, stream = [], Pointer.stream
+    monkeypatch.setattr(depthwise, "_STREAMED_BYTES", 0)
+    monkeypatch.setattr(Pointer, "stream", lambda *given: stores.append(stream(*given)))
+    lanes = target.lanes(F32)
+    with use_target(target.on_host()), preferring("depthwise"):
+        for channels in 2 * lanes + 4, 4 * lanes:
+            assert not stores
+            problem = layer((3, 11), (3, 3), channels, padding=1, stride=(1, 2))
+            check(problem, channels_last, dtype=dtype)
+        check(problem, channels_last, dtype=dtype, mask=problem.mask())
+    assert bool(stores) == (2 * lanes * dtype.itemsize >= 64)
 
 
 @pytest.mark.parametrize("target", TARGETS, ids=lambda target: target.machine.name)

@@ -88,6 +88,12 @@ class Builder:
         """An argument: a tensor's first element, a table of integers, or None."""
         return Pointer.at(self._argument(name, Kind.POINTER, element), element)
 
+    def drain(self) -> None:
+        """Streamed stores are ordered by nothing else, not even by the threads' barrier."""
+        if self.target.cpu.is_x86:
+            self.code.declare("void @llvm.x86.sse.sfence()")
+            self.code.do("call void @llvm.x86.sse.sfence()")
+
     def scratch(self, name: str, element: Type) -> Pointer:
         """Uninitialised memory of this thread, aligned to a cache line; pass its element count."""
         return (self._scratch + self._argument(name, Kind.SCRATCH, element)).view(element)

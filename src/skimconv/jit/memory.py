@@ -82,6 +82,15 @@ class Pointer:
             self.code.declare(f"{function}({value.type}, ptr, i32, {flags.type})")
             self.code.do(f"call {function}({value.typed}, {target}, i32 {size}, {flags.typed})")
 
+    def stream(self, offset: Value | int, value: Value) -> None:
+        """Store without reading the cache line first, at a multiple of the vector's size.
+
+        The kernel must end with `Builder.drain`.
+        """
+        value = value if self._held == self.element else narrow(value, self.element)
+        place, size = (self + offset).name, self.element.size * value.type.lanes
+        self.code.do(f"store {value.typed}, ptr {place}, align {size}, !nontemporal !{{i32 1}}")
+
     def add(self, offset: Value | int, value: Value) -> None:
         """Add `value` to what is stored."""
         place = self + offset

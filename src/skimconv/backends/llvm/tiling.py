@@ -62,6 +62,9 @@ class Tiling(NamedTuple):
     panel_size: int
     fitting: int  # the most panels in a slab
 
+    def panel_bytes(self, dtype: torch.dtype) -> int:
+        return self.panel_size * max(dtype.itemsize, 4)
+
     def split(self, rows: int, threads: int, is_packed: bool = False) -> Split:
         """Split rows where there are plenty; on small maps, where packing would repeat, panels.
 

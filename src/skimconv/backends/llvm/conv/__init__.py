@@ -8,6 +8,7 @@ from torch import Tensor
 from skimconv.backends.llvm import plan, tiling
 from skimconv.backends.llvm.conv.kernel import direct
 from skimconv.backends.llvm.panels import describe_weight
+from skimconv.backends.llvm.passes import Pass, passes
 from skimconv.backends.llvm.plan import KernelPlan, PhaseLaunch, Work
 from skimconv.backends.llvm.taps import describe_phase, zero_row
 from skimconv.core.cache import lazy
@@ -15,7 +16,7 @@ from skimconv.core.machine import Machine
 from skimconv.core.plan import Cost
 from skimconv.core.problem import Conv, ConvInputs, Mode
 from skimconv.core.region import Region
-from skimconv.geometry import Geometry
+from skimconv.geometry import Geometry, Phase
 from skimconv.jit.types import TYPE_OF
 
 _STEP_SLOWNESS, _PLANAR_SLOWNESS, _WIDENING_SLOWNESS = 1.4, 1.5, 1.8
@@ -78,27 +79,36 @@ class Direct(KernelPlan):
         return plan.cost(problem, machine, cycles, weight_cycles(problem), phases)
 
     @lazy
-    def _phases(self) -> list[PhaseLaunch]:
-        conv, machine, found = self.problem, self.machine, []
-        x, out, geometry, groups = conv.x, conv.out, conv.geometry, conv.geometry.groups
-        fixed = x.is_planar, geometry.padding_mode, conv.activation, conv.has_residual
-        for phase in tiling.checked_phases(geometry):
-            depth, taps = phase.taps * x.shape[1] // groups, phase.kernel_coordinates
-            tiled = tiling.tiling(machine, x.dtype, groups, out.shape[1], depth)
-            launch = direct(TYPE_OF[x.dtype], tiled.tile, *fixed).prepare(
-                x_channel=x.strides[1],
-                out_channel=out.strides[1],
-                zeros=zero_row(x),
-                panel_count=tiled.panels,
-                slab=tiled.fitting * tiled.panel_size,
-                **describe_phase(phase, x, out, tiling.direct_block_tiles(phase.taps)),
-                **describe_weight(taps, conv.weight, groups, geometry.transposed),
-            )
-            found.append(PhaseLaunch(phase, x.shape[0], tiled, launch, machine.threads))
-        return found
+    def _launches(self) -> list[tuple[Pass, PhaseLaunch]]:
+        conv, found = self.problem, list[Pass]()
+        for phase in tiling.checked_phases(conv.geometry):
+            size = self._tiling(phase).panel_bytes(conv.x.dtype)
+            found += passes(conv, phase, size, self.machine, conv.geometry.rank)
+        return [(each, self._prepared(each)) for each in found]
+
+    def _tiling(self, phase: Phase) -> tiling.Tiling:
+        x, groups = self.problem.x, self.problem.geometry.groups
+        depth = phase.taps * x.shape[1] // groups
+        return tiling.tiling(self.machine, x.dtype, groups, self.problem.out.shape[1], depth)
+
+    def _prepared(self, part: Pass) -> PhaseLaunch:
+        conv, phase, tiled = self.problem, part.phase, self._tiling(part.phase)
+        x, out, geometry, taps = conv.x, conv.out, conv.geometry, phase.kernel_coordinates
+        fixed = x.is_planar, geometry.padding_mode, part.activation, part.has_residual
+        launch = direct(TYPE_OF[x.dtype], tiled.tile, *fixed).prepare(
+            x_channel=x.strides[1],
+            out_channel=out.strides[1],
+            zeros=zero_row(x),
+            panel_count=tiled.panels,
+            slab=tiled.fitting * tiled.panel_size,
+            **describe_phase(phase, x, out, tiling.direct_block_tiles(phase.taps)),
+            **describe_weight(taps, conv.weight, geometry.groups, geometry.transposed),
+        )
+        return PhaseLaunch(phase, x.shape[0], tiled, launch, self.machine.threads)
 
     def work(self, inputs: ConvInputs, out: Tensor, region: Region | None) -> Iterator[Work]:
-        fetched = 0 if region is None else plan.fetched_bytes(self.problem.x)
-        for each in self._phases:
-            rows = None if region is None else region.of(each.phase)
-            yield each.work(inputs, out, rows, fetched_bytes=fetched)
+        fetched, rows = 0 if region is None else plan.fetched_bytes(self.problem.x), None
+        for part, launch in self._launches:
+            if part.is_first and region is not None:
+                rows = region.of(part.phase)
+            yield launch.work(part.operands(inputs, out), out, rows, fetched_bytes=fetched)

@@ -26,10 +26,11 @@ from skimconv.core.machine import Machine
 from skimconv.core.plan import Cost, Plan
 from skimconv.core.problem import Conv, ConvGradients, ConvInputs, GradientInputs, Gradients
 from skimconv.core.region import Region
-from skimconv.jit.kernel import Launch
+from skimconv.jit.kernel import CACHE_LINE, Launch
 from skimconv.jit.types import TYPE_OF
 
 _MOST_STRIDE = 8
+_STREAMED_BYTES = 10 << 20  # a smaller result is still in L3 when the next layer reads it
 _MOST_PADDING = 256  # or a few lines' worth
 _PLANAR_AHEAD = 128  # elements
 _STENCIL_TAP_CYCLES, _SLIDING_TAP_CYCLES = 1.4, 1.1  # for each vector
@@ -80,6 +81,14 @@ def _boxes_share(region: Region) -> float:
     return min(_BOX_SLOWNESS * (region.share or 0.0), (1 + (region.share or 0.0)) / 2)
 
 
+def _streams(fresh: TensorSpec, machine: Machine) -> bool:
+    """Whether to write it past the cache. PyTorch aligns it, and each visit must fill lines."""
+    size = fresh.dtype.itemsize
+    visit = TOGETHER * machine.lanes(fresh.dtype) * size
+    fills_lines = visit % CACHE_LINE == 0 and fresh.shape[1] * size % visit == 0
+    return fills_lines and fresh.elements * size >= _STREAMED_BYTES
+
+
 def _strides(name: str, tensor: TensorSpec) -> dict[str, Any]:
     return {f"{name}_sample": tensor.strides[0], f"{name}_pixel": tensor.strides[-1]}
 
@@ -120,6 +129,8 @@ class Depthwise(KernelPlan):
         operands = Operands(x, out, out, conv.geometry, machine.lanes(x.dtype), out.shape[2:])
         if blocking.suits_stencil(operands):
             stencil, made = blocking.stencil(operands, machine)
+            if not (conv.is_into or is_masked):
+                stencil = stencil._replace(streams=_streams(out, machine))
             variant = depthwise_stencil(dtype, stencil, conv.activation)
             tensors = _strides("source", x) | _strides("target", out)
         else:
@@ -191,6 +202,7 @@ class DepthwiseGradients(Plan[ConvGradients, GradientInputs, Gradients]):
         specs = {"source": grad, "target": self._grad_x, "partner": x}
         if blocking.suits_stencil(operands):
             stencil, made = blocking.stencil(operands, machine)
+            stencil = stencil._replace(streams=_streams(self._grad_x, machine))
             variant = depthwise_stencil_backward(dtype, stencil, for_x, for_weight)
             tensors = [_strides(*named) for named in specs.items()]
             tensors.append({"others": stencil.pixels * TOGETHER * lanes})

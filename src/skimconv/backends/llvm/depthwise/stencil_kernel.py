@@ -35,6 +35,7 @@ class Stencil(NamedTuple):
     advance: int
     sources: tuple[int, ...]  # from the first that the tile meets
     taps: tuple[tuple[tuple[int, int], ...], ...]  # for each, (target, number of its source)
+    streams: bool = False  # the targets are aligned, and too many to stay in cache
 
 
 class _Pixels:
@@ -129,9 +130,14 @@ class _Task:
         for step in range(self.stencil.advance):
             (self._upcoming + step * self.source.pixel).prefetch(channel)
         for tensor, pixels in others:
+            if tensor is self.target and self.stencil.streams:
+                continue
             ahead = channel + self._ahead * self.stencil.pixels * tensor.pixel
             for pixel in pixels:
                 pixel.prefetch(ahead, write=tensor is self.target)
+
+    def store(self, target: Pointer, channel: Value, value: Value) -> None:
+        (target.stream if self.stencil.streams else target.store)(channel, value)
 
     @contextmanager
     def vectors(self) -> Iterator[list[tuple[Value, Value]]]:
@@ -187,7 +193,9 @@ def depthwise_stencil(b: Builder, DTYPE: Type, STENCIL: Stencil, ACTIVATION: Act
                             sums[which][r].add_product(value, weight)
                     for r, target in enumerate(targets):
                         for channel, totals in zip(channels, sums, strict=True):
-                            target.store(channel, activate(totals[r].get(), ACTIVATION))
+                            task.store(target, channel, activate(totals[r].get(), ACTIVATION))
+    if STENCIL.streams:
+        b.drain()
 
 
 @kernel
@@ -233,7 +241,9 @@ def depthwise_stencil_backward(
                         totals[which].store(tap, total)
                 for r, target in enumerate(targets if FOR_X else ()):
                     for channel, results in zip(channels, sums, strict=True):
-                        target.store(channel, results[r])
+                        task.store(target, channel, results[r].get())
+    if STENCIL.streams:
+        b.drain()
 
 
 def _sum_own_sources(task: _Task) -> None:

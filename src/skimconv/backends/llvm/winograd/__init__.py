@@ -10,6 +10,7 @@ from torch import Tensor
 from skimconv.backends.llvm import conv as direct
 from skimconv.backends.llvm import plan, tiling
 from skimconv.backends.llvm.panels import describe_weight
+from skimconv.backends.llvm.passes import Pass, passes
 from skimconv.backends.llvm.plan import KernelPlan, PhaseLaunch, Work
 from skimconv.backends.llvm.region import LlvmRegion
 from skimconv.backends.llvm.region.growth import shared_lines
@@ -70,20 +71,25 @@ class Winograd2(KernelPlan):
         return cost._replace(fixed=cost.fixed + _MARK_SECONDS * (problem.mode is Mode.CALL))
 
     @lazy
-    def _launch(self) -> PhaseLaunch:
-        conv, side = self.problem, self.side
-        x, out, inputs, (plain,) = (
-            conv.x,
-            conv.out,
-            conv.x.shape[1],
-            tiling.checked_phases(conv.geometry),
-        )
+    def _launches(self) -> list[tuple[Pass, PhaseLaunch]]:
+        """Side 4 measures the contrast of a whole sum, so it makes one pass."""
+        conv, (plain,) = self.problem, tiling.checked_phases(self.problem.geometry)
+        size = self._tiling(plain).panel_bytes(conv.x.dtype)
+        found = passes(conv, plain, size, self.machine, (conv.geometry.rank - 2) * (self.side == 2))
+        return [(each, self._prepared(each)) for each in found]
+
+    def _tiling(self, plain: Phase) -> tiling.Tiling:
+        x, outputs = self.problem.x, self.problem.out.shape[1]
+        depth = plain.taps // KERNEL_TAPS * (self.side + 2) ** 2 * x.shape[1]
+        return tiling.tiling(self.machine, x.dtype, 1, outputs, depth, _SLAB_SHARE)
+
+    def _prepared(self, part: Pass) -> PhaseLaunch:
+        conv, side, plain, tiled = self.problem, self.side, part.phase, self._tiling(part.phase)
+        x, out, inputs, transposed = conv.x, conv.out, conv.x.shape[1], conv.geometry.transposed
         phase = Phase((*plain.legs[:-2], *(_over_squares(leg, side) for leg in plain.legs[-2:])))
-        depth, transposed = phase.taps * inputs, conv.geometry.transposed
-        tiled = tiling.tiling(self.machine, x.dtype, 1, out.shape[1], depth, _SLAB_SHARE)
         rows, products = tiled.tile.rows, (side + 2) ** 2
         pitch = (tiling.ceil_div(rows * inputs, 16) | 1) * 16  # an odd number of cache lines
-        fixed = side, transposed, conv.activation, conv.has_residual
+        fixed = side, transposed, part.activation, part.has_residual
         launch = winograd(TYPE_OF[x.dtype], tiled.tile, *fixed).prepare(
             out_channel=out.strides[1],
             out_line=out.strides[-2],
@@ -131,10 +137,9 @@ class Winograd2(KernelPlan):
         return [(self._touched(region), 1)]
 
     def work(self, inputs: ConvInputs, out: Tensor, region: Region | None) -> Iterator[Work]:
-        if region is None:
-            yield self._launch.work(inputs, out, None, mask=None)
-        else:
-            yield self._launch.work(inputs, out, self._touched(region), mask=region.flags)
+        squares, mask = (None, None) if region is None else (self._touched(region), region.flags)
+        for part, launch in self._launches:
+            yield launch.work(part.operands(inputs, out), out, squares, mask=mask)
 
 
 class Winograd4(Winograd2):
@@ -173,7 +178,7 @@ class Winograd4(Winograd2):
     def work(self, inputs: ConvInputs, out: Tensor, region: Region | None) -> Iterator[Work]:
         squares, rest = (None, None) if region is None else self._parts(region)
         with contrast.measured(self._others, inputs, out, region) as measuring:
-            yield self._launch.work(inputs, out, squares, mask=None, **measuring)
+            yield self._launches[0][1].work(inputs, out, squares, mask=None, **measuring)
         if isinstance(rest, LlvmRegion):
             rest.solve(self._others, inputs, out)
 
