@@ -57,7 +57,8 @@ def test_video_name_may_hold_a_colon(write_video, monkeypatch):
 
 def test_video_tags_need_not_be_utf_8(write_video):
     path = write_video("clip.avi", frames_changing(10))
-    assert b"Lavf" in (content := path.read_bytes())  # the muxer's name for itself
+    content = path.read_bytes()
+    assert b"Lavf" in content  # the muxer's name for itself
     path.write_bytes(content.replace(b"Lavf", b"L\xe4vf"))
     assert read_scene(path).mask.sum() == 12 * 12
 

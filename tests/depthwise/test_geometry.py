@@ -64,7 +64,8 @@ def test_padding_modes(mode, lay_out):
     ("problem", "lay_out", "kernel"),
     [
         (layer((6, 15), (3, 3), padding=1), channels_last, "stencil"),
-        (layer((6, 15), (7, 7), padding=3), channels_last, "stencil"),
+        (layer((6, 15), (7, 7), padding=3, stride=2), channels_last, "stencil"),
+        (layer((6, 15), (7, 7), padding=3), channels_last, "packed"),
         (layer((6, 15), (3, 3), padding=1), contiguous, "packed"),
         (layer((6, 15), (3, 31), padding=(1, 15)), channels_last, "packed"),
         (layer((6, 15), (3, 3), multiplier=2, padding=1), channels_last, "packed"),

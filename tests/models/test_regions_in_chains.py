@@ -13,7 +13,7 @@ from torch.nn import functional as F
 import skimconv as sc
 from models.networks import Lambda, assert_same, encoder, ready
 from skimconv.backends.llvm.region.chained import Recorder
-from skimconv.core.memory import without_collections
+from skimconv.core.collector import without_collections
 from skimconv.core.problem import Mode
 from skimconv.jit.chain import Chain
 from support.algorithms import preferring

@@ -10,7 +10,7 @@ from typing import Any, Generic, TypeVar
 import torch
 
 from skimconv.core import private
-from skimconv.core.memory import without_collections
+from skimconv.core.collector import without_collections
 
 R = TypeVar("R")
 

@@ -18,7 +18,7 @@ from skimconv.compiler.footprints import Flat, Move, Spread, Turn
 from skimconv.compiler.graph import Value
 from skimconv.compiler.instruction import Instruction
 from skimconv.compiler.program import Program, Watcher
-from skimconv.core.memory import without_collections
+from skimconv.core.collector import without_collections
 from skimconv.jit.chain import Chain
 from skimconv.jit.links import Branch, Call, Deferred, Link, Option
 

@@ -15,7 +15,7 @@ from skimconv.compiler.instruction import Context, Instruction
 from skimconv.compiler.program import Program, Watcher
 from skimconv.compiler.regions import Crossing, crossings, is_empty, of_pixels, union, widened
 from skimconv.core.cache import Cache, lazy
-from skimconv.core.memory import without_collections
+from skimconv.core.collector import without_collections
 from skimconv.core.region import Region
 
 _KEPT_LAYOUTS = 4

@@ -18,7 +18,7 @@ from skimconv.compiler.layouts import Layouts
 from skimconv.compiler.store import new_arena
 from skimconv.core import private
 from skimconv.core.cache import Cache, lazy
-from skimconv.core.memory import without_collections
+from skimconv.core.collector import without_collections
 from skimconv.core.problem import Mode
 from skimconv.core.region import Region
 from skimconv.jit.chain import Chain

@@ -24,8 +24,8 @@ from skimconv.compiler.holds import with_holds
 from skimconv.compiler.instruction import Context, Instruction
 from skimconv.compiler.program import Watcher
 from skimconv.compiler.streaming import Changes, StreamProgram, is_drawn
-from skimconv.core import memory
 from skimconv.core.cache import lazy
+from skimconv.core.collector import without_collections
 from skimconv.core.machine import Machine
 from skimconv.core.operations import COPY, GroupScaling, Hold, Reduction
 from skimconv.jit.links import Branch, Call, Deferred, Link, Option
@@ -63,7 +63,7 @@ class ChainedStreamProgram(StreamProgram):
         self, frames: Sequence[Tensor], watcher: Watcher | None, outs: Sequence[Tensor] = ()
     ) -> None:
         if (layouts := [x.stride() for x in frames]) != self._layouts:
-            with torch.inference_mode(False), memory.without_collections():
+            with torch.inference_mode(False), without_collections():
                 self._chain, self._layouts = _StreamChain(self), layouts
         self.tensors = self.start(frames)
         self._step(None, watcher, outs)

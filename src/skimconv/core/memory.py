@@ -1,14 +1,12 @@
 """Fresh tensors. Once arithmetic is skipped, faulting in a large output is most of a call."""
 
-import contextlib
 import ctypes
-import gc
 import math
 import mmap
 import os
 import sys
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -44,18 +42,6 @@ def zeros(
 def wide_dtype(like: Tensor) -> torch.dtype:
     """The dtype that sums of such elements are kept in."""
     return torch.promote_types(like.dtype, torch.float32)
-
-
-@contextlib.contextmanager
-def without_collections() -> Iterator[None]:
-    """For planning, whose many objects would set off a full one that takes longer than it."""
-    if was_enabled := gc.isenabled():  # or another thread's `enable` might be undone for good
-        gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
 
 
 def _allocated(

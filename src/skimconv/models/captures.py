@@ -28,7 +28,7 @@ from skimconv.compiler.store import Store
 from skimconv.compiler.structure import Structure, precision_of
 from skimconv.core import private
 from skimconv.core.cache import Cache, lazy
-from skimconv.core.memory import without_collections
+from skimconv.core.collector import without_collections
 from skimconv.nn.pruning import generator_states
 from skimconv.select import Selector
 

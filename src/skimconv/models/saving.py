@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from skimconv.compiler.saving import container, declared, fields, typed, writing
 from skimconv.compiler.saving.model import SavedModel, as_value_error
-from skimconv.core.memory import without_collections
+from skimconv.core.collector import without_collections
 from skimconv.models.masked import Masked
 from skimconv.models.optimized import Optimized
 from skimconv.models.stream import Stream

@@ -25,8 +25,8 @@ from skimconv.compiler.store import Store
 from skimconv.compiler.structure import Structure, is_ordinary, split, split_arguments
 from skimconv.core import private
 from skimconv.core.checks import check_storage
+from skimconv.core.collector import without_collections
 from skimconv.core.failure import KernelError
-from skimconv.core.memory import without_collections
 from skimconv.core.problem import Mode
 from skimconv.models import outputs
 from skimconv.models.captures import Capture, Captures, Outcome, gpus_of, size_of

@@ -29,11 +29,15 @@ class Pass(NamedTuple):
         return inputs if self.is_first else inputs._replace(bias=None, residual=out)
 
 
-def passes(conv: Conv, phase: Phase, panel_bytes: int, machine: Machine, axes: int) -> list[Pass]:
-    """Only the first `axes` are cut. Sums of 16-bit floats stay whole, or they would be rounded."""
+def pass_count(conv: Conv, panel_bytes: int, machine: Machine) -> int:
+    """If it has enough taps. Sums of 16-bit floats stay whole, or they would be rounded."""
     is_cut = panel_bytes > _WHOLE_SHARE * machine.l2_bytes and conv.x.dtype.itemsize > 2
-    wanted = ceil_div(panel_bytes, int(_PASS_SHARE * machine.l2_bytes)) if is_cut else 1
-    pieces = []
+    return ceil_div(panel_bytes, int(_PASS_SHARE * machine.l2_bytes)) if is_cut else 1
+
+
+def passes(conv: Conv, phase: Phase, panel_bytes: int, machine: Machine, axes: int) -> list[Pass]:
+    """Only the first `axes` are cut."""
+    wanted, pieces = pass_count(conv, panel_bytes, machine), []
     for number, leg in enumerate(phase.legs):
         pieces.append([*_cut(leg, wanted)] if number < axes and wanted > 1 else [leg])
         wanted = ceil_div(wanted, len(pieces[-1]))

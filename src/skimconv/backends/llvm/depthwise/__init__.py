@@ -63,7 +63,7 @@ def _cycles(conv: Conv, machine: Machine) -> float:
     channels, line = out.shape[1], out.shape[-1]
     vectors, products = tiling.ceil_div(channels, lanes), conv.positions * conv.geometry.taps
     starts = _LINE_CYCLES * out.elements / channels / line
-    if blocking.suits_stencil(Operands(x, out, out, conv.geometry, lanes, ())):
+    if blocking.suits_stencil(Operands(x, out, out, conv.geometry, lanes, ()), is_masked=True):
         moves = _STREAM_CYCLES * lanes * (x.elements + out.elements) / channels
         return (vectors + -vectors % TOGETHER) * (_STENCIL_TAP_CYCLES * products + moves + starts)
 
@@ -127,7 +127,7 @@ class Depthwise(KernelPlan):
         conv, machine = self.problem, self.machine
         x, out, dtype = conv.x, conv.out, TYPE_OF[conv.x.dtype]
         operands = Operands(x, out, out, conv.geometry, machine.lanes(x.dtype), out.shape[2:])
-        if blocking.suits_stencil(operands):
+        if blocking.suits_stencil(operands, is_masked):
             stencil, made = blocking.stencil(operands, machine)
             if not (conv.is_into or is_masked):
                 stencil = stencil._replace(streams=_streams(out, machine))
@@ -200,7 +200,7 @@ class DepthwiseGradients(Plan[ConvGradients, GradientInputs, Gradients]):
         grad, x, dtype, lanes = conv.out, conv.x, TYPE_OF[conv.x.dtype], machine.lanes(conv.x.dtype)
         operands = Operands(grad, self._grad_x, x, conv.geometry.adjoint(), lanes, grad.shape[2:])
         specs = {"source": grad, "target": self._grad_x, "partner": x}
-        if blocking.suits_stencil(operands):
+        if blocking.suits_stencil(operands, is_masked):
             stencil, made = blocking.stencil(operands, machine)
             stencil = stencil._replace(streams=_streams(self._grad_x, machine))
             variant = depthwise_stencil_backward(dtype, stencil, for_x, for_weight)

@@ -22,6 +22,7 @@ _LONGEST_PIECE = 256  # pixels of a line, unless its taps span more
 _BLOCK_VECTORS = 8  # of adjacent channels: runs of a few cache lines, which prefetch well
 _COPY_PRODUCTS = 32  # moving an element in and out takes as long as this many multiply-adds
 _STENCIL_KERNEL, _STENCIL_TAPS = 7, 128  # beyond these, arithmetic outweighs a copy
+_SLIDES_BEYOND = 5  # and from here on, where every pixel is wanted and meets every tap
 _STENCIL_PIXELS = 4  # their sums, partners and sources fill the 16 registers of AVX2
 _FILTER_ELEMENTS = 2560  # of a block's weights, which stay in L1 beside their sums
 _MANY_POSITIONS = 512
@@ -247,7 +248,7 @@ def packed(operands: Operands, masked: bool, machine: Machine) -> tuple[Slide, B
     return line.slide, made
 
 
-def suits_stencil(operands: Operands) -> bool:
+def suits_stencil(operands: Operands, is_masked: bool) -> bool:
     source, target, partner, geometry, lanes, _ = operands
     last, channels = geometry.axes[-1], target.shape[1]
     return (
@@ -255,7 +256,7 @@ def suits_stencil(operands: Operands) -> bool:
             each.shape[1] == channels and each.strides[1] == 1 for each in (source, target, partner)
         )
         and channels >= lanes
-        and last.kernel <= _STENCIL_KERNEL
+        and last.kernel <= (_STENCIL_KERNEL if is_masked or last.stride > 1 else _SLIDES_BEYOND)
         and geometry.taps <= _STENCIL_TAPS
         and last.stride <= _STENCIL_PIXELS
     )

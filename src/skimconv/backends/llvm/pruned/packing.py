@@ -1,6 +1,7 @@
 """Packs a pattern in the order of the pruned kernel's loops."""
 
 import itertools
+import math
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -32,24 +33,23 @@ class Entries(NamedTuple):
 
 
 def entries_of(pattern: Pattern, geometry: Geometry, phase: Phase) -> Entries:
-    channels, flat = np.divmod(pattern.positions.numpy(), geometry.taps)
-    first, second = np.divmod(channels, pattern.shape[1])
+    kind = np.int32 if math.prod(pattern.shape) * geometry.groups < 2**31 else np.int64
+    first, flat = np.divmod(pattern.positions.numpy().astype(kind), geometry.taps)
+    first, second = np.divmod(first, pattern.shape[1])
     second += first // (pattern.shape[0] // geometry.groups) * pattern.shape[1]
     used, taps = _distinct(flat, geometry.taps)
     coordinates = np.stack(np.unravel_index(used, pattern.shape[2:]), 1)
     starts, steps = np.array([(leg.taps.start, leg.taps.step) for leg in phase.legs]).T
     shifts, off_phase = np.divmod(coordinates - starts, steps)
     in_phase = ((shifts >= 0) & (off_phase == 0)).all(1)
-    order = np.flatnonzero(in_phase[taps])
+    order = np.flatnonzero(in_phase[taps]).astype(kind)
     outputs, inputs = (second, first) if geometry.transposed else (first, second)
     pairs = (outputs * (inputs.max(initial=0) + 1) + inputs).take(order)
     if (pairs[1:] < pairs[:-1]).any():
         order = order[np.argsort(pairs, kind="stable")]
-    renumbered = np.cumsum(in_phase) - 1
-    found = order, outputs.take(order), inputs.take(order), renumbered.take(taps.take(order))
-    is_small = max(len(flat), *pattern.shape[:2]) * geometry.groups < 2**31
-    narrow: list[Any] = [each.astype(np.int32) if is_small else each for each in found]
-    return Entries._make([*narrow, shifts[in_phase]])
+    renumbered = np.cumsum(in_phase, dtype=kind) - 1
+    found = order, outputs[order], inputs[order], renumbered[taps[order]]
+    return Entries._make([*found, shifts[in_phase]])
 
 
 def _distinct(numbers: Integers, limit: int) -> tuple[Integers, Integers]:
@@ -57,7 +57,7 @@ def _distinct(numbers: Integers, limit: int) -> tuple[Integers, Integers]:
     if limit > len(numbers):
         return np.unique(numbers, return_inverse=True)
     occurs = np.bincount(numbers, minlength=limit) > 0
-    return np.flatnonzero(occurs), (np.cumsum(occurs) - 1)[numbers]
+    return np.flatnonzero(occurs), (np.cumsum(occurs, dtype=numbers.dtype) - 1)[numbers]
 
 
 def slice_count(outputs: int, tile_bytes: int, groups: int, machine: Machine, streams: bool) -> int:
@@ -98,7 +98,8 @@ def pack(
     # Slices are level in non-zeros, and in copying, which costs an output channel a few more.
     numbers = np.arange(1, outputs + 1, dtype=entries.outputs.dtype)
     work = np.searchsorted(entries.outputs, numbers) + np.int64(8) * numbers
-    cuts = np.unique([0, *np.searchsorted(work, work[-1] * np.arange(1, slices) / slices), outputs])
+    inner = np.searchsorted(work, work[-1] * np.arange(1, slices) / slices)
+    cuts = np.array(sorted({0, *inner.tolist(), outputs}))  # `unique` imports for 10 ms
     slice_of = np.repeat(np.arange(len(cuts) - 1), np.diff(cuts))
     block_of, slice_starts = entries.inputs // block, np.arange(len(cuts)) * blocks
 
@@ -111,8 +112,8 @@ def pack(
     ranks = np.argsort((keys // outputs).astype(narrow), kind="stable")
     keys, sources, lengths = keys[ranks], sources[ranks], lengths[ranks]
     targets = np.append(0, np.cumsum(lengths))
-    order = np.repeat(sources - targets[:-1], lengths)
-    order += np.arange(count)
+    order = np.repeat((sources - targets[:-1]).astype(entries.order.dtype), lengths)
+    order += np.arange(count, dtype=order.dtype)
 
     first_runs = np.searchsorted(keys, slice_starts * outputs)
     first_entries, visit_keys = (
@@ -123,13 +124,13 @@ def pack(
     block_ends = np.flatnonzero(np.diff(visit_places, append=-1)) + 1
     block_places = visit_places[block_ends - 1]
     first_inputs = block_places % blocks * block
-    places, visit_starts = entries.order.take(order), targets[np.searchsorted(keys, visit_keys)]
+    places, visit_starts = entries.order[order], targets[np.searchsorted(keys, visit_keys)]
     in_slice = visit_outputs - cuts[visit_places // blocks]
     visits = np.stack([visit_starts, in_slice, np.pad(places, (0, 1))[visit_starts]], 1)
     are_adjacent = bool(((np.diff(entries.order) == 1) | is_new).all())
     offsets = (entries.inputs - block_of * block) * np.int64(channel_bytes)
     if len(slots.of_taps) > 1 or slots.of_taps.any():
-        offsets += (slots.of_taps * machine.vector_bytes).take(entries.taps)
+        offsets += (slots.of_taps * machine.vector_bytes)[entries.taps]
     channels = np.minimum(inputs - first_inputs, block)
     tables = {
         "slices": table(
@@ -139,7 +140,7 @@ def pack(
             np.stack([first_inputs, channels, np.append(0, block_ends)[:-1], block_ends], 1)
         ),
         "visits": _int32(np.vstack([visits, [[count, 0, 0]] * VISITS_AHEAD])),
-        "offsets": _int32(offsets.take(order)),
+        "offsets": _int32(offsets[order]),
         "order": _int32(places),
         "patches": block * len(slots.patch) * lanes,
         "held": int(np.diff(cuts).max()) * len(slots.tile) * lanes,

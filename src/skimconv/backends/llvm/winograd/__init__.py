@@ -10,7 +10,7 @@ from torch import Tensor
 from skimconv.backends.llvm import conv as direct
 from skimconv.backends.llvm import plan, tiling
 from skimconv.backends.llvm.panels import describe_weight
-from skimconv.backends.llvm.passes import Pass, passes
+from skimconv.backends.llvm.passes import Pass, pass_count, passes
 from skimconv.backends.llvm.plan import KernelPlan, PhaseLaunch, Work
 from skimconv.backends.llvm.region import LlvmRegion
 from skimconv.backends.llvm.region.growth import shared_lines
@@ -63,6 +63,9 @@ class Winograd2(KernelPlan):
         inputs = geometry.taps // KERNEL_TAPS * x.shape[1]
         transforms = (_INPUT_CYCLES * inputs + _OUTPUT_CYCLES * channels) / machine.lanes(x.dtype)
         weights = (cls.side + 2) ** 2 * inputs * channels * max(x.dtype.itemsize, 4)
+        panel = tiling.tiling(machine, x.dtype, 1, channels, (cls.side + 2) ** 2 * inputs)
+        count = pass_count(problem, panel.panel_bytes(x.dtype), machine)
+        weights //= min(count, geometry.taps // KERNEL_TAPS) if cls.side == 2 else 1
         spilling = min(1 + _SPILL_SLOWNESS * weights / machine.l2_bytes, _MOST_SPILL_SLOWNESS)
         cycles = direct.product_cycles(problem, machine) * saved * _PRODUCT_SLOWNESS * spilling
         cycles += points * transforms + direct.memory_cycles(problem)
