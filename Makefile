@@ -24,8 +24,9 @@ demo: $(VENV)/.installed-demo
 	@$(BIN)/skimconv demo $(if $(FILE),"$(FILE)") $(if $(PLOT),--plot "$(PLOT)")
 
 # The two workers must not spin on each other's core. They share tests/conftest.py's kernel cache.
+# Without bytecode, each of the tests' many child processes would compile the package again.
 test: $(VENV)/.installed-dev
-	OMP_WAIT_POLICY=PASSIVE $(BIN)/python -m pytest -n 2 --dist worksteal
+	OMP_WAIT_POLICY=PASSIVE PYTHONDONTWRITEBYTECODE= $(BIN)/python -m pytest -n 2 --dist worksteal
 
 test-gpu: $(VENV)/.installed-dev
 	$(BIN)/python -m pytest --device cuda

@@ -6,6 +6,7 @@ interpreter, so it gets only those marked `interpreted`. With `--device cuda` it
 
 import collections
 import contextlib
+import gc
 import itertools
 import os
 import tempfile
@@ -95,6 +96,12 @@ def pytest_collection_modifyitems(config, items):
     if not config.getoption("interpret_all"):
         counters = collections.defaultdict(itertools.count)
         items[:] = [item for item in items if _is_affordable(item, counters, config.args)]
+
+
+def pytest_collection_finish():
+    """Else every full pass of the collector would walk PyTorch and all collected tests."""
+    gc.collect()
+    gc.freeze()
 
 
 def _shared_backends(item):

@@ -56,6 +56,12 @@ def test_rarer_operators(parts, reloaded):
         assert_same(reloaded(sc.optimize(model), x)(x)[0], model(x)[0])
 
 
+def test_filling_by_index(reloaded):
+    model = ready(Lambda(lambda x: x.index_fill(1, torch.tensor([0, 2]), 5.0)))
+    x = torch.randn(2, 3, 4)
+    assert_same(reloaded(sc.optimize(model), x)(x), model(x))
+
+
 def test_the_kind_and_the_settings_are_kept(reloaded):
     model, x = ready(UNet()), torch.rand(1, 3, 32, 48)
     masked, mask = reloaded(sc.Masked(model, exact=True), x), torch.rand(32, 48) < 0.1

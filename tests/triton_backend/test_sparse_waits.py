@@ -8,7 +8,7 @@ import torch
 import skimconv as sc
 import skimconv.compat.minkowski as me
 from skimconv.compat import spconv
-from skimconv.core import copies
+from skimconv.core import copies, private
 from support.compare import assert_exact
 from triton_backend.watching import never_waiting, waits
 
@@ -29,6 +29,12 @@ def summing(kind, *window, **named):
     layer = kind(1, 1, *window, bias=False, **named)
     torch.nn.init.ones_(layer.weight)
     return layer
+
+
+def test_sites_are_made_while_another_thread_compiles():
+    with private.claiming_to_export():
+        x = sc.SparseTensor(*rows(), (8,), 1)
+    assert x.coords.tolist() == rows()[1].tolist()
 
 
 @each_mode

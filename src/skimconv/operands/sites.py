@@ -43,7 +43,8 @@ class Sites:
 
     def __post_init__(self) -> None:
         check_cells(self.batch_size, self.spatial_shape)
-        if not is_compiling():
+        # `is_compiling` also says yes while another thread compiles, and these keys are real then.
+        if not (torch.compiler.is_dynamo_compiling() or private.is_faking()):
             if len(self) > MAX_ROWS:
                 raise ValueError(f"there are {len(self)} sites, but must be at most {MAX_ROWS}")
             lenders[id(self.keys)] = self

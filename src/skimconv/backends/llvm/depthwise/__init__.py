@@ -63,6 +63,7 @@ def _cycles(conv: Conv, machine: Machine) -> float:
     channels, line = out.shape[1], out.shape[-1]
     vectors, products = tiling.ceil_div(channels, lanes), conv.positions * conv.geometry.taps
     starts = _LINE_CYCLES * out.elements / channels / line
+    # A whole map may slide instead, but only where that is quicker still.
     if blocking.suits_stencil(Operands(x, out, out, conv.geometry, lanes, ()), is_masked=True):
         moves = _STREAM_CYCLES * lanes * (x.elements + out.elements) / channels
         return (vectors + -vectors % TOGETHER) * (_STENCIL_TAP_CYCLES * products + moves + starts)

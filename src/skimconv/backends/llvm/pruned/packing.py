@@ -33,7 +33,7 @@ class Entries(NamedTuple):
 
 
 def entries_of(pattern: Pattern, geometry: Geometry, phase: Phase) -> Entries:
-    kind = np.int32 if math.prod(pattern.shape) * geometry.groups < 2**31 else np.int64
+    kind: Any = np.int32 if math.prod(pattern.shape) * geometry.groups < 2**31 else np.int64
     first, flat = np.divmod(pattern.positions.numpy().astype(kind), geometry.taps)
     first, second = np.divmod(first, pattern.shape[1])
     second += first // (pattern.shape[0] // geometry.groups) * pattern.shape[1]

@@ -78,7 +78,8 @@ class Winograd2(KernelPlan):
         """Side 4 measures the contrast of a whole sum, so it makes one pass."""
         conv, (plain,) = self.problem, tiling.checked_phases(self.problem.geometry)
         size = self._tiling(plain).panel_bytes(conv.x.dtype)
-        found = passes(conv, plain, size, self.machine, (conv.geometry.rank - 2) * (self.side == 2))
+        outer_axes = conv.geometry.rank - 2 if self.side == 2 else 0
+        found = passes(conv, plain, size, self.machine, outer_axes)
         return [(each, self._prepared(each)) for each in found]
 
     def _tiling(self, plain: Phase) -> tiling.Tiling:
