@@ -123,6 +123,16 @@ def test_the_least_recently_used_files_are_dropped(folder, monkeypatch):
     assert set(folder.iterdir()) == {paths[0], paths[2], newest}
 
 
+def test_the_folder_is_listed_only_at_first_and_when_it_may_be_full(folder, monkeypatch):
+    listings, files = [], cache.files
+    monkeypatch.setattr(cache, "files", lambda: listings.append(None) or files())
+    monkeypatch.setattr(cache, "MAX_BYTES", 64 * 1024)
+    for number in range(100):
+        cache.write(cache.key_of(str(number)), bytes(992))  # 1,024 with its checksum
+        assert sum(each.st_size for each in files().values()) <= cache.MAX_BYTES
+    assert len(listings) == 1 + 8
+
+
 def test_only_its_own_files_are_ever_deleted(folder, monkeypatch):
     own = file_of(1, folder)
     own.with_name(f"{own.name}.draft_01").write_bytes(b"left by a killed process")

@@ -17,6 +17,8 @@ MAX_BYTES = 64 << 20
 _DIGEST_BYTES = hashlib.sha256().digest_size
 # The folder may be the user's choice, so only names that this module makes are ever deleted.
 _OWN_NAME = re.compile(r"[0-9a-f]{64}\.kernel(\.\w+)?")
+# As last listed, plus what this process has written. Listing a full cache takes 0.1 s.
+_sizes: dict[Path, int] = {}
 
 
 def folder() -> Path | None:
@@ -66,7 +68,9 @@ def write(key: str, code: bytes) -> None:
             draft.replace(home / f"{key}.kernel")
         finally:
             draft.unlink(missing_ok=True)
-        _evict()
+        if (size := _sizes.get(home, MAX_BYTES) + _DIGEST_BYTES + len(code)) > MAX_BYTES:
+            size = _evict()
+        _sizes[home] = size
 
 
 def files() -> dict[Path, os.stat_result]:
@@ -81,10 +85,12 @@ def files() -> dict[Path, os.stat_result]:
     return found
 
 
-def _evict() -> None:
-    """Drop the least recently used files until the rest fit."""
-    kept = 0
-    for path, status in sorted(files().items(), key=lambda file: -file[1].st_mtime_ns):
-        kept += status.st_size
-        if kept > MAX_BYTES:
-            path.unlink(missing_ok=True)
+def _evict() -> int:
+    """Drop the least recently used files until there is room for some more. Returns the size."""
+    newest_first = sorted(files().items(), key=lambda file: -file[1].st_mtime_ns)
+    kept = sum(status.st_size for _, status in newest_first)
+    while kept > MAX_BYTES - MAX_BYTES // 16:
+        path, status = newest_first.pop()
+        path.unlink(missing_ok=True)
+        kept -= status.st_size
+    return kept
