@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import skimconv as sc
+from support.algorithms import preferring
 from support.cases import case
 from support.compare import assert_exact
 from support.data import known_answers
@@ -99,3 +100,15 @@ def test_one_dilated_tap_that_meets_only_padding(backend):
     x, bias = torch.ones(1, 1, 8).transpose(1, 2), torch.arange(16.0)
     y = sc.conv(x, torch.ones(16, 1, 1), bias, stride=2, padding=1, dilation=2, groups=8)
     assert torch.equal(y, bias.view(1, 16, 1).expand(1, 16, 2))
+
+
+@pytest.mark.parametrize(("kernel", "stride", "padding", "dilation"), [(3, 2, 5, 2), (2, 3, 7, 3)])
+def test_several_dilated_taps_that_meet_only_padding(kernel, stride, padding, dilation):
+    """PyTorch 2.13 crashes on these too, on AVX-512."""
+    x = channels_last(integers(2, 64, 8, 1)).requires_grad_()
+    weight, bias = channels_last(integers(4, 64, 1, kernel)).requires_grad_(), integers(4)
+    with preferring("torch"):
+        y = sc.conv(x, weight, bias, (1, stride), (2, padding), (1, dilation))
+        found = torch.autograd.grad(y.sum(), (x, weight))
+    assert torch.equal(y, bias.view(4, 1, 1).expand_as(y))
+    assert not any(each.any() for each in found)

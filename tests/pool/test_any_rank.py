@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 
 import skimconv as sc
 from pool.checks import CHECKS, check_average, check_max, with_gradient
+from support.algorithms import preferring
 from support.compare import assert_exact
 from support.strategies import seeds
 from support.tensors import DTYPES, GUARDED_SIDES, LAYOUTS, channels_last, guarded, integers
@@ -92,9 +93,12 @@ def test_dtypes(check, sizes, dtype):
 def test_16_bit_sums_are_kept_in_float32(dtype):
     x = torch.ones(1, 2, 5000, dtype=dtype, requires_grad=True)
     assert sc.avg_pool(x, 5000).tolist() == [[[1], [1]]]
-    point = torch.ones(1, 1, 1, dtype=dtype, requires_grad=True)
-    for pool in sc.adaptive_max_pool, sc.adaptive_avg_pool:
-        assert torch.autograd.grad(pool(point, 4096).sum(), point)[0].item() == 4096
+    for rank, size in (1, 4096), (2, 64):
+        point = torch.ones(1, 1, *[1] * rank, dtype=dtype, requires_grad=True)
+        for pool in sc.adaptive_max_pool, sc.adaptive_avg_pool:
+            for preferred in (), ("torch",):
+                with preferring(*preferred):
+                    assert torch.autograd.grad(pool(point, size).sum(), point)[0].item() == 4096
 
 
 @both_kinds

@@ -111,9 +111,11 @@ def _native_arguments(geometry: Geometry) -> tuple[Any, ...] | None:
             return None
         if geometry.padding_mode != "zeros" and axis.before:
             return None
+        # oneDNN crashes on a dilated axis whose taps all read padding.
+        if axis.dilation > 1 and not any(map(axis.outputs_inside, range(axis.kernel))):
+            return None
     padding = tuple(axis.before for axis in geometry.axes)
-    # On one tap it means nothing, and oneDNN crashes with it where every output reads padding.
-    dilation = tuple(axis.dilation if axis.kernel > 1 else 1 for axis in geometry.axes)
+    dilation = tuple(axis.dilation for axis in geometry.axes)
     output_padding = left_over if geometry.transposed else [0] * geometry.rank
     return stride, padding, dilation, geometry.transposed, output_padding, geometry.groups
 

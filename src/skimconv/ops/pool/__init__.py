@@ -198,6 +198,8 @@ def _left_to_pytorch(x: Tensor, settings: Sequence[Any], average: bool) -> Pooli
     if x.is_meta or (selector := selector_for(x)).is_forced:
         return None
     pooling = checked_pooling(x, x.shape, settings)
+    if x.itemsize == 2 and any(axis.overlap for axis in pooling.axes):
+        return None  # it would add up the windows' shares in 16 bits
     check_memory(x=x)
     choice = selector.choice(operators.problem_of(x, pooling, average, training=True))
     try:
