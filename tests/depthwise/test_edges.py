@@ -104,6 +104,14 @@ LARGE = [
 ]
 
 
+@pytest.mark.parametrize("channels", [35, 1030, 1200])
+def test_maps_beyond_the_cache_go_in_longer_runs(channels, monkeypatch):
+    problem = layer((6, 9), (3, 3), channels, padding=1, batch=10)
+    monkeypatch.setattr(depthwise.blocking, "_FAR_SHARE", 0)
+    with preferring("depthwise"):
+        check_guarded(problem, channels_last)
+
+
 @each_layout
 @pytest.mark.parametrize("problem", LARGE, ids=str)
 def test_several_boxes_and_tasks(problem, lay_out, set_threads):

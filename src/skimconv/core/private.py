@@ -251,6 +251,16 @@ def without_compiling() -> contextlib.AbstractContextManager[object]:
     return _set_stance("force_eager") if is_possible else contextlib.nullcontext()
 
 
+def untransformed_apply(function: Any) -> Any:
+    """An `autograd.Function`'s `apply`, without the Python that only looks for transforms."""
+    base: Any = torch.autograd.Function
+    return super(base, function).apply
+
+
+def has_forward_hooks(module: nn.Module) -> bool:
+    return bool(forward_pre_hooks_of(module) or forward_hooks_of(module))
+
+
 def call_hooks_of(module: nn.Module) -> Iterator[Any]:
     """All that run around its call or its backward pass, the global ones included."""
     for kind in "forward_pre", "forward", "backward_pre", "backward":

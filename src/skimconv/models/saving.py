@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from skimconv.compiler.saving import container, declared, fields, typed, writing
 from skimconv.compiler.saving.model import SavedModel, as_value_error
+from skimconv.core import private
 from skimconv.core.collector import without_collections
 from skimconv.models.masked import Masked
 from skimconv.models.optimized import Optimized
@@ -34,7 +35,7 @@ def save(wrapper: Optimized | Masked | Stream, path: str | os.PathLike[str]) -> 
         )
     path, name = Path(path), type(wrapper._model).__name__
     with wrapper._lock, torch.no_grad(), as_value_error(f"{name} cannot be saved"):
-        if wrapper._has_hooks:
+        if private.has_forward_hooks(wrapper):
             raise ValueError("its wrapper has hooks, which are code; put them on the model")
         settings = {"exact": wrapper._exact, "strict": wrapper._strict}
         settings |= {each: getattr(wrapper, each) for each in _OF_A_STREAM if kind == "Stream"}

@@ -67,7 +67,7 @@ class Wrapper(Snapshot):
         for name, flag in ("exact", exact), ("strict", strict):
             if not isinstance(flag, bool):
                 raise TypeError(f"{name} is {flag!r}, but must be True or False")
-        if isinstance(model, Wrapper) and model._is_loaded and not model._has_hooks:
+        if isinstance(model, Wrapper) and model._is_loaded and not private.has_forward_hooks(model):
             model = model._model  # which its user has in no other form
         if isinstance(model, Wrapper):
             raise TypeError(
@@ -94,11 +94,8 @@ class Wrapper(Snapshot):
 
     def _adds_nothing_to(self, exact: bool) -> bool:
         """Whether its model may take its place, inside a model that is being wrapped."""
-        return self._mode is Mode.WHOLE and exact >= self._exact and not self._has_hooks
-
-    @property
-    def _has_hooks(self) -> bool:
-        return bool(private.forward_pre_hooks_of(self) or private.forward_hooks_of(self))
+        is_plain = self._mode is Mode.WHOLE and not private.has_forward_hooks(self)
+        return is_plain and exact >= self._exact
 
     @property
     def _is_loaded(self) -> bool:

@@ -71,7 +71,7 @@ class Operator(Generic[P, R]):
 
         methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
         function: Any = type(f"skimconv_{self._name}_", (torch.autograd.Function,), methods)
-        self._record = function.apply
+        self._record = private.untransformed_apply(function)
 
     def count_flops(self, formula: Callable[..., int]) -> None:
         """For `FlopCounterMode`, from the operator's arguments and `out_val`."""
@@ -140,9 +140,9 @@ def is_plain_call(tensors: Sequence[Any]) -> bool:
     """Nor is anything cast or differentiated."""
     return (
         not torch.compiler.is_compiling()
+        and not (torch.is_grad_enabled() and private.any_requires_grad(*tensors))
         and is_unwatched(tensors)
         and not (private.is_autocasting() or private.has_dual_level())
-        and not (torch.is_grad_enabled() and private.any_requires_grad(*tensors))
     )
 
 

@@ -60,10 +60,8 @@ class Tiling(NamedTuple):
     width: int
     panels: int
     panel_size: int
+    panel_bytes: int
     fitting: int  # the most panels in a slab
-
-    def panel_bytes(self, dtype: torch.dtype) -> int:
-        return self.panel_size * max(dtype.itemsize, 4)
 
     def split(self, rows: int, threads: int, is_packed: bool = False) -> Split:
         """Split rows where there are plenty; on small maps, where packing would repeat, panels.
@@ -109,7 +107,7 @@ def tiling(
     panels, panel_size = groups * ceil_div(outputs // groups, width), (1 + depth) * width
     panel_bytes = panel_size * machine.vector_bytes // lanes
     fitting = min(max(int(slab_share * machine.l2_bytes) // panel_bytes, 1), panels)
-    return Tiling(tile, width, panels, panel_size, fitting)
+    return Tiling(tile, width, panels, panel_size, panel_bytes, fitting)
 
 
 MAX_TAPS = 2**28  # each takes about 100 bytes while the tables are made

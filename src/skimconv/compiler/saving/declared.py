@@ -7,11 +7,14 @@ from torch import nn
 from skimconv.compiler.named_inputs import NamedInputs
 from skimconv.compiler.saving import fields, typed
 from skimconv.compiler.saving.literals import DTYPES
+from skimconv.core import private
 
 
 def described(model: nn.Module) -> dict[str, Any] | None:
     """None for any other model, and for one whose hooks may change what it takes or gives."""
-    if not isinstance(model, NamedInputs) or model.has_hooks or "input_names" not in vars(model):
+    if not isinstance(model, NamedInputs) or "input_names" not in vars(model):
+        return None
+    if private.has_forward_hooks(model):
         return None
     own: Any = model
     each = zip(own.input_names, own.input_shapes, own.input_dtypes, strict=True)

@@ -82,7 +82,7 @@ class Direct(KernelPlan):
     def _launches(self) -> list[tuple[Pass, PhaseLaunch]]:
         conv, found = self.problem, list[Pass]()
         for phase in tiling.checked_phases(conv.geometry):
-            size = self._tiling(phase).panel_bytes(conv.x.dtype)
+            size = self._tiling(phase).panel_bytes
             found += passes(conv, phase, size, self.machine, conv.geometry.rank)
         return [(each, self._prepared(each)) for each in found]
 

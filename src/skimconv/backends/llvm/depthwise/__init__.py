@@ -11,6 +11,7 @@ from torch import Tensor
 from skimconv.backends.llvm import plan, tiling
 from skimconv.backends.llvm.depthwise import blocking
 from skimconv.backends.llvm.depthwise.blocking import Blocking, Operands
+from skimconv.backends.llvm.depthwise.lanes import NARROWEST
 from skimconv.backends.llvm.depthwise.sliding_kernel import TILE, depthwise, depthwise_backward
 from skimconv.backends.llvm.depthwise.stencil_kernel import (
     TOGETHER,
@@ -36,8 +37,8 @@ _PLANAR_AHEAD = 128  # elements
 _STENCIL_TAP_CYCLES, _SLIDING_TAP_CYCLES = 1.4, 1.1  # for each vector
 _LINE_CYCLES = 100.0  # to start on a line, with each vector
 _ADJACENT_CYCLES = 7.0  # to move a vector into or out of scratch
-# To move an element: as it lies, by transposing, and one lane at a time.
-_STREAM_CYCLES, _SQUARE_CYCLES, _LANE_CYCLES = 0.55, 1.1, 2.6
+# To move an element: as it lies, by transposing squares or narrower pieces, and a lane at a time.
+_STREAM_CYCLES, _SQUARE_CYCLES, _NARROW_CYCLES, _LANE_CYCLES = 0.55, 1.1, 1.8, 2.6
 _PACK_CYCLES = 2.0  # for each weight
 _BACKWARD_SLOWNESS = 0.9  # for each gradient
 _ADDING_CYCLES = 15.0  # for each output channel's own gradient of an input
@@ -70,8 +71,10 @@ def _cycles(conv: Conv, machine: Machine) -> float:
 
     def moving(tensor: TensorSpec) -> float:
         whole = channels // lanes if tensor.shape[1] == channels and not tensor.is_planar else 0
-        in_squares = tensor.strides[-1] == 1 and tensor.shape[-1] >= lanes
-        apart = (vectors - whole) * lanes * (_SQUARE_CYCLES if in_squares else _LANE_CYCLES)
+        each = _LANE_CYCLES
+        if tensor.strides[-1] == 1 and tensor.shape[-1] >= min(lanes, NARROWEST):
+            each = _SQUARE_CYCLES if tensor.shape[-1] >= lanes else _NARROW_CYCLES
+        apart = (vectors - whole) * lanes * each
         return tensor.elements / tensor.shape[1] * (whole * _ADJACENT_CYCLES + apart)
 
     taps = _SLIDING_TAP_CYCLES * products * (line + -line % TILE) / line
@@ -129,7 +132,7 @@ class Depthwise(KernelPlan):
         x, out, dtype = conv.x, conv.out, TYPE_OF[conv.x.dtype]
         operands = Operands(x, out, out, conv.geometry, machine.lanes(x.dtype), out.shape[2:])
         if blocking.suits_stencil(operands, is_masked):
-            stencil, made = blocking.stencil(operands, machine)
+            stencil, made = blocking.stencil(operands, is_masked, machine)
             if not (conv.is_into or is_masked):
                 stencil = stencil._replace(streams=_streams(out, machine))
             variant = depthwise_stencil(dtype, stencil, conv.activation)
@@ -202,7 +205,7 @@ class DepthwiseGradients(Plan[ConvGradients, GradientInputs, Gradients]):
         operands = Operands(grad, self._grad_x, x, conv.geometry.adjoint(), lanes, grad.shape[2:])
         specs = {"source": grad, "target": self._grad_x, "partner": x}
         if blocking.suits_stencil(operands, is_masked):
-            stencil, made = blocking.stencil(operands, machine)
+            stencil, made = blocking.stencil(operands, is_masked, machine)
             stencil = stencil._replace(streams=_streams(self._grad_x, machine))
             variant = depthwise_stencil_backward(dtype, stencil, for_x, for_weight)
             tensors = [_strides(*named) for named in specs.items()]

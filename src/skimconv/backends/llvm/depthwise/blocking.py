@@ -27,6 +27,8 @@ _STENCIL_PIXELS = 4  # their sums, partners and sources fill the 16 registers of
 _FILTER_ELEMENTS = 2560  # of a block's weights, which stay in L1 beside their sums
 _MANY_POSITIONS = 512
 _AHEAD_BYTES = 2048
+# A whole map of more than four L2s waits for memory: longer runs and prefetches matter more there.
+_FAR_SHARE, _FAR_FILTER_ELEMENTS, _FAR_AHEAD_BYTES = 4, 10240, 16384
 
 
 class _Line(NamedTuple):
@@ -281,21 +283,26 @@ def _stencil(axis: Axis, transposed: bool) -> tuple[Stencil, int]:
     return Stencil(pixels, advance, tuple(at - sources[0] for at in sources), taps), sources[0]
 
 
-def stencil(operands: Operands, machine: Machine) -> tuple[Stencil, Blocking]:
+def stencil(operands: Operands, is_masked: bool, machine: Machine) -> tuple[Stencil, Blocking]:
     """For the kernels that read channels-last memory as it is."""
     source, target, _, geometry, lanes, _ = operands
     last, threads = geometry.axes[-1], machine.threads
     tasks = operands.task_count(threads)
     shape, origin = _stencil(last, geometry.transposed)
+    largest = max(source.elements, target.elements) * source.dtype.itemsize
+    is_far = not is_masked and largest > _FAR_SHARE * machine.l2_bytes
     # Few places are shared out by channels, so that weights are packed and sums stored only once.
     positions = math.prod(target.shape) // target.shape[1]
     fewest_blocks = (
         1 if positions > _MANY_POSITIONS else min(threads, operands.blocks(_BLOCK_VECTORS))
     )
-    fitting = max(_FILTER_ELEMENTS // (geometry.taps * lanes), 2)
+    filter_elements = _FAR_FILTER_ELEMENTS if is_far else _FILTER_ELEMENTS
+    fitting = max(filter_elements // (geometry.taps * lanes), 2)
     blocks = max(operands.blocks(fitting), fewest_blocks)
     vectors = tiling.ceil_div(operands.blocks(TOGETHER), blocks) * TOGETHER
     tasks = min(tasks, max(positions // _MANY_POSITIONS, 1) * max(blocks, threads))
+    if tasks > 1:  # so that no thread waits for another's last
+        tasks += -tasks % math.lcm(operands.blocks(vectors), threads)
     tiles = tiling.ceil_div(last.output, shape.pixels)
     piece_tiles = tiling.ceil_div(tiles, tiling.ceil_div(last.output, _LONGEST_PIECE))
     pieces = tiling.ceil_div(tiles, piece_tiles)
@@ -304,12 +311,13 @@ def stencil(operands: Operands, machine: Machine) -> tuple[Stencil, Blocking]:
     wanted = tiling.ceil_div(tasks, target.shape[0] * operands.blocks(vectors) * pieces)
     extents, _ = _extents(geometry, budget, wanted, max(geometry.output_shape))
     made, _ = _shared(operands, extents, vectors, pieces, tasks, None, list(range(last.kernel)))
+    ahead = _FAR_AHEAD_BYTES if is_far else _AHEAD_BYTES
     made.arguments.update(
         zeros=zero_row(source),
         dump=target.shape[1],
         piece_tiles=piece_tiles,
         origin=origin,
-        tiles_ahead=tiling.ceil_div(_AHEAD_BYTES, shape.pixels * pixel_bytes),
+        tiles_ahead=tiling.ceil_div(ahead, shape.pixels * pixel_bytes),
         addresses=geometry.taps // last.kernel * (len(shape.sources) + 3),
     )
     return shape, made

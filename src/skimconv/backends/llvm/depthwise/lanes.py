@@ -4,11 +4,13 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from skimconv.backends.llvm.tiles import clear
-from skimconv.backends.llvm.transpose import transposed
+from skimconv.backends.llvm.transpose import columns_of, rows_of
 from skimconv.jit.builder import Builder
 from skimconv.jit.memory import Pointer
 from skimconv.jit.types import I64, Type
 from skimconv.jit.values import Value, ceil_div, minimum, vector_of, where
+
+NARROWEST = 4  # pixels that are transposed together
 
 
 class Filters:
@@ -113,6 +115,7 @@ class LaneTensor:
 
     def __init__(self, b: Builder, name: str, DTYPE: Type, PLANAR: bool) -> None:
         self._b, self._planar, self._lanes = b, PLANAR, b.lanes(DTYPE)
+        self._widths = sorted({self._lanes, min(self._lanes, NARROWEST)}, reverse=True)
         self.data = b.pointer(name, DTYPE)
         self.sample, self._channel, self.pixel, self._repeat, self._ahead = (
             b.integer(f"{name}_{part}")
@@ -145,8 +148,8 @@ class LaneTensor:
             offsets = self._offsets + vector * self._lanes
             yield vector, [line + offsets[lane] for lane in range(self._lanes)]
 
-    def _in_squares(self, count: Value) -> Value:
-        return (self.pixel == 1) & (count >= self._lanes) & int(self._planar)
+    def _transposes(self, count: Value) -> Value:
+        return (self.pixel == 1) & (count >= self._widths[-1]) & int(self._planar)
 
     def read(self, line: Pointer, count: Value, packed: Pointer, pitch: Value) -> None:
         """Copy `count` pixels into scratch, whose vectors lie `pitch` elements apart."""
@@ -156,14 +159,14 @@ class LaneTensor:
             packed.store(vector * pitch + pixel * lanes, place.load(0, lanes))
         with self._apart(line) as (vector, rows):
             target = packed + vector * pitch
-            with b.when(self._in_squares(count)):
-                for pixel, _ in b.cover(count, [lanes]):
-                    for row in rows:
+            with b.when(self._transposes(count)):
+                for pixel, width in b.cover(count, self._widths) if self._planar else ():
+                    for row in rows if width == lanes else ():
                         row.prefetch(pixel + self._ahead)
-                    square = transposed([row.load(pixel, lanes) for row in rows])
-                    for step, values in enumerate(square):
+                    columns = columns_of([row.load(pixel, width) for row in rows])
+                    for step, values in enumerate(columns):
                         target.store((pixel + step) * lanes, values)
-            with b.when(~self._in_squares(count)), b.loop(count) as pixel:
+            with b.when(~self._transposes(count)), b.loop(count) as pixel:
                 target.store(pixel * lanes, vector_of([row[pixel * self.pixel] for row in rows]))
 
     def write(self, packed: Pointer, pitch: Value, line: Pointer, count: Value) -> None:
@@ -174,12 +177,13 @@ class LaneTensor:
             place.store(0, packed.load(vector * pitch + pixel * lanes, lanes))
         with self._apart(line) as (vector, rows):
             source = packed + vector * pitch
-            with b.when(self._in_squares(count)):
-                for pixel, _ in b.cover(count, [lanes]):
-                    square = [source.load((pixel + step) * lanes, lanes) for step in range(lanes)]
-                    for row, values in zip(rows, transposed(square), strict=True):
-                        row.prefetch(pixel + self._ahead, write=True)
+            with b.when(self._transposes(count)):
+                for pixel, width in b.cover(count, self._widths) if self._planar else ():
+                    columns = [source.load((pixel + step) * lanes, lanes) for step in range(width)]
+                    for row, values in zip(rows, rows_of(columns), strict=True):
+                        if width == lanes:
+                            row.prefetch(pixel + self._ahead, write=True)
                         row.store(pixel, values)
-            with b.when(~self._in_squares(count)), b.loop(count) as pixel:
+            with b.when(~self._transposes(count)), b.loop(count) as pixel:
                 for lane, row in enumerate(rows):
                     row[pixel * self.pixel] = source[pixel * lanes + lane]

@@ -211,8 +211,6 @@ def depthwise_stencil_backward(
     zero = b.constant(DTYPE.widened * lanes, 0.0)
     others = b.scratch("others", DTYPE.widened)  # the partner's tile: registers hold the sums
     with filters.tasks(with_sums=True) as part, task.places(part):
-        with b.when(filters.wants_bias):
-            _sum_own_sources(task)
         with task.box.target_lines(with_taps=True) as line, task.tiles() as (first, count):
             exists = [count > r for r in range(STENCIL.pixels)]
             targets = task.pixels_of(task.target, line.target, first, exists, task.dump)
@@ -242,6 +240,8 @@ def depthwise_stencil_backward(
                 for r, target in enumerate(targets if FOR_X else ()):
                     for channel, results in zip(channels, sums, strict=True):
                         task.store(target, channel, results[r].get())
+        with b.when(filters.wants_bias):  # last, when the sources are in the cache
+            _sum_own_sources(task)
     if STENCIL.streams:
         b.drain()
 

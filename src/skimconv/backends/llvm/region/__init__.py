@@ -62,7 +62,7 @@ class LlvmRegion(Region):
     @classmethod
     def follow(cls, x: Tensor, within: Region | None, held: Tensor, threshold: float) -> Region:
         flags, count = follow(x, held, threshold)
-        vars(region := LlvmRegion(flags))["count"] = count
+        vars(region := LlvmRegion(flags)).update(flags=flags, count=count)
         return region
 
     def grown(self, growth: Growth) -> "LlvmRegion":

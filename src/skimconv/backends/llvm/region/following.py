@@ -143,11 +143,11 @@ _launches: Cache[object, tuple[Launch, int]] = Cache(256)
 
 def follow(x: Tensor, held: Tensor, threshold: float) -> tuple[Tensor, int]:
     """The flags of the pixels that moved, and their count. `held` is dense."""
-    key = x.shape, x.stride(), held.stride(), x.dtype, threshold, current_machine()
+    key = (shape := x.shape), x.stride(), held.stride(), x.dtype, threshold, current_machine()
     if (found := _launches.get(key)) is None:
         if not _are_flat(spec_of(x)):
             return follow(torch.empty_like(held).copy_(x), held, threshold)
         found = _launches.put(key, _prepared(x, held, threshold))
-    changed, count = x.new_empty((len(x), 1, *x.shape[2:]), dtype=torch.bool), array("q", [0])
+    changed, count = x.new_empty((shape[0], 1, *shape[2:]), dtype=torch.bool), array("q", [0])
     found[0](found[1], x=x, held=held, changed=changed, count=count)
     return changed, count[0]

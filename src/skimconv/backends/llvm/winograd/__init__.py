@@ -63,8 +63,8 @@ class Winograd2(KernelPlan):
         inputs = geometry.taps // KERNEL_TAPS * x.shape[1]
         transforms = (_INPUT_CYCLES * inputs + _OUTPUT_CYCLES * channels) / machine.lanes(x.dtype)
         weights = (cls.side + 2) ** 2 * inputs * channels * max(x.dtype.itemsize, 4)
-        panel = tiling.tiling(machine, x.dtype, 1, channels, (cls.side + 2) ** 2 * inputs)
-        count = pass_count(problem, panel.panel_bytes(x.dtype), machine)
+        tiled = cls._tiling(problem, machine, geometry.taps)
+        count = pass_count(problem, tiled.panel_bytes, machine)
         weights //= min(count, geometry.taps // KERNEL_TAPS) if cls.side == 2 else 1
         spilling = min(1 + _SPILL_SLOWNESS * weights / machine.l2_bytes, _MOST_SPILL_SLOWNESS)
         cycles = direct.product_cycles(problem, machine) * saved * _PRODUCT_SLOWNESS * spilling
@@ -77,18 +77,19 @@ class Winograd2(KernelPlan):
     def _launches(self) -> list[tuple[Pass, PhaseLaunch]]:
         """Side 4 measures the contrast of a whole sum, so it makes one pass."""
         conv, (plain,) = self.problem, tiling.checked_phases(self.problem.geometry)
-        size = self._tiling(plain).panel_bytes(conv.x.dtype)
+        size = self._tiling(conv, self.machine, plain.taps).panel_bytes
         outer_axes = conv.geometry.rank - 2 if self.side == 2 else 0
         found = passes(conv, plain, size, self.machine, outer_axes)
         return [(each, self._prepared(each)) for each in found]
 
-    def _tiling(self, plain: Phase) -> tiling.Tiling:
-        x, outputs = self.problem.x, self.problem.out.shape[1]
-        depth = plain.taps // KERNEL_TAPS * (self.side + 2) ** 2 * x.shape[1]
-        return tiling.tiling(self.machine, x.dtype, 1, outputs, depth, _SLAB_SHARE)
+    @classmethod
+    def _tiling(cls, conv: Conv, machine: Machine, taps: int) -> tiling.Tiling:
+        depth = taps // KERNEL_TAPS * (cls.side + 2) ** 2 * conv.x.shape[1]
+        return tiling.tiling(machine, conv.x.dtype, 1, conv.out.shape[1], depth, _SLAB_SHARE)
 
     def _prepared(self, part: Pass) -> PhaseLaunch:
-        conv, side, plain, tiled = self.problem, self.side, part.phase, self._tiling(part.phase)
+        conv, side, plain = self.problem, self.side, part.phase
+        tiled = self._tiling(conv, self.machine, plain.taps)
         x, out, inputs, transposed = conv.x, conv.out, conv.x.shape[1], conv.geometry.transposed
         phase = Phase((*plain.legs[:-2], *(_over_squares(leg, side) for leg in plain.legs[-2:])))
         rows, products = tiled.tile.rows, (side + 2) ** 2
