@@ -12,8 +12,9 @@ import torch
 import torch.nn.functional as F
 
 from pruned.cases import pruned_case
-from skimconv import select
+from skimconv import PrunedWeight, select
 from skimconv.backends.llvm import pruned
+from skimconv.backends.llvm.pruned.densifying import densify
 from skimconv.core.activation import RELU
 from skimconv.core.layout import dense_spec, spec_of
 from skimconv.core.problem import Conv, ConvInputs, Mode, rounded_count
@@ -80,6 +81,17 @@ class TestTiled:
 def test_other_kernels(lanes, lay_out, route):
     for width in 1, lanes - 1, lanes + 1:
         check_guarded(pruned_case((2, width), (5, 6), 2, 3, padding=(3, 4)), lay_out)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16, torch.float64])
+def test_a_densified_weight_has_the_bits_of_its_values(lanes, dtype):
+    for size, density in itertools.product([1, 15, 17, 8192, 8207, 20001], [0.05, 0.4, 0.95]):
+        dense = (torch.randn(1, 1, size) * (torch.rand(size) < density) + 0).to(dtype)
+        dense[..., -1] = math.nan
+        weight = PrunedWeight.from_dense(dense)
+        for side in GUARDED_SIDES:
+            found = densify(guarded(weight.values, side), weight.pattern)
+            assert torch.equal(found.view(torch.uint8), dense.view(torch.uint8))
 
 
 @pytest.mark.parametrize("density", [0, 0.01, 0.3])

@@ -111,6 +111,11 @@ def _to_dense(values: Tensor, pattern: Pattern) -> Tensor:
     return PrunedWeight(pattern, values).to_dense()
 
 
+def least_spread_density(machine: Machine) -> float:
+    """From here on a weight is quicker made by whole vectors than by placing each non-zero."""
+    return 0.1 if machine.expands else 0.25
+
+
 class Densified(Adapter):
     """A pruned weight as a dense one: on every call, unless it never changes."""
 
@@ -122,8 +127,11 @@ class Densified(Adapter):
             return None
         if conv.mode is Mode.CALL and is_huge(conv.weight.shape, conv.nonzeros, conv.geometry):
             return None
-        cycles = _CLEAR_CYCLES * conv.weight.elements + _PLACE_CYCLES * conv.nonzeros
-        if conv.weight.elements > 1 << 22:  # it goes through fresh pages and main memory
+        elements = conv.weight.elements
+        placed = min(conv.nonzeros, least_spread_density(machine) * elements)
+        cleared = elements * min(conv.x.dtype.itemsize / 4, 1)
+        cycles = _CLEAR_CYCLES * cleared + _PLACE_CYCLES * placed
+        if elements > 1 << 22:  # it goes through fresh pages and main memory
             cycles *= 3
         seconds = _CALL_SECONDS + machine.seconds(cycles) if conv.mode is Mode.CALL else 0
         return replace(conv, nonzeros=None), seconds

@@ -6,19 +6,19 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from skimconv.backends.adapters import least_spread_density
 from skimconv.backends.llvm.tiling import ceil_div
 from skimconv.core import memory
 from skimconv.jit.builder import Builder
 from skimconv.jit.kernel import Launch, kernel
 from skimconv.jit.tables import table
-from skimconv.jit.target import current_target
-from skimconv.jit.types import F32, I8, I16, I32, I64, TYPE_OF, Type
-from skimconv.jit.values import intrinsic, minimum, where
+from skimconv.jit.target import current_machine, current_target
+from skimconv.jit.types import BOOL, I16, I32, I64, INTEGER_OF_BITS, TYPE_OF, Type
+from skimconv.jit.values import Value, intrinsic, minimum, where
 from skimconv.operands.pattern import Pattern
 
 _CHUNK = 1 << 13
 _RUN = 8  # elements, for a byte of flags
-_LEAST_SPREAD_DENSITY = 0.25
 
 
 @kernel
@@ -46,30 +46,31 @@ def place(b: Builder, DTYPE: Type) -> None:
 
 
 @kernel
-def spread(b: Builder) -> None:
-    """For many ascending values: each byte of `flags` names a row of `picks` that spreads them."""
-    values, dense, starts = (
-        b.pointer("values", F32),
-        b.pointer("dense", F32),
-        b.pointer("starts", I64),
-    )
-    flags, picks, (size, count) = (
-        b.pointer("flags", I8),
-        b.pointer("picks", I32),
-        b.integers("size count"),
-    )
+def spread(b: Builder, BITS: Type, EXPANDS: bool) -> None:
+    """For many ascending values, with a bit of `flags` for each element of the weight.
+
+    Where no instruction `EXPANDS` a run, its byte names a row of `picks` that spreads it.
+    """
+    values, dense = b.pointer("values", BITS), b.pointer("dense", BITS)
+    run, starts, picks = 16 if EXPANDS else _RUN, b.pointer("starts", I64), b.pointer("picks", I32)
+    flags, (size, count) = b.pointer("flags", INTEGER_OF_BITS[run]), b.integers("size count")
+
+    def spread_out(packed: Value) -> Value:
+        if EXPANDS:
+            return packed.unsigned(I32).expanded(bits.cast("bitcast", BOOL * run)).to(BITS)
+        picked = picks.load(bits.unsigned(I64) * run, run)
+        return where(picked < 0, 0, packed.unsigned(I32).permuted(picked)).to(BITS)
+
     with b.tasks() as task:
         entry = b.variable(starts[task])
-        with b.span(task * _CHUNK, minimum(task * _CHUNK + _CHUNK, size), _RUN) as at:
-            byte = flags[at // _RUN].unsigned(I64)
-            picked, is_inside = picks.load(byte * _RUN, _RUN), entry + _RUN <= count
+        with b.span(task * _CHUNK, minimum(task * _CHUNK + _CHUNK, size), run) as at:
+            bits, is_inside = flags[at // run], entry + run <= count
             with b.when(is_inside):
-                dense.store(at, where(picked < 0, 0.0, values.load(entry, _RUN).permuted(picked)))
+                dense.store(at, spread_out(values.load(entry, run)))
             with b.when(~is_inside):
-                last = values.load_where(entry, b.first_lanes(count - entry, _RUN))
-                run = where(picked < 0, 0.0, last.permuted(picked))
-                dense.store(at, run, b.first_lanes(minimum(size - at, _RUN), _RUN))
-            entry += intrinsic("ctpop", byte)
+                last = values.load_where(entry, b.first_lanes(count - entry, run))
+                dense.store(at, spread_out(last), b.first_lanes(minimum(size - at, run), run))
+            entry += intrinsic("ctpop", bits.unsigned(I64))
 
 
 def _launch(pattern: Pattern, dtype: torch.dtype) -> Launch | bool:
@@ -81,12 +82,13 @@ def _launch(pattern: Pattern, dtype: torch.dtype) -> Launch | bool:
     elif len(positions) == size:
         return False
     starts = table(np.searchsorted(positions, np.arange(0, size + _CHUNK, _CHUNK)))
-    permutes = dtype == torch.float32 and current_target().cpu.has("avx2")
-    if order is None and permutes and len(positions) >= _LEAST_SPREAD_DENSITY * size:
-        is_kept = np.zeros(size, bool)
+    permutes = dtype.itemsize <= 4 and current_target().cpu.has("avx2")
+    machine = current_machine()
+    if order is None and permutes and len(positions) >= least_spread_density(machine) * size:
+        is_kept = np.zeros(size + -size % 16, bool)
         is_kept[positions] = True
         bits = np.arange(256)[:, None] >> np.arange(_RUN) & 1
-        return spread().prepare(
+        return spread(INTEGER_OF_BITS[8 * dtype.itemsize], machine.expands).prepare(
             starts=starts,
             flags=torch.from_numpy(np.packbits(is_kept, bitorder="little")),
             picks=torch.from_numpy(np.where(bits, bits.cumsum(1) - 1, -1).astype(np.int32)),
