@@ -143,6 +143,19 @@ def test_convolutions(operator, is_constant, tmp_path):
             assert_as_runtime(written(tmp_path, body, 13, inputs, b=(4,)), x, weight)
 
 
+@pytest.mark.parametrize("is_constant", [True, False])
+def test_a_convolution_whose_taps_all_read_padding(is_constant, tmp_path):
+    """PyTorch 2.13 crashes on it as it stands, on AVX-512."""
+    x, weight = torch.randn(2, 8, 1, 64).permute(0, 3, 1, 2), torch.randn(4, 64, 1, 3)
+    body = "y = Conv <strides = [1, 2], pads = [2, 5, 2, 5], dilations = [1, 2]> (x, w, b)"
+    if is_constant:
+        path, inputs = written(tmp_path, body, w=weight.numpy(), b=(4,)), [x]
+    else:
+        declared = "float[n, c, h, v] x, float[4, 64, 1, 3] w"
+        path, inputs = written(tmp_path, body, 13, declared, b=(4,)), [x, weight]
+    assert_as_runtime(path, *inputs, wrappers=[sc.optimize])
+
+
 @pytest.mark.parametrize("auto_pad", ["NOTSET", "SAME_UPPER", "SAME_LOWER"])
 def test_transposed_convolution_to_a_shape(auto_pad, tmp_path):
     x = torch.randn(1, 4, 5, 6)

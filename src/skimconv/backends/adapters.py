@@ -111,8 +111,10 @@ def _to_dense(values: Tensor, pattern: Pattern) -> Tensor:
     return PrunedWeight(pattern, values).to_dense()
 
 
-def least_spread_density(machine: Machine) -> float:
+def least_spread_density(dtype: torch.dtype, machine: Machine) -> float:
     """From here on a weight is quicker made by whole vectors than by placing each non-zero."""
+    if dtype.itemsize > 4 or machine.vector_bytes < 32:  # no one instruction permutes those
+        return math.inf
     return 0.1 if machine.expands else 0.25
 
 
@@ -128,7 +130,7 @@ class Densified(Adapter):
         if conv.mode is Mode.CALL and is_huge(conv.weight.shape, conv.nonzeros, conv.geometry):
             return None
         elements = conv.weight.elements
-        placed = min(conv.nonzeros, least_spread_density(machine) * elements)
+        placed = min(conv.nonzeros, least_spread_density(conv.x.dtype, machine) * elements)
         cleared = elements * min(conv.x.dtype.itemsize / 4, 1)
         cycles = _CLEAR_CYCLES * cleared + _PLACE_CYCLES * placed
         if elements > 1 << 22:  # it goes through fresh pages and main memory

@@ -106,9 +106,12 @@ class Weights:
         return int(as_words(self.weight.integers).count_nonzero())
 
     @lazy
-    def packed(self) -> dict[Hashable, Tensor]:
-        """What plans derive from them."""
+    def _packed(self) -> dict[tuple[bool, int], dict[Hashable, Tensor]]:
         return {}
+
+    def packed(self, geometry: Geometry) -> dict[Hashable, Tensor]:
+        """What plans derive from them. Layers that share them may read their channels otherwise."""
+        return self._packed.setdefault((geometry.transposed, geometry.groups), {})
 
 
 @dataclass(frozen=True)

@@ -186,13 +186,14 @@ class Instruction:
         if not isinstance(conv := node.operation, Convolution):
             return inputs
         weights, residual = conv.weights, inputs[1] if len(inputs) > 1 else None
+        packed = weights.packed(conv.geometry)
         if conv.steps and isinstance(weight := weights.weight, IntegerWeight):
-            rest = weights.bias, None, residual, weights.packed, weight.scales
+            rest = weights.bias, None, residual, packed, weight.scales
             return ConvInputs(inputs[0], weight.integers, *rest)
         is_pruned = self._context.is_pruned(conv)
         values = weights.pruned.values if is_pruned else weights.dense
         pattern = weights.pruned.pattern if is_pruned else None
-        return ConvInputs(inputs[0], values, weights.bias, pattern, residual, weights.packed)
+        return ConvInputs(inputs[0], values, weights.bias, pattern, residual, packed)
 
     def _is_residual_apart(self, out: Tensor | None, inputs: Sequence[Tensor]) -> bool:
         if out is None or not self.node.has_residual:

@@ -37,7 +37,7 @@ def pass_count(conv: Conv, panel_bytes: int, machine: Machine) -> int:
 
 def passes(conv: Conv, phase: Phase, panel_bytes: int, machine: Machine, axes: int) -> list[Pass]:
     """Only the first `axes` are cut."""
-    wanted, pieces = pass_count(conv, panel_bytes, machine), []
+    wanted, pieces = min(pass_count(conv, panel_bytes, machine), max(phase.taps, 1)), []
     for number, leg in enumerate(phase.legs):
         pieces.append([*_cut(leg, wanted)] if number < axes and wanted > 1 else [leg])
         wanted = ceil_div(wanted, len(pieces[-1]))

@@ -130,8 +130,8 @@ class PhaseLaunch:
         return tasks, {"chunk_rows": rows, "chunks": chunks, "slab_panels": panels}
 
     def _kept(self, weight: Tensor, bias: Tensor | None, packed: dict[Hashable, Tensor]) -> Tensor:
-        """All panels, which a launch without rows packs."""
-        tiling, key = self._tiling, self._packing
+        """All panels, which a launch without rows packs. Only a first pass's have the bias."""
+        tiling, key = self._tiling, (*self._packing, bias is None)
         if key not in packed:
             kept = weight.new_empty(tiling.panels * tiling.panel_size, dtype=wide_dtype(weight))
             unused = dict.fromkeys(

@@ -12,10 +12,11 @@ from skimconv.compiler.onnx.graph import CROP, LAYER, PAD_SAME, Graph, Node
 from skimconv.compiler.onnx.naming import attach
 from skimconv.compiler.onnx.operators.convolution import (
     as_own_padding,
+    is_own_padding,
     spatial_rank,
     transposed_crops,
 )
-from skimconv.compiler.onnx.operators.padding import extents, fixed_pads, is_symmetric
+from skimconv.compiler.onnx.operators.padding import extents, fixed_pads
 from skimconv.compiler.onnx.quantized_layers import set_quantized
 from skimconv.compiler.onnx.quantized_weights import permuted
 from skimconv.ops.quantization import QuantizedWeight
@@ -136,7 +137,7 @@ class _Layers:
         steps, padding, groups = list[_Step](), [0] * rank, given.get("group", 1)
         if pads is None:
             steps = [(PAD_SAME, (), {"extent": extent, "strides": strides, "auto_pad": auto_pad})]
-        elif is_symmetric(pads):
+        elif is_own_padding(pads, strides, dilations):
             padding = [before for before, _ in pads]
         else:
             amounts = [each for side in zip(*pads, strict=True) for each in (0, 0, *side)]

@@ -18,7 +18,7 @@ from skimconv.jit.values import Value, intrinsic, minimum, where
 from skimconv.operands.pattern import Pattern
 
 _CHUNK = 1 << 13
-_RUN = 8  # elements, for a byte of flags
+_PICKED_RUN, _EXPANDED_RUN = 8, 16  # elements, each with a bit of flags
 
 
 @kernel
@@ -52,10 +52,11 @@ def spread(b: Builder, BITS: Type, EXPANDS: bool) -> None:
     Where no instruction `EXPANDS` a run, its byte names a row of `picks` that spreads it.
     """
     values, dense = b.pointer("values", BITS), b.pointer("dense", BITS)
-    run, starts, picks = 16 if EXPANDS else _RUN, b.pointer("starts", I64), b.pointer("picks", I32)
+    run, starts = _EXPANDED_RUN if EXPANDS else _PICKED_RUN, b.pointer("starts", I64)
+    picks = b.pointer("picks", I32)
     flags, (size, count) = b.pointer("flags", INTEGER_OF_BITS[run]), b.integers("size count")
 
-    def spread_out(packed: Value) -> Value:
+    def spread_out(packed: Value, bits: Value) -> Value:
         if EXPANDS:
             return packed.unsigned(I32).expanded(bits.cast("bitcast", BOOL * run)).to(BITS)
         picked = picks.load(bits.unsigned(I64) * run, run)
@@ -66,10 +67,11 @@ def spread(b: Builder, BITS: Type, EXPANDS: bool) -> None:
         with b.span(task * _CHUNK, minimum(task * _CHUNK + _CHUNK, size), run) as at:
             bits, is_inside = flags[at // run], entry + run <= count
             with b.when(is_inside):
-                dense.store(at, spread_out(values.load(entry, run)))
+                dense.store(at, spread_out(values.load(entry, run), bits))
             with b.when(~is_inside):
                 last = values.load_where(entry, b.first_lanes(count - entry, run))
-                dense.store(at, spread_out(last), b.first_lanes(minimum(size - at, run), run))
+                inside = b.first_lanes(minimum(size - at, run), run)
+                dense.store(at, spread_out(last, bits), inside)
             entry += intrinsic("ctpop", bits.unsigned(I64))
 
 
@@ -82,12 +84,11 @@ def _launch(pattern: Pattern, dtype: torch.dtype) -> Launch | bool:
     elif len(positions) == size:
         return False
     starts = table(np.searchsorted(positions, np.arange(0, size + _CHUNK, _CHUNK)))
-    permutes = dtype.itemsize <= 4 and current_target().cpu.has("avx2")
     machine = current_machine()
-    if order is None and permutes and len(positions) >= least_spread_density(machine) * size:
-        is_kept = np.zeros(size + -size % 16, bool)
+    if order is None and len(positions) >= least_spread_density(dtype, machine) * size:
+        is_kept = np.zeros(size + -size % _EXPANDED_RUN, bool)
         is_kept[positions] = True
-        bits = np.arange(256)[:, None] >> np.arange(_RUN) & 1
+        bits = np.arange(256)[:, None] >> np.arange(_PICKED_RUN) & 1
         return spread(INTEGER_OF_BITS[8 * dtype.itemsize], machine.expands).prepare(
             starts=starts,
             flags=torch.from_numpy(np.packbits(is_kept, bitorder="little")),

@@ -30,6 +30,12 @@ def spatial_rank(weight: Tensor) -> int:
     return weight.ndim - 2
 
 
+def is_own_padding(pads: Pads, strides: Sequence[int], dilations: Sequence[int] | None) -> bool:
+    """Whether PyTorch's convolution may add it. That crashes if a stride's taps miss all inputs."""
+    axes = zip(pads, strides, dilations or [1] * len(pads), strict=True)
+    return is_symmetric(pads) and not any(pad[0] and min(steps) > 1 for pad, *steps in axes)
+
+
 @operator("Conv")
 def conv(
     x: Tensor,
@@ -46,7 +52,7 @@ def conv(
     rank = spatial_rank(weight)
     extent, strides = extents(weight.shape[2:], dilations), strides or [1] * rank
     amounts = fixed_pads(extent, strides, pads, auto_pad) or same_pads(x, extent, strides, auto_pad)
-    if not is_symmetric(amounts):
+    if not is_own_padding(amounts, strides, dilations):
         x, amounts = padded(x, amounts), [(0, 0)] * rank
     padding = [before for before, _ in amounts]
     return _CONVOLUTIONS[rank](x, weight, bias, strides, padding, dilations or 1, group)
