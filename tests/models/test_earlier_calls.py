@@ -9,6 +9,7 @@ from torch import nn
 
 import skimconv as sc
 from models.networks import assert_same, encoder, patches, ready
+from skimconv.core.problem import Mode
 from support.algorithms import preferring
 from support.kernels import kernels_launched
 
@@ -107,3 +108,26 @@ def test_masked_shows_pytorch_no_stale_value(size, in_pytorch):
         part(x * math.nan)
         assert_same(part(x, mask=mask), model(x) * mask, 2e-2)
     assert conv.call_count == 4
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "last"),
+    [
+        ("torch", lambda: nn.Conv2d(16, 16, 3, stride=2, padding=2, dilation=2)),
+        ("torch", lambda: nn.Conv2d(16, 16, 1, stride=3)),
+        ("winograd_4x4", lambda: nn.ConvTranspose2d(16, 16, 3, padding=8)),
+    ],
+    ids=["dilated", "one tap", "cropped"],
+)
+def test_masked_with_inputs_that_no_output_reads(algorithm, last):
+    """They are not computed, even where the layer runs whole."""
+    model = ready(nn.Sequential(nn.Conv2d(16, 16, 5, padding=2), last(), nn.Conv2d(16, 16, 3)))
+    part, x = sc.Masked(model), torch.randn(1, 16, 35, 36)
+    mask = torch.ones(model(x).shape[2:], dtype=torch.bool)
+    mask[5, 5] = False
+    with preferring(algorithm), mock.patch.object(torch, "convolution", spreading(0)):
+        program = part._planned_once(part._request((x,), {}), Mode.MASKED)
+        for buffer in program.buffers.values():
+            buffer.fill_(math.nan)
+        assert_same(part(x, mask=mask), model(x) * mask)
+        assert part._latest_mode is Mode.MASKED

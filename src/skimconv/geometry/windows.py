@@ -83,6 +83,11 @@ def of_convolution(geometry: Geometry) -> Windows:
     return tuple(of_axis(axis, geometry.padding_mode) for axis in geometry.axes)
 
 
+def are_read(geometry: Geometry) -> list[np.ndarray]:
+    """Along each axis, the inputs that some output reads. A stride or a crop passes over others."""
+    return [axis.readers().count > 0 for axis in of_convolution(geometry)]
+
+
 def of_axis(axis: Axis, padding_mode: str) -> AxisWindows:
     if padding_mode == "zeros":
         return SlidingAxis(*axis, after=axis.after)

@@ -1,8 +1,10 @@
 """PyTorch's own convolution as an algorithm. It computes every position, and keeps the region."""
 
 import math
+from functools import reduce
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import linear
@@ -28,7 +30,7 @@ from skimconv.core.problem import (
 )
 from skimconv.core.region import Growth, Region
 from skimconv.geometry import Axis, Geometry
-from skimconv.geometry.windows import of_convolution
+from skimconv.geometry.windows import are_read, of_convolution
 
 # These flatter PyTorch by a tenth, so that it gets the close calls: it is never slower than itself.
 _CALL_SECONDS, _ONEDNN_SECONDS, _PASS_SECONDS = 42e-6, 120e-6, 10e-6
@@ -170,8 +172,9 @@ class Dense(Plan[Conv, ConvInputs, Tensor]):
 
     def run(self, inputs: ConvInputs, out: Tensor | None, region: Region | None) -> Tensor:
         problem, x = self.problem, inputs.x
-        if region is not None and problem.mode is Mode.MASKED:
-            x = masked(x, self._needed_by(region))
+        if problem.mode is Mode.MASKED:
+            needed = self._ever_needed(x.device) if region is None else self._needed_by(region)
+            x = x if needed is None else masked(x, needed)
         y = self._convolve(x, inputs.weight, inputs.bias)
         if problem.mode is not Mode.CALL:
             y = finished(y, inputs.residual, problem.activation)
@@ -183,6 +186,18 @@ class Dense(Plan[Conv, ConvInputs, Tensor]):
             spans = [axis.readers() for axis in of_convolution(self.problem.geometry)]
             self._needed = region.growth(region.flags.shape, spans)
         return self._needed(region.flags)
+
+    @lazy
+    def _read(self) -> dict[torch.device, Tensor | None]:
+        return {}
+
+    def _ever_needed(self, device: torch.device) -> Tensor | None:
+        """The pixels that no output reads have not been computed. None if there are none."""
+        if device not in self._read:
+            axes = are_read(self.problem.geometry)
+            flags = None if all(map(np.all, axes)) else reduce(np.logical_and.outer, axes)
+            self._read[device] = None if flags is None else torch.as_tensor(flags, device=device)
+        return self._read[device]
 
 
 class Linear(Dense):

@@ -24,6 +24,7 @@ from skimconv.core.plan import Algorithm, Choice, Cost
 from skimconv.core.problem import Conv, ConvInputs, Mode
 from skimconv.core.region import Region
 from skimconv.geometry import Geometry, Leg, Phase
+from skimconv.geometry.windows import are_read
 from skimconv.jit.kernel import Launch
 from skimconv.jit.types import TYPE_OF
 
@@ -161,6 +162,8 @@ class Winograd4(Winograd2):
     def estimate(cls, problem: Conv, machine: Machine, *_: Any) -> Cost | None:
         if problem.mode is Mode.CALL or problem.weight.elements > _MOST_WEIGHTS_OF_SIDE_4:
             return None
+        if problem.mode is Mode.MASKED and not all(a.all() for a in are_read(problem.geometry)[-2:]):
+            return None  # the last squares would mix in inputs that were never computed
         return None if problem.x.dtype == torch.float64 else super().estimate(problem, machine)
 
     def __init__(self, problem: Conv, machine: Machine, others: Sequence[Algorithm]) -> None:
