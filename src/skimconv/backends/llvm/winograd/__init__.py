@@ -162,7 +162,7 @@ class Winograd4(Winograd2):
     def estimate(cls, problem: Conv, machine: Machine, *_: Any) -> Cost | None:
         if problem.mode is Mode.CALL or problem.weight.elements > _MOST_WEIGHTS_OF_SIDE_4:
             return None
-        if problem.mode is Mode.MASKED and not all(a.all() for a in are_read(problem.geometry)[-2:]):
+        if problem.mode is Mode.MASKED and not all(map(all, are_read(problem.geometry)[-2:])):
             return None  # the last squares would mix in inputs that were never computed
         return None if problem.x.dtype == torch.float64 else super().estimate(problem, machine)
 
